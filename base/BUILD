@@ -1,0 +1,15 @@
+load("@rules_cc//cc:defs.bzl", "cc_library")
+
+# The vocabulary that every part shares. It does no I/O and depends on nothing of gradbus's.
+# Each program links fmt its own way: the client library statically, the others from conda.
+cc_library(
+    name = "base",
+    srcs = [
+        "error.cc",
+        "operation.cc",
+        "ranks.cc",
+        "types.cc",
+    ],
+    hdrs = glob(["*.h"]),
+    visibility = ["//:__subpackages__"],
+)

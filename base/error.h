@@ -1,0 +1,61 @@
+// The one error type. Cold paths throw it; the C ABI and the daemon's event loop catch it.
+#pragma once
+
+#include <fmt/format.h>
+
+#include <cstdint>
+#include <exception>
+#include <string>
+#include <string_view>
+#include <utility>
+
+#include "base/ranks.h"
+
+namespace gradbus {
+
+// These values cross the socket and equal those of gradbus_status.
+enum class ErrorCode : uint32_t {
+  kOk = 0,
+  kInvalidArgument = 2,
+  kOutOfRange = 3,
+  kMismatch = 4,
+  kRankLost = 5,
+  kDeadlineExceeded = 6,
+  kDaemonUnavailable = 7,
+  kDaemonLost = 8,
+  kAborted = 9,
+  kResourceExhausted = 10,
+  kUnsupported = 11,
+  kInternal = 12,
+};
+
+class Error : public std::exception {
+ public:
+  Error(ErrorCode code, std::string message, RankList ranks = {})
+      : code_(code), message_(std::move(message)), ranks_(ranks) {}
+
+  const char* what() const noexcept override { return message_.c_str(); }
+  ErrorCode code() const { return code_; }
+  const std::string& message() const { return message_; }
+  // The ranks at fault, if any.
+  const RankList& ranks() const { return ranks_; }
+
+ private:
+  ErrorCode code_;
+  std::string message_;
+  RankList ranks_;
+};
+
+// Users' text goes through "{:?}", which quotes it and escapes whatever is not printable.
+template <class... Args>
+[[noreturn, gnu::cold]] void Throw(ErrorCode code, fmt::format_string<Args...> format,
+                                   Args&&... args) {
+  throw Error(code, fmt::format(format, std::forward<Args>(args)...));
+}
+
+std::string DescribeErrno(int error);
+
+// Throws for a system call that failed with `error` while trying to do `action`.
+[[noreturn]] void ThrowSystemError(int error, std::string_view action);
+
+}  // namespace gradbus

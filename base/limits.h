@@ -1,0 +1,23 @@
+// The limits that docs/limits.md states. Whatever passes one is refused at once.
+#pragma once
+
+#include <chrono>
+#include <cstddef>
+#include <cstdint>
+
+namespace gradbus {
+
+inline constexpr int kMaxWorldSize = 256;
+inline constexpr size_t kMaxNameBytes = 255;
+inline constexpr uint32_t kMaxTensorsPerOp = 8192;
+// Keeps every byte count and offset far from overflowing 64 bits.
+inline constexpr uint64_t kMaxElementsPerOp = uint64_t{1} << 48;
+inline constexpr size_t kMaxSessions = 4096;
+inline constexpr size_t kMaxGroupsPerSession = 1024;
+inline constexpr size_t kMaxBuffersPerSession = 16384;
+
+inline constexpr std::chrono::milliseconds kDefaultTimeout = std::chrono::minutes(30);
+// Longer timeouts are cut to this, so that adding one to a clock cannot overflow.
+inline constexpr std::chrono::milliseconds kMaxTimeout = std::chrono::years(10);
+
+}  // namespace gradbus

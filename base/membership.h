@@ -1,0 +1,43 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+#include "base/clock.h"
+#include "base/error.h"
+#include "base/limits.h"
+
+namespace gradbus {
+
+// What a rank says when it joins, checked, and who it is.
+struct Membership {
+  std::string secret;  // From the ticket. It identifies the job, and is never shown.
+  std::string job_name;
+  std::string group_name;
+  int rank = 0;
+  int world_size = 0;
+  Milliseconds timeout{};
+  int pid = 0;  // 0 if the process is outside the daemon's PID namespace.
+  uint32_t uid = 0;
+};
+
+inline void CheckRank(int rank, int world_size) {
+  if (world_size < 1 || world_size > kMaxWorldSize) {
+    Throw(ErrorCode::kInvalidArgument, "the world size is {}, but a group has 1 to {} ranks",
+          world_size, kMaxWorldSize);
+  }
+  if (rank < 0 || rank >= world_size) {
+    Throw(ErrorCode::kInvalidArgument, "the rank is {}, but a world size of {} has ranks 0 to {}",
+          rank, world_size, world_size - 1);
+  }
+}
+
+inline void CheckNameLength(std::string_view name, const char* what) {
+  if (name.size() > kMaxNameBytes) {
+    Throw(ErrorCode::kInvalidArgument, "the {} name has {} bytes; shorten it to {}", what,
+          name.size(), kMaxNameBytes);
+  }
+}
+
+}  // namespace gradbus

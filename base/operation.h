@@ -1,0 +1,91 @@
+// What an operation is, apart from where its memory lies. Ranks must agree on all of it.
+//
+// Every operation walks over "full" tensors. A full tensor is cut into chunks, each owned by one
+// rank, and the kinds differ only in who holds the whole and who holds a chunk:
+//
+//                    input        output
+//   all-reduce       whole        whole
+//   reduce-scatter   whole        own chunk
+//   all-gather       own chunk    whole
+//   broadcast        own chunk    whole       (one chunk, owned by the root)
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <span>
+
+#include "base/ranks.h"
+#include "base/types.h"
+
+namespace gradbus {
+
+// The half-open range [begin, end).
+struct Range {
+  uint64_t begin = 0;
+  uint64_t end = 0;
+
+  uint64_t size() const { return end - begin; }
+  bool empty() const { return begin == end; }
+  bool Holds(uint64_t value) const { return begin <= value && value < end; }
+  Range Intersect(Range other) const {
+    const uint64_t low = std::max(begin, other.begin);
+    return {low, std::max(low, std::min(end, other.end))};
+  }
+  bool operator==(const Range&) const = default;
+};
+
+struct OpSpec {
+  OpKind kind = OpKind::kBarrier;
+  Reduction reduction = Reduction::kSum;
+  DataType input_type = DataType::kFloat32;
+  DataType reduce_type = DataType::kFloat32;  // Inputs are rounded to this first.
+  DataType output_type = DataType::kFloat32;
+  double scale = 1;
+
+  bool operator==(const OpSpec&) const = default;
+};
+
+struct TensorShape {
+  uint64_t count = 0;       // Elements of the full tensor.
+  uint64_t chunk = 0;       // Elements to a chunk; 0 in an all-reduce. The last may be short.
+  uint32_t first_rank = 0;  // The owner of the first chunk. Later ranks own the following ones.
+
+  Range ChunkOf(int rank) const {
+    if (static_cast<uint32_t>(rank) < first_rank) return {};
+    const uint64_t begin = std::min(count, (rank - first_rank) * chunk);
+    return {begin, std::min(count, begin + chunk)};
+  }
+  int OwnerOf(uint64_t element) const { return static_cast<int>(first_rank + (element / chunk)); }
+  bool operator==(const TensorShape&) const = default;
+};
+
+// The elements of the full tensor that `rank` hands in, and those it gets back.
+inline Range InputRange(OpKind kind, const TensorShape& shape, int rank) {
+  return IsReducing(kind) ? Range{0, shape.count} : shape.ChunkOf(rank);
+}
+inline Range OutputRange(OpKind kind, const TensorShape& shape, int rank) {
+  return kind == OpKind::kReduceScatter ? shape.ChunkOf(rank) : Range{0, shape.count};
+}
+
+// What an operation reports about its full result. Every rank gets the same.
+struct OpStats {
+  double sum_of_squares = 0;
+  uint64_t nonfinite_count = 0;
+  RankSet nonfinite_ranks;  // Who handed in a NaN or an infinity.
+
+  OpStats& operator+=(const OpStats& other) {
+    sum_of_squares += other.sum_of_squares;
+    nonfinite_count += other.nonfinite_count;
+    nonfinite_ranks |= other.nonfinite_ranks;
+    return *this;
+  }
+};
+
+// These throw unless the operation is one that gradbus can run. The client calls them to refuse
+// early; the daemon calls them again because it trusts no client.
+void CheckSpec(const OpSpec& spec);
+void CheckTensorCount(OpKind kind, uint64_t tensor_count);
+// Returns the number of elements in all the full tensors.
+uint64_t CheckShapes(OpKind kind, std::span<const TensorShape> shapes, int world_size);
+
+}  // namespace gradbus

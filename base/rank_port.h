@@ -1,0 +1,65 @@
+// The seam between the daemon's sessions and its queue, neither of which knows the other.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <string_view>
+#include <vector>
+
+#include "base/clock.h"
+#include "base/error.h"
+#include "base/membership.h"
+#include "base/operation.h"
+
+namespace gradbus {
+
+// Where one rank's part of a tensor lies in the daemon's address space. Null means staged.
+struct TensorMemory {
+  std::byte* input = nullptr;
+  std::byte* output = nullptr;
+};
+
+// One rank's side of one operation. Everything in it has been checked.
+struct Request {
+  OpSpec spec;
+  Milliseconds timeout{};  // Zero for the group's.
+  std::vector<TensorShape> shapes;
+  std::vector<TensorMemory> memory;
+  std::byte* staging = nullptr;  // Null if nothing is staged.
+  uint64_t staged_bytes = 0;
+};
+
+// One rank's membership of one group. Only the daemon's event loop calls it; nothing blocks.
+class RankPort {
+ public:
+  virtual ~RankPort() = default;
+
+  // The rank's next operation, or null if it has submitted none. The request and the memory it
+  // names stay valid until Complete() or Fail(). Throws if the rank submitted something invalid.
+  virtual const Request* Next() = 0;
+
+  // How many steps of the current operation the rank has staged. Not to be trusted.
+  virtual uint64_t StagedSteps() const = 0;
+  // Hands back the staging slots of the current operation's first `steps` steps.
+  virtual void FinishSteps(uint64_t steps) = 0;
+
+  // Signals the next fence. The first one stands for the join.
+  virtual void Complete(const OpStats& stats) = 0;
+  // Ends every present and future wait. The daemon touches the rank's buffers no more.
+  virtual void Fail(const Error& error) = 0;
+};
+
+// The queue, as sessions see it.
+class Roster {
+ public:
+  virtual ~Roster() = default;
+
+  // Seats the rank, and borrows `port` until Remove(). Throws if the rank does not fit its group.
+  virtual void Add(const Membership& membership, RankPort& port, Time now) = 0;
+  // Fails the group if it is not over yet; `cause` continues "rank 2 (pid 7) ...". Afterwards
+  // nothing touches the port or its memory.
+  virtual void Remove(RankPort& port, std::string_view cause, bool orderly) = 0;
+  virtual void Abort(RankPort& port, std::string_view reason) = 0;
+};
+
+}  // namespace gradbus

@@ -1,0 +1,30 @@
+// Sets of ranks.
+#pragma once
+
+#include <array>
+#include <bitset>
+#include <cstdint>
+#include <string>
+
+#include "base/limits.h"
+
+namespace gradbus {
+
+using RankSet = std::bitset<kMaxWorldSize>;
+
+inline RankSet OnlyRank(int rank) { return RankSet().set(rank); }
+
+// The form in which a set reaches clients: its size, and its lowest members.
+struct RankList {
+  static constexpr uint32_t kCapacity = 16;
+
+  static RankList Of(const RankSet& set);
+
+  uint32_t count = 0;  // May exceed kCapacity.
+  std::array<uint16_t, kCapacity> lowest{};
+};
+
+// "rank 3", or "ranks 0, 2, 5".
+std::string DescribeRanks(const RankSet& set);
+
+}  // namespace gradbus

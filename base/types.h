@@ -1,0 +1,67 @@
+// Element types, operations and reductions. The values cross the ring and equal those of gradbus.h.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <string_view>
+
+namespace gradbus {
+
+enum class DataType : uint32_t {
+  kFloat32 = 1,
+  kBFloat16,
+  kFloat16,
+  kFloat64,
+  kInt8,
+  kUint8,
+  kInt16,
+  kUint16,
+  kInt32,
+  kUint32,
+  kInt64,
+  kUint64,
+};
+
+enum class OpKind : uint32_t { kAllReduce = 1, kReduceScatter, kAllGather, kBroadcast, kBarrier };
+
+enum class Reduction : uint32_t { kSum = 0, kAverage, kMin, kMax };
+
+constexpr bool IsKnown(DataType type) {
+  return type >= DataType::kFloat32 && type <= DataType::kUint64;
+}
+constexpr bool IsKnown(OpKind kind) {
+  return kind >= OpKind::kAllReduce && kind <= OpKind::kBarrier;
+}
+constexpr bool IsKnown(Reduction reduction) { return reduction <= Reduction::kMax; }
+
+constexpr bool IsFloat(DataType type) { return type <= DataType::kFloat64; }
+
+constexpr bool IsReducing(OpKind kind) {
+  return kind == OpKind::kAllReduce || kind == OpKind::kReduceScatter;
+}
+
+constexpr size_t SizeOf(DataType type) {
+  switch (type) {
+    case DataType::kInt8:
+    case DataType::kUint8:
+      return 1;
+    case DataType::kBFloat16:
+    case DataType::kFloat16:
+    case DataType::kInt16:
+    case DataType::kUint16:
+      return 2;
+    case DataType::kFloat32:
+    case DataType::kInt32:
+    case DataType::kUint32:
+      return 4;
+    default:
+      return 8;
+  }
+}
+
+// The names in messages; fmt finds these by argument-dependent lookup. The value must be known.
+std::string_view format_as(DataType type);
+std::string_view format_as(OpKind kind);
+std::string_view format_as(Reduction reduction);
+
+}  // namespace gradbus

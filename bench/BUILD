@@ -1,0 +1,30 @@
+load("@rules_cc//cc:defs.bzl", "cc_binary", "cc_library")
+
+cc_library(
+    name = "harness",
+    hdrs = ["harness.h"],
+)
+
+[
+    cc_binary(
+        name = name,
+        srcs = [name + ".cc"],
+        copts = ["-O3"],
+        linkopts = ["-pthread"],
+        deps = [":harness"] + deps,
+    )
+    for name, deps in {
+        "gradbus_worker": ["//client"],
+        "limit": [],
+        "mpi_worker": ["@conda//:mpi"],
+    }.items()
+]
+
+filegroup(
+    name = "programs",
+    srcs = [
+        ":gradbus_worker",
+        ":limit",
+        ":mpi_worker",
+    ],
+)

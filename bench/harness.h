@@ -1,0 +1,97 @@
+// The method that every compiled contender shares. torch_worker.py mirrors it.
+//
+// A sample is: write fresh gradients, barrier, time a batch of all-reduces in place, barrier, check
+// every element. The ranks are a power of two, so every sum is exact even in bfloat16.
+#pragma once
+
+#include <bit>
+#include <chrono>
+#include <cstdint>
+#include <cstdio>
+#include <cstdlib>
+#include <span>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+namespace gradbus::bench {
+
+struct Case {
+  bool bfloat16 = false;
+  size_t bytes = 0;
+  int batch = 0;  // All-reduces to a sample.
+  int samples = 0;
+
+  size_t count() const { return bytes / (bfloat16 ? 2 : 4); }
+};
+
+// Reads cases written as TYPE BYTES BATCH SAMPLES.
+inline std::vector<Case> ParseCases(std::span<char*> words) {
+  std::vector<Case> cases;
+  for (; words.size() >= 4; words = words.subspan(4)) {
+    cases.push_back({std::string(words[0]) == "bfloat16", std::stoul(words[1]), std::stoi(words[2]),
+                     std::stoi(words[3])});
+  }
+  return cases;
+}
+
+template <class Function>
+double Microseconds(Function function) {
+  const auto start = std::chrono::steady_clock::now();
+  function();
+  return std::chrono::duration<double, std::micro>(std::chrono::steady_clock::now() - start)
+      .count();
+}
+
+// Prints one line: the case's number, then its samples.
+inline void Report(size_t index, const std::vector<double>& samples) {
+  std::string line = "samples " + std::to_string(index);
+  for (const double sample : samples) line += " " + std::to_string(sample);
+  std::printf("%s\n", line.c_str());
+  std::fflush(stdout);
+}
+
+// Element i is `factor` times one of 1 to 8. `Bits` holds the upper bits of a float.
+template <class Bits>
+Bits Pattern(size_t i, float factor) {
+  return std::bit_cast<uint32_t>(factor * static_cast<float>(1 + static_cast<int>(i & 7))) >>
+         (32 - (8 * sizeof(Bits)));
+}
+
+template <class Bits, class Contender>
+double Sample(Contender& contender, const Case& test) {
+  const std::span data(static_cast<Bits*>(contender.Buffer(test.bytes)), test.count());
+  for (size_t i = 0; i < data.size(); ++i) {
+    data[i] = Pattern<Bits>(i, static_cast<float>(contender.rank() + 1));
+  }
+  contender.Barrier();
+  const double time = Microseconds([&] {
+    for (int i = 0; i < test.batch; ++i) contender.AllReduce(data.data(), test);
+  });
+  contender.Barrier();
+
+  const auto ranks = static_cast<float>(contender.world_size());
+  float factor = ranks * (ranks + 1) / 2;
+  for (int i = 1; i < test.batch; ++i) factor *= ranks;
+  Bits wrong = 0;
+  for (size_t i = 0; i < data.size(); ++i) wrong |= data[i] ^ Pattern<Bits>(i, factor);
+  if (wrong != 0) throw std::runtime_error("the all-reduce gave a wrong result");
+  return time / test.batch;
+}
+
+template <class Contender>
+void RunCases(Contender& contender, const std::vector<Case>& cases) {
+  for (size_t index = 0; index < cases.size(); ++index) {
+    const Case& test = cases[index];
+    std::vector<double> samples;
+    // The first sample warms up, and is dropped.
+    for (int i = 0; i <= test.samples; ++i) {
+      const double time =
+          test.bfloat16 ? Sample<uint16_t>(contender, test) : Sample<uint32_t>(contender, test);
+      if (i > 0) samples.push_back(time);
+    }
+    Report(index, samples);
+  }
+}
+
+}  // namespace gradbus::bench

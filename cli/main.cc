@@ -1,0 +1,98 @@
+#include <fcntl.h>
+#include <google/protobuf/json/json.h>
+#include <grpcpp/client_context.h>
+#include <grpcpp/create_channel_posix.h>
+
+#include <CLI/CLI.hpp>
+#include <optional>
+#include <string>
+
+#include "base/error.h"
+#include "base/version.h"
+#include "cli/status_text.h"
+#include "proto/control.grpc.pb.h"
+#include "shm/endpoint.h"
+
+namespace gradbus::cli {
+namespace {
+
+constexpr std::chrono::seconds kCallTimeout{10};
+
+struct Daemon {
+  std::string socket;
+  UniqueFd connection;
+};
+
+// Looks where a client would, but starts nothing.
+Daemon FindDaemon(const std::optional<std::string>& chosen) {
+  std::string socket = chosen.value_or(shm::kSystemSocket);
+  shm::Dialed dialed = shm::Dial(shm::ControlSocket(socket), SOCK_STREAM);
+  if (!chosen && dialed.nobody_home()) {
+    shm::CheckPrivateFolder();
+    socket = shm::PrivateSocket();
+    dialed = shm::Dial(shm::ControlSocket(socket), SOCK_STREAM);
+    if (dialed.nobody_home()) {
+      Throw(ErrorCode::kDaemonUnavailable,
+            "no daemon is running at {:?} or {:?}; a training job starts one, or name yours with "
+            "--socket",
+            shm::kSystemSocket, socket);
+    }
+  }
+  if (!dialed.socket) throw shm::DialError(socket, dialed.error);
+  return {socket, std::move(dialed.socket)};
+}
+
+void PrintStatus(const std::optional<std::string>& socket, bool json) {
+  Daemon daemon = FindDaemon(socket);
+  fcntl(daemon.connection.get(), F_SETFL, O_NONBLOCK);
+  const auto stub = v1::Control::NewStub(
+      grpc::CreateInsecureChannelFromFd("gradbusd", daemon.connection.Release()));
+  grpc::ClientContext context;
+  context.set_deadline(std::chrono::system_clock::now() + kCallTimeout);
+  v1::GetStatusResponse status;
+  if (const grpc::Status call = stub->GetStatus(&context, {}, &status); !call.ok()) {
+    Throw(ErrorCode::kDaemonLost,
+          "gradbusd at {:?} gave no status ({}); check whether its process is stopped",
+          daemon.socket, call.error_message());
+  }
+  if (!json) return fmt::print("{}", StatusText(status, daemon.socket));
+
+  google::protobuf::json::PrintOptions options;
+  options.add_whitespace = true;
+  options.always_print_fields_with_no_presence = true;
+  options.preserve_proto_field_names = true;
+  options.unquote_int64_if_possible = true;
+  std::string text;
+  const absl::Status printed = google::protobuf::json::MessageToJsonString(status, &text, options);
+  if (!printed.ok()) Throw(ErrorCode::kInternal, "cannot write JSON: {}", printed.ToString());
+  fmt::print("{}", text);
+}
+
+}  // namespace
+}  // namespace gradbus::cli
+
+int main(int argc, char** argv) try {
+  CLI::App app("Shows what gradbusd is doing.", "gradbus");
+  app.ignore_case()->option_defaults()->ignore_case();
+  app.set_version_flag("--version", gradbus::kVersion);
+  app.failure_message(CLI::FailureMessage::help);
+  app.require_subcommand(1)->fallthrough();
+  std::optional<std::string> socket = gradbus::shm::SocketFromEnvironment();
+  app.add_option("--socket", socket,
+                 "Which daemon; by default $GRADBUS_SOCKET, the system's, or your private one")
+      ->type_name("PATH");
+  bool json = false;
+  app.add_flag("--json", json, "Print JSON");
+  app.add_subcommand("status", "List jobs, groups and ranks, with their operations and bytes")
+      ->footer("Takes --json and --socket PATH.")
+      ->callback([&] { gradbus::cli::PrintStatus(socket, json); });
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::ParseError& error) {
+    return app.exit(error) == 0 ? 0 : 2;
+  }
+  return 0;
+} catch (const std::exception& error) {
+  std::fprintf(stderr, "gradbus: %s\n", error.what());
+  return 1;
+}

@@ -1,0 +1,48 @@
+#include "client/allocator.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <utility>
+
+namespace gradbus::client {
+
+void* Allocator::Allocate(size_t bytes) {
+  const UniqueFd file = shm::Segment::CreateFile("gradbus-buffer", std::max<size_t>(bytes, 1));
+  Allocation allocation = {++last_buffer_, shm::Segment(file.get())};
+  shm::Import import;
+  import.buffer = allocation.buffer;
+  connection_.Call(import, connection_.patience(), file.get());
+  void* memory = allocation.segment.data();
+  const std::scoped_lock lock(mutex_);
+  allocations_.emplace(reinterpret_cast<uintptr_t>(memory), std::move(allocation));
+  return memory;
+}
+
+void Allocator::Free(void* memory) {
+  std::unique_lock lock(mutex_);
+  const auto freed = allocations_.extract(reinterpret_cast<uintptr_t>(memory));
+  lock.unlock();
+  if (!freed) {
+    Throw(ErrorCode::kInvalidArgument,
+          "{} is no allocation of this client's; pass what gradbus_alloc returned, once", memory);
+  }
+  shm::Release release;
+  release.buffer = freed.mapped().buffer;
+  connection_.Tell(release);
+}
+
+Allocator::Location Allocator::Locate(const void* address, uint64_t bytes) const {
+  static const auto page = static_cast<uint64_t>(getpagesize());
+  const std::scoped_lock lock(mutex_);
+  auto found = allocations_.upper_bound(reinterpret_cast<uintptr_t>(address));
+  if (found == allocations_.begin()) return {};
+  const auto& [start, allocation] = *--found;
+  const uint64_t offset = reinterpret_cast<uintptr_t>(address) - start;
+  const uint64_t size = allocation.segment.size();
+  // The rest of the last page belongs to the allocation too, and is out of range.
+  if (offset >= (size + page - 1) / page * page) return {};
+  return {{allocation.buffer, offset}, offset + bytes <= size};
+}
+
+}  // namespace gradbus::client

@@ -1,0 +1,249 @@
+// The C ABI. It checks pointers and turns exceptions into statuses; the work is done elsewhere.
+#include <cstring>
+#include <new>
+#include <system_error>
+#include <type_traits>
+#include <utility>
+
+#include "base/version.h"
+#include "client/client.h"
+#include "client/include/gradbus.h"
+#include "client/sized_struct.h"
+#include "client/ticket.h"
+
+namespace gradbus::client {
+namespace {
+
+template <auto Internal, auto Public>
+constexpr bool kSame = static_cast<int>(Internal) == static_cast<int>(Public);
+static_assert(kSame<ErrorCode::kInvalidArgument, GRADBUS_INVALID_ARGUMENT> &&
+              kSame<ErrorCode::kInternal, GRADBUS_INTERNAL> &&
+              kSame<DataType::kFloat32, GRADBUS_FLOAT32> &&
+              kSame<DataType::kUint64, GRADBUS_UINT64> &&
+              kSame<OpKind::kAllReduce, GRADBUS_ALL_REDUCE> &&
+              kSame<OpKind::kBarrier, GRADBUS_BARRIER> && kSame<Reduction::kMax, GRADBUS_MAX> &&
+              kSame<RankList::kCapacity, GRADBUS_MAX_LISTED_RANKS>);
+
+// Fixed in size, so that recording "out of memory" needs none.
+struct LastError {
+  std::array<char, sizeof(shm::WireError)> message{};
+  RankList ranks;
+};
+thread_local LastError last_error;
+
+gradbus_status Record(ErrorCode code, const char* message, const RankList& ranks = {}) {
+  std::snprintf(last_error.message.data(), last_error.message.size(), "%s", message);
+  last_error.ranks = ranks;
+  return static_cast<gradbus_status>(code);
+}
+
+// Runs `body`, which returns nothing, or whether it is done rather than pending.
+template <class Body>
+gradbus_status Guarded(Body body) {
+  try {
+    if constexpr (std::is_void_v<decltype(body())>) {
+      body();
+      return GRADBUS_OK;
+    } else {
+      return body() ? GRADBUS_OK : GRADBUS_PENDING;
+    }
+  } catch (const Error& error) {
+    return Record(error.code(), error.what(), error.ranks());
+  } catch (const std::bad_alloc&) {
+    return Record(ErrorCode::kResourceExhausted, "out of memory; free some, or raise the limit");
+  } catch (const std::system_error&) {
+    return Record(ErrorCode::kResourceExhausted,
+                  "cannot start a thread; raise the limit on processes (ulimit -u)");
+  } catch (const std::exception& error) {
+    return Record(ErrorCode::kInternal, error.what());
+  }
+}
+
+template <class T>
+T& Required(T* pointer, const char* name) {
+  if (pointer == nullptr) Throw(ErrorCode::kInvalidArgument, "`{}` is NULL; pass one", name);
+  return *pointer;
+}
+
+gradbus_client& Usable(gradbus_client* client) {
+  if (Required(client, "client").connection().forked()) {
+    Throw(ErrorCode::kInvalidArgument,
+          "this handle belongs to the process that forked this one; connect again in the child");
+  }
+  return *client;
+}
+
+Group& Usable(gradbus_group* group) {
+  Usable(&Required(group, "group").client);
+  return group->group;
+}
+
+size_t ListRanks(const RankList& list, int* ranks) {
+  const size_t count = std::min(list.count, RankList::kCapacity);
+  std::copy_n(list.lowest.begin(), count, ranks);
+  return count;
+}
+
+gradbus_status SubmitOne(gradbus_group* group, gradbus_kind kind, const void* input, void* output,
+                         uint64_t count, uint32_t type, uint32_t reduction, int root,
+                         gradbus_fence* fence) {
+  gradbus_tensor tensor = GRADBUS_TENSOR_INIT;
+  tensor.input = input;
+  tensor.output = output;
+  tensor.count = count;
+  gradbus_op op = GRADBUS_OP_INIT;
+  op.kind = kind;
+  op.reduction = reduction;
+  op.input_type = type;
+  op.root = root;
+  op.tensors = &tensor;
+  op.tensor_count = 1;
+  return gradbus_submit(group, &op, fence);
+}
+
+}  // namespace
+}  // namespace gradbus::client
+
+// NOLINTBEGIN(google-build-using-namespace): exported functions must be defined globally.
+using namespace gradbus;
+using namespace gradbus::client;
+// NOLINTEND(google-build-using-namespace)
+
+const char* gradbus_last_error() { return last_error.message.data(); }
+
+size_t gradbus_last_error_ranks(int* ranks) {
+  return ranks == nullptr ? 0 : ListRanks(last_error.ranks, ranks);
+}
+
+const char* gradbus_version() { return kVersion; }
+
+gradbus_status gradbus_connect(const gradbus_client_options* options, gradbus_client** client) {
+  return Guarded([&] {
+    Required(client, "client") = nullptr;
+    constexpr gradbus_client_options kDefaults = GRADBUS_CLIENT_OPTIONS_INIT;
+    *client = new gradbus_client(ReadStruct<gradbus_client_options>(
+        options != nullptr ? options : &kDefaults, "gradbus_client_options"));
+  });
+}
+
+gradbus_status gradbus_client_check(gradbus_client* client) {
+  return Guarded([&] {
+    if (auto loss = Usable(client).connection().AwaitLoss(Milliseconds(0))) throw Error(*loss);
+  });
+}
+
+void gradbus_disconnect(gradbus_client* client) {
+  if (client != nullptr && !client->connection().forked()) delete client;
+}
+
+gradbus_status gradbus_alloc(gradbus_client* client, size_t bytes, void** memory) {
+  return Guarded([&] {
+    Required(memory, "memory") = nullptr;
+    *memory = Usable(client).allocator().Allocate(bytes);
+  });
+}
+
+gradbus_status gradbus_free(gradbus_client* client, void* memory) {
+  return Guarded([&] {
+    if (memory != nullptr) Usable(client).allocator().Free(memory);
+  });
+}
+
+gradbus_status gradbus_ticket_create(gradbus_client* client, char* ticket) {
+  return Guarded([&] {
+    const std::string text = CreateTicket(Usable(client).connection().daemon().address);
+    std::memcpy(&Required(ticket, "ticket"), text.c_str(), text.size() + 1);
+  });
+}
+
+gradbus_status gradbus_join_async(gradbus_client* client, const gradbus_group_options* options,
+                                  gradbus_group** group, gradbus_fence* fence) {
+  return Guarded([&] {
+    Required(group, "group") = nullptr;
+    Required(fence, "fence") = shm::kJoinSequence;
+    *group =
+        Usable(client).Join(ReadStruct<gradbus_group_options>(options, "gradbus_group_options"));
+  });
+}
+
+gradbus_status gradbus_join(gradbus_client* client, const gradbus_group_options* options,
+                            gradbus_group** group) {
+  gradbus_fence fence = 0;
+  gradbus_status status = gradbus_join_async(client, options, group, &fence);
+  if (status != GRADBUS_OK) return status;
+  status = gradbus_wait(*group, fence, GRADBUS_FOREVER);
+  if (status != GRADBUS_OK) gradbus_leave(std::exchange(*group, nullptr));
+  return status;
+}
+
+gradbus_status gradbus_abort(gradbus_group* group, const char* reason) {
+  return Guarded([&] { Usable(group).Abort(reason != nullptr ? reason : ""); });
+}
+
+void gradbus_leave(gradbus_group* group) {
+  if (group != nullptr && !group->client.connection().forked()) group->client.Leave(group);
+}
+
+gradbus_status gradbus_submit(gradbus_group* group, const gradbus_op* op, gradbus_fence* fence) {
+  return Guarded([&] {
+    Required(fence, "fence") = 0;
+    *fence = Usable(group).Submit(op);
+  });
+}
+
+gradbus_status gradbus_all_reduce(gradbus_group* group, const void* input, void* output,
+                                  uint64_t count, gradbus_dtype type, gradbus_reduction reduction,
+                                  gradbus_fence* fence) {
+  return SubmitOne(group, GRADBUS_ALL_REDUCE, input, output, count, type, reduction, 0, fence);
+}
+
+gradbus_status gradbus_reduce_scatter(gradbus_group* group, const void* input, void* output,
+                                      uint64_t count, gradbus_dtype type,
+                                      gradbus_reduction reduction, gradbus_fence* fence) {
+  return SubmitOne(group, GRADBUS_REDUCE_SCATTER, input, output, count, type, reduction, 0, fence);
+}
+
+gradbus_status gradbus_all_gather(gradbus_group* group, const void* input, void* output,
+                                  uint64_t count, gradbus_dtype type, gradbus_fence* fence) {
+  return SubmitOne(group, GRADBUS_ALL_GATHER, input, output, count, type, GRADBUS_SUM, 0, fence);
+}
+
+gradbus_status gradbus_broadcast(gradbus_group* group, void* buffer, uint64_t count,
+                                 gradbus_dtype type, int root, gradbus_fence* fence) {
+  return SubmitOne(group, GRADBUS_BROADCAST, buffer, buffer, count, type, GRADBUS_SUM, root, fence);
+}
+
+gradbus_status gradbus_barrier(gradbus_group* group, gradbus_fence* fence) {
+  gradbus_op op = GRADBUS_OP_INIT;
+  op.kind = GRADBUS_BARRIER;
+  return gradbus_submit(group, &op, fence);
+}
+
+gradbus_status gradbus_test(gradbus_group* group, gradbus_fence fence) {
+  return gradbus_wait(group, fence, 0);
+}
+
+gradbus_status gradbus_wait(gradbus_group* group, gradbus_fence fence, uint64_t timeout_ms) {
+  return Guarded([&] { return Usable(group).Wait(fence, BoundedTimeout(timeout_ms)); });
+}
+
+gradbus_status gradbus_fence_fd(gradbus_group* group, gradbus_fence fence, int* fd) {
+  return Guarded([&] {
+    Required(fd, "fd") = -1;
+    *fd = Usable(group).OpenDescriptor(fence).Release();
+  });
+}
+
+gradbus_status gradbus_get_result(gradbus_group* group, gradbus_fence fence,
+                                  gradbus_result* result) {
+  return Guarded([&] {
+    StatedSize<gradbus_result>(result, "gradbus_result");
+    const std::optional<shm::Result> found = Usable(group).ResultOf(fence);
+    if (!found) return false;
+    result->sum_of_squares = found->sum_of_squares;
+    result->nonfinite_count = found->nonfinite_count;
+    result->nonfinite_rank_count = found->nonfinite_ranks.count;
+    ListRanks(found->nonfinite_ranks, result->nonfinite_ranks);
+    return true;
+  });
+}

@@ -1,0 +1,29 @@
+#pragma once
+
+#include <pthread.h>
+
+#include <csignal>
+#include <thread>
+#include <utility>
+
+namespace gradbus::client {
+
+// Starts a thread with every signal blocked, so that the trainer's handlers run on its own threads.
+template <class Function>
+std::thread StartBackgroundThread(const char* name, Function function) {
+  struct BlockSignals {
+    BlockSignals() {
+      sigset_t all;
+      sigfillset(&all);
+      pthread_sigmask(SIG_SETMASK, &all, &before);
+    }
+    ~BlockSignals() { pthread_sigmask(SIG_SETMASK, &before, nullptr); }
+    sigset_t before{};
+  } const inherited;
+  return std::thread([name, function = std::move(function)] {
+    pthread_setname_np(pthread_self(), name);
+    function();
+  });
+}
+
+}  // namespace gradbus::client

@@ -1,0 +1,90 @@
+#include "client/connection.h"
+
+#include <poll.h>
+#include <sys/eventfd.h>
+#include <sys/socket.h>
+
+#include <cerrno>
+#include <utility>
+
+#include "base/version.h"
+
+namespace gradbus::client {
+namespace {
+
+constexpr char kGone[] = "has exited or was killed; start it again and join anew";
+
+// There is none before Linux 5.3, or where seccomp forbids it. The socket then has to do.
+UniqueFd OwnPidfd() {
+  constexpr int kPidfdOpen = 434;  // On every architecture, but not in older headers.
+  return UniqueFd(static_cast<int>(syscall(kPidfdOpen, getpid(), 0)));
+}
+
+}  // namespace
+
+Connection::Connection(std::string path, UniqueFd socket, Milliseconds patience)
+    : path_(std::move(path)), patience_(patience), socket_(std::move(socket)) {
+  shm::Hello hello;
+  hello.version = decltype(hello.version)::Of(kVersion);
+  shm::Packet reply = Exchange(std::as_bytes(std::span(&hello, 1)), OwnPidfd().get(), patience_);
+  if (reply.fd_dropped) ThrowSystemError(EMFILE, "receive the daemon's doorbell");
+  if (reply.type() != shm::MessageType::kHelloReply || !reply.fd) {
+    Throw(ErrorCode::kDaemonUnavailable,
+          "what listens at {:?} is no gradbusd; name the path that it was given with --socket",
+          path_);
+  }
+  daemon_ = reply.As<shm::HelloReply>();
+  doorbell_ = std::move(reply.fd);
+}
+
+shm::Packet Connection::Exchange(std::span<const std::byte> message, int fd,
+                                 Milliseconds patience) {
+  const std::scoped_lock lock(exchange_mutex_);
+  Send(message, fd, patience);
+  if (!Await(POLLIN, Clock::now() + patience)) throw GiveUp(patience);
+  shm::Packet packet;
+  if (shm::Receive(socket_.get(), packet) != shm::Transfer::kDone) throw Lose(kGone);
+  if (packet.type() == shm::MessageType::kReply) {
+    const shm::WireError error = packet.As<shm::Reply>().error;
+    if (error.code != ErrorCode::kOk) throw error.ToError();
+  }
+  return packet;
+}
+
+// A closed socket is no error here: the daemon may have left a refusal to read.
+void Connection::Send(std::span<const std::byte> message, int fd, Milliseconds patience) {
+  const Time deadline = Clock::now() + patience;
+  while (shm::SendBytes(socket_.get(), message, fd) == shm::Transfer::kWouldBlock) {
+    if (!Await(POLLOUT, deadline)) throw GiveUp(patience);
+  }
+}
+
+bool Connection::Await(short events, Time deadline) const {  // NOLINT(google-runtime-int)
+  pollfd watched = {.fd = socket_.get(), .events = events, .revents = 0};
+  return TEMP_FAILURE_RETRY(poll(&watched, 1, PollTimeout(deadline))) > 0;
+}
+
+void Connection::RingDoorbell() const { eventfd_write(doorbell_.get(), 1); }
+
+std::optional<Error> Connection::AwaitLoss(Milliseconds timeout) {
+  if (!Await(POLLRDHUP, Clock::now() + timeout)) return std::nullopt;
+  return Lose(kGone);
+}
+
+Error Connection::GiveUp(Milliseconds silence) {
+  return Lose(fmt::format("has not answered for {} s; check whether its process is stopped",
+                          Seconds(silence)));
+}
+
+void Connection::Close() { Lose("was disconnected"); }
+
+Error Connection::Lose(std::string_view cause) {
+  const std::scoped_lock lock(loss_mutex_);
+  if (!loss_) {
+    loss_.emplace(ErrorCode::kDaemonLost, fmt::format("gradbusd at {:?} {}", path_, cause));
+    shutdown(socket_.get(), SHUT_RDWR);
+  }
+  return *loss_;
+}
+
+}  // namespace gradbus::client

@@ -1,0 +1,146 @@
+#include "client/discovery.h"
+
+#include <dlfcn.h>
+#include <fcntl.h>
+#include <poll.h>
+#include <spawn.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+#include <sys/wait.h>
+
+#include <array>
+#include <cerrno>
+#include <climits>
+#include <cstdlib>
+#include <thread>
+
+#include "base/clock.h"
+#include "base/error.h"
+#include "shm/endpoint.h"
+
+namespace gradbus::client {
+namespace {
+
+// The gradbusd that was installed with this library, or else whichever is on PATH.
+std::string DaemonProgram() {
+  Dl_info library{};
+  std::array<char, PATH_MAX> resolved{};
+  if (dladdr(reinterpret_cast<void*>(&DaemonProgram), &library) != 0 &&
+      realpath(library.dli_fname, resolved.data()) != nullptr) {
+    std::string program = resolved.data();
+    program.replace(program.rfind('/'), std::string::npos, "/../bin/gradbusd");
+    if (access(program.c_str(), X_OK) == 0) return program;
+  }
+  return "gradbusd";
+}
+
+pid_t Spawn(std::string program, int error_pipe) {
+  posix_spawn_file_actions_t files;
+  posix_spawn_file_actions_init(&files);
+  posix_spawn_file_actions_adddup2(&files, error_pipe, STDERR_FILENO);
+  posix_spawn_file_actions_addopen(&files, STDIN_FILENO, "/dev/null", O_RDONLY, 0);
+  posix_spawn_file_actions_addopen(&files, STDOUT_FILENO, "/dev/null", O_WRONLY, 0);
+  std::string flag = "--private";
+  const std::array<char*, 3> arguments = {program.data(), flag.data(), nullptr};
+  pid_t pid = 0;
+  const int error = posix_spawnp(&pid, program.c_str(), &files, nullptr, arguments.data(), environ);
+  posix_spawn_file_actions_destroy(&files);
+  if (error != 0) {
+    Throw(ErrorCode::kDaemonUnavailable,
+          "no daemon is running, and {:?} cannot be started: {}; put gradbusd on PATH, or start it "
+          "and set GRADBUS_SOCKET",
+          program, DescribeErrno(error));
+  }
+  return pid;
+}
+
+// Runs `gradbusd --private`, which exits once its background half listens. Returns its complaint,
+// which is empty if it had none.
+std::string StartPrivateDaemon() {
+  std::array<int, 2> ends{};
+  if (pipe2(ends.data(), O_CLOEXEC) != 0) ThrowSystemError(errno, "create a pipe");
+  const UniqueFd reader(ends[0]);
+  UniqueFd writer(ends[1]);
+  const pid_t pid = Spawn(DaemonProgram(), writer.get());
+  writer.Reset();
+
+  std::string complaint;
+  std::array<char, 512> text{};
+  pollfd readable = {.fd = reader.get(), .events = POLLIN, .revents = 0};
+  const Time deadline = Clock::now() + shm::kDaemonPatience;
+  for (ssize_t size = 1; size > 0;) {
+    if (TEMP_FAILURE_RETRY(poll(&readable, 1, PollTimeout(deadline))) <= 0) {
+      kill(pid, SIGKILL);
+      complaint += "gradbusd did not start in time";
+      break;
+    }
+    size = read(reader.get(), text.data(), text.size());
+    complaint.append(text.data(), std::max<ssize_t>(size, 0));
+  }
+  TEMP_FAILURE_RETRY(waitpid(pid, nullptr, 0));
+  return complaint.substr(0, complaint.find_last_not_of('\n') + 1);
+}
+
+// Makes the ranks of a job, which all find no daemon at the same moment, take turns to start one.
+class StartLock {
+ public:
+  StartLock() {
+    const std::string folder = shm::PrivateFolder();
+    mkdir(folder.c_str(), 0700);
+    shm::CheckPrivateFolder();
+    folder_.Reset(open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
+    if (!folder_) {
+      const int error = errno;
+      Throw(ErrorCode::kDaemonUnavailable,
+            "cannot create {:?} for a private daemon: {}; set TMPDIR to a folder you can write",
+            folder, DescribeErrno(error));
+    }
+    // flock() has no timeout, and the holder might be stopped.
+    const Time deadline = Clock::now() + shm::kDaemonPatience;
+    while (flock(folder_.get(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK &&
+           Clock::now() < deadline) {
+      std::this_thread::sleep_for(Milliseconds(2));
+    }
+  }
+  // Closing would not unlock it if another thread has forked meanwhile.
+  ~StartLock() { flock(folder_.get(), LOCK_UN); }
+
+ private:
+  UniqueFd folder_;
+};
+
+FoundDaemon FindPrivateDaemon() {
+  const std::string path = shm::PrivateSocket();
+  const auto dial = [&] {
+    shm::CheckPrivateFolder();
+    return shm::Dial(path, SOCK_SEQPACKET);
+  };
+  shm::Dialed dialed = dial();
+  if (dialed.nobody_home()) {
+    const StartLock lock;
+    dialed = dial();
+    if (dialed.nobody_home()) {
+      const std::string complaint = StartPrivateDaemon();
+      dialed = dial();
+      if (!dialed.socket) {
+        Throw(ErrorCode::kDaemonUnavailable, "cannot start a private daemon at {:?}: {}", path,
+              complaint.empty() ? "gradbusd exited without a word" : complaint);
+      }
+    }
+  }
+  if (!dialed.socket) throw shm::DialError(path, dialed.error);
+  return {path, std::move(dialed.socket), true};
+}
+
+}  // namespace
+
+FoundDaemon FindDaemon(const std::optional<std::string>& chosen) {
+  const std::optional<std::string> only = chosen ? chosen : shm::SocketFromEnvironment();
+  const std::string path = only.value_or(shm::kSystemSocket);
+  shm::Dialed dialed = shm::Dial(path, SOCK_SEQPACKET);
+  if (dialed.socket) return {path, std::move(dialed.socket), false};
+  if (only || !dialed.nobody_home()) throw shm::DialError(path, dialed.error);
+  return FindPrivateDaemon();
+}
+
+}  // namespace gradbus::client

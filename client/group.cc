@@ -1,0 +1,187 @@
+#include "client/group.h"
+
+#include <algorithm>
+
+namespace gradbus::client {
+namespace {
+
+// A short timeout for operations must not make a busy machine look like a frozen daemon.
+constexpr Milliseconds kLeastPatience{2000};
+
+Milliseconds PatienceOf(const Connection& connection, const shm::Join& join) {
+  if (join.timeout_ms == 0) return connection.patience();
+  return std::min(connection.patience(), std::max(kLeastPatience, BoundedTimeout(join.timeout_ms)));
+}
+
+}  // namespace
+
+Group::Group(Connection& connection, const Allocator& allocator, const shm::Join& join)
+    : Group(connection, allocator, join,
+            shm::Segment::CreateFile("gradbus-channel",
+                                     shm::Channel::Bytes(connection.daemon().geometry))) {}
+
+Group::Group(Connection& connection, const Allocator& allocator, const shm::Join& join,
+             const UniqueFd& file)
+    : connection_(connection),
+      allocator_(allocator),
+      number_(join.channel),
+      name_(join.group_name.str()),
+      rank_(join.rank),
+      patience_(PatienceOf(connection, join)),
+      channel_(file.get(), connection.daemon().geometry),
+      stager_(channel_, connection, join.rank),
+      timeline_(channel_, stager_),
+      op_(join.rank, join.world_size),
+      ring_ends_(channel_.geometry().max_ops + 1) {
+  connection_.Call(join, patience_, file.get());
+}
+
+Group::~Group() {
+  shm::Leave leave;
+  leave.channel = number_;
+  try {
+    connection_.Call(leave, patience_);
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): without a daemon, it has left.
+  }
+}
+
+uint64_t Group::Submit(const gradbus_op* op) {
+  const std::scoped_lock lock(submit_mutex_);
+  const uint64_t sequence = submitted_.load(std::memory_order_relaxed) + 1;
+  // Throws if the group has failed, and finishes a small operation that nobody waited for.
+  timeline_.Poll(sequence);
+  bool staged = false;
+  try {
+    op_.Read(op);
+    CheckRoom(sequence, 1 + op_.tensors().size());
+    staged = WriteDescriptors();
+  } catch (const Error& error) {
+    throw Error(error.code(), fmt::format("rank {} of group {:?}: {}", rank_, name_, error.what()),
+                RankList::Of(OnlyRank(rank_)));
+  }
+
+  const auto tensor_count = static_cast<uint32_t>(op_.tensors().size());
+  bool stage_here = false;
+  if (staged) {
+    const OpSpec& spec = op_.spec();
+    const Steps steps(spec, op_.total_elements(), channel_.geometry().staging);
+    stage_here = steps.count() == 1 && stager_.oldest() == Stager::kNone;
+    stager_.Push({sequence, spec.kind, SizeOf(spec.input_type), SizeOf(spec.output_type), steps,
+                  position_ + 1, tensor_count});
+  }
+  position_ += 1 + tensor_count;
+  RingEnd(sequence) = position_;
+  submitted_.store(sequence, std::memory_order_release);
+  if (stage_here) stager_.Advance();
+  // Orders the descriptors and the inputs before the count, and the count before WakeDaemon().
+  channel_.header().published.store(position_);
+  connection_.WakeDaemon(channel_.header());
+  if (staged && !stage_here) timeline_.Delegate(sequence);
+  return sequence;
+}
+
+void Group::CheckRoom(uint64_t sequence, uint64_t slots) {
+  const shm::ChannelGeometry& geometry = channel_.geometry();
+  const uint64_t finished = timeline_.Finished();
+  if (sequence - finished > geometry.max_ops ||
+      position_ + slots - RingEnd(finished) > geometry.ring_slots) {
+    Throw(ErrorCode::kResourceExhausted,
+          "its queue is full: it holds {} unfinished operations, and {} operations and tensors "
+          "together; wait for an earlier fence, then submit again",
+          geometry.max_ops, geometry.ring_slots);
+  }
+}
+
+bool Group::WriteDescriptors() {
+  shm::OpDescriptor head;
+  head.tensor_count = op_.tensors().size();
+  head.spec = op_.spec();
+  head.timeout_ms = op_.timeout_ms();
+  channel_.WriteSlot(position_, head);
+
+  bool staged = false;
+  bool fits = true;
+  const auto locate = [&](auto side, shm::BufferRef& ref) -> decltype(side.data) {
+    if (side.bytes == 0) return nullptr;
+    const Allocator::Location location = allocator_.Locate(side.data, side.bytes);
+    ref = location.ref;
+    fits &= location.fits;
+    if (ref.buffer != shm::kStagedBuffer) return nullptr;
+    staged = true;
+    return side.data;
+  };
+  for (uint32_t i = 0; i < head.tensor_count; ++i) {
+    const TensorShape& shape = op_.shapes()[i];
+    shm::TensorDescriptor descriptor;
+    descriptor.first_rank = shape.first_rank;
+    descriptor.count = shape.count;
+    descriptor.chunk = shape.chunk;
+    stager_.tensor(position_ + 1 + i) = {shape, locate(op_.tensors()[i].input, descriptor.input),
+                                         locate(op_.tensors()[i].output, descriptor.output)};
+    channel_.WriteSlot(position_ + 1 + i, descriptor);
+  }
+  // A tensor that overruns its allocation goes to the daemon, which refuses it to every rank. Its
+  // count is wrong, so nothing is copied by it.
+  if (!fits) return false;
+  op_.CheckOverlap();
+  return staged;
+}
+
+void Group::Abort(std::string_view reason) {
+  shm::Abort abort;
+  abort.channel = number_;
+  abort.reason = decltype(abort.reason)::Of(reason);
+  connection_.Call(abort, patience_);
+}
+
+void Group::CheckFence(uint64_t fence) const {
+  if (fence == 0 || fence > submitted_.load(std::memory_order_acquire)) {
+    Throw(ErrorCode::kInvalidArgument,
+          "{} is no fence of group {:?}; pass one that submitting to this group returned", fence,
+          name_);
+  }
+}
+
+bool Group::Wait(uint64_t fence, Milliseconds timeout) {
+  CheckFence(fence);
+  return timeline_.Wait(fence, timeout);
+}
+
+UniqueFd Group::OpenDescriptor(uint64_t fence) {
+  CheckFence(fence);
+  return timeline_.OpenDescriptor(fence);
+}
+
+std::optional<shm::Result> Group::ResultOf(uint64_t fence) {
+  if (!Wait(fence, Milliseconds(0))) return std::nullopt;
+  // Holds back the submission that would reuse the slot.
+  const std::scoped_lock lock(submit_mutex_);
+  if (submitted_ - fence >= channel_.geometry().max_ops) {
+    Throw(ErrorCode::kInvalidArgument,
+          "group {:?} keeps the results of its last {} operations, and fence {} is older; ask "
+          "sooner",
+          name_, channel_.geometry().max_ops, fence);
+  }
+  return channel_.result(fence);
+}
+
+void Group::CheckDaemon(Milliseconds interval) {
+  const shm::ChannelHeader& header = channel_.header();
+  const uint64_t heartbeat = header.heartbeat.load(std::memory_order_relaxed);
+  const bool waiting = header.completed.load() < submitted_.load() && !timeline_.failed();
+  // Counting checks rather than time keeps a pause of this process from being blamed on the daemon.
+  silence_ = waiting && heartbeat == last_heartbeat_ ? silence_ + interval : Milliseconds(0);
+  last_heartbeat_ = heartbeat;
+  if (silence_ > patience_) {
+    connection_.GiveUp(patience_);
+  } else if (waiting) {
+    connection_.RingDoorbell();
+  }
+}
+
+void Group::OnDaemonLost(const Error& cause) {
+  timeline_.FailLocally(
+      {cause.code(), fmt::format("rank {} of group {:?}: {}", rank_, name_, cause.what())});
+}
+
+}  // namespace gradbus::client

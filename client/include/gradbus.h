@@ -1,0 +1,242 @@
+/* gradbus: hand gradients to the node's daemon and keep computing.
+ *
+ * Every struct starts with its size and grows only at the end. Begin with its _INIT macro, then set
+ * the fields you need. Any thread may make any call, except that nothing may run beside
+ * gradbus_leave on its group or gradbus_disconnect on its client. Handles do not cross fork().
+ *
+ * SPDX-License-Identifier: Apache-2.0
+ */
+#ifndef GRADBUS_H_
+#define GRADBUS_H_
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+#pragma GCC visibility push(default)
+
+/* ---- Errors ---- */
+
+typedef enum gradbus_status {
+  GRADBUS_OK = 0,
+  GRADBUS_PENDING = 1,            /* No error: the operation has not finished yet. */
+  GRADBUS_INVALID_ARGUMENT = 2,   /* The call was refused and had no effect. */
+  GRADBUS_OUT_OF_RANGE = 3,       /* A rank's tensor runs past the end of its allocation. */
+  GRADBUS_MISMATCH = 4,           /* Ranks disagree. No buffer was written. */
+  GRADBUS_RANK_LOST = 5,          /* A rank died, exited or left. */
+  GRADBUS_DEADLINE_EXCEEDED = 6,  /* A rank did not arrive in time. */
+  GRADBUS_DAEMON_UNAVAILABLE = 7, /* No daemon could be reached. */
+  GRADBUS_DAEMON_LOST = 8,        /* The daemon exited or froze. Connect again. */
+  GRADBUS_ABORTED = 9,            /* A rank called gradbus_abort. */
+  GRADBUS_RESOURCE_EXHAUSTED = 10,
+  GRADBUS_UNSUPPORTED = 11,
+  GRADBUS_INTERNAL = 12
+} gradbus_status;
+
+/* The message of this thread's last error. It lives until the thread's next error. */
+const char* gradbus_last_error(void);
+
+/* The most ranks that an error or a result lists. They are the lowest. */
+#define GRADBUS_MAX_LISTED_RANKS 16
+
+/* Lists the ranks at fault in this thread's last error, and returns how many it listed. */
+size_t gradbus_last_error_ranks(int ranks[GRADBUS_MAX_LISTED_RANKS]);
+
+/* The library's version, such as "0.1.0". */
+const char* gradbus_version(void);
+
+/* ---- Clients ---- */
+
+/* A session with the daemon. One is enough for a process. */
+typedef struct gradbus_client gradbus_client;
+
+typedef struct gradbus_client_options {
+  size_t size;
+  /* Which daemon. NULL means $GRADBUS_SOCKET or, without that, the system's daemon or, without
+   * that, a private one, which is started if need be. */
+  const char* socket;
+  /* How long a daemon may stay silent before it counts as frozen. 0 means 30 seconds. */
+  uint64_t timeout_ms;
+} gradbus_client_options;
+#define GRADBUS_CLIENT_OPTIONS_INIT {sizeof(gradbus_client_options), NULL, 0}
+
+/* `options` may be NULL. */
+gradbus_status gradbus_connect(const gradbus_client_options* options, gradbus_client** client);
+
+/* GRADBUS_OK unless the daemon is known to be lost. */
+gradbus_status gradbus_client_check(gradbus_client* client);
+
+/* Leaves the client's groups and frees its memory. NULL is allowed. */
+void gradbus_disconnect(gradbus_client* client);
+
+/* ---- Memory ---- */
+
+/* Allocates zeroed, page-aligned memory that the daemon reduces where it lies. Operations take any
+ * other memory too, at the price of a copy each way. A forked child shares it, uncopied. */
+gradbus_status gradbus_alloc(gradbus_client* client, size_t bytes, void** memory);
+
+/* Safe even while operations on the memory are in flight. NULL is allowed. */
+gradbus_status gradbus_free(gradbus_client* client, void* memory);
+
+/* ---- Groups ---- */
+
+#define GRADBUS_TICKET_SIZE 256
+
+/* Makes the secret text that admits ranks to one job's groups. One rank makes it, and the job
+ * passes it round by its own means. */
+gradbus_status gradbus_ticket_create(gradbus_client* client, char ticket[GRADBUS_TICKET_SIZE]);
+
+/* One rank's membership of a group. */
+typedef struct gradbus_group gradbus_group;
+
+/* Stands for one operation of one group. It needs no freeing. */
+typedef uint64_t gradbus_fence;
+
+typedef struct gradbus_group_options {
+  size_t size;
+  const char* ticket;
+  int32_t rank;
+  int32_t world_size;
+  const char* name;     /* Tells the groups of one job apart. NULL means "world". */
+  const char* job_name; /* Only a label, for status and logs. NULL means the program's name. */
+  /* How long the join, and each operation, waits for the other ranks. 0 means 30 minutes. */
+  uint64_t timeout_ms;
+} gradbus_group_options;
+#define GRADBUS_GROUP_OPTIONS_INIT {sizeof(gradbus_group_options), NULL, 0, 0, NULL, NULL, 0}
+
+/* Returns once all ranks have joined. */
+gradbus_status gradbus_join(gradbus_client* client, const gradbus_group_options* options,
+                            gradbus_group** group);
+
+/* Returns at once, with a fence that is done when all ranks have joined. The group takes operations
+ * right away. Leave it even if the fence fails. */
+gradbus_status gradbus_join_async(gradbus_client* client, const gradbus_group_options* options,
+                                  gradbus_group** group, gradbus_fence* fence);
+
+/* Ends every rank's present and future waits with an error that quotes `reason`. */
+gradbus_status gradbus_abort(gradbus_group* group, const char* reason);
+
+/* Frees the handle. Unfinished operations fail on the other ranks, and nothing touches this rank's
+ * buffers any more. NULL is allowed. */
+void gradbus_leave(gradbus_group* group);
+
+/* ---- Operations ---- */
+
+typedef enum gradbus_dtype {
+  GRADBUS_SAME_TYPE = 0, /* As a reduce or output type: the input's. */
+  GRADBUS_FLOAT32 = 1,
+  GRADBUS_BFLOAT16 = 2,
+  GRADBUS_FLOAT16 = 3,
+  GRADBUS_FLOAT64 = 4,
+  GRADBUS_INT8 = 5,
+  GRADBUS_UINT8 = 6,
+  GRADBUS_INT16 = 7,
+  GRADBUS_UINT16 = 8,
+  GRADBUS_INT32 = 9,
+  GRADBUS_UINT32 = 10,
+  GRADBUS_INT64 = 11,
+  GRADBUS_UINT64 = 12
+} gradbus_dtype;
+
+typedef enum gradbus_kind {
+  GRADBUS_ALL_REDUCE = 1,     /* Whole tensor in, whole tensor out. */
+  GRADBUS_REDUCE_SCATTER = 2, /* Whole tensor in, own chunk out. */
+  GRADBUS_ALL_GATHER = 3,     /* Own chunk in, whole tensor out. */
+  GRADBUS_BROADCAST = 4,      /* Whole tensor in on the root, whole tensor out. */
+  GRADBUS_BARRIER = 5
+} gradbus_kind;
+
+typedef enum gradbus_reduction {
+  GRADBUS_SUM = 0,
+  GRADBUS_AVERAGE = 1,
+  GRADBUS_MIN = 2,
+  GRADBUS_MAX = 3
+} gradbus_reduction;
+
+/* One tensor of an operation, contiguous and at any alignment. A side that has no elements on this
+ * rank is ignored. To work in place, let each element's input and output share one address; any
+ * other overlap with an output is refused. */
+typedef struct gradbus_tensor {
+  size_t size;
+  const void* input;
+  void* output;
+  uint64_t count; /* Elements of the whole tensor. */
+  /* For reduce-scatter and all-gather: rank first_rank + i owns `chunk` elements from i * chunk, or
+   * as many as are left. 0 means the smallest chunk that covers the tensor. */
+  uint64_t chunk;
+  int32_t first_rank;
+} gradbus_tensor;
+#define GRADBUS_TENSOR_INIT {sizeof(gradbus_tensor), NULL, NULL, 0, 0, 0}
+
+/* Ranks must agree on everything here but the pointers and the timeout. */
+typedef struct gradbus_op {
+  size_t size;
+  uint32_t kind;        /* A gradbus_kind. */
+  uint32_t reduction;   /* A gradbus_reduction. */
+  uint32_t input_type;  /* A gradbus_dtype. Floating-point types cast to each other. */
+  uint32_t reduce_type; /* Each input is rounded to this before it is reduced. */
+  uint32_t output_type;
+  int32_t root; /* Of a broadcast. */
+  double scale; /* Multiplies the reduced value, before it is rounded. */
+  const gradbus_tensor* tensors;
+  size_t tensor_count;
+  uint64_t timeout_ms; /* 0 means the group's. */
+} gradbus_op;
+#define GRADBUS_OP_INIT {sizeof(gradbus_op), 0, 0, 0, 0, 0, 0, 1.0, NULL, 0, 0}
+
+/* Queues an operation and returns at once, without allocating. A group's operations run in the
+ * order of submission, so one may read what an earlier one writes. `op` and its array are copied.
+ * The buffers belong to gradbus until the fence is done or has failed. */
+gradbus_status gradbus_submit(gradbus_group* group, const gradbus_op* op, gradbus_fence* fence);
+
+/* Shorthands for gradbus_submit, with one tensor of `count` elements in all. */
+gradbus_status gradbus_all_reduce(gradbus_group* group, const void* input, void* output,
+                                  uint64_t count, gradbus_dtype type, gradbus_reduction reduction,
+                                  gradbus_fence* fence);
+gradbus_status gradbus_reduce_scatter(gradbus_group* group, const void* input, void* output,
+                                      uint64_t count, gradbus_dtype type,
+                                      gradbus_reduction reduction, gradbus_fence* fence);
+gradbus_status gradbus_all_gather(gradbus_group* group, const void* input, void* output,
+                                  uint64_t count, gradbus_dtype type, gradbus_fence* fence);
+gradbus_status gradbus_broadcast(gradbus_group* group, void* buffer, uint64_t count,
+                                 gradbus_dtype type, int root, gradbus_fence* fence);
+gradbus_status gradbus_barrier(gradbus_group* group, gradbus_fence* fence);
+
+/* ---- Fences ---- */
+
+/* GRADBUS_OK, GRADBUS_PENDING, or why the operation failed. A failure is final for the group: its
+ * later operations fail too, and the ranks must leave and join again. */
+gradbus_status gradbus_test(gradbus_group* group, gradbus_fence fence);
+
+/* Even so the wait ends, at the latest at the operation's own deadline. */
+#define GRADBUS_FOREVER UINT64_MAX
+
+/* Like gradbus_test, but waits up to `timeout_ms`. GRADBUS_PENDING leaves the operation running. */
+gradbus_status gradbus_wait(gradbus_group* group, gradbus_fence fence, uint64_t timeout_ms);
+
+/* Makes a descriptor that becomes readable once the fence is done or has failed; gradbus_test then
+ * says which. The caller closes it. */
+gradbus_status gradbus_fence_fd(gradbus_group* group, gradbus_fence fence, int* fd);
+
+/* What the daemon saw of the whole result, as stored. Every rank gets the same. */
+typedef struct gradbus_result {
+  size_t size;
+  double sum_of_squares;
+  uint64_t nonfinite_count;      /* NaNs and infinities in the result. */
+  uint32_t nonfinite_rank_count; /* How many ranks handed one in. */
+  int32_t nonfinite_ranks[GRADBUS_MAX_LISTED_RANKS];
+} gradbus_result;
+#define GRADBUS_RESULT_INIT {sizeof(gradbus_result), 0.0, 0, 0, {0}}
+
+/* Like gradbus_test, and fills `result` on success. A group keeps its last 16,384 results. */
+gradbus_status gradbus_get_result(gradbus_group* group, gradbus_fence fence,
+                                  gradbus_result* result);
+
+#pragma GCC visibility pop
+#ifdef __cplusplus
+}
+#endif
+
+#endif /* GRADBUS_H_ */

@@ -1,0 +1,278 @@
+// gradbus for C++20: owning handles over gradbus.h, with exceptions for errors.
+//
+// Groups and buffers keep their client alive. A fence must not outlive its group.
+//
+// SPDX-License-Identifier: Apache-2.0
+#ifndef GRADBUS_HPP_
+#define GRADBUS_HPP_
+
+#include <algorithm>
+#include <array>
+#include <chrono>
+#include <cstdint>
+#include <memory>
+#include <ranges>
+#include <span>
+#include <stdexcept>
+#include <string>
+#include <type_traits>
+#include <utility>
+#include <vector>
+
+#include "gradbus.h"
+
+// The inline namespace keeps these names apart from the library's own at link time.
+namespace gradbus::inline api {
+
+class Exception : public std::runtime_error {
+ public:
+  // Takes the message and the ranks from this thread's last error.
+  explicit Exception(gradbus_status status)
+      : std::runtime_error(gradbus_last_error()),
+        status_(status),
+        rank_count_(gradbus_last_error_ranks(ranks_.data())) {}
+
+  gradbus_status status() const { return status_; }
+  // The ranks at fault.
+  std::span<const int> ranks() const { return {ranks_.data(), rank_count_}; }
+
+ private:
+  gradbus_status status_;
+  std::array<int, GRADBUS_MAX_LISTED_RANKS> ranks_{};
+  size_t rank_count_;
+};
+
+// Throws for an error. Otherwise returns whether the call is done rather than pending.
+inline bool Check(gradbus_status status) {
+  if (status != GRADBUS_OK && status != GRADBUS_PENDING) throw Exception(status);
+  return status == GRADBUS_OK;
+}
+
+// Specialize this for your own 16-bit floating-point types.
+template <class T>
+inline constexpr gradbus_dtype kTypeOf = [] {
+  if constexpr (std::is_same_v<T, float>) {
+    return GRADBUS_FLOAT32;
+  } else if constexpr (std::is_same_v<T, double>) {
+    return GRADBUS_FLOAT64;
+  } else {
+    static_assert(std::is_integral_v<T> && !std::is_same_v<T, bool> && sizeof(T) <= 8,
+                  "specialize gradbus::kTypeOf for this type");
+    constexpr bool kSigned = std::is_signed_v<T>;
+    if (sizeof(T) == 1) return kSigned ? GRADBUS_INT8 : GRADBUS_UINT8;
+    if (sizeof(T) == 2) return kSigned ? GRADBUS_INT16 : GRADBUS_UINT16;
+    if (sizeof(T) == 4) return kSigned ? GRADBUS_INT32 : GRADBUS_UINT32;
+    return kSigned ? GRADBUS_INT64 : GRADBUS_UINT64;
+  }
+}();
+
+// A Buffer, vector, array or span. It must outlive the operation, so temporaries do not qualify.
+template <class R>
+concept Tensor = std::ranges::contiguous_range<R> && std::ranges::sized_range<R> &&
+                 std::ranges::borrowed_range<R>;
+
+class Fence {
+ public:
+  Fence(gradbus_group* group, gradbus_fence fence) : group_(group), fence_(fence) {}
+
+  bool Test() const { return Check(gradbus_test(group_, fence_)); }
+  void Wait() const { Check(gradbus_wait(group_, fence_, GRADBUS_FOREVER)); }
+  // Returns false if the operation is still running.
+  bool WaitFor(std::chrono::milliseconds timeout) const {
+    return Check(gradbus_wait(group_, fence_, std::max<int64_t>(timeout.count(), 0)));
+  }
+  // The caller closes it.
+  int OpenFd() const {
+    int fd = -1;
+    Check(gradbus_fence_fd(group_, fence_, &fd));
+    return fd;
+  }
+  // Waits first.
+  gradbus_result Result() const {
+    Wait();
+    gradbus_result result = GRADBUS_RESULT_INIT;
+    Check(gradbus_get_result(group_, fence_, &result));
+    return result;
+  }
+
+ private:
+  gradbus_group* group_;
+  gradbus_fence fence_;
+};
+
+// Memory that the daemon reduces where it lies.
+template <class T>
+class Buffer {
+ public:
+  T* data() const { return memory_.get(); }
+  size_t size() const { return memory_ ? size_ : 0; }
+  T* begin() const { return data(); }
+  T* end() const { return data() + size(); }
+  T& operator[](size_t index) const { return data()[index]; }
+
+ private:
+  friend class Client;
+  struct Free {
+    void operator()(T* memory) const { gradbus_free(client.get(), memory); }
+    std::shared_ptr<gradbus_client> client;
+  };
+
+  Buffer(std::unique_ptr<T, Free> memory, size_t size) : memory_(std::move(memory)), size_(size) {}
+
+  std::unique_ptr<T, Free> memory_;
+  size_t size_;
+};
+
+class Group {
+ public:
+  int rank() const { return rank_; }
+  int world_size() const { return world_size_; }
+  gradbus_group* get() const { return group_.get(); }
+
+  // The general form: lists, casts, scales and uneven chunks.
+  Fence Submit(const gradbus_op& op) {
+    gradbus_fence fence = 0;
+    Check(gradbus_submit(get(), &op, &fence));
+    return {get(), fence};
+  }
+
+  template <Tensor Data>
+  Fence AllReduce(Data&& data, gradbus_reduction reduction = GRADBUS_SUM) {
+    return AllReduce(data, data, reduction);
+  }
+  // In these three, the output's type may be another floating-point type than the input's.
+  template <Tensor In, Tensor Out>
+  Fence AllReduce(In&& input, Out&& output, gradbus_reduction reduction = GRADBUS_SUM) {
+    CheckSize("output", std::ranges::size(output), std::ranges::size(input));
+    return SubmitOne(GRADBUS_ALL_REDUCE, input, output, std::ranges::size(input), reduction);
+  }
+  template <Tensor In, Tensor Out>
+  Fence ReduceScatter(In&& input, Out&& chunk, gradbus_reduction reduction = GRADBUS_SUM) {
+    CheckSize("chunk", std::ranges::size(chunk), ChunkSize(std::ranges::size(input)));
+    return SubmitOne(GRADBUS_REDUCE_SCATTER, input, chunk, std::ranges::size(input), reduction);
+  }
+  template <Tensor In, Tensor Out>
+  Fence AllGather(In&& chunk, Out&& output) {
+    CheckSize("chunk", std::ranges::size(chunk), ChunkSize(std::ranges::size(output)));
+    return SubmitOne(GRADBUS_ALL_GATHER, chunk, output, std::ranges::size(output), GRADBUS_SUM);
+  }
+  template <Tensor Data>
+  Fence Broadcast(Data&& data, int root) {
+    return SubmitOne(GRADBUS_BROADCAST, data, data, std::ranges::size(data), GRADBUS_SUM, root);
+  }
+  Fence Barrier() {
+    gradbus_op op = GRADBUS_OP_INIT;
+    op.kind = GRADBUS_BARRIER;
+    return Submit(op);
+  }
+
+  // How many of a tensor's `count` elements this rank owns.
+  size_t ChunkSize(size_t count) const {
+    const size_t chunk = (count + world_size_ - 1) / world_size_;
+    return std::min(chunk, count - std::min(count, chunk * rank_));
+  }
+
+  void Abort(const std::string& reason) { Check(gradbus_abort(get(), reason.c_str())); }
+
+ private:
+  friend class Client;
+  struct Leave {
+    void operator()(gradbus_group* group) const { gradbus_leave(group); }
+    std::shared_ptr<gradbus_client> client;
+  };
+
+  Group(std::unique_ptr<gradbus_group, Leave> group, int rank, int world_size)
+      : group_(std::move(group)), rank_(rank), world_size_(world_size) {}
+
+  void CheckSize(const char* what, size_t size, size_t expected) const {
+    if (size == expected) return;
+    throw std::invalid_argument("rank " + std::to_string(rank_) + ": the " + what + " has " +
+                                std::to_string(size) + " elements, but must have " +
+                                std::to_string(expected));
+  }
+
+  template <class In, class Out>
+  Fence SubmitOne(gradbus_kind kind, In& input, Out& output, size_t count,
+                  gradbus_reduction reduction, int root = 0) {
+    gradbus_tensor tensor = GRADBUS_TENSOR_INIT;
+    tensor.input = std::ranges::data(input);
+    tensor.output = std::ranges::data(output);
+    tensor.count = count;
+    gradbus_op op = GRADBUS_OP_INIT;
+    op.kind = kind;
+    op.reduction = reduction;
+    op.input_type = kTypeOf<std::ranges::range_value_t<In>>;
+    op.output_type = kTypeOf<std::ranges::range_value_t<Out>>;
+    op.root = root;
+    op.tensors = &tensor;
+    op.tensor_count = 1;
+    return Submit(op);
+  }
+
+  std::unique_ptr<gradbus_group, Leave> group_;
+  int rank_;
+  int world_size_;
+};
+
+// Empty and zero fields take the defaults of gradbus_group_options.
+struct GroupOptions {
+  std::string name{};
+  std::string job_name{};
+  std::chrono::milliseconds timeout{};
+};
+
+// Copies share one session.
+class Client {
+ public:
+  // Empty and zero arguments take the defaults of gradbus_client_options.
+  explicit Client(const std::string& socket = "", std::chrono::milliseconds timeout = {}) {
+    gradbus_client_options options = GRADBUS_CLIENT_OPTIONS_INIT;
+    options.socket = OrNull(socket);
+    options.timeout_ms = timeout.count();
+    gradbus_client* client = nullptr;
+    Check(gradbus_connect(&options, &client));
+    client_.reset(client, gradbus_disconnect);
+  }
+
+  gradbus_client* get() const { return client_.get(); }
+
+  std::string CreateTicket() const {
+    std::array<char, GRADBUS_TICKET_SIZE> ticket{};
+    Check(gradbus_ticket_create(get(), ticket.data()));
+    return ticket.data();
+  }
+
+  template <class T>
+  Buffer<T> Allocate(size_t count) const {
+    static_assert(std::is_trivially_copyable_v<T>);
+    void* memory = nullptr;
+    Check(
+        gradbus_alloc(get(), count > SIZE_MAX / sizeof(T) ? SIZE_MAX : count * sizeof(T), &memory));
+    return {{static_cast<T*>(memory), {client_}}, count};
+  }
+
+  Group Join(const std::string& ticket, int rank, int world_size,
+             const GroupOptions& options = {}) const {
+    gradbus_group_options raw = GRADBUS_GROUP_OPTIONS_INIT;
+    raw.ticket = ticket.c_str();
+    raw.rank = rank;
+    raw.world_size = world_size;
+    raw.name = OrNull(options.name);
+    raw.job_name = OrNull(options.job_name);
+    raw.timeout_ms = options.timeout.count();
+    gradbus_group* group = nullptr;
+    Check(gradbus_join(get(), &raw, &group));
+    return {{group, {client_}}, rank, world_size};
+  }
+
+ private:
+  static const char* OrNull(const std::string& text) {
+    return text.empty() ? nullptr : text.c_str();
+  }
+
+  std::shared_ptr<gradbus_client> client_;
+};
+
+}  // namespace gradbus::inline api
+
+#endif  // GRADBUS_HPP_

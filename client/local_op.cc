@@ -1,0 +1,135 @@
+#include "client/local_op.h"
+
+#include <algorithm>
+
+#include "base/error.h"
+#include "base/limits.h"
+#include "client/sized_struct.h"
+
+namespace gradbus::client {
+namespace {
+
+uintptr_t Address(const void* pointer) { return reinterpret_cast<uintptr_t>(pointer); }
+
+template <class Byte>
+Range Addresses(Side<Byte> side) {
+  return {Address(side.data), Address(side.data) + side.bytes};
+}
+
+template <class Byte>
+void Measure(Side<Byte>& side, uint64_t bytes, const char* role, size_t index) {
+  if (bytes != 0 && side.data == nullptr) {
+    Throw(ErrorCode::kInvalidArgument, "tensor {}: the {} is NULL, but must hold {} bytes", index,
+          role, bytes);
+  }
+  side = {bytes == 0 ? nullptr : side.data, bytes};
+}
+
+OpSpec SpecOf(const gradbus_op& op) {
+  const bool typeless = op.tensor_count == 0 && op.input_type == GRADBUS_SAME_TYPE;
+  const uint32_t input_type = typeless ? uint32_t{GRADBUS_FLOAT32} : op.input_type;
+  const auto or_input = [&](uint32_t type) {
+    return static_cast<DataType>(type == GRADBUS_SAME_TYPE ? input_type : type);
+  };
+  return {.kind = static_cast<OpKind>(op.kind),
+          .reduction = static_cast<Reduction>(op.reduction),
+          .input_type = static_cast<DataType>(input_type),
+          .reduce_type = or_input(op.reduce_type),
+          .output_type = or_input(op.output_type),
+          .scale = op.scale};
+}
+
+}  // namespace
+
+LocalOp::LocalOp(int rank, int world_size) : rank_(rank), world_size_(world_size) {
+  shapes_.reserve(kMaxTensorsPerOp);
+  tensors_.reserve(kMaxTensorsPerOp);
+  extents_.reserve(size_t{2} * kMaxTensorsPerOp);
+}
+
+void LocalOp::Read(const gradbus_op* from) {
+  const auto op = ReadStruct<gradbus_op>(from, "gradbus_op");
+  spec_ = SpecOf(op);
+  CheckSpec(spec_);
+  CheckTensorCount(spec_.kind, op.tensor_count);
+  if (op.root != 0 && spec_.kind != OpKind::kBroadcast) {
+    Throw(ErrorCode::kInvalidArgument, "{} has no root; leave it at 0", spec_.kind);
+  }
+  timeout_ms_ = op.timeout_ms;
+
+  shapes_.clear();
+  tensors_.clear();
+  // The caller's header decides how far apart the array's entries are.
+  const auto* entry = reinterpret_cast<const std::byte*>(op.tensors);
+  for (size_t i = 0; i < op.tensor_count; ++i) {
+    const auto tensor = ReadStruct<gradbus_tensor>(entry, "gradbus_tensor");
+    entry += tensor.size;
+    shapes_.push_back(ShapeOf(tensor, op.root));
+    tensors_.push_back({.input = {static_cast<const std::byte*>(tensor.input)},
+                        .output = {static_cast<std::byte*>(tensor.output)}});
+  }
+  total_elements_ = CheckShapes(spec_.kind, shapes_, world_size_);
+  for (size_t i = 0; i < tensors_.size(); ++i) MeasureTensor(i);
+}
+
+TensorShape LocalOp::ShapeOf(const gradbus_tensor& tensor, int root) const {
+  if (spec_.kind == OpKind::kBroadcast) {
+    if (tensor.chunk != 0 || tensor.first_rank != 0) {
+      Throw(ErrorCode::kInvalidArgument,
+            "a broadcast has no chunks; leave chunk and first_rank at 0, and set root");
+    }
+    return {tensor.count, tensor.count, static_cast<uint32_t>(root)};
+  }
+  TensorShape shape = {tensor.count, tensor.chunk, static_cast<uint32_t>(tensor.first_rank)};
+  if (spec_.kind != OpKind::kAllReduce && shape.chunk == 0) {
+    // CheckShapes() refuses a first rank that this clamps.
+    const uint64_t owners = world_size_ - std::clamp(tensor.first_rank, 0, world_size_ - 1);
+    shape.chunk = (shape.count + owners - 1) / owners;
+  }
+  return shape;
+}
+
+void LocalOp::MeasureTensor(size_t index) {
+  LocalTensor& tensor = tensors_[index];
+  const Range inputs = InputRange(spec_.kind, shapes_[index], rank_);
+  const Range outputs = OutputRange(spec_.kind, shapes_[index], rank_);
+  const size_t size = SizeOf(spec_.input_type);
+  Measure(tensor.input, inputs.size() * size, "input", index);
+  Measure(tensor.output, outputs.size() * SizeOf(spec_.output_type), "output", index);
+  tensor.in_place = !inputs.empty() && !outputs.empty() && size == SizeOf(spec_.output_type) &&
+                    Address(tensor.input.data) - (inputs.begin * size) ==
+                        Address(tensor.output.data) - (outputs.begin * size);
+}
+
+void LocalOp::CheckOverlap() {
+  extents_.clear();
+  for (uint32_t i = 0; i < tensors_.size(); ++i) {
+    const Range input = Addresses(tensors_[i].input);
+    const Range output = Addresses(tensors_[i].output);
+    if (tensors_[i].in_place) {
+      extents_.push_back({input.size() > output.size() ? input : output, i, true});
+      continue;
+    }
+    if (!input.empty()) extents_.push_back({input, i, false});
+    if (!output.empty()) extents_.push_back({output, i, true});
+  }
+  std::ranges::sort(extents_, {}, [](const Extent& extent) { return extent.addresses.begin; });
+
+  // Of the extents so far, the one that reaches furthest, and the written one that does.
+  Extent furthest;
+  Extent furthest_written;
+  for (const Extent& extent : extents_) {
+    const Extent& rival = extent.written ? furthest : furthest_written;
+    if (const Range shared = extent.addresses.Intersect(rival.addresses); !shared.empty()) {
+      Throw(ErrorCode::kInvalidArgument,
+            "the {} of tensor {} and the {} of tensor {} overlap by {} bytes; use separate memory, "
+            "or work exactly in place",
+            rival.written ? "output" : "input", rival.tensor, extent.written ? "output" : "input",
+            extent.tensor, shared.size());
+    }
+    if (extent.addresses.end > furthest.addresses.end) furthest = extent;
+    if (extent.written) furthest_written = extent;
+  }
+}
+
+}  // namespace gradbus::client

@@ -1,0 +1,61 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <vector>
+
+#include "base/operation.h"
+#include "client/include/gradbus.h"
+
+namespace gradbus::client {
+
+// One rank's bytes of one side of a tensor. Null if there are none.
+template <class Byte>
+struct Side {
+  Byte* data = nullptr;
+  uint64_t bytes = 0;
+};
+
+struct LocalTensor {
+  Side<const std::byte> input;
+  Side<std::byte> output;
+  bool in_place = false;  // Each element's input and output share one address.
+};
+
+// An operation as one rank's caller gave it, checked. Reading one allocates nothing.
+class LocalOp {
+ public:
+  LocalOp(int rank, int world_size);
+
+  // Throws if the operation is invalid.
+  void Read(const gradbus_op* from);
+  // Throws if an output overlaps anything but its own input, in place.
+  void CheckOverlap();
+
+  const OpSpec& spec() const { return spec_; }
+  uint64_t timeout_ms() const { return timeout_ms_; }
+  uint64_t total_elements() const { return total_elements_; }
+  const std::vector<TensorShape>& shapes() const { return shapes_; }
+  const std::vector<LocalTensor>& tensors() const { return tensors_; }
+
+ private:
+  struct Extent {
+    Range addresses;
+    uint32_t tensor = 0;
+    bool written = false;
+  };
+
+  TensorShape ShapeOf(const gradbus_tensor& tensor, int root) const;
+  void MeasureTensor(size_t index);
+
+  const int rank_;
+  const int world_size_;
+  OpSpec spec_;
+  uint64_t timeout_ms_ = 0;
+  uint64_t total_elements_ = 0;
+  std::vector<TensorShape> shapes_;
+  std::vector<LocalTensor> tensors_;
+  std::vector<Extent> extents_;
+};
+
+}  // namespace gradbus::client

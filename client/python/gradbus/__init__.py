@@ -1,0 +1,49 @@
+"""Hands arrays to the node's gradbus daemon, which reduces them while you compute.
+
+    client = gradbus.connect()
+    with client.join(ticket, rank, world_size) as group:
+        fence = group.all_reduce(gradients, op="average")
+        ...
+        fence.wait()
+
+It takes any DLPack or buffer-protocol array and imports no framework. For PyTorch's
+`torch.distributed`, import `gradbus.torch`.
+"""
+
+from gradbus._client import Client, connect
+from gradbus._errors import (
+    AbortedError,
+    DaemonLostError,
+    DaemonUnavailableError,
+    DeadlineExceededError,
+    GradbusError,
+    InvalidArgumentError,
+    MismatchError,
+    OutOfRangeError,
+    RankLostError,
+    ResourceExhaustedError,
+    UnsupportedError,
+)
+from gradbus._fence import Fence, Result
+from gradbus._group import Group
+from gradbus._native import VERSION as __version__
+
+__all__ = [
+    "AbortedError",
+    "Client",
+    "DaemonLostError",
+    "DaemonUnavailableError",
+    "DeadlineExceededError",
+    "Fence",
+    "GradbusError",
+    "Group",
+    "InvalidArgumentError",
+    "MismatchError",
+    "OutOfRangeError",
+    "RankLostError",
+    "ResourceExhaustedError",
+    "Result",
+    "UnsupportedError",
+    "__version__",
+    "connect",
+]

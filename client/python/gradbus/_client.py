@@ -1,0 +1,124 @@
+import ctypes
+import math
+import operator
+import os
+import sys
+import weakref
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from gradbus import _native
+from gradbus._channel import Channel
+from gradbus._dtypes import dtype_of
+from gradbus._errors import InvalidArgumentError
+from gradbus._group import Group
+from gradbus._native import check, lib, to_int32, to_milliseconds, to_text
+
+Socket = str | os.PathLike[str] | None
+
+
+def _finalize_before_exit(owner: object, function: Any, *arguments: object) -> None:
+    # At exit the kernel cleans up, and other exit handlers may still use the memory.
+    weakref.finalize(owner, function, *arguments).atexit = False
+
+
+def _free(client: "Client", address: int) -> None:
+    lib.gradbus_free(client._handle, address)
+
+
+def shape_of(shape: int | Sequence[int]) -> tuple[int, ...]:
+    sizes = tuple(map(operator.index, shape if isinstance(shape, Sequence) else [shape]))
+    if any(size < 0 for size in sizes):
+        raise InvalidArgumentError(f"the shape is {sizes}; no size may be negative")
+    return sizes
+
+
+class Client:
+    """A session with the daemon. Its groups and its memory keep it open. See `connect`."""
+
+    def __init__(self, socket: Socket = None, *, timeout: float | None = None) -> None:
+        options = _native.ClientOptions(
+            ctypes.sizeof(_native.ClientOptions),
+            None if socket is None else to_text(socket, "socket"),
+            to_milliseconds(timeout),
+        )
+        self._handle = ctypes.c_void_p()
+        check(lib.gradbus_connect(options, self._handle))
+        _finalize_before_exit(self, lib.gradbus_disconnect, self._handle)
+
+    @property
+    def connected(self) -> bool:
+        """False once the daemon is known to be lost, and in a forked child."""
+        return bool(lib.gradbus_client_check(self._handle) == _native.OK)
+
+    def ticket(self) -> str:
+        """Makes the secret that admits ranks to one job. Make it on one rank and pass it round."""
+        text = ctypes.create_string_buffer(_native.TICKET_SIZE)
+        check(lib.gradbus_ticket_create(self._handle, text))
+        return text.value.decode()
+
+    def join(
+        self,
+        ticket: str | bytes,
+        rank: int,
+        world_size: int,
+        *,
+        name: str = "world",
+        job_name: str | None = None,
+        timeout: float | None = None,
+    ) -> Group:
+        """Returns once all ranks have joined. `timeout` also bounds each of the operations."""
+        options = _native.GroupOptions(
+            ctypes.sizeof(_native.GroupOptions),
+            to_text(ticket, "ticket"),
+            to_int32(rank, "rank"),
+            to_int32(world_size, "world_size"),
+            to_text(name, "name"),
+            to_text(Path(sys.argv[0]).name if job_name is None else job_name, "job_name"),
+            to_milliseconds(timeout),
+        )
+        handle, fence = ctypes.c_void_p(), ctypes.c_uint64()
+        check(lib.gradbus_join_async(self._handle, options, handle, fence))
+        channel = Channel(self, handle, name)
+        try:
+            channel.wait(fence.value)
+        except BaseException:
+            channel.close()
+            raise
+        return Group(channel, name, options.rank, options.world_size)
+
+    def allocate(self, nbytes: int) -> memoryview:
+        """Zeroed bytes that the daemon reduces where they lie. They go with their last user."""
+        if not 0 <= operator.index(nbytes) <= sys.maxsize:
+            raise InvalidArgumentError(
+                f"cannot allocate {nbytes} bytes; ask for 0 or more that fit"
+            )
+        address = ctypes.c_void_p()
+        check(lib.gradbus_alloc(self._handle, nbytes, address))
+        memory = (ctypes.c_ubyte * nbytes).from_address(address.value or 0)
+        _finalize_before_exit(memory, _free, self, address.value)
+        return memoryview(memory).cast("B")
+
+    def empty(self, shape: int | Sequence[int], dtype: Any = "float32") -> Any:
+        """A NumPy array in memory from `allocate`."""
+        import numpy  # noqa: PLC0415 - only this method needs it
+
+        sizes = shape_of(shape)
+        size = dtype_of(numpy.dtype(dtype)).size
+        return numpy.frombuffer(self.allocate(math.prod(sizes) * size), dtype).reshape(sizes)
+
+
+_shared: dict[str | None, Client] = {}
+
+
+def connect(socket: Socket = None) -> Client:
+    """Returns this process's client, and connects anew if its daemon is lost.
+
+    Without `socket` or $GRADBUS_SOCKET it uses the system's daemon, or else starts a private one.
+    """
+    key = os.environ.get("GRADBUS_SOCKET") if socket is None else os.fspath(socket)
+    client = _shared.get(key)
+    if client is None or not client.connected:
+        client = _shared[key] = Client(socket)
+    return client

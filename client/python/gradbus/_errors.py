@@ -1,0 +1,63 @@
+"""One exception for each gradbus_status."""
+
+
+class GradbusError(RuntimeError):
+    """`ranks` holds the ranks at fault, if any: the lowest 16."""
+
+    def __init__(self, message: str, ranks: tuple[int, ...] = ()) -> None:
+        super().__init__(message)
+        self.ranks = ranks
+
+
+class InvalidArgumentError(GradbusError, ValueError):
+    """The call was refused and had no effect."""
+
+
+class OutOfRangeError(GradbusError):
+    """A rank's tensor runs past the end of its allocation."""
+
+
+class MismatchError(GradbusError):
+    """Ranks disagree. No array was written."""
+
+
+class RankLostError(GradbusError):
+    """A rank died, exited or left."""
+
+
+class DeadlineExceededError(GradbusError):
+    """A rank did not arrive in time."""
+
+
+class DaemonUnavailableError(GradbusError):
+    """No daemon could be reached."""
+
+
+class DaemonLostError(GradbusError):
+    """The daemon exited or froze."""
+
+
+class AbortedError(GradbusError):
+    """A rank aborted the group."""
+
+
+class ResourceExhaustedError(GradbusError):
+    """A limit of gradbus or of the machine was reached."""
+
+
+class UnsupportedError(GradbusError):
+    """gradbus cannot do what was asked."""
+
+
+BY_STATUS: dict[int, type[GradbusError]] = {
+    2: InvalidArgumentError,
+    3: OutOfRangeError,
+    4: MismatchError,
+    5: RankLostError,
+    6: DeadlineExceededError,
+    7: DaemonUnavailableError,
+    8: DaemonLostError,
+    9: AbortedError,
+    10: ResourceExhaustedError,
+    11: UnsupportedError,
+}

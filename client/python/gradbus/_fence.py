@@ -1,0 +1,52 @@
+import ctypes
+import os
+import weakref
+from typing import NamedTuple
+
+from gradbus import _native
+from gradbus._channel import Channel
+from gradbus._native import lib
+
+
+class Result(NamedTuple):
+    """What the daemon saw of the whole result, as stored. Every rank gets the same."""
+
+    sum_of_squares: float
+    nonfinite_count: int
+    nonfinite_ranks: tuple[int, ...]  # Who handed in a NaN or an infinity: the lowest 16.
+
+
+class Fence:
+    """Stands for one operation. Its arrays are gradbus's until the fence is done or has failed."""
+
+    def __init__(self, group: object, channel: Channel, number: int) -> None:
+        self._group = group  # A group that is collected leaves.
+        self._channel = channel
+        self._number = number
+        self._fd: int | None = None
+
+    def done(self) -> bool:
+        """Never blocks. Raises if the operation failed."""
+        return self._channel.wait(self._number, 0)
+
+    def wait(self, timeout: float | None = None) -> None:
+        """Raises if the operation failed, or TimeoutError if it is still running by then."""
+        if not self._channel.wait(self._number, timeout):
+            raise TimeoutError(f"the operation is still running after {timeout} s")
+
+    def result(self, timeout: float | None = None) -> Result:
+        """Waits like `wait`."""
+        self.wait(timeout)
+        raw = _native.Result(ctypes.sizeof(_native.Result))
+        self._channel.call(lib.gradbus_get_result, self._number, raw)
+        ranks = tuple(raw.nonfinite_ranks[: raw.nonfinite_rank_count])
+        return Result(raw.sum_of_squares, raw.nonfinite_count, ranks)
+
+    def fileno(self) -> int:
+        """A descriptor that becomes readable when `wait` would not block. The fence owns it."""
+        if self._fd is None:
+            fd = ctypes.c_int()
+            self._channel.call(lib.gradbus_fence_fd, self._number, fd)
+            weakref.finalize(self, os.close, fd.value)
+            self._fd = fd.value
+        return self._fd

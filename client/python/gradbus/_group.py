@@ -1,0 +1,207 @@
+import ctypes
+import weakref
+from collections.abc import Sequence
+from types import TracebackType
+from typing import Any
+
+from gradbus import _native
+from gradbus._channel import Channel, Part
+from gradbus._dtypes import dtype_of
+from gradbus._errors import InvalidArgumentError
+from gradbus._fence import Fence
+from gradbus._native import lib, to_int32, to_milliseconds, to_text
+from gradbus._views import View, view_of
+
+_REDUCTIONS = {"sum": 0, "average": 1, "min": 2, "max": 3}
+_OP_SIZE = ctypes.sizeof(_native.Op)
+
+# An array that supports DLPack or the buffer protocol, or a list or tuple of them.
+Arrays = Any
+
+
+class Group:
+    """One rank's membership of a group. Get one from `Client.join`.
+
+    Operations return at once and run in the order they were submitted. Each takes one array or a
+    list of them. `out` may have another floating-point type than the input. `timeout` is in
+    seconds, and bounds the wait for the other ranks.
+    """
+
+    def __init__(self, channel: Channel, name: str, rank: int, world_size: int) -> None:
+        self._channel = channel
+        self.name = name
+        self.rank = rank
+        self.world_size = world_size
+        # Also runs at exit, while the arrays in flight still exist.
+        weakref.finalize(self, channel.close)
+
+    def all_reduce(
+        self,
+        arrays: Arrays,
+        out: Arrays = None,
+        *,
+        op: str = "sum",
+        scale: float = 1.0,
+        reduce_dtype: object = None,
+        timeout: float | None = None,
+    ) -> Fence:
+        """Reduces by "sum", "average", "min" or "max", in place unless there is an `out`."""
+        request = self._request(_native.ALL_REDUCE, timeout, op, scale, reduce_dtype)
+        return self._submit(request, self._whole_parts(arrays, out))
+
+    def reduce_scatter(
+        self,
+        arrays: Arrays,
+        out: Arrays,
+        *,
+        op: str = "sum",
+        scale: float = 1.0,
+        reduce_dtype: object = None,
+        owners: Sequence[int] | None = None,
+        timeout: float | None = None,
+    ) -> Fence:
+        """Reduces, and leaves this rank's rows of each array (see `chunk`) in `out`.
+
+        With `owners`, all of array i goes to rank `owners[i]`; the others pass None in `out`.
+        """
+        request = self._request(_native.REDUCE_SCATTER, timeout, op, scale, reduce_dtype)
+        return self._submit(request, self._chunked_parts(arrays, out, owners, gather=False))
+
+    def all_gather(
+        self,
+        arrays: Arrays,
+        out: Arrays,
+        *,
+        owners: Sequence[int] | None = None,
+        timeout: float | None = None,
+    ) -> Fence:
+        """Fills `out` from every rank's rows of it (see `chunk`).
+
+        With `owners`, all of `out[i]` comes from rank `owners[i]`; the others pass None as input.
+        """
+        request = self._request(_native.ALL_GATHER, timeout)
+        return self._submit(request, self._chunked_parts(out, arrays, owners, gather=True))
+
+    def broadcast(
+        self, arrays: Arrays, out: Arrays = None, *, root: int = 0, timeout: float | None = None
+    ) -> Fence:
+        """Copies the root's arrays to every rank, in place unless there is an `out`."""
+        request = self._request(_native.BROADCAST, timeout)
+        request.root = to_int32(root, "root")
+        return self._submit(request, self._whole_parts(arrays, out))
+
+    def barrier(self, *, timeout: float | None = None) -> Fence:
+        return self._submit(self._request(_native.BARRIER, timeout), ())
+
+    def chunk(self, rows: int) -> slice:
+        """This rank's share of `rows` rows. The last ranks' shares may be short or empty."""
+        size = -(-rows // self.world_size)
+        return slice(min(rows, self.rank * size), min(rows, (self.rank + 1) * size))
+
+    def abort(self, reason: str) -> None:
+        """Ends every rank's present and future waits with an error that quotes `reason`."""
+        self._channel.call(lib.gradbus_abort, to_text(reason, "reason"))
+
+    def leave(self, *, wait: bool = True) -> None:
+        """Leaves after this rank's operations, or with `wait=False` at once, which fails them."""
+        try:
+            if wait:
+                self._channel.drain()
+        finally:
+            self._channel.close()
+
+    def __enter__(self) -> "Group":
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self.leave(wait=error is None)
+
+    def _refusal(self, cause: str) -> InvalidArgumentError:
+        message = f"rank {self.rank} of group {self.name!r}: {cause}"
+        return InvalidArgumentError(message, (self.rank,))
+
+    def _request(
+        self,
+        kind: int,
+        timeout: float | None,
+        op: str = "sum",
+        scale: float = 1.0,
+        reduce_dtype: object = None,
+    ) -> _native.Op:
+        reduction = _REDUCTIONS.get(str(op).lower())
+        if reduction is None:
+            raise self._refusal(f"op is {op!r}; use one of {', '.join(_REDUCTIONS)}")
+        reduce_type = 0 if reduce_dtype is None else dtype_of(reduce_dtype).code
+        milliseconds = to_milliseconds(timeout)
+        return _native.Op(
+            _OP_SIZE, kind, reduction, 0, reduce_type, 0, 0, scale, None, 0, milliseconds
+        )
+
+    def _paired(self, wholes: Arrays, others: Arrays) -> list[tuple[View, View | None]]:
+        firsts = wholes if isinstance(wholes, list | tuple) else [wholes]
+        seconds = others if isinstance(others, list | tuple) else [others]
+        if len(firsts) != len(seconds):
+            raise self._refusal(
+                f"one side has {len(firsts)} arrays and the other {len(seconds)}; pass an output "
+                "for each input"
+            )
+        pairs = []
+        for first, second in zip(firsts, seconds, strict=True):
+            view = view_of(first)
+            pairs.append(
+                (view, view if second is first else None if second is None else view_of(second))
+            )
+        return pairs
+
+    def _check_size(self, role: str, index: int, view: View | None, expected: int) -> None:
+        count = view.count if view else 0
+        if count != expected:
+            raise self._refusal(f"{role} {index} has {count} elements, but must have {expected}")
+
+    def _whole_parts(self, arrays: Arrays, out: Arrays) -> list[Part]:
+        parts = []
+        pairs = self._paired(arrays, arrays if out is None else out)
+        for index, (source, target) in enumerate(pairs):
+            self._check_size("output", index, target, source.count)
+            parts.append(Part(source, target, source.count))
+        return parts
+
+    def _chunked_parts(
+        self, wholes: Arrays, chunks: Arrays, owners: Sequence[int] | None, *, gather: bool
+    ) -> list[Part]:
+        pairs = self._paired(wholes, chunks)
+        if owners is not None and len(owners) != len(pairs):
+            raise self._refusal(f"{len(pairs)} arrays have {len(owners)} owners; pass one for each")
+        parts = []
+        for index, (whole, own) in enumerate(pairs):
+            if owners is None:
+                rows = whole.shape[0] if whole.shape else 1
+                row, mine = whole.count // max(rows, 1), self.chunk(rows)
+                chunk, first_rank = -(-rows // self.world_size) * row, 0
+                expected = (mine.stop - mine.start) * row
+            else:
+                chunk, first_rank = whole.count, to_int32(owners[index], "an owner")
+                expected = whole.count if first_rank == self.rank else 0
+            self._check_size("input" if gather else "output", index, own, expected)
+            source, target = (own, whole) if gather else (whole, own)
+            parts.append(Part(source, target, whole.count, chunk, first_rank))
+        return parts
+
+    def _submit(self, request: _native.Op, parts: Sequence[Part]) -> Fence:
+        inputs = {part.input.dtype for part in parts if part.input}
+        outputs = {part.output.dtype for part in parts if part.output}
+        for role, types in (("inputs", inputs), ("outputs", outputs)):
+            if len(types) > 1:
+                names = " and ".join(sorted(dtype.name for dtype in types))
+                raise self._refusal(f"the {role} mix {names}; use one operation for each type")
+        if any(part.output and part.output.readonly for part in parts):
+            raise self._refusal("an output is read-only; pass a writable array as `out`")
+        if parts:
+            request.input_type = next(iter(inputs or outputs)).code
+            request.output_type = next(iter(outputs or inputs)).code
+        return Fence(self, self._channel, self._channel.submit(request, parts))

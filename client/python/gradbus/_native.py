@@ -1,0 +1,152 @@
+"""gradbus.h in ctypes, so that one build serves every Python. Calls release the GIL."""
+
+import ctypes
+import math
+import operator
+import os
+from ctypes import (
+    POINTER,
+    Structure,
+    c_char_p,
+    c_double,
+    c_int,
+    c_int32,
+    c_size_t,
+    c_uint32,
+    c_uint64,
+    c_void_p,
+)
+from pathlib import Path
+
+from gradbus._errors import BY_STATUS, GradbusError, InvalidArgumentError
+
+OK, PENDING = 0, 1
+ALL_REDUCE, REDUCE_SCATTER, ALL_GATHER, BROADCAST, BARRIER = range(1, 6)
+MAX_LISTED_RANKS = 16
+TICKET_SIZE = 256
+FOREVER = 2**64 - 1
+
+
+class ClientOptions(Structure):
+    _fields_ = (("size", c_size_t), ("socket", c_char_p), ("timeout_ms", c_uint64))
+
+
+class GroupOptions(Structure):
+    _fields_ = (
+        ("size", c_size_t),
+        ("ticket", c_char_p),
+        ("rank", c_int32),
+        ("world_size", c_int32),
+        ("name", c_char_p),
+        ("job_name", c_char_p),
+        ("timeout_ms", c_uint64),
+    )
+
+
+class Tensor(Structure):
+    _fields_ = (
+        ("size", c_size_t),
+        ("input", c_void_p),
+        ("output", c_void_p),
+        ("count", c_uint64),
+        ("chunk", c_uint64),
+        ("first_rank", c_int32),
+    )
+
+
+class Op(Structure):
+    _fields_ = (
+        ("size", c_size_t),
+        ("kind", c_uint32),
+        ("reduction", c_uint32),
+        ("input_type", c_uint32),
+        ("reduce_type", c_uint32),
+        ("output_type", c_uint32),
+        ("root", c_int32),
+        ("scale", c_double),
+        ("tensors", POINTER(Tensor)),
+        ("tensor_count", c_size_t),
+        ("timeout_ms", c_uint64),
+    )
+
+
+class Result(Structure):
+    _fields_ = (
+        ("size", c_size_t),
+        ("sum_of_squares", c_double),
+        ("nonfinite_count", c_uint64),
+        ("nonfinite_rank_count", c_uint32),
+        ("nonfinite_ranks", c_int32 * MAX_LISTED_RANKS),
+    )
+
+
+def _load() -> ctypes.CDLL:
+    path = Path(__file__).with_name("libgradbus.so")
+    try:
+        library = ctypes.CDLL(str(path))
+    except OSError as error:
+        raise ImportError(
+            f"cannot load {error}; run ./dev build, and import gradbus from build/python"
+        ) from None
+    handle, fence = c_void_p, c_uint64
+    for name, result, *arguments in (
+        ("last_error", c_char_p),
+        ("last_error_ranks", c_size_t, POINTER(c_int)),
+        ("version", c_char_p),
+        ("connect", c_int, POINTER(ClientOptions), POINTER(handle)),
+        ("client_check", c_int, handle),
+        ("disconnect", None, handle),
+        ("alloc", c_int, handle, c_size_t, POINTER(c_void_p)),
+        ("free", c_int, handle, c_void_p),
+        ("ticket_create", c_int, handle, c_char_p),
+        ("join_async", c_int, handle, POINTER(GroupOptions), POINTER(handle), POINTER(fence)),
+        ("abort", c_int, handle, c_char_p),
+        ("leave", None, handle),
+        ("submit", c_int, handle, POINTER(Op), POINTER(fence)),
+        ("wait", c_int, handle, fence, c_uint64),
+        ("fence_fd", c_int, handle, fence, POINTER(c_int)),
+        ("get_result", c_int, handle, fence, POINTER(Result)),
+    ):
+        function = getattr(library, f"gradbus_{name}")
+        function.restype, function.argtypes = result, arguments
+    return library
+
+
+lib = _load()
+VERSION: str = lib.gradbus_version().decode()
+
+
+def check(status: int) -> bool:
+    """Raises for an error. Otherwise returns whether the call is done rather than pending."""
+    if status in (OK, PENDING):
+        return status == OK
+    message = lib.gradbus_last_error().decode(errors="replace")
+    ranks = (c_int * MAX_LISTED_RANKS)()
+    count = lib.gradbus_last_error_ranks(ranks)
+    raise BY_STATUS.get(status, GradbusError)(message, tuple(ranks[:count]))
+
+
+# ctypes would silently wrap a number that is too large, and C would cut a string at a NUL.
+
+
+def to_int32(value: int, name: str) -> int:
+    number = operator.index(value)
+    if not -(2**31) <= number < 2**31:
+        raise InvalidArgumentError(f"{name} is {number}, which does not fit in 32 bits")
+    return number
+
+
+def to_text(value: str | bytes | os.PathLike[str], name: str) -> bytes:
+    encoded = os.fsencode(value)
+    if b"\0" in encoded:
+        raise InvalidArgumentError(f"{name} holds a NUL character; leave it out")
+    return encoded
+
+
+def to_milliseconds(seconds: float | None) -> int:
+    """Returns 0, which asks for the default, for None."""
+    if seconds is None:
+        return 0
+    if not seconds > 0:
+        raise InvalidArgumentError(f"timeout is {seconds}; pass a positive number of seconds")
+    return math.ceil(min(seconds * 1000, FOREVER))

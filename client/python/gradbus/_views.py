@@ -1,0 +1,241 @@
+"""Finding the memory of an array, by the buffer protocol or by DLPack."""
+
+import ctypes
+import math
+import sys
+from abc import ABC, abstractmethod
+from ctypes import (
+    POINTER,
+    PYFUNCTYPE,
+    Structure,
+    c_char,
+    c_char_p,
+    c_int,
+    c_int32,
+    c_int64,
+    c_ssize_t,
+    c_uint8,
+    c_uint16,
+    c_uint32,
+    c_uint64,
+    c_void_p,
+    py_object,
+    pythonapi,
+)
+from typing import Any
+
+from gradbus._dtypes import DType, dtype_of
+from gradbus._errors import InvalidArgumentError, UnsupportedError
+
+
+class View(ABC):
+    """An array's memory. The view keeps it alive. Framework adapters bring their own kind."""
+
+    __slots__ = ("address", "contiguous", "count", "dtype", "readonly", "shape")
+    address: int
+    contiguous: bool
+    count: int
+    dtype: DType
+    readonly: bool
+    shape: tuple[int, ...]
+
+    @abstractmethod
+    def bounds(self) -> tuple[int, int]:
+        """Returns the lowest address, and the one past the highest."""
+
+    @abstractmethod
+    def packed(self) -> "View":
+        """Returns a contiguous copy."""
+
+    @abstractmethod
+    def unpack(self, packed: "View") -> None:
+        """Copies back what `packed()` returned."""
+
+    def overlaps(self, other: "View") -> bool:
+        """May also say so of views that only interleave."""
+        (low, high), (other_low, other_high) = self.bounds(), other.bounds()
+        return max(low, other_low) < min(high, other_high)
+
+
+class _PyBuffer(Structure):
+    _fields_ = (
+        ("buf", c_void_p),
+        ("obj", c_void_p),
+        ("len", c_ssize_t),
+        ("itemsize", c_ssize_t),
+        ("readonly", c_int),
+        ("ndim", c_int),
+        ("format", c_char_p),
+        ("shape", POINTER(c_ssize_t)),
+        ("strides", POINTER(c_ssize_t)),
+        ("suboffsets", c_void_p),
+        ("internal", c_void_p),
+    )
+
+
+class _DLTensor(Structure):
+    _fields_ = (
+        ("data", c_void_p),
+        ("device_type", c_int32),
+        ("device_id", c_int32),
+        ("ndim", c_int32),
+        ("code", c_uint8),
+        ("bits", c_uint8),
+        ("lanes", c_uint16),
+        ("shape", POINTER(c_int64)),
+        ("strides", POINTER(c_int64)),
+        ("byte_offset", c_uint64),
+    )
+
+
+class _DLManagedTensorVersioned(Structure):
+    _fields_ = (
+        ("version", c_uint32 * 2),
+        ("manager_ctx", c_void_p),
+        ("deleter", c_void_p),
+        ("flags", c_uint64),
+        ("tensor", _DLTensor),
+    )
+
+
+# Prototypes of our own, since those on `pythonapi` are shared with every other module.
+_BUFFER = POINTER(_PyBuffer)
+_get_buffer = PYFUNCTYPE(c_int, py_object, _BUFFER, c_int)(("PyObject_GetBuffer", pythonapi))
+_release_buffer = PYFUNCTYPE(None, _BUFFER)(("PyBuffer_Release", pythonapi))
+_gather = PYFUNCTYPE(c_int, c_void_p, _BUFFER, c_ssize_t, c_char)(
+    ("PyBuffer_ToContiguous", pythonapi)
+)
+_scatter = PYFUNCTYPE(c_int, _BUFFER, c_void_p, c_ssize_t, c_char)(
+    ("PyBuffer_FromContiguous", pythonapi)
+)
+_capsule_name = PYFUNCTYPE(c_char_p, py_object)(("PyCapsule_GetName", pythonapi))
+_capsule_pointer = PYFUNCTYPE(c_void_p, py_object, c_char_p)(("PyCapsule_GetPointer", pythonapi))
+
+_PYBUF_RECORDS_RO = 0x1C
+_DL_HOST_DEVICES = (1, 3)  # Plain and pinned memory.
+_DL_KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex", 6: "bool"}
+_DL_READ_ONLY = 1
+_FORMAT_KINDS = {
+    **dict.fromkeys("bhilqn", "int"),
+    **dict.fromkeys("BHILQNc", "uint"),
+    **dict.fromkeys("efd", "float"),
+}
+_NATIVE_ORDER = "@=" + ("<" if sys.byteorder == "little" else ">")
+
+
+def _row_major(shape: tuple[int, ...], size: int) -> tuple[int, ...]:
+    return tuple(size * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+class _StridedView(View):
+    __slots__ = ("_owner", "_strides")
+
+    def __init__(
+        self,
+        owner: object,
+        address: int,
+        dtype: DType,
+        shape: tuple[int, ...],
+        strides: tuple[int, ...] | None = None,
+        readonly: bool = False,
+    ) -> None:
+        dense = _row_major(shape, dtype.size)
+        self._owner = owner
+        self._strides = strides or dense
+        self.address, self.dtype, self.shape, self.readonly = address, dtype, shape, readonly
+        self.count = math.prod(shape)
+        self.contiguous = self.count == 0 or all(
+            n == 1 or have == want
+            for n, have, want in zip(shape, self._strides, dense, strict=True)
+        )
+
+    def bounds(self) -> tuple[int, int]:
+        if self.count == 0:
+            return 0, 0
+        reaches = [(n - 1) * step for n, step in zip(self.shape, self._strides, strict=True)]
+        return (
+            self.address + sum(reach for reach in reaches if reach < 0),
+            self.address + sum(reach for reach in reaches if reach > 0) + self.dtype.size,
+        )
+
+    def packed(self) -> View:
+        source = self._as_py_buffer()
+        memory = ctypes.create_string_buffer(source.len)
+        _gather(memory, source, source.len, b"C")
+        return _StridedView(memory, ctypes.addressof(memory), self.dtype, self.shape)
+
+    def unpack(self, packed: View) -> None:
+        target = self._as_py_buffer()
+        _scatter(target, packed.address, target.len, b"C")
+
+    def _as_py_buffer(self) -> _PyBuffer:
+        axes = c_ssize_t * len(self.shape)
+        return _PyBuffer(
+            buf=self.address,
+            len=self.count * self.dtype.size,
+            itemsize=self.dtype.size,
+            ndim=len(self.shape),
+            format=b"B",
+            shape=axes(*self.shape),
+            strides=axes(*self._strides),
+        )
+
+
+def _from_buffer(memory: memoryview, dtype: DType | None = None) -> View:
+    if dtype is None:
+        kind = _FORMAT_KINDS.get(memory.format.lstrip(_NATIVE_ORDER))
+        if kind is None:
+            raise InvalidArgumentError(
+                f"cannot use elements of format {memory.format!r}; convert them to integers or "
+                "floating-point numbers in this machine's byte order"
+            )
+        dtype = dtype_of(f"{kind}{8 * memory.itemsize}")
+    # The memoryview holds the export, which also stops the array from being resized.
+    buffer = _PyBuffer()
+    _get_buffer(memory, buffer, _PYBUF_RECORDS_RO)
+    address = buffer.buf or 0
+    _release_buffer(buffer)
+    return _StridedView(memory, address, dtype, memory.shape or (), memory.strides, memory.readonly)
+
+
+def _from_dlpack(array: Any) -> View:
+    if array.__dlpack_device__()[0] not in _DL_HOST_DEVICES:
+        raise UnsupportedError("the array is on an accelerator; gradbus takes host memory only")
+    try:
+        capsule = array.__dlpack__(max_version=(1, 0), copy=False)
+    except TypeError:  # The protocol's way of saying that the array predates DLPack 1.0.
+        capsule = array.__dlpack__()
+    # The capsule stays unconsumed, so it releases the tensor when it is collected.
+    name = _capsule_name(capsule)
+    pointer = _capsule_pointer(capsule, name)
+    if name == b"dltensor_versioned":
+        managed = _DLManagedTensorVersioned.from_address(pointer)
+        tensor, readonly = managed.tensor, bool(managed.flags & _DL_READ_ONLY)
+    else:
+        tensor, readonly = _DLTensor.from_address(pointer), False
+    lanes = "" if tensor.lanes == 1 else f"x{tensor.lanes}"
+    dtype = dtype_of(f"{_DL_KINDS.get(tensor.code, 'other')}{tensor.bits}{lanes}")
+    strides = None
+    if tensor.strides:
+        strides = tuple(step * dtype.size for step in tensor.strides[: tensor.ndim])
+    address = (tensor.data or 0) + tensor.byte_offset
+    shape = tuple(tensor.shape[: tensor.ndim])
+    return _StridedView(capsule, address, dtype, shape, strides, readonly)
+
+
+def view_of(array: Any) -> View:
+    if isinstance(array, View):
+        return array
+    # NumPy exports the bfloat16 of ml_dtypes by neither protocol.
+    if type(array).__module__ == "numpy" and array.dtype.name == "bfloat16":
+        return _from_buffer(memoryview(array.view("uint16")), dtype_of("bfloat16"))
+    try:
+        memory = memoryview(array)
+    except (TypeError, ValueError, BufferError):
+        if hasattr(array, "__dlpack__"):
+            return _from_dlpack(array)
+        raise InvalidArgumentError(
+            f"a {type(array).__name__} is no array; pass one that supports DLPack or the buffer "
+            "protocol"
+        ) from None
+    return _from_buffer(memory)

@@ -1,0 +1,64 @@
+"""Has DDP allocate its gradient buckets in gradbus memory, so that they are never staged.
+
+DDP's reducer allocates them when it is built, and once more when it has seen the order of the
+gradients. PyTorch has no hook for that, so those two calls run under a dispatch mode that answers
+their `aten.empty`. Reducers of other backends are left alone.
+"""
+
+import functools
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from gradbus.torch._backend import ProcessGroup
+from gradbus.torch._tensors import empty
+
+
+class _BucketAllocation(TorchDispatchMode):
+    def __torch_dispatch__(
+        self,
+        func: Any,
+        types: object,
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func is torch.ops.aten.empty.memory_format:
+            dtype = kwargs.get("dtype") or torch.get_default_dtype()
+            on_host = str(kwargs.get("device")) == "cpu"
+            if on_host and (dtype.is_floating_point or dtype.is_complex):
+                return empty(args[0], dtype)
+        return func(*args, **kwargs)
+
+
+def allocate_buckets_in_gradbus_memory() -> None:
+    reducer_class: Any = dist.Reducer
+    build, rebuild = reducer_class.__init__, reducer_class._rebuild_buckets
+    ours: weakref.WeakSet[object] = weakref.WeakSet()
+
+    @functools.wraps(build)
+    def build_in_gradbus_memory(reducer: object, *args: object, **kwargs: object) -> None:
+        if not any(isinstance(value, ProcessGroup) for value in (*args, *kwargs.values())):
+            build(reducer, *args, **kwargs)
+            return
+        with _BucketAllocation():
+            build(reducer, *args, **kwargs)
+        ours.add(reducer)
+
+    # DDP calls this before every forward pass, and it acts at most once.
+    @functools.wraps(rebuild)
+    def rebuild_in_gradbus_memory(reducer: object) -> Any:
+        if reducer not in ours:
+            return rebuild(reducer)
+        with _BucketAllocation():
+            rebuilt = rebuild(reducer)
+        if rebuilt:
+            ours.discard(reducer)
+        return rebuilt
+
+    reducer_class.__init__ = build_in_gradbus_memory
+    reducer_class._rebuild_buckets = rebuild_in_gradbus_memory

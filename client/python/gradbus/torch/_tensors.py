@@ -1,0 +1,70 @@
+"""PyTorch tensors as gradbus sees them."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+
+from gradbus._client import connect, shape_of
+from gradbus._dtypes import DTYPES
+from gradbus._errors import UnsupportedError
+from gradbus._views import View
+
+_NATIVE_TYPES = {getattr(torch, name): dtype for name, dtype in DTYPES.items()}
+
+
+def empty(shape: int | Sequence[int], dtype: torch.dtype | None = None) -> torch.Tensor:
+    """A CPU tensor that the daemon reaches with no copy. It cannot be resized."""
+    sizes = shape_of(shape)
+    dtype = dtype or torch.get_default_dtype()
+    if 0 in sizes:
+        return torch.empty(sizes, dtype=dtype, device="cpu")
+    memory = connect().allocate(math.prod(sizes) * dtype.itemsize)
+    # Unlike view(), this gives a tensor that autograd does not take for a view of another.
+    return torch.frombuffer(memory, dtype=dtype).resize_(sizes)
+
+
+def has_arithmetic(dtype: torch.dtype) -> bool:
+    """Whether the daemon knows the type. The others it can only copy, as bytes."""
+    return dtype.to_real() in _NATIVE_TYPES
+
+
+class TensorView(View):
+    """Goes round DLPack, which is slower and refuses tensors that require gradients."""
+
+    __slots__ = ("_tensor",)
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        if not tensor.is_cpu or tensor.layout is not torch.strided:
+            raise UnsupportedError(
+                f"got a {tensor.layout} tensor on {tensor.device}, but the gradbus backend takes "
+                "dense CPU tensors only; convert it, or use another backend for it"
+            )
+        # An alias holds the storage even if the caller rebinds `tensor.data`.
+        self._tensor = tensor.detach()
+        self.address = tensor.data_ptr()
+        self.contiguous = tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
+        self.readonly = False
+        self.dtype = _NATIVE_TYPES.get(tensor.dtype) or _NATIVE_TYPES.get(
+            tensor.dtype.to_real(), DTYPES["uint8"]
+        )
+        self.count = tensor.nbytes // self.dtype.size
+        # Without rows, so that chunks are equal runs of elements, as c10d has them.
+        self.shape = (self.count,)
+
+    def bounds(self) -> tuple[int, int]:
+        if self.count == 0:
+            return 0, 0
+        axes = zip(self._tensor.shape, self._tensor.stride(), strict=True)
+        last = sum((size - 1) * stride for size, stride in axes)
+        return self.address, self.address + (last + 1) * self._tensor.itemsize
+
+    def packed(self) -> View:
+        copy = torch.empty_like(self._tensor, memory_format=torch.contiguous_format)
+        return TensorView(copy.copy_(self._tensor))
+
+    def unpack(self, packed: View) -> None:
+        assert isinstance(packed, TensorView)
+        # Whichever thread finishes the operation does this, in whatever mode it is.
+        with torch.inference_mode(self._tensor.is_inference()):
+            self._tensor.data.copy_(packed._tensor)

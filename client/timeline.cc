@@ -1,0 +1,153 @@
+#include "client/timeline.h"
+
+#include <fcntl.h>
+#include <sched.h>
+#include <sys/eventfd.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "client/background_thread.h"
+
+namespace gradbus::client {
+namespace {
+
+// How long a waiter yields before it sleeps, which is about what being woken costs. It never spins
+// outright: the daemon may need this very core.
+constexpr auto kPatience = std::chrono::microseconds(100);
+
+// Returns once `signal` differs from `seen`, at `deadline`, or for no reason.
+void AwaitSignal(shm::Signal& signal, uint32_t seen, Time now, Time deadline) {
+  const Time until = std::min(now + kPatience, deadline);
+  do {
+    sched_yield();
+    if (signal.Read() != seen) return;
+  } while (Clock::now() < until);
+  signal.Sleep(seen, deadline);
+}
+
+}  // namespace
+
+Timeline::Timeline(const shm::Channel& channel, Stager& stager)
+    : header_(channel.header()),
+      stager_(stager),
+      thread_(StartBackgroundThread("gradbus-stage", [this] { RunThread(); })) {}
+
+Timeline::~Timeline() {
+  {
+    const std::scoped_lock lock(mutex_);
+    stopping_ = true;
+  }
+  delegation_changed_.notify_one();
+  header_.step_signal.Notify();
+  thread_.join();
+  SignalWatchers(UINT64_MAX);
+}
+
+uint64_t Timeline::Finished() const {
+  // In this order: an operation reaches the stager before the daemon can complete it.
+  const uint64_t completed = header_.completed.load(std::memory_order_acquire);
+  return std::min(completed, stager_.oldest() - 1);
+}
+
+bool Timeline::failed() const {
+  return header_.failed.load(std::memory_order_acquire) != 0 || failed_locally_.load();
+}
+
+bool Timeline::Poll(uint64_t sequence) {
+  if (!failed()) {
+    const uint64_t oldest = stager_.oldest();
+    if (oldest <= sequence && oldest > delegated_.load()) {
+      while (stager_.oldest() == oldest && stager_.Advance()) {
+      }
+    }
+    return sequence <= Finished();
+  }
+  Settle();
+  if (sequence > last_success_) throw *failure_;  // NOLINT(bugprone-unchecked-optional-access)
+  return true;
+}
+
+bool Timeline::Wait(uint64_t sequence, Milliseconds timeout) {
+  std::optional<Time> deadline;
+  for (;;) {
+    const uint32_t seen = header_.fence_signal.Read();
+    if (Poll(sequence)) return true;
+    const Time now = Clock::now();
+    if (!deadline) deadline = now + timeout;
+    if (now >= *deadline) return false;
+    AwaitSignal(header_.fence_signal, seen, now, *deadline);
+  }
+}
+
+void Timeline::Settle() {
+  std::call_once(settled_, [this] {
+    // A rank that leaves right after the last operation must not spoil it for a slower one.
+    while (stager_.Advance()) {
+    }
+    stager_.Stop();
+    last_success_ = Finished();
+    failure_ = header_.failed.load(std::memory_order_acquire) != 0 ? header_.failure.ToError()
+                                                                   : local_failure_;
+  });
+}
+
+void Timeline::FailLocally(Error error) {
+  local_failure_ = std::move(error);
+  failed_locally_ = true;
+  header_.fence_signal.Notify();
+  header_.step_signal.Notify();
+}
+
+void Timeline::Delegate(uint64_t sequence) {
+  {
+    const std::scoped_lock lock(mutex_);
+    delegated_ = std::max(delegated_.load(), sequence);
+  }
+  // The thread is either idle or waiting for the daemon.
+  delegation_changed_.notify_one();
+  header_.step_signal.Notify();
+}
+
+UniqueFd Timeline::OpenDescriptor(uint64_t sequence) {
+  UniqueFd event = UniqueFd::Checked(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "create an eventfd");
+  // The caller may close its copy at any time, and the number may then mean another file.
+  UniqueFd copy = UniqueFd::Checked(fcntl(event.get(), F_DUPFD_CLOEXEC, 0), "copy an eventfd");
+  {
+    const std::scoped_lock lock(mutex_);
+    watchers_.push_back({sequence, std::move(event)});
+  }
+  Delegate(sequence);
+  return copy;
+}
+
+void Timeline::SignalWatchers(uint64_t through) {
+  const std::scoped_lock lock(mutex_);
+  std::erase_if(watchers_, [through](const Watcher& watcher) {
+    if (watcher.sequence > through) return false;
+    eventfd_write(watcher.event.get(), 1);
+    return true;
+  });
+}
+
+void Timeline::RunThread() {
+  while (!stopping_) {
+    const uint32_t seen = header_.step_signal.Read();
+    const bool over = failed();
+    if (over) Settle();
+    const bool advanced = stager_.Advance();
+    const uint64_t finished = over ? UINT64_MAX : Finished();
+    SignalWatchers(finished);
+    if (advanced) continue;
+    std::unique_lock lock(mutex_);
+    if (delegated_ <= finished) {
+      delegation_changed_.wait(
+          lock, [&] { return stopping_ || delegated_ > finished || !watchers_.empty(); });
+    } else if (!stopping_) {
+      lock.unlock();
+      AwaitSignal(header_.step_signal, seen, Clock::now(), kNever);
+    }
+  }
+}
+
+}  // namespace gradbus::client

@@ -1,0 +1,78 @@
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <cstdint>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "base/clock.h"
+#include "base/error.h"
+#include "base/unique_fd.h"
+#include "client/stager.h"
+#include "shm/channel.h"
+
+namespace gradbus::client {
+
+// The fences of one group. An operation is done once the daemon has completed it and the stager has
+// copied its results out. Any thread may call this.
+//
+// Its own thread does what must happen while the trainer is elsewhere: staging large operations and
+// signalling descriptors. A small staged operation is left to the callers, since waking the thread
+// would cost more than the copy.
+class Timeline {
+ public:
+  // Borrows `channel` and `stager`, which must outlive it.
+  Timeline(const shm::Channel& channel, Stager& stager);
+  // Signals the descriptors that are still pending.
+  ~Timeline();
+
+  // The last operation that is done.
+  uint64_t Finished() const;
+  bool failed() const;
+
+  // These return whether the operation is done, and throw if it never will be. By then this
+  // process touches the operation's memory no more.
+  bool Poll(uint64_t sequence);
+  bool Wait(uint64_t sequence, Milliseconds timeout);
+
+  // Has the thread see everything up to `sequence` through.
+  void Delegate(uint64_t sequence);
+  UniqueFd OpenDescriptor(uint64_t sequence);
+
+  // For a failure that the daemon cannot report. Call it at most once.
+  void FailLocally(Error error);
+
+ private:
+  struct Watcher {
+    uint64_t sequence = 0;
+    UniqueFd event;
+  };
+
+  void Settle();
+  void RunThread();
+  void SignalWatchers(uint64_t through);
+
+  shm::ChannelHeader& header_;
+  Stager& stager_;
+
+  std::optional<Error> local_failure_;
+  std::atomic<bool> failed_locally_ = false;  // Publishes local_failure_.
+
+  // Fixed when a failure is first seen, so that no fence changes its answer afterwards.
+  std::once_flag settled_;
+  uint64_t last_success_ = 0;
+  std::optional<Error> failure_;
+
+  std::mutex mutex_;
+  std::condition_variable delegation_changed_;
+  std::atomic<uint64_t> delegated_ = 0;  // Changing this takes the mutex; so does stopping_.
+  std::atomic<bool> stopping_ = false;
+  std::vector<Watcher> watchers_;
+  std::thread thread_;
+};
+
+}  // namespace gradbus::client

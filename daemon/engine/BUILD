@@ -1,0 +1,8 @@
+load("@rules_cc//cc:defs.bzl", "cc_library")
+
+cc_library(
+    name = "numerics",
+    hdrs = ["numerics.h"],
+    visibility = [":__subpackages__"],
+    deps = ["//base"],
+)

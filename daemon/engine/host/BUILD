@@ -1,0 +1,48 @@
+load("@rules_cc//cc:defs.bzl", "cc_library", "cc_test")
+
+package(default_visibility = ["//daemon:__pkg__"])
+
+cc_library(
+    name = "kernel",
+    srcs = ["kernel.cc"],
+    hdrs = ["kernel.h"],
+    # These let the general kernel's selects vectorize. Neither changes a result.
+    copts = [
+        "-fno-trapping-math",
+        "-fvect-cost-model=dynamic",
+    ],
+    # The instruction sets left out add nothing that the kernels use.
+    defines = ["HWY_DISABLED_TARGETS=HWY_SSSE3+HWY_AVX3_DL+HWY_AVX3_ZEN4+HWY_AVX3_SPR+HWY_AVX10_2"],
+    textual_hdrs = [
+        "fused_kernel-inl.h",
+        "general_kernel-inl.h",
+        "kernel.cc",
+    ],
+    deps = [
+        "//base",
+        "//daemon/engine:numerics",
+        "@conda//:highway",
+    ],
+)
+
+cc_library(
+    name = "cpu_budget",
+    srcs = ["cpu_budget.cc"],
+    hdrs = ["cpu_budget.h"],
+    deps = ["@conda//:abseil"],
+)
+
+cc_library(
+    name = "host",
+    srcs = [
+        "host_engine.cc",
+        "step.cc",
+        "step.h",
+    ],
+    hdrs = ["host_engine.h"],
+    deps = [
+        ":kernel",
+        "//base",
+        "//daemon/plan",
+    ],
+)

@@ -1,0 +1,170 @@
+// The kernel for every type and reduction, and the only one that meets non-finite values. It works
+// on tiles that stay in the first-level cache, in plain loops that the compiler vectorizes.
+
+// Highway includes this file once for each instruction set.
+#if defined(GRADBUS_GENERAL_KERNEL_INL_H_) == defined(HWY_TARGET_TOGGLE)
+#ifdef GRADBUS_GENERAL_KERNEL_INL_H_
+#undef GRADBUS_GENERAL_KERNEL_INL_H_
+#else
+#define GRADBUS_GENERAL_KERNEL_INL_H_
+#endif
+
+#include <hwy/highway.h>
+
+#include <array>
+#include <cstring>
+#include <type_traits>
+
+#include "daemon/engine/host/kernel.h"
+#include "daemon/engine/numerics.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace gradbus::engine::HWY_NAMESPACE {
+
+inline constexpr size_t kTile = 512;
+
+template <class T>
+using Tile = std::array<T, kTile>;
+
+template <class T>
+HWY_INLINE T LoadElement(const std::byte* array, size_t index) {
+  T value;
+  std::memcpy(&value, array + (index * sizeof(T)), sizeof(T));
+  return value;
+}
+
+template <class T>
+HWY_INLINE void Deliver(const KernelArgs& args, size_t begin, size_t count, const Tile<T>& tile) {
+  for (std::byte* destination : args.destinations) {
+    std::memcpy(destination + (begin * sizeof(T)), tile.data(), count * sizeof(T));
+  }
+}
+
+template <Reduction Op, class T>
+void FoldWith(T* HWY_RESTRICT so_far, const std::byte* HWY_RESTRICT next, size_t count) {
+  for (size_t i = 0; i < count; ++i) so_far[i] = Combine<Op>(so_far[i], LoadElement<T>(next, i));
+}
+
+template <class T>
+void Fold(Reduction reduction, T* so_far, const std::byte* next, size_t count) {
+  switch (reduction) {
+    case Reduction::kMin:
+      return FoldWith<Reduction::kMin>(so_far, next, count);
+    case Reduction::kMax:
+      return FoldWith<Reduction::kMax>(so_far, next, count);
+    default:
+      return FoldWith<Reduction::kSum>(so_far, next, count);
+  }
+}
+
+template <class T>
+double SumOfSquares(const T* values, size_t count) {
+  if constexpr (sizeof(T) <= 2) {
+    int64_t sum = 0;
+    for (size_t i = 0; i < count; ++i) sum += int64_t{values[i]} * values[i];
+    return static_cast<double>(sum);
+  } else {
+    // Independent sums, since the compiler may not reorder one.
+    constexpr size_t kWays = 16;
+    const auto square = [](T value) { return static_cast<double>(value) * value; };
+    std::array<double, kWays> sums{};
+    size_t i = 0;
+    for (; i + kWays <= count; i += kWays) {
+      for (size_t way = 0; way < kWays; ++way) sums[way] += square(values[i + way]);
+    }
+    double sum = 0;
+    for (; i < count; ++i) sum += square(values[i]);
+    for (const double part : sums) sum += part;
+    return sum;
+  }
+}
+
+// Loads `count` inputs of type In, rounded to Reduce. Returns whether they all came in finite.
+template <class In, class Reduce, class Sum>
+bool LoadRounded(const std::byte* HWY_RESTRICT source, size_t count, Sum* HWY_RESTRICT values) {
+  uint32_t nonfinite = 0;
+  for (size_t i = 0; i < count; ++i) {
+    const auto value = Widen(LoadElement<In>(source, i));
+    nonfinite |= IsFinite(value) ? 0 : 1;
+    if constexpr (std::is_same_v<In, Reduce>) {
+      values[i] = value;
+    } else {
+      values[i] = Widen(Narrow<Reduce>(value));
+    }
+  }
+  return nonfinite == 0;
+}
+
+template <class Out, class Sum>
+void FinishFloatTile(const KernelArgs& args, size_t begin, size_t count, const Tile<Sum>& sums,
+                     OpStats& stats) {
+  const auto factor = static_cast<Sum>(Factor(args.spec, args.sources.size()));
+  alignas(64) Tile<Out> results;
+  alignas(64) Tile<decltype(Widen(Out{}))> widened;
+  uint32_t nonfinite = 0;
+  for (size_t i = 0; i < count; ++i) {
+    results[i] = Narrow<Out>(sums[i] * factor);
+    widened[i] = Widen(results[i]);
+    nonfinite += IsFinite(widened[i]) ? 0 : 1;
+  }
+  stats.nonfinite_count += nonfinite;
+  stats.sum_of_squares += SumOfSquares(widened.data(), count);
+  if (!IsReducing(args.spec.kind) && args.spec.input_type == args.spec.output_type) {
+    // A plain copy keeps every bit, NaN payloads too.
+    std::memcpy(results.data(), args.sources[0] + (begin * sizeof(Out)), count * sizeof(Out));
+  }
+  Deliver(args, begin, count, results);
+}
+
+template <class Reduce>
+void FloatTile(const KernelArgs& args, size_t begin, size_t count, OpStats& stats) {
+  using Sum = decltype(Widen(Reduce{}));
+  alignas(64) Tile<Sum> sums;
+  alignas(64) Tile<Sum> next;
+  VisitFloat(args.spec.input_type, [&]<class In>(In) HWY_ATTR {
+    for (size_t s = 0; s < args.sources.size(); ++s) {
+      const std::byte* source = args.sources[s] + (begin * sizeof(In));
+      if (!LoadRounded<In, Reduce>(source, count, s == 0 ? sums.data() : next.data())) {
+        stats.nonfinite_ranks.set(args.first_source_rank + s);
+      }
+      if (s == 0) continue;
+      Fold(args.spec.reduction, sums.data(), reinterpret_cast<const std::byte*>(next.data()),
+           count);
+    }
+  });
+  VisitFloat(args.spec.output_type, [&]<class Out>(Out) HWY_ATTR {
+    FinishFloatTile<Out>(args, begin, count, sums, stats);
+  });
+}
+
+template <class T>
+void IntegerTile(const KernelArgs& args, size_t begin, size_t count, OpStats& stats) {
+  alignas(64) Tile<T> results;
+  std::memcpy(results.data(), args.sources[0] + (begin * sizeof(T)), count * sizeof(T));
+  for (const std::byte* source : args.sources.subspan(1)) {
+    Fold(args.spec.reduction, results.data(), source + (begin * sizeof(T)), count);
+  }
+  if (args.spec.reduction == Reduction::kAverage) {
+    // The number of ranks need not fit in T.
+    const auto ranks = static_cast<std::common_type_t<T, int>>(args.sources.size());
+    for (size_t i = 0; i < count; ++i) results[i] = static_cast<T>(results[i] / ranks);
+  }
+  stats.sum_of_squares += SumOfSquares(results.data(), count);
+  Deliver(args, begin, count, results);
+}
+
+// Handles the `count` elements from `begin`, at most kTile of them.
+inline void GeneralTile(const KernelArgs& args, size_t begin, size_t count, OpStats& stats) {
+  if (IsFloat(args.spec.input_type)) {
+    VisitFloat(args.spec.reduce_type,
+               [&]<class T>(T) HWY_ATTR { FloatTile<T>(args, begin, count, stats); });
+  } else {
+    VisitInteger(args.spec.input_type,
+                 [&]<class T>(T) HWY_ATTR { IntegerTile<T>(args, begin, count, stats); });
+  }
+}
+
+}  // namespace gradbus::engine::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

@@ -1,0 +1,26 @@
+// The one pass over memory: cast, reduce, scale, round, measure and deliver.
+#pragma once
+
+#include <cstddef>
+#include <span>
+
+#include "base/operation.h"
+
+namespace gradbus::engine {
+
+struct KernelArgs {
+  OpSpec spec;
+  // In rank order, at any alignment. A destination may be a source, but not overlap one otherwise.
+  std::span<const std::byte* const> sources;
+  std::span<std::byte* const> destinations;
+  int first_source_rank = 0;
+  size_t count = 0;
+};
+
+// Writes the results and adds what it saw to `stats`. The results do not depend on the processor.
+void RunKernel(const KernelArgs& args, OpStats& stats);
+
+// The instruction set that RunKernel() uses here.
+const char* KernelTarget();
+
+}  // namespace gradbus::engine

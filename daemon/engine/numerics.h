@@ -1,0 +1,132 @@
+// The arithmetic of docs/numerics.md, one element at a time. It has no branches that a compiler
+// cannot turn into selects, so loops over it vectorize.
+#pragma once
+
+#include <bit>
+#include <cstdint>
+#include <limits>
+#include <type_traits>
+
+#include "base/operation.h"
+
+namespace gradbus::engine {
+
+struct BFloat16 {
+  uint16_t bits;
+};
+struct Float16 {
+  uint16_t bits;
+};
+
+// Calls `visit` with a value of the C++ type that stores `type`, which must be a floating one.
+template <class Visitor>
+constexpr void VisitFloat(DataType type, Visitor visit) {
+  switch (type) {
+    case DataType::kBFloat16:
+      return visit(BFloat16{});
+    case DataType::kFloat16:
+      return visit(Float16{});
+    case DataType::kFloat64:
+      return visit(double{});
+    default:
+      return visit(float{});
+  }
+}
+
+// The same for integer types.
+template <class Visitor>
+constexpr void VisitInteger(DataType type, Visitor visit) {
+  switch (type) {
+    case DataType::kInt8:
+      return visit(int8_t{});
+    case DataType::kUint8:
+      return visit(uint8_t{});
+    case DataType::kInt16:
+      return visit(int16_t{});
+    case DataType::kUint16:
+      return visit(uint16_t{});
+    case DataType::kInt32:
+      return visit(int32_t{});
+    case DataType::kUint32:
+      return visit(uint32_t{});
+    case DataType::kInt64:
+      return visit(int64_t{});
+    default:
+      return visit(uint64_t{});
+  }
+}
+
+// Widening is exact.
+constexpr float Widen(float value) { return value; }
+constexpr double Widen(double value) { return value; }
+constexpr float Widen(BFloat16 value) { return std::bit_cast<float>(uint32_t{value.bits} << 16); }
+constexpr float Widen(Float16 value) {
+  const uint32_t sign = (value.bits & 0x8000U) << 16;
+  const uint32_t magnitude = (value.bits & 0x7FFFU) << 13;
+  // The product moves the exponent from one bias to the other, and normalizes subnormals.
+  const auto finite = std::bit_cast<uint32_t>(std::bit_cast<float>(magnitude) * 0x1p112F);
+  return std::bit_cast<float>(sign | finite | (magnitude >= 0x0F800000U ? 0x7F800000U : 0U));
+}
+
+template <class T>
+constexpr bool IsFinite(T value) {
+  return (value < 0 ? -value : value) <= std::numeric_limits<T>::max();
+}
+
+// Rounds towards zero and sets the last bit if anything was lost. Rounding the outcome to 16 bits
+// then gives what rounding `value` directly would; rounding to nearest twice would not.
+constexpr float RoundToOdd(double value) {
+  const auto nearest = static_cast<float>(value);
+  const bool overshot = value < 0 ? nearest < value : nearest > value;
+  const uint32_t truncated = std::bit_cast<uint32_t>(nearest) - (overshot ? 1 : 0);
+  return std::bit_cast<float>(truncated | (nearest != value ? 1U : 0U));
+}
+
+// Rounds to nearest, ties to even. Every NaN becomes the positive quiet one, because processors
+// differ in which payload they pass on.
+template <class To, class From>
+constexpr To Narrow(From value) {
+  const bool nan = value != value;  // NOLINT(misc-redundant-expression)
+  if constexpr (std::is_floating_point_v<To>) {
+    return nan ? std::numeric_limits<To>::quiet_NaN() : static_cast<To>(value);
+  } else if constexpr (std::is_same_v<From, double>) {
+    return Narrow<To>(RoundToOdd(value));
+  } else if constexpr (std::is_same_v<To, BFloat16>) {
+    const auto bits = std::bit_cast<uint32_t>(value);
+    return {static_cast<uint16_t>(nan ? 0x7FC0U : (bits + 0x7FFFU + ((bits >> 16) & 1)) >> 16)};
+  } else {
+    const auto bits = std::bit_cast<uint32_t>(value);
+    const uint32_t magnitude = bits & 0x7FFFFFFFU;
+    const uint32_t normal = (magnitude - 0x38000000U + 0xFFFU + ((magnitude >> 13) & 1)) >> 13;
+    // Floats near 0.5 are 2^-24 apart, as float16's subnormals are, so the adder does the rounding.
+    const uint32_t subnormal =
+        std::bit_cast<uint32_t>(std::bit_cast<float>(magnitude) + 0.5F) - 0x3F000000U;
+    const uint32_t finite = magnitude < 0x38800000U ? subnormal : normal;
+    const uint32_t rounded = magnitude >= 0x477FF000U ? 0x7C00U : finite;
+    return {static_cast<uint16_t>(nan ? 0x7E00U : ((bits >> 16) & 0x8000U) | rounded)};
+  }
+}
+
+// Folds the next rank's value into those of the ranks before it. Integers wrap. Among equal
+// values, such as the two zeros, min and max keep the earlier; a NaN wins over everything.
+template <Reduction Op, class T>
+constexpr T Combine(T so_far, T next) {
+  if constexpr (Op == Reduction::kMin) {
+    return next < so_far || next != next ? next : so_far;  // NOLINT(misc-redundant-expression)
+  } else if constexpr (Op == Reduction::kMax) {
+    return next > so_far || next != next ? next : so_far;  // NOLINT(misc-redundant-expression)
+  } else if constexpr (std::is_integral_v<T>) {
+    using Unsigned = std::make_unsigned_t<T>;
+    return static_cast<T>(static_cast<Unsigned>(so_far) + static_cast<Unsigned>(next));
+  } else {
+    return so_far + next;
+  }
+}
+
+// What a floating-point result is multiplied by, once this is rounded to the type of the sum.
+constexpr double Factor(const OpSpec& spec, uint64_t ranks) {
+  return spec.reduction == Reduction::kAverage ? spec.scale / static_cast<double>(ranks)
+                                               : spec.scale;
+}
+
+}  // namespace gradbus::engine

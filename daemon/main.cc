@@ -1,0 +1,117 @@
+#include <spdlog/sinks/stdout_color_sinks.h>
+#include <spdlog/spdlog.h>
+#include <sys/socket.h>
+
+#include <CLI/CLI.hpp>
+#include <algorithm>
+#include <filesystem>
+#include <fstream>
+#include <string>
+
+#include "base/version.h"
+#include "daemon/engine/host/cpu_budget.h"
+#include "daemon/engine/host/kernel.h"
+#include "daemon/node.h"
+#include "daemon/process.h"
+#include "shm/endpoint.h"
+
+namespace gradbus {
+namespace {
+
+// Memory bandwidth runs out before more threads than this help.
+constexpr int kMostThreadsByDefault = 16;
+constexpr uint32_t kStagingSlots = 8;
+constexpr uint64_t kPage = 4096;
+constexpr uint64_t kLargestChunk = uint64_t{64} << 20;
+// Long enough for a launcher to restart a job on the same daemon.
+constexpr std::chrono::seconds kPrivateIdleExit{5};
+
+struct Flags {
+  std::string socket = shm::SocketFromEnvironment().value_or(shm::kSystemSocket);
+  int threads = 0;
+  uint64_t chunk_bytes = uint64_t{256} << 10;
+  bool is_private = false;
+};
+
+void DefineFlags(CLI::App& app, Flags& flags) {
+  app.option_defaults()->ignore_case();
+  app.set_version_flag("--version", kVersion);
+  CLI::Option* socket =
+      app.add_option("--socket", flags.socket, "Where to listen; by default $GRADBUS_SOCKET")
+          ->type_name("PATH")
+          ->capture_default_str();
+  app.add_option("--threads", flags.threads,
+                 "Threads that reduce; by default the CPUs it may use, up to 16")
+      ->check(CLI::Range(1, 1024));
+  app.add_option("--chunk-size", flags.chunk_bytes,
+                 "The unit of work and of staging; by default 256KiB")
+      ->transform(CLI::AsSizeValue(/*kb_is_1000=*/true).description(""))
+      ->type_name("SIZE")
+      ->check([](const std::string& text) -> std::string {
+        const uint64_t bytes = std::stoull(text);
+        if (bytes != 0 && bytes % kPage == 0 && bytes <= kLargestChunk) return "";
+        return fmt::format("{} bytes is no multiple of 4KiB from 4KiB to 64MiB; try 256KiB", bytes);
+      });
+  app.add_flag("--private", flags.is_private,
+               "Serve this user alone, in the background, and exit when idle")
+      ->excludes(socket);
+}
+
+uint64_t DaemonAddress(const std::string& socket) {
+  std::string boot_id;
+  std::ifstream("/proc/sys/kernel/random/boot_id") >> boot_id;
+  return std::hash<std::string>()(boot_id + socket);
+}
+
+void Serve(const Flags& flags) {
+  if (flags.is_private) {
+    ForgetParent();
+    shm::CheckPrivateFolder();
+  }
+  RaiseFileLimit();
+  const UniqueFd signals = CatchStopSignals();
+
+  const std::string socket =
+      std::filesystem::absolute(flags.is_private ? shm::PrivateSocket() : flags.socket);
+  shm::SocketAddress(shm::ControlSocket(socket));
+  // If this fails, so does the lock, with a better message.
+  mkdir(std::filesystem::path(socket).parent_path().c_str(), flags.is_private ? 0700 : 0755);
+  const UniqueFd lock = session::LockSocketPath(socket);
+  // Whoever can reach the folder may train. Only the daemon's user and group may see all jobs.
+  session::Listener control(shm::ControlSocket(socket), SOCK_STREAM, 0660);
+  session::Listener sessions(socket, SOCK_SEQPACKET, 0666);
+  // The sockets listen by now, so whoever waits for this process to exit can connect.
+  if (flags.is_private) Detach(shm::PrivateFolder() + "/gradbusd.log");
+
+  NodeOptions options;
+  options.threads =
+      flags.threads != 0 ? flags.threads : std::min(engine::UsableCpus(), kMostThreadsByDefault);
+  options.greeting = {DaemonAddress(socket),
+                      {kStagingSlots, static_cast<uint32_t>(flags.chunk_bytes)}};
+  if (flags.is_private) options.idle_exit = kPrivateIdleExit;
+
+  spdlog::set_default_logger(spdlog::stderr_color_mt("gradbusd"));
+  Node node(options, sessions, control, signals.get());
+  spdlog::info("gradbusd {} is listening at {:?} with {} threads and {}", kVersion, socket,
+               options.threads, engine::KernelTarget());
+  node.Run();
+}
+
+}  // namespace
+}  // namespace gradbus
+
+int main(int argc, char** argv) try {
+  CLI::App app("Reduces the gradients of every training process on this node.", "gradbusd");
+  gradbus::Flags flags;
+  gradbus::DefineFlags(app, flags);
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::ParseError& error) {
+    return app.exit(error) == 0 ? 0 : 2;
+  }
+  gradbus::Serve(flags);
+  return 0;
+} catch (const std::exception& error) {
+  std::fprintf(stderr, "gradbusd: %s\n", error.what());
+  return 1;
+}

@@ -1,0 +1,22 @@
+// What the daemon does to its own process before it starts any thread.
+#pragma once
+
+#include <string>
+
+#include "base/unique_fd.h"
+
+namespace gradbus {
+
+// A private daemon is the child of some trainer, but serves them all. This drops what it inherited
+// from that one: open files, and a pinning to certain CPUs.
+void ForgetParent();
+
+// Goes on in a new session in the background, writing to `log`, while the caller's process exits.
+void Detach(const std::string& log);
+
+void RaiseFileLimit();
+
+// Turns SIGINT and SIGTERM into readable events on the returned descriptor.
+UniqueFd CatchStopSignals();
+
+}  // namespace gradbus

@@ -1,0 +1,44 @@
+#include "daemon/queue/mismatch.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <string_view>
+
+namespace gradbus::queue {
+
+std::optional<std::string> FindMismatch(int rank_a, const Request& a, int rank_b,
+                                        const Request& b) {
+  if (a.spec == b.spec && a.shapes == b.shapes) return std::nullopt;
+  // The lower rank comes first, so that the message does not depend on who arrived first.
+  if (rank_b < rank_a) return FindMismatch(rank_b, b, rank_a, a);
+
+  const auto differ = [&](std::string_view what, auto value_a, auto value_b) {
+    return fmt::format("ranks disagree on the {}: rank {} passed {} but rank {} passed {}", what,
+                       rank_a, value_a, rank_b, value_b);
+  };
+  const OpSpec& x = a.spec;
+  const OpSpec& y = b.spec;
+  if (x.kind != y.kind) {
+    return fmt::format("ranks disagree on the operation: rank {} called {} but rank {} called {}",
+                       rank_a, x.kind, rank_b, y.kind);
+  }
+  if (x.input_type != y.input_type) return differ("input type", x.input_type, y.input_type);
+  if (x.reduce_type != y.reduce_type) return differ("reduce type", x.reduce_type, y.reduce_type);
+  if (x.output_type != y.output_type) return differ("output type", x.output_type, y.output_type);
+  if (x.reduction != y.reduction) return differ("reduction", x.reduction, y.reduction);
+  if (x.scale != y.scale) return differ("scale", x.scale, y.scale);
+  if (a.shapes.size() != b.shapes.size()) {
+    return differ("number of tensors", a.shapes.size(), b.shapes.size());
+  }
+
+  const auto [p, q] = std::ranges::mismatch(a.shapes, b.shapes);
+  const std::string which =
+      a.shapes.size() == 1 ? "" : fmt::format(" of tensor {}", p - a.shapes.begin());
+  if (p->count != q->count) return differ("element count" + which, p->count, q->count);
+  if (p->chunk != q->chunk) return differ("chunk size" + which, p->chunk, q->chunk);
+  return differ((x.kind == OpKind::kBroadcast ? "root" : "first rank") + which, p->first_rank,
+                q->first_rank);
+}
+
+}  // namespace gradbus::queue

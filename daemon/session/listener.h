@@ -1,0 +1,34 @@
+#pragma once
+
+#include <sys/types.h>
+
+#include <string>
+
+#include "base/unique_fd.h"
+
+namespace gradbus::session {
+
+// Holds the right to listen at `socket` for as long as the descriptor is open, in this process or
+// a fork. Throws if another daemon has it. A daemon that dies lets go, so the next one knows that
+// the socket it finds is stale.
+UniqueFd LockSocketPath(const std::string& socket);
+
+// A listening Unix socket, which it removes again. The caller holds the lock on the path.
+class Listener {
+ public:
+  Listener(std::string path, int type, mode_t mode);
+  ~Listener();
+
+  int fd() const { return socket_.get(); }
+
+  // Returns no socket if nobody was waiting, or if the daemon had to turn them away.
+  UniqueFd Accept();
+
+ private:
+  const std::string path_;
+  const int type_;
+  UniqueFd socket_;
+  UniqueFd spare_;  // Given up when descriptors run out, so that a client can still be told.
+};
+
+}  // namespace gradbus::session

@@ -1,0 +1,176 @@
+#include "daemon/session/session.h"
+
+#include <sys/eventfd.h>
+#include <utf8_validity.h>
+
+#include <string>
+#include <utility>
+
+#include "base/limits.h"
+#include "base/version.h"
+#include "daemon/session/refusal.h"
+#include "shm/endpoint.h"
+
+namespace gradbus::session {
+namespace {
+
+constexpr uint32_t kRingSlots = 32768;
+constexpr uint32_t kMaxUnfinishedOps = 16384;
+static_assert(kRingSlots > kMaxTensorsPerOp);
+
+std::string CheckedName(std::string name, const char* what) {
+  CheckNameLength(name, what);
+  if (!utf8_range::IsStructurallyValid(name)) {
+    Throw(ErrorCode::kInvalidArgument, "the {} name {:?} is not UTF-8; choose one that is", what,
+          name);
+  }
+  return name;
+}
+
+}  // namespace
+
+Session::Session(UniqueFd socket, const Greeting& greeting, Roster& roster)
+    : socket_(std::move(socket)),
+      doorbell_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)),
+      peer_(shm::PeerCredentials(socket_.get())),
+      address_(greeting.address),
+      geometry_{kRingSlots, kMaxUnfinishedOps, greeting.staging},
+      roster_(roster) {
+  if (doorbell_) return;
+  Refuse(socket_.get(), OutOfDescriptors());
+  throw OutOfDescriptors();
+}
+
+Session::~Session() {
+  for (const auto& [number, channel] : channels_) {
+    roster_.Remove(*channel, end_cause_, /*orderly=*/false);
+  }
+}
+
+bool Session::Serve() {
+  shm::Packet packet;
+  const shm::Transfer received = shm::Receive(socket(), packet);
+  if (received != shm::Transfer::kDone) return received == shm::Transfer::kWouldBlock;
+  if (!greeted_) return Greet(packet);
+  if (packet.type() == shm::MessageType::kRelease) {
+    Release(packet.As<shm::Release>());
+    return true;
+  }
+
+  shm::Reply reply;
+  try {
+    Handle(packet);
+  } catch (const Error& error) {
+    reply.error = shm::WireError::Of(error);
+  }
+  const shm::Transfer sent = shm::Send(socket(), reply);
+  if (sent == shm::Transfer::kWouldBlock) end_cause_ = "stopped reading the daemon's replies";
+  return sent == shm::Transfer::kDone;
+}
+
+bool Session::Greet(shm::Packet& packet) {
+  if (packet.type() != shm::MessageType::kHello) {
+    Refuse(socket(), {ErrorCode::kInvalidArgument, "a session must begin with a hello"});
+    return false;
+  }
+  if (packet.fd_dropped) {
+    Refuse(socket(), OutOfDescriptors());
+    return false;
+  }
+  greeted_ = true;
+  client_version_ = packet.As<shm::Hello>().version.str();
+  process_ = std::move(packet.fd);
+  shm::HelloReply reply;
+  reply.version = decltype(reply.version)::Of(kVersion);
+  reply.address = address_;
+  reply.geometry = geometry_;
+  return shm::Send(socket(), reply, doorbell()) == shm::Transfer::kDone;
+}
+
+void Session::Handle(const shm::Packet& packet) {
+  if (packet.fd_dropped) throw OutOfDescriptors();
+  switch (packet.type()) {
+    case shm::MessageType::kImport:
+      return Import(packet.As<shm::Import>(), packet.fd.get());
+    case shm::MessageType::kJoin:
+      return Join(packet.As<shm::Join>(), packet.fd.get());
+    case shm::MessageType::kLeave:
+      return Leave(packet.As<shm::Leave>());
+    case shm::MessageType::kAbort: {
+      const auto message = packet.As<shm::Abort>();
+      return roster_.Abort(FindChannel(message.channel), message.reason.str());
+    }
+    default:
+      Throw(ErrorCode::kUnsupported,
+            "gradbusd {} does not know message {} of client {:?}; upgrade the daemon", kVersion,
+            static_cast<uint32_t>(packet.type()), client_version_);
+  }
+}
+
+void Session::Import(const shm::Import& message, int file) {
+  if (buffers_.size() >= kMaxBuffersPerSession) {
+    Throw(ErrorCode::kResourceExhausted,
+          "a client may hold {} allocations; free some, or carve tensors out of larger ones",
+          kMaxBuffersPerSession);
+  }
+  if (message.buffer == shm::kStagedBuffer || buffers_.contains(message.buffer)) {
+    Throw(ErrorCode::kInvalidArgument, "buffer number {} is taken", message.buffer);
+  }
+  buffers_.emplace(message.buffer, std::make_shared<const shm::Segment>(file));
+}
+
+void Session::Release(const shm::Release& message) {
+  const auto released = buffers_.extract(message.buffer);
+  if (!released) return;
+  for (const auto& [number, channel] : channels_) {
+    channel->KeepIfNamed(message.buffer, released.mapped());
+  }
+}
+
+void Session::Join(const shm::Join& message, int file) {
+  if (channels_.size() >= kMaxGroupsPerSession) {
+    Throw(ErrorCode::kResourceExhausted, "a client may be in {} groups; leave some",
+          kMaxGroupsPerSession);
+  }
+  if (channels_.contains(message.channel)) {
+    Throw(ErrorCode::kInvalidArgument, "channel number {} is taken", message.channel);
+  }
+  CheckRank(message.rank, message.world_size);
+  const Membership membership = {
+      .secret = message.secret.str(),
+      .job_name = CheckedName(message.job_name.str(), "job"),
+      .group_name = CheckedName(message.group_name.str(), "group"),
+      .rank = message.rank,
+      .world_size = message.world_size,
+      .timeout = message.timeout_ms == 0 ? kDefaultTimeout : BoundedTimeout(message.timeout_ms),
+      .pid = peer_.pid,
+      .uid = peer_.uid,
+  };
+  auto channel =
+      std::make_unique<RankChannel>(file, geometry_, buffers_, message.rank, message.world_size);
+  roster_.Add(membership, *channel, Clock::now());
+  channels_.emplace(message.channel, std::move(channel));
+}
+
+void Session::Leave(const shm::Leave& message) {
+  roster_.Remove(FindChannel(message.channel), "left the group", /*orderly=*/true);
+  channels_.erase(message.channel);
+}
+
+RankChannel& Session::FindChannel(uint64_t number) {
+  const auto found = channels_.find(number);
+  if (found == channels_.end()) {
+    Throw(ErrorCode::kInvalidArgument, "this client has no channel number {}", number);
+  }
+  return *found->second;
+}
+
+void Session::OnDoorbell() {
+  for (const auto& [number, channel] : channels_) channel->Heartbeat();
+}
+
+void Session::SetAsleep(bool asleep) {
+  for (const auto& [number, channel] : channels_) channel->SetAsleep(asleep);
+}
+
+}  // namespace gradbus::session

@@ -1,0 +1,69 @@
+#pragma once
+
+#include <absl/container/flat_hash_map.h>
+#include <sys/socket.h>
+
+#include <cstdint>
+#include <memory>
+#include <string_view>
+
+#include "base/rank_port.h"
+#include "base/steps.h"
+#include "base/unique_fd.h"
+#include "daemon/session/rank_channel.h"
+#include "shm/socket.h"
+
+namespace gradbus::session {
+
+// What the daemon tells every client.
+struct Greeting {
+  uint64_t address = 0;
+  StagingGeometry staging;
+};
+
+// The daemon's end of one client: its socket, its buffers and its channels.
+//
+// Only the event loop calls it, and it never blocks. However the client goes, the destructor takes
+// its ranks out of their groups before any of its memory is unmapped.
+class Session {
+ public:
+  // Borrows `roster`, which must outlive it.
+  Session(UniqueFd socket, const Greeting& greeting, Roster& roster);
+  ~Session();
+
+  // Descriptors for the event loop to watch. The doorbell is never read, since the client shares
+  // its blocking mode: watch it edge-triggered. process() is -1 until a hello brings a pidfd.
+  int socket() const { return socket_.get(); }
+  int doorbell() const { return doorbell_.get(); }
+  int process() const { return process_.get(); }
+
+  // Answers one message, if there is one. Returns false if the session is over.
+  bool Serve();
+  void OnDoorbell();
+  void SetAsleep(bool asleep);
+
+ private:
+  bool Greet(shm::Packet& packet);
+  void Handle(const shm::Packet& packet);
+  void Import(const shm::Import& message, int file);
+  void Release(const shm::Release& message);
+  void Join(const shm::Join& message, int file);
+  void Leave(const shm::Leave& message);
+  RankChannel& FindChannel(uint64_t number);
+
+  const UniqueFd socket_;
+  const UniqueFd doorbell_;
+  const ucred peer_;
+  const uint64_t address_;
+  const shm::ChannelGeometry geometry_;
+  Roster& roster_;
+
+  bool greeted_ = false;
+  std::string client_version_;
+  UniqueFd process_;
+  std::string_view end_cause_ = "died, or exited without leaving the group";
+  Buffers buffers_;
+  absl::flat_hash_map<uint64_t, std::unique_ptr<RankChannel>> channels_;
+};
+
+}  // namespace gradbus::session

@@ -1,0 +1,66 @@
+#include "daemon/status_report.h"
+
+#include <unistd.h>
+
+#include "base/version.h"
+#include "proto/control.pb.h"
+
+namespace gradbus {
+namespace {
+
+void Fill(const queue::Counts& counts, v1::Counts& report) {
+  report.set_operations(counts.operations);
+  report.set_bytes(counts.bytes);
+}
+
+v1::Group::State ToProto(queue::GroupState state) {
+  switch (state) {
+    case queue::GroupState::kForming:
+      return v1::Group::FORMING;
+    case queue::GroupState::kReady:
+      return v1::Group::READY;
+    case queue::GroupState::kClosing:
+      return v1::Group::CLOSING;
+    case queue::GroupState::kFailed:
+      return v1::Group::FAILED;
+  }
+  return v1::Group::STATE_UNSPECIFIED;
+}
+
+void Fill(const queue::GroupStatus& group, v1::Group& report) {
+  report.set_name(group.name);
+  report.set_world_size(group.world_size);
+  report.set_state(ToProto(group.state));
+  report.set_error(group.error);
+  Fill(group.counts, *report.mutable_counts());
+  for (const queue::RankStatus& rank : group.ranks) {
+    v1::Rank& entry = *report.add_ranks();
+    entry.set_rank(rank.rank);
+    entry.set_pid(rank.pid);
+    entry.set_uid(rank.uid);
+    entry.set_waiting(rank.waiting);
+    entry.set_staged_bytes(rank.staged_bytes);
+  }
+}
+
+}  // namespace
+
+void FillStatusReport(const NodeStatus& status, v1::GetStatusResponse& report) {
+  v1::Daemon& daemon = *report.mutable_daemon();
+  daemon.set_version(kVersion);
+  daemon.set_pid(getpid());
+  daemon.set_uptime_seconds(static_cast<uint64_t>(Seconds(status.uptime)));
+  daemon.set_threads(status.threads);
+  daemon.set_simd(status.simd);
+  daemon.set_sessions(status.sessions);
+  Fill(status.queue.counts, *report.mutable_counts());
+  for (const queue::JobStatus& job : status.queue.jobs) {
+    v1::Job& entry = *report.add_jobs();
+    entry.set_id(job.id);
+    entry.set_name(job.name);
+    Fill(job.counts, *entry.mutable_counts());
+    for (const queue::GroupStatus& group : job.groups) Fill(group, *entry.add_groups());
+  }
+}
+
+}  // namespace gradbus

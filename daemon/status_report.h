@@ -1,0 +1,20 @@
+// Turns the queue's status into the control service's message. Neither side knows the other.
+#pragma once
+
+#include "base/clock.h"
+#include "daemon/control/server.h"
+#include "daemon/queue/status.h"
+
+namespace gradbus {
+
+struct NodeStatus {
+  Clock::duration uptime{};
+  int threads = 0;
+  const char* simd = "";
+  size_t sessions = 0;
+  queue::QueueStatus queue;
+};
+
+void FillStatusReport(const NodeStatus& status, v1::GetStatusResponse& report);
+
+}  // namespace gradbus

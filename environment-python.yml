@@ -1,0 +1,15 @@
+# Python and the frameworks. They live apart from environment.yml because PyTorch and Bazel need
+# different versions of Protobuf and Abseil.
+name: gradbus-python
+channels:
+  - conda-forge
+dependencies:
+  - matplotlib-base=3.11.2
+  - ml_dtypes=0.5.4
+  - mypy=1.20.0
+  - numpy=2.5.4
+  - pytest=9.1.1
+  - pytest-timeout=2.4.0
+  - python=3.12
+  - pytorch-cpu=2.13.0
+  - ruff=0.16.9

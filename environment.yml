@@ -1,0 +1,26 @@
+# The C++ toolchain and libraries. `./dev` installs them on first use.
+name: gradbus-build
+channels:
+  - conda-forge
+dependencies:
+  - bazel=7.7.1
+  - buildifier=8.5.1
+  - clang-22=22.1.0
+  - clang-format=22.1.0
+  - clang-tools=22.1.0
+  - cli11=2.7.2
+  - fmt=12.1.0
+  - gmock=1.17.0
+  - gtest=1.17.0
+  - gxx_linux-64=14.4.0
+  - libabseil=20260107.1
+  - libboost-headers=1.91.0
+  - libgrpc=1.78.1
+  - libhwy=1.4.0
+  - libprotobuf=6.33.5
+  - openmpi=5.0.11
+  - pkg-config=0.29.2
+  - shellcheck=0.11.0
+  - spdlog=1.17.0
+  - sysroot_linux-64=2.28
+  - zlib=1.3.2

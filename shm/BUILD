@@ -1,0 +1,42 @@
+load("@rules_cc//cc:defs.bzl", "cc_library")
+
+cc_library(
+    name = "shm",
+    srcs = [
+        "channel.cc",
+        "segment.cc",
+        "signal.cc",
+        "socket.cc",
+    ],
+    hdrs = [
+        "channel.h",
+        "messages.h",
+        "segment.h",
+        "signal.h",
+        "socket.h",
+        "wire_error.h",
+    ],
+    visibility = [
+        "//client:__pkg__",
+        "//daemon/session:__pkg__",
+        "//tests:__subpackages__",
+    ],
+    deps = [
+        "//base",
+        "@conda//:boost_interprocess",
+    ],
+)
+
+cc_library(
+    name = "endpoint",
+    srcs = ["endpoint.cc"],
+    hdrs = ["endpoint.h"],
+    visibility = [
+        "//cli:__pkg__",
+        "//client:__pkg__",
+        "//daemon:__pkg__",
+        "//daemon/session:__pkg__",
+        "//tests:__subpackages__",
+    ],
+    deps = ["//base"],
+)

@@ -1,0 +1,152 @@
+// The layout of a channel: the segment that one rank of one group shares with the daemon.
+// This header is the specification. Old clients talk to new daemons, so no field ever moves.
+//
+//   +---------------+  0
+//   | ChannelHeader |      counters, signals and the failure record
+//   +---------------+  4096
+//   | ring          |      ring_slots x 64 bytes. An operation is one OpDescriptor, followed by
+//   |               |      one TensorDescriptor for each tensor
+//   +---------------+
+//   | results       |      max_ops x 64 bytes; operation n reports in slot n % max_ops
+//   +---------------+
+//   | staging       |      the slots that ordinary memory passes through (see base/steps.h)
+//   +---------------+
+//
+// The client creates the segment, zeroed. Counters only grow, and each has one writer. Operations
+// are numbered from 1, which is the join itself, and finish in order, so `completed` is the fence
+// of them all. The client reuses an operation's ring slots only once it has completed; the ring
+// therefore needs no read index, and doubles as the group's queue.
+//
+// The daemon trusts none of it. It keeps its own copy of every counter that it writes, and copies
+// a descriptor out before checking it. A client that dies mid-write has not published that slot.
+#pragma once
+
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+
+#include "base/operation.h"
+#include "base/ranks.h"
+#include "base/steps.h"
+#include "shm/segment.h"
+#include "shm/signal.h"
+#include "shm/wire_error.h"
+
+namespace gradbus::shm {
+
+inline constexpr size_t kCacheLine = 64;
+inline constexpr size_t kHeaderBytes = 4096;
+inline constexpr uint64_t kJoinSequence = 1;
+
+// The daemon announces this in its hello, so it can change without breaking old clients.
+struct ChannelGeometry {
+  uint32_t ring_slots = 0;  // A power of two.
+  uint32_t max_ops = 0;     // Unfinished operations; a power of two.
+  StagingGeometry staging;
+};
+
+struct ChannelHeader {
+  // Written by the client.
+  alignas(kCacheLine) std::atomic<uint64_t> published;  // Ring slots filled.
+  std::atomic<uint64_t> steps_staged;  // Steps whose slot holds their input and no older result.
+
+  // Written by the daemon, except that the client may notify the signals too.
+  alignas(kCacheLine) std::atomic<uint64_t> completed;  // The last operation that succeeded.
+  std::atomic<uint64_t> steps_finished;                 // Staged steps whose result is ready.
+  std::atomic<uint64_t> heartbeat;                      // Grows whenever the doorbell rings.
+  Signal fence_signal;                                  // On completion and on failure.
+  Signal step_signal;                                   // On those, and on finished steps.
+  std::atomic<uint32_t> failed;  // Set once, after `failure` and after the last completion.
+
+  // The daemon sets this, looks at the client's counters once more, and sleeps. The client
+  // advances a counter, then rings the doorbell if this is set. Both sides use sequentially
+  // consistent accesses, so at least one of them sees the other's write.
+  alignas(kCacheLine) std::atomic<uint32_t> daemon_asleep;
+
+  alignas(kCacheLine) WireError failure;
+};
+static_assert(offsetof(ChannelHeader, completed) == 64);
+static_assert(offsetof(ChannelHeader, failed) == 104);
+static_assert(offsetof(ChannelHeader, daemon_asleep) == 128);
+static_assert(offsetof(ChannelHeader, failure) == 192);
+static_assert(sizeof(ChannelHeader) <= kHeaderBytes);
+static_assert(std::atomic<uint64_t>::is_always_lock_free);
+
+enum class SlotTag : uint32_t { kOp = 1, kTensor = 2 };
+
+struct OpDescriptor {
+  SlotTag tag = SlotTag::kOp;
+  uint32_t tensor_count = 0;
+  OpSpec spec;
+  uint64_t timeout_ms = 0;  // 0 for the group's.
+  std::array<uint64_t, 2> reserved{};
+};
+static_assert(offsetof(OpDescriptor, timeout_ms) == 40);
+
+// The buffer number of memory that the daemon cannot reach, and the client stages.
+inline constexpr uint64_t kStagedBuffer = 0;
+
+struct BufferRef {
+  uint64_t buffer = kStagedBuffer;
+  uint64_t offset = 0;  // In bytes.
+};
+
+struct TensorDescriptor {
+  SlotTag tag = SlotTag::kTensor;
+  uint32_t first_rank = 0;
+  uint64_t count = 0;
+  uint64_t chunk = 0;
+  BufferRef input;  // Ignored if the rank hands in no element of this tensor; output likewise.
+  BufferRef output;
+  uint64_t reserved = 0;
+};
+
+struct alignas(kCacheLine) Result {
+  double sum_of_squares = 0;
+  uint64_t nonfinite_count = 0;
+  RankList nonfinite_ranks;
+};
+
+static_assert(sizeof(OpDescriptor) == kCacheLine && sizeof(TensorDescriptor) == kCacheLine &&
+              sizeof(Result) == kCacheLine);
+
+// A mapped channel.
+class Channel {
+ public:
+  static size_t Bytes(const ChannelGeometry& geometry);
+
+  // Throws unless `file` is a sealed memfd of the right size.
+  Channel(int file, const ChannelGeometry& geometry);
+
+  const ChannelGeometry& geometry() const { return geometry_; }
+  ChannelHeader& header() const { return *reinterpret_cast<ChannelHeader*>(segment_.data()); }
+  std::byte* staging() const { return staging_; }
+  Result& result(uint64_t sequence) const { return results_[sequence & (geometry_.max_ops - 1)]; }
+
+  template <class Descriptor>
+  void WriteSlot(uint64_t position, const Descriptor& descriptor) const {
+    std::memcpy(Slot(position), &descriptor, kCacheLine);
+  }
+
+  // The client can rewrite a slot at any moment, so this returns a copy, still unchecked.
+  template <class Descriptor>
+  Descriptor ReadSlot(uint64_t position) const {
+    Descriptor copy;
+    std::memcpy(&copy, Slot(position), kCacheLine);
+    // Forbids the compiler to drop the copy and read the slot again after the checks.
+    asm volatile("" : "+m"(copy));
+    return copy;
+  }
+
+ private:
+  std::byte* Slot(uint64_t position) const {
+    return segment_.data() + kHeaderBytes + ((position & (geometry_.ring_slots - 1)) * kCacheLine);
+  }
+
+  ChannelGeometry geometry_;
+  Segment segment_;
+  Result* results_;
+  std::byte* staging_;
+};
+
+}  // namespace gradbus::shm

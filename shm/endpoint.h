@@ -1,0 +1,52 @@
+// Where daemons listen, and how to reach one.
+#pragma once
+
+#include <sys/socket.h>
+#include <sys/un.h>
+
+#include <chrono>
+#include <optional>
+#include <string>
+
+#include "base/error.h"
+#include "base/unique_fd.h"
+
+namespace gradbus::shm {
+
+inline constexpr char kSystemSocket[] = "/run/gradbus/gradbusd.sock";
+
+// A daemon that answers nothing for this long counts as frozen.
+inline constexpr std::chrono::seconds kDaemonPatience{30};
+
+// $GRADBUS_SOCKET, unless it is unset or empty.
+std::optional<std::string> SocketFromEnvironment();
+
+// The folder and the socket of this user's private daemon, under $TMPDIR or /tmp.
+std::string PrivateFolder();
+std::string PrivateSocket();
+
+// Throws if the private folder exists and anyone but this user could have put a socket in it.
+void CheckPrivateFolder();
+
+// The gRPC socket of the daemon whose sessions use `socket`.
+inline std::string ControlSocket(const std::string& socket) { return socket + ".grpc"; }
+
+// Throws if the path does not fit.
+sockaddr_un SocketAddress(const std::string& path);
+
+struct Dialed {
+  // Whether the failure only means that no daemon runs there.
+  bool nobody_home() const { return error == ENOENT || error == ECONNREFUSED; }
+
+  UniqueFd socket;
+  int error = 0;  // Why there is no socket.
+};
+Dialed Dial(const std::string& path, int type);
+
+// Says why dialing `path` failed with `error`, and what to do about it.
+Error DialError(const std::string& path, int error);
+
+// Who is at the other end, as the kernel recorded it.
+ucred PeerCredentials(int socket);
+
+}  // namespace gradbus::shm

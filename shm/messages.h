@@ -1,0 +1,90 @@
+// The messages of a session: plain structs, one to a packet, on a SOCK_SEQPACKET socket.
+//
+// The client asks and the daemon answers, one exchange at a time. Every message starts with its
+// size and grows only at the end: a reader takes what it knows and leaves the rest at zero. New
+// behaviour is announced by a feature bit in the hello.
+#pragma once
+
+#include <cstdint>
+
+#include "base/limits.h"
+#include "shm/channel.h"
+#include "shm/wire_error.h"
+
+namespace gradbus::shm {
+
+enum class MessageType : uint32_t {
+  kReply = 1,
+  kHello,
+  kHelloReply,
+  kImport,
+  kRelease,
+  kJoin,
+  kAbort,
+  kLeave,
+};
+
+template <class Message, MessageType Type>
+struct MessageHeader {
+  static constexpr MessageType kType = Type;
+
+  uint32_t size = sizeof(Message);
+  MessageType type = Type;
+};
+
+// The answer to everything but a hello that is accepted and a release.
+struct Reply : MessageHeader<Reply, MessageType::kReply> {
+  WireError error;
+};
+
+// Comes first. May carry a pidfd of the client, since forks keep a dead client's socket open.
+struct Hello : MessageHeader<Hello, MessageType::kHello> {
+  uint64_t features = 0;
+  Text<32> version;
+};
+
+// Carries the doorbell, an eventfd that wakes the daemon.
+struct HelloReply : MessageHeader<HelloReply, MessageType::kHelloReply> {
+  uint64_t features = 0;
+  Text<32> version;
+  uint64_t address = 0;  // Tells this daemon from others. It survives a restart.
+  ChannelGeometry geometry;
+};
+
+// Carries a memfd, which descriptors may name by `buffer` from now on.
+struct Import : MessageHeader<Import, MessageType::kImport> {
+  uint64_t buffer = 0;
+};
+
+// The daemon unmaps the buffer once the operations published so far are done with it.
+struct Release : MessageHeader<Release, MessageType::kRelease> {
+  uint64_t buffer = 0;
+};
+
+// Carries the channel's memfd. The reply comes at once; fence 1 says when all ranks have joined.
+struct Join : MessageHeader<Join, MessageType::kJoin> {
+  uint64_t channel = 0;  // The client's number for it.
+  uint64_t timeout_ms = 0;
+  int32_t rank = 0;
+  int32_t world_size = 0;
+  Text<32> secret;
+  Text<kMaxNameBytes + 1> job_name;
+  Text<kMaxNameBytes + 1> group_name;
+};
+
+// Fails the group for every rank.
+struct Abort : MessageHeader<Abort, MessageType::kAbort> {
+  uint64_t channel = 0;
+  Text<256> reason;
+};
+
+// After the reply, the daemon touches nothing on the channel's behalf.
+struct Leave : MessageHeader<Leave, MessageType::kLeave> {
+  uint64_t channel = 0;
+};
+
+static_assert(sizeof(Reply) == 2056 && sizeof(Hello) == 48 && sizeof(HelloReply) == 72);
+static_assert(sizeof(Import) == 16 && sizeof(Release) == 16 && sizeof(Leave) == 16);
+static_assert(sizeof(Join) == 576 && sizeof(Abort) == 272);
+
+}  // namespace gradbus::shm

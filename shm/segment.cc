@@ -1,0 +1,80 @@
+#include "shm/segment.h"
+
+#include <fcntl.h>
+#include <linux/magic.h>
+#include <sys/mman.h>
+#include <sys/statfs.h>
+#include <sys/sysinfo.h>
+
+#include <cerrno>
+
+#include "base/error.h"
+
+namespace gradbus::shm {
+namespace {
+
+namespace ipc = boost::interprocess;
+
+// Presents a borrowed descriptor as something that Boost can map.
+class MappableFile {
+ public:
+  explicit MappableFile(int fd) : fd_(fd) {}
+  // NOLINTNEXTLINE(readability-identifier-naming): Boost's MemoryMappable concept.
+  ipc::mapping_handle_t get_mapping_handle() const {
+    return ipc::ipcdetail::mapping_handle_from_file_handle(fd_);
+  }
+
+ private:
+  int fd_;
+};
+
+// The kernel would not refuse such a memfd: it would fill it until the OOM killer strikes.
+void CheckMachineCouldHold(size_t bytes) {
+  struct sysinfo machine{};
+  if (sysinfo(&machine) != 0) return;
+  const uint64_t total = (uint64_t{machine.totalram} + machine.totalswap) * machine.mem_unit;
+  if (bytes > total) {
+    Throw(ErrorCode::kResourceExhausted,
+          "cannot allocate {} bytes: the machine has {} bytes of memory; ask for less", bytes,
+          total);
+  }
+}
+
+}  // namespace
+
+UniqueFd Segment::CreateFile(const char* name, size_t bytes) {
+  CheckMachineCouldHold(bytes);
+  UniqueFd file = UniqueFd::Checked(memfd_create(name, MFD_CLOEXEC | MFD_ALLOW_SEALING),
+                                    "create shared memory");
+  // A signal undoes the call that it interrupts, so one large call might never finish.
+  constexpr size_t kPiece = size_t{4} << 20;
+  for (size_t offset = 0; offset < bytes; offset += kPiece) {
+    const auto length = static_cast<off_t>(std::min(kPiece, bytes - offset));
+    if (TEMP_FAILURE_RETRY(fallocate(file.get(), 0, static_cast<off_t>(offset), length)) != 0) {
+      const int error = errno;
+      ThrowSystemError(error, fmt::format("allocate {} bytes of shared memory", bytes));
+    }
+  }
+  if (fcntl(file.get(), F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) != 0) {
+    ThrowSystemError(errno, "seal shared memory");
+  }
+  return file;
+}
+
+Segment::Segment(int file) {
+  // A hugetlbfs memfd takes seals too, but faults with SIGBUS when its pool runs dry.
+  struct statfs filesystem{};
+  const int seals = fcntl(file, F_GET_SEALS);
+  if (seals < 0 || (seals & F_SEAL_SHRINK) == 0 || fstatfs(file, &filesystem) != 0 ||
+      filesystem.f_type != TMPFS_MAGIC) {
+    Throw(ErrorCode::kInvalidArgument,
+          "shared memory must be a memfd that is sealed against shrinking; use gradbus_alloc");
+  }
+  try {
+    region_ = ipc::mapped_region(MappableFile(file), ipc::read_write);
+  } catch (const ipc::interprocess_exception& error) {
+    ThrowSystemError(error.get_native_error(), "map shared memory");
+  }
+}
+
+}  // namespace gradbus::shm

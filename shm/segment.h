@@ -1,0 +1,29 @@
+#pragma once
+
+#include <boost/interprocess/mapped_region.hpp>
+#include <cstddef>
+
+#include "base/unique_fd.h"
+
+namespace gradbus::shm {
+
+// One process's mapping of a memfd. The memory lives until the last process unmaps it, so neither
+// side can pull it from under the other, by choice or by dying.
+class Segment {
+ public:
+  // Makes a memfd of `bytes` (at least 1), sealed at that size. Its pages are committed here, so
+  // that lack of memory is an error now and is charged to this process.
+  static UniqueFd CreateFile(const char* name, size_t bytes);
+
+  // Maps all of `file`, which the caller may then close. Refuses a file that could shrink or
+  // otherwise make an access fault.
+  explicit Segment(int file);
+
+  std::byte* data() const { return static_cast<std::byte*>(region_.get_address()); }
+  size_t size() const { return region_.get_size(); }
+
+ private:
+  boost::interprocess::mapped_region region_;
+};
+
+}  // namespace gradbus::shm

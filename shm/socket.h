@@ -1,0 +1,46 @@
+// Packets, with at most one descriptor each, on a Unix socket.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstring>
+#include <span>
+
+#include "base/unique_fd.h"
+#include "shm/messages.h"
+
+namespace gradbus::shm {
+
+struct Packet {
+  MessageType type() const {
+    MessageType type{};
+    std::memcpy(&type, &bytes[sizeof(uint32_t)], sizeof(type));
+    return type;
+  }
+
+  // Fields that an older sender left out read as zero.
+  template <class Message>
+  Message As() const {
+    static_assert(sizeof(Message) <= sizeof(bytes));
+    Message message;
+    std::memcpy(static_cast<void*>(&message), bytes.data(), sizeof(message));
+    return message;
+  }
+
+  std::array<std::byte, 4096> bytes{};
+  UniqueFd fd;
+  bool fd_dropped = false;  // One was sent, but this process has no descriptors left.
+};
+
+enum class Transfer : uint8_t { kDone, kWouldBlock, kClosed };
+
+// Neither call blocks, whatever the socket's mode.
+Transfer SendBytes(int socket, std::span<const std::byte> bytes, int fd);
+Transfer Receive(int socket, Packet& packet);
+
+template <class Message>
+Transfer Send(int socket, const Message& message, int fd = -1) {
+  return SendBytes(socket, std::as_bytes(std::span(&message, 1)), fd);
+}
+
+}  // namespace gradbus::shm

@@ -1,0 +1,51 @@
+"""Offers the libraries and tools of the conda environment as @conda//:NAME.
+
+Headers need no rule: ./dev makes the environment's include folder part of the toolchain.
+"""
+
+# Target name to pkg-config modules.
+_LIBRARIES = {
+    "abseil": ["absl_flat_hash_map", "absl_strings", "absl_time"],
+    "boost_interprocess": [],
+    "cli11": [],
+    "fmt": ["fmt"],
+    "grpc": ["grpc++", "protobuf"],
+    "gtest": ["gmock_main"],
+    "highway": ["libhwy"],
+    "mpi": ["ompi-c"],
+    "protobuf": ["protobuf"],
+    "spdlog": ["spdlog"],
+    "utf8": ["utf8_range"],
+}
+
+_TOOLS = ["grpc_cpp_plugin", "protoc"]
+
+def _flags(ctx, prefix, query, modules):
+    if not modules:
+        return []
+    result = ctx.execute(
+        [prefix + "/bin/pkg-config", query] + modules,
+        environment = {"PKG_CONFIG_PATH": prefix + "/lib/pkgconfig"},
+    )
+    if result.return_code:
+        fail("pkg-config %s: %s" % (modules, result.stderr))
+    return [flag for flag in result.stdout.strip().split(" ") if flag]
+
+def _conda_libraries(ctx):
+    prefix = ctx.getenv("GRADBUS_BUILD_ENV")
+    if not prefix:
+        fail("no conda environment is set; run Bazel as ./dev bazel ...")
+    build = ['package(default_visibility = ["//visibility:public"])']
+    for name, modules in _LIBRARIES.items():
+        cflags = _flags(ctx, prefix, "--cflags-only-other", modules)
+        build.append("cc_library(name = %r, defines = %r, linkopts = %r)" % (
+            name,
+            depset([flag[2:] for flag in cflags if flag.startswith("-D")]).to_list(),
+            _flags(ctx, prefix, "--libs-only-l", modules),
+        ))
+    for tool in _TOOLS:
+        ctx.symlink(prefix + "/bin/" + tool, tool)
+    build.append("exports_files(%r)" % _TOOLS)
+    ctx.file("BUILD", "\n".join(build))
+
+conda_libraries = repository_rule(implementation = _conda_libraries)

@@ -1,0 +1,3 @@
+"""Stands in for the BUILD file of a JDK."""
+
+JDK_BUILD_TEMPLATE = ""

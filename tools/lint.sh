@@ -1,0 +1,66 @@
+#!/usr/bin/env bash
+# Run by `./dev lint [TOOL...]` and `./dev format`, which pass the folders and set up Python.
+set -uo pipefail
+mode=$1 build_env=$2 generated=$3
+shift 3
+cd "$(dirname "$0")/.." || exit
+PATH=$PATH:$build_env/bin
+
+# Prints the project's files that match any of the patterns.
+files() {
+  local file
+  git ls-files --cached --others --exclude-standard -- "$@" | while read -r file; do
+    [[ -e $file ]] && echo "$file"
+  done
+}
+mapfile -t c_family < <(files '*.c' '*.cc' '*.h' '*.hpp' '*.proto')
+mapfile -t starlark < <(files '*.bzl' 'BUILD' '*/BUILD' 'WORKSPACE')
+mapfile -t shell < <(files '*.sh' dev .ci/run)
+
+if [[ $mode == format ]]; then
+  "$build_env/bin/clang-format" -i "${c_family[@]}" &&
+    buildifier "${starlark[@]}" &&
+    ruff check --quiet --select I --fix-only &&
+    ruff format --quiet
+  exit
+fi
+
+# Runs clang-tidy on the files that match $1; the other arguments are compiler flags.
+tidy() {
+  local pattern=$1
+  shift
+  files "$pattern" | xargs -P "$(nproc)" -I '{}' "$build_env/bin/clang-tidy" --quiet '{}' -- "$@" \
+    --target="$(uname -m)-conda-linux-gnu" --gcc-toolchain="$build_env" \
+    --sysroot="$build_env/$(uname -m)-conda-linux-gnu/sysroot" \
+    -I. -Iclient/include -isystem "$generated" -isystem "$build_env/include" -DNDEBUG 2>&1 |
+    sed '/warnings\? generated\.$/d'
+}
+
+lint() {
+  case $1 in
+    clang-format) "$build_env/bin/clang-format" --dry-run --Werror "${c_family[@]}" ;;
+    clang-tidy)
+      tidy '*.c' -std=c11 &&
+        tidy '*.cc' -std=c++20 -DSPDLOG_COMPILED_LIB -DSPDLOG_FMT_EXTERNAL -DHWY_COMPILE_ONLY_STATIC
+      ;;
+    buildifier) buildifier -mode=check -lint=warn -warnings=-native-cc-binary,-native-cc-library,-native-cc-test,-native-cc-toolchain,-native-cc-toolchain-suite "${starlark[@]}" ;;
+    shellcheck) shellcheck "${shell[@]}" ;;
+    ruff) ruff check --quiet && ruff format --check --quiet ;;
+    mypy) PYTHONPATH='' mypy --strict ;;
+    *)
+      echo "no lint is called '$1'" >&2
+      return 1
+      ;;
+  esac
+}
+
+(($#)) || set -- clang-format buildifier shellcheck ruff mypy clang-tidy
+failed=()
+for tool in "$@"; do
+  echo "== $tool"
+  lint "$tool" || failed+=("$tool")
+done
+if ((${#failed[@]})); then
+  echo "lint failed: ${failed[*]}" >&2
+  exit 1
+fi
