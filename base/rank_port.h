@@ -38,6 +38,9 @@ class RankPort {
   // names stay valid until Complete() or Fail(). Throws if the rank submitted something invalid.
   virtual const Request* Next() = 0;
 
+  // Says that every other rank has submitted the operation that this one has yet to.
+  virtual void ExpectLast() = 0;
+
   // How many steps of the current operation the rank has staged. Not to be trusted.
   virtual uint64_t StagedSteps() const = 0;
   // Hands back the staging slots of the current operation's first `steps` steps.

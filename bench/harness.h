@@ -9,6 +9,7 @@
 #include <cstdint>
 #include <cstdio>
 #include <cstdlib>
+#include <fstream>
 #include <span>
 #include <stdexcept>
 #include <string>
@@ -43,12 +44,12 @@ double Microseconds(Function function) {
       .count();
 }
 
-// Prints one line: the case's number, then its samples.
+// Appends a line to $BENCH_REPORT, which all ranks share: the case's number, then its samples.
 inline void Report(size_t index, const std::vector<double>& samples) {
-  std::string line = "samples " + std::to_string(index);
+  std::string line = std::to_string(index);
   for (const double sample : samples) line += " " + std::to_string(sample);
-  std::printf("%s\n", line.c_str());
-  std::fflush(stdout);
+  const char* report = secure_getenv("BENCH_REPORT");
+  std::ofstream(report != nullptr ? report : "/dev/stdout", std::ios::app) << line + "\n";
 }
 
 // Element i is `factor` times one of 1 to 8. `Bits` holds the upper bits of a float.

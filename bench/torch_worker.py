@@ -4,10 +4,12 @@ Takes STORE_FILE RANK WORLD_SIZE, then serves one request a line from standard i
 PyTorch is imported only once: CONTENDER CASES...
 """
 
+import os
 import sys
 import time
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -58,7 +60,8 @@ def main() -> None:
             nbytes, batch, samples = map(int, words[4 * index + 1 : 4 * index + 4])
             allocate = allocator(contender, nbytes // dtype.itemsize, dtype)
             times = [sample(allocate, batch, group) for _ in range(samples + 1)]
-            print("samples", index, *times[1:], flush=True)
+            with Path(os.environ["BENCH_REPORT"]).open("ab", buffering=0) as report:
+                report.write(" ".join(map(str, [index, *times[1:], "\n"])).encode())
             del allocate
         print("end", flush=True)
     dist.destroy_process_group()

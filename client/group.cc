@@ -1,5 +1,7 @@
 #include "client/group.h"
 
+#include <sched.h>
+
 #include <algorithm>
 
 namespace gradbus::client {
@@ -73,6 +75,7 @@ uint64_t Group::Submit(const gradbus_op* op) {
   RingEnd(sequence) = position_;
   submitted_.store(sequence, std::memory_order_release);
   if (stage_here) stager_.Advance();
+  channel_.header().cpu.store(sched_getcpu(), std::memory_order_relaxed);
   // Orders the descriptors and the inputs before the count, and the count before WakeDaemon().
   channel_.header().published.store(position_);
   connection_.WakeDaemon(channel_.header());

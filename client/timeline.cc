@@ -7,18 +7,15 @@
 #include <algorithm>
 #include <utility>
 
+#include "base/spin.h"
 #include "client/background_thread.h"
 
 namespace gradbus::client {
 namespace {
 
-// How long a waiter yields before it sleeps, which is about what being woken costs. It never spins
-// outright: the daemon may need this very core.
-constexpr auto kPatience = std::chrono::microseconds(100);
-
 // Returns once `signal` differs from `seen`, at `deadline`, or for no reason.
 void AwaitSignal(shm::Signal& signal, uint32_t seen, Time now, Time deadline) {
-  const Time until = std::min(now + kPatience, deadline);
+  const Time until = std::min(now + kYieldTime, deadline);
   do {
     sched_yield();
     if (signal.Read() != seen) return;
@@ -69,14 +66,18 @@ bool Timeline::Poll(uint64_t sequence) {
 }
 
 bool Timeline::Wait(uint64_t sequence, Milliseconds timeout) {
-  std::optional<Time> deadline;
+  const Time start = Clock::now();
   for (;;) {
     const uint32_t seen = header_.fence_signal.Read();
     if (Poll(sequence)) return true;
     const Time now = Clock::now();
-    if (!deadline) deadline = now + timeout;
-    if (now >= *deadline) return false;
-    AwaitSignal(header_.fence_signal, seen, now, *deadline);
+    if (now >= start + timeout) return false;
+    const bool imminent = header_.imminent.load(std::memory_order_relaxed) == sequence;
+    if (imminent && now < start + kSpinTime) {
+      CpuRelax();
+    } else {
+      AwaitSignal(header_.fence_signal, seen, now, start + timeout);
+    }
   }
 }
 

@@ -4,20 +4,17 @@
 #include <spdlog/spdlog.h>
 #include <sys/signalfd.h>
 
-#include <cstring>
+#include <algorithm>
 #include <utility>
 
 #include "base/limits.h"
+#include "base/spin.h"
 #include "daemon/engine/host/kernel.h"
 #include "daemon/session/refusal.h"
 #include "daemon/status_report.h"
 
 namespace gradbus {
 namespace {
-
-// After its last work the loop yields for this long before it sleeps, which is about what a
-// wake-up costs. It never spins outright: the trainers need the same cores.
-constexpr auto kPatience = std::chrono::microseconds(100);
 
 // How often a busy loop spends a system call on its sockets.
 constexpr auto kSocketInterval = std::chrono::microseconds(250);
@@ -62,13 +59,21 @@ void Node::Run() {
     const bool advanced = queue_.Advance(now);
     if (engine_.Help() || advanced) {
       last_work = now;
-    } else if (now - last_work < kPatience) {
+    } else if (now - last_work < kSpinTime && FindOwnCore(now)) {
+      CpuRelax();
+    } else if (now - last_work < kYieldTime) {
       sched_yield();
     } else {
       Sleep();
       last_work = last_poll = Clock::now();
     }
   }
+}
+
+bool Node::FindOwnCore(Time now) {
+  cpu_set_t taken{};
+  for (const Client& client : clients_) client.session.AddCpus(taken);
+  return placement_.Avoid(taken, now);
 }
 
 void Node::Sleep() {

@@ -8,6 +8,7 @@
 #include "daemon/control/server.h"
 #include "daemon/engine/host/host_engine.h"
 #include "daemon/mailbox.h"
+#include "daemon/placement.h"
 #include "daemon/poller.h"
 #include "daemon/queue/queue.h"
 #include "daemon/session/listener.h"
@@ -46,6 +47,7 @@ class Node {
   void Admit(UniqueFd socket);
   void Serve(Clients::iterator client);
   void Dismiss(Clients::iterator client);
+  bool FindOwnCore(Time now);
   void Sleep();
   void OnSignal(int signals);
   bool ReportStatus(v1::GetStatusResponse& report);
@@ -55,6 +57,7 @@ class Node {
   const Time started_ = Clock::now();
   Time last_client_left_ = started_;
   bool stopping_ = false;
+  Placement placement_;
 
   // Each of these uses those above it.
   Poller poller_;

@@ -49,6 +49,7 @@ struct ChannelHeader {
   // Written by the client.
   alignas(kCacheLine) std::atomic<uint64_t> published;  // Ring slots filled.
   std::atomic<uint64_t> steps_staged;  // Steps whose slot holds their input and no older result.
+  std::atomic<int32_t> cpu;            // Where it last submitted. Only a hint.
 
   // Written by the daemon, except that the client may notify the signals too.
   alignas(kCacheLine) std::atomic<uint64_t> completed;  // The last operation that succeeded.
@@ -57,6 +58,8 @@ struct ChannelHeader {
   Signal fence_signal;                                  // On completion and on failure.
   Signal step_signal;                                   // On those, and on finished steps.
   std::atomic<uint32_t> failed;  // Set once, after `failure` and after the last completion.
+  // A hint: this operation waits for no other rank, and the daemon runs on another core.
+  std::atomic<uint64_t> imminent;
 
   // The daemon sets this, looks at the client's counters once more, and sleeps. The client
   // advances a counter, then rings the doorbell if this is set. Both sides use sequentially
@@ -66,7 +69,7 @@ struct ChannelHeader {
   alignas(kCacheLine) WireError failure;
 };
 static_assert(offsetof(ChannelHeader, completed) == 64);
-static_assert(offsetof(ChannelHeader, failed) == 104);
+static_assert(offsetof(ChannelHeader, imminent) == 112);
 static_assert(offsetof(ChannelHeader, daemon_asleep) == 128);
 static_assert(offsetof(ChannelHeader, failure) == 192);
 static_assert(sizeof(ChannelHeader) <= kHeaderBytes);

@@ -86,6 +86,9 @@ bool Group::CollectRequests(Time now) {
     }
     progressed = true;
   }
+  if (progressed && !failed() && arrived_ == world_size_ - 1) {
+    members_[std::ranges::find(requests_, nullptr) - requests_.begin()].port->ExpectLast();
+  }
   return progressed;
 }
 

@@ -1,5 +1,7 @@
 #include "daemon/session/rank_channel.h"
 
+#include <sched.h>
+
 #include <algorithm>
 
 namespace gradbus::session {
@@ -79,6 +81,11 @@ std::byte* RankChannel::Resolve(shm::BufferRef ref, uint64_t bytes, const char* 
           role, tensor, bytes, ref.offset, segment.size());
   }
   return segment.data() + ref.offset;
+}
+
+void RankChannel::ExpectLast() {
+  if (cpu() == sched_getcpu()) return;
+  channel_.header().imminent.store(completed_ + 1, std::memory_order_relaxed);
 }
 
 uint64_t RankChannel::StagedSteps() const {

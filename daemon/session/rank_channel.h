@@ -24,6 +24,7 @@ class RankChannel final : public RankPort {
               int world_size);
 
   const Request* Next() override;
+  void ExpectLast() override;
   uint64_t StagedSteps() const override;
   void FinishSteps(uint64_t steps) override;
   void Complete(const OpStats& stats) override;
@@ -32,6 +33,8 @@ class RankChannel final : public RankPort {
   // The client has released this buffer. Keeps it for the operations on the ring that name it.
   void KeepIfNamed(uint64_t buffer, const std::shared_ptr<const shm::Segment>& segment);
 
+  // Where the client says that it last submitted. It may be any number.
+  int cpu() const { return channel_.header().cpu.load(std::memory_order_relaxed); }
   void SetAsleep(bool asleep) { channel_.header().daemon_asleep.store(asleep ? 1 : 0); }
   void Heartbeat() { channel_.header().heartbeat.store(++heartbeat_, std::memory_order_relaxed); }
 

@@ -169,6 +169,13 @@ void Session::OnDoorbell() {
   for (const auto& [number, channel] : channels_) channel->Heartbeat();
 }
 
+void Session::AddCpus(cpu_set_t& cpus) const {
+  for (const auto& [number, channel] : channels_) {
+    const int cpu = channel->cpu();
+    if (cpu >= 0 && cpu < CPU_SETSIZE) CPU_SET(cpu, &cpus);
+  }
+}
+
 void Session::SetAsleep(bool asleep) {
   for (const auto& [number, channel] : channels_) channel->SetAsleep(asleep);
 }

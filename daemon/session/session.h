@@ -1,6 +1,7 @@
 #pragma once
 
 #include <absl/container/flat_hash_map.h>
+#include <sched.h>
 #include <sys/socket.h>
 
 #include <cstdint>
@@ -41,6 +42,8 @@ class Session {
   bool Serve();
   void OnDoorbell();
   void SetAsleep(bool asleep);
+  // Adds the CPUs that the client last submitted from.
+  void AddCpus(cpu_set_t& cpus) const;
 
  private:
   bool Greet(shm::Packet& packet);

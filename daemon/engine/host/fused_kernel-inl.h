@@ -29,6 +29,9 @@ using Floats = hn::Vec<FloatTag>;
 using Words = hn::Vec<WordTag>;
 using Doubles = hn::Vec<DoubleTag>;
 
+// Hardware prefetchers stop at every page, and shared memory has small pages.
+inline constexpr size_t kPrefetchDistance = 768;
+
 // These go through bytes because the address may not be aligned even to an element.
 template <class Tag>
 HWY_INLINE hn::Vec<Tag> LoadVector(Tag tag, const std::byte* from) {
@@ -142,7 +145,10 @@ size_t SumWhileFinite(const KernelArgs& args, size_t begin, OpStats& stats) {
 
   const auto load = [&](const std::byte* from, Floats& a, Floats& b, Floats& c, Floats& d)
                         HWY_ATTR {
-                          LoadPair<In, Out>(from, a, b);
+                          for (size_t line = 0; line < block * sizeof(In); line += 64) {
+      hwy::Prefetch(from + kPrefetchDistance + line);
+    }
+    LoadPair<In, Out>(from, a, b);
                           LoadPair<In, Out>(from + (2 * lanes * sizeof(In)), c, d);
                           if (HWY_LIKELY(!rounds)) return;
                           a = RoundInput(reduce_type, a);

@@ -7,16 +7,10 @@
 #include <array>
 #include <utility>
 
-#include "base/clock.h"
+#include "base/spin.h"
 #include "daemon/engine/host/step.h"
 
 namespace gradbus::engine {
-namespace {
-
-// Long enough to bridge the gap between two slices, which is shorter than falling asleep.
-constexpr auto kHelperPatience = std::chrono::microseconds(50);
-
-}  // namespace
 
 class HostEngine::HostLane final : public plan::Lane {
  public:
@@ -87,8 +81,21 @@ void HostEngine::Enqueue(HostLane& lane, Range steps) {
     runnable_.push_back(&lane);
     has_work_.store(true, std::memory_order_relaxed);
   }
+  KeepHelpersOffThisCore();
   const uint64_t wanted = std::min<uint64_t>(steps.size() - 1, helpers_.size());
   for (uint64_t i = 0; i < wanted; ++i) work_arrived_.notify_one();
+}
+
+// Linux tends to wake a thread on the waker's core, where a helper would only take turns with it.
+void HostEngine::KeepHelpersOffThisCore() {
+  const int cpu = sched_getcpu();
+  if (cpu == std::exchange(loop_cpu_, cpu)) return;
+  cpu_set_t others;
+  if (sched_getaffinity(0, sizeof(others), &others) != 0) return;
+  if (CPU_COUNT(&others) > 1) CPU_CLR(cpu, &others);
+  for (std::thread& helper : helpers_) {
+    pthread_setaffinity_np(helper.native_handle(), sizeof(others), &others);
+  }
 }
 
 uint64_t HostEngine::Withdraw(HostLane& lane) {
@@ -121,7 +128,7 @@ void HostEngine::RunHelper() {
       work_arrived_.wait(lock, [this] { return stopping_ || !runnable_.empty(); });
       if (stopping_) return;
     }
-    for (Time last_step = Clock::now(); Clock::now() - last_step < kHelperPatience;) {
+    for (Time last_step = Clock::now(); Clock::now() - last_step < kYieldTime;) {
       if (RunOneStep(/*notify=*/true)) {
         last_step = Clock::now();
       } else {

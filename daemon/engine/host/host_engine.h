@@ -32,6 +32,7 @@ class HostEngine final : public plan::Executor {
   class HostLane;
 
   void Enqueue(HostLane& lane, Range steps);
+  void KeepHelpersOffThisCore();
   // Returns how many of the lane's steps no thread had claimed.
   uint64_t Withdraw(HostLane& lane);
   bool RunOneStep(bool notify);
@@ -47,6 +48,7 @@ class HostEngine final : public plan::Executor {
   std::atomic<bool> has_work_ = false;  // Mirrors runnable_, so that polling takes no lock.
 
   std::vector<std::thread> helpers_;
+  int loop_cpu_ = -1;  // Where the event loop last started a slice.
 };
 
 }  // namespace gradbus::engine
