@@ -92,8 +92,8 @@ void Serve(const Flags& flags) {
 
   spdlog::set_default_logger(spdlog::stderr_color_mt("gradbusd"));
   Node node(options, sessions, control, signals.get());
-  spdlog::info("gradbusd {} is listening at {:?} with {} threads and {}", kVersion, socket,
-               options.threads, engine::KernelTarget());
+  spdlog::info("gradbusd {} is listening at {:?} (threads: {}, {}, chunks of {} bytes)", kVersion,
+               socket, options.threads, engine::KernelTarget(), flags.chunk_bytes);
   node.Run();
 }
 

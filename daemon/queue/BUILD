@@ -20,3 +20,13 @@ cc_library(
         "@conda//:abseil",
     ],
 )
+
+cc_test(
+    name = "queue_test",
+    srcs = ["queue_test.cc"],
+    deps = [
+        ":queue",
+        "@conda//:fmt",
+        "@conda//:gtest",
+    ],
+)

@@ -1,21 +1,33 @@
 """Owns a gradbus_group, and the arrays that its unfinished operations use."""
 
 import ctypes
+import math
 import os
 import threading
 import time
+from array import array
 from collections import deque
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
-from gradbus import _native
 from gradbus._errors import GradbusError, InvalidArgumentError
-from gradbus._native import check, lib
+from gradbus._native import OP, TENSOR, check, lib
 from gradbus._views import View
 
 # Python runs signal handlers only between calls, so this is how long Ctrl-C can take.
-_SLICE_SECONDS = 0.1
-_TENSOR_SIZE = ctypes.sizeof(_native.Tensor)
+_SLICE_MS = 100
+
+
+class Request(NamedTuple):
+    """What a gradbus_op holds besides its tensors and their types."""
+
+    kind: int
+    timeout_ms: int
+    reduction: int = 0
+    reduce_type: int = 0
+    scale: float = 1.0
+    root: int = 0
 
 
 class Part(NamedTuple):
@@ -28,11 +40,12 @@ class Part(NamedTuple):
     first_rank: int = 0
 
 
-class _InFlight(NamedTuple):
+@dataclass(slots=True)
+class _InFlight:
     fence: int
     parts: Sequence[Part]
     copies: list[View]  # Stand in for inputs that are not contiguous.
-    write_backs: list[tuple[View, View]]  # The same for outputs, as (array, copy).
+    write_backs: list[tuple[View, View]]  # The same for outputs, as (original, copy).
 
 
 class Channel:
@@ -54,8 +67,7 @@ class Channel:
     def call(self, function: Callable[..., int], *arguments: object) -> bool:
         """Calls a function of gradbus.h on the group, and returns whether it is done."""
         with self._lock:
-            if self._closed:
-                raise InvalidArgumentError(f"this rank has left group {self._name!r}; join again")
+            self._check_open()
             self._callers += 1
         try:
             return check(function(self._handle, *arguments))
@@ -76,51 +88,55 @@ class Channel:
             lib.gradbus_leave(self._handle)
             self._in_flight.clear()
 
-    def submit(self, op: _native.Op, parts: Sequence[Part]) -> int:
+    def submit(
+        self, request: Request, input_type: int, output_type: int, parts: Sequence[Part]
+    ) -> int:
         if self._in_flight:
             self._make_way(parts)
-        copies: list[View] = []
-        write_backs: list[tuple[View, View]] = []
-        tensors = (_native.Tensor * len(parts))()
-        for index, (source, target, elements, chunk, first_rank) in enumerate(parts):
+        entry = _InFlight(0, parts, [], [])
+        tensors = array("B")
+        for source, target, elements, chunk, first_rank in parts:
             in_place = source is target
-            if source is not None and not source.contiguous:
+            if source and not source.contiguous:
                 source = source.packed()
-                copies.append(source)
-            if target is not None and not target.contiguous:
-                copy = source if in_place and source is not None else target.packed()
-                write_backs.append((target, copy))
+                entry.copies.append(source)
+            if target and not target.contiguous:
+                copy = source if in_place and source else target.packed()
+                entry.write_backs.append((target, copy))
                 target = copy
-            tensors[index] = (
-                _TENSOR_SIZE,
-                source.address if source else None,
-                target.address if target else None,
-                elements,
-                chunk,
-                first_rank,
-            )
-        op.tensors, op.tensor_count = tensors, len(parts)
-        fence = ctypes.c_uint64()
+            addresses = source.address if source else 0, target.address if target else 0
+            tensors.frombytes(TENSOR.pack(TENSOR.size, *addresses, elements, chunk, first_rank))
+        kind, timeout_ms, reduction, reduce_type, scale, root = request
+        op = OP.pack(
+            *(OP.size, kind, reduction, input_type, reduce_type, output_type, root, scale),
+            *(tensors.buffer_info()[0], len(parts), timeout_ms),
+        )
+        fence = array("Q", (0,))
         with self._lock:
+            self._check_open()
             try:
-                self.call(lib.gradbus_submit, op, fence)
+                check(lib.gradbus_submit(self._handle, op, fence.buffer_info()[0]))
             finally:  # Even after Ctrl-C, a queued operation's arrays must stay alive.
-                if fence.value:
-                    self._in_flight.append(_InFlight(fence.value, parts, copies, write_backs))
-                    self._write_backs_due += len(write_backs)
-        return fence.value
+                entry.fence = fence[0]
+                if entry.fence:
+                    self._in_flight.append(entry)
+                    self._write_backs_due += len(entry.write_backs)
+        return entry.fence
 
     def wait(self, fence: int, timeout: float | None = None) -> bool:
         """Returns whether the operation is done, and raises if it failed."""
         if fence <= self._finished:
             return True
         deadline = None if timeout is None else time.monotonic() + timeout
+        milliseconds = _SLICE_MS
         while True:
-            left = _SLICE_SECONDS if deadline is None else max(deadline - time.monotonic(), 0)
-            if self.call(lib.gradbus_wait, fence, round(1000 * min(left, _SLICE_SECONDS))):
+            if deadline is not None:
+                left = 1000 * (deadline - time.monotonic())
+                milliseconds = math.ceil(max(0, min(left, _SLICE_MS)))
+            if self.call(lib.gradbus_wait, fence, milliseconds):
                 self._retire(fence)
                 return True
-            if left == 0:
+            if milliseconds == 0:
                 return False
 
     def drain(self) -> None:
@@ -131,6 +147,10 @@ class Channel:
             except GradbusError:
                 return
 
+    def _check_open(self) -> None:
+        if self._closed:
+            raise InvalidArgumentError(f"this rank has left group {self._name!r}; join again")
+
     def _snapshot(self) -> list[_InFlight]:
         with self._lock:
             return list(self._in_flight)
@@ -138,8 +158,8 @@ class Channel:
     def _retire(self, fence: int) -> None:
         with self._lock:
             while self._in_flight and self._in_flight[0].fence <= fence:
-                for array, copy in self._in_flight[0].write_backs:
-                    array.unpack(copy)
+                for original, copy in self._in_flight[0].write_backs:
+                    original.unpack(copy)
                 self._write_backs_due -= len(self._in_flight.popleft().write_backs)
             self._finished = max(self._finished, fence)
 

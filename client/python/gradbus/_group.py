@@ -1,22 +1,24 @@
-import ctypes
 import weakref
 from collections.abc import Sequence
 from types import TracebackType
 from typing import Any
 
 from gradbus import _native
-from gradbus._channel import Channel, Part
-from gradbus._dtypes import dtype_of
+from gradbus._channel import Channel, Part, Request
+from gradbus._dtypes import DType, dtype_of
 from gradbus._errors import InvalidArgumentError
 from gradbus._fence import Fence
 from gradbus._native import lib, to_int32, to_milliseconds, to_text
 from gradbus._views import View, view_of
 
 _REDUCTIONS = {"sum": 0, "average": 1, "min": 2, "max": 3}
-_OP_SIZE = ctypes.sizeof(_native.Op)
 
 # An array that supports DLPack or the buffer protocol, or a list or tuple of them.
 Arrays = Any
+
+
+def _listed(arrays: Arrays) -> Sequence[Any]:
+    return arrays if isinstance(arrays, (list, tuple)) else (arrays,)
 
 
 class Group:
@@ -46,7 +48,7 @@ class Group:
         timeout: float | None = None,
     ) -> Fence:
         """Reduces by "sum", "average", "min" or "max", in place unless there is an `out`."""
-        request = self._request(_native.ALL_REDUCE, timeout, op, scale, reduce_dtype)
+        request = self._reducing(_native.ALL_REDUCE, timeout, op, scale, reduce_dtype)
         return self._submit(request, self._whole_parts(arrays, out))
 
     def reduce_scatter(
@@ -64,7 +66,7 @@ class Group:
 
         With `owners`, all of array i goes to rank `owners[i]`; the others pass None in `out`.
         """
-        request = self._request(_native.REDUCE_SCATTER, timeout, op, scale, reduce_dtype)
+        request = self._reducing(_native.REDUCE_SCATTER, timeout, op, scale, reduce_dtype)
         return self._submit(request, self._chunked_parts(arrays, out, owners, gather=False))
 
     def all_gather(
@@ -79,19 +81,18 @@ class Group:
 
         With `owners`, all of `out[i]` comes from rank `owners[i]`; the others pass None as input.
         """
-        request = self._request(_native.ALL_GATHER, timeout)
+        request = Request(_native.ALL_GATHER, to_milliseconds(timeout))
         return self._submit(request, self._chunked_parts(out, arrays, owners, gather=True))
 
     def broadcast(
         self, arrays: Arrays, out: Arrays = None, *, root: int = 0, timeout: float | None = None
     ) -> Fence:
         """Copies the root's arrays to every rank, in place unless there is an `out`."""
-        request = self._request(_native.BROADCAST, timeout)
-        request.root = to_int32(root, "root")
+        request = Request(_native.BROADCAST, to_milliseconds(timeout), root=to_int32(root, "root"))
         return self._submit(request, self._whole_parts(arrays, out))
 
     def barrier(self, *, timeout: float | None = None) -> Fence:
-        return self._submit(self._request(_native.BARRIER, timeout), ())
+        return self._submit(Request(_native.BARRIER, to_milliseconds(timeout)), ())
 
     def chunk(self, rows: int) -> slice:
         """This rank's share of `rows` rows. The last ranks' shares may be short or empty."""
@@ -125,38 +126,26 @@ class Group:
         message = f"rank {self.rank} of group {self.name!r}: {cause}"
         return InvalidArgumentError(message, (self.rank,))
 
-    def _request(
-        self,
-        kind: int,
-        timeout: float | None,
-        op: str = "sum",
-        scale: float = 1.0,
-        reduce_dtype: object = None,
-    ) -> _native.Op:
+    def _reducing(
+        self, kind: int, timeout: float | None, op: str, scale: float, reduce_dtype: object
+    ) -> Request:
         reduction = _REDUCTIONS.get(str(op).lower())
         if reduction is None:
             raise self._refusal(f"op is {op!r}; use one of {', '.join(_REDUCTIONS)}")
         reduce_type = 0 if reduce_dtype is None else dtype_of(reduce_dtype).code
-        milliseconds = to_milliseconds(timeout)
-        return _native.Op(
-            _OP_SIZE, kind, reduction, 0, reduce_type, 0, 0, scale, None, 0, milliseconds
-        )
+        return Request(kind, to_milliseconds(timeout), reduction, reduce_type, float(scale))
 
     def _paired(self, wholes: Arrays, others: Arrays) -> list[tuple[View, View | None]]:
-        firsts = wholes if isinstance(wholes, list | tuple) else [wholes]
-        seconds = others if isinstance(others, list | tuple) else [others]
+        firsts, seconds = _listed(wholes), _listed(others)
         if len(firsts) != len(seconds):
             raise self._refusal(
                 f"one side has {len(firsts)} arrays and the other {len(seconds)}; pass an output "
                 "for each input"
             )
-        pairs = []
-        for first, second in zip(firsts, seconds, strict=True):
-            view = view_of(first)
-            pairs.append(
-                (view, view if second is first else None if second is None else view_of(second))
-            )
-        return pairs
+        return [
+            (view_of(first), None if second is None else view_of(second))
+            for first, second in zip(firsts, seconds, strict=True)
+        ]
 
     def _check_size(self, role: str, index: int, view: View | None, expected: int) -> None:
         count = view.count if view else 0
@@ -164,9 +153,10 @@ class Group:
             raise self._refusal(f"{role} {index} has {count} elements, but must have {expected}")
 
     def _whole_parts(self, arrays: Arrays, out: Arrays) -> list[Part]:
+        if out is None:
+            return [Part(view, view, view.count) for view in map(view_of, _listed(arrays))]
         parts = []
-        pairs = self._paired(arrays, arrays if out is None else out)
-        for index, (source, target) in enumerate(pairs):
+        for index, (source, target) in enumerate(self._paired(arrays, out)):
             self._check_size("output", index, target, source.count)
             parts.append(Part(source, target, source.count))
         return parts
@@ -192,16 +182,23 @@ class Group:
             parts.append(Part(source, target, whole.count, chunk, first_rank))
         return parts
 
-    def _submit(self, request: _native.Op, parts: Sequence[Part]) -> Fence:
-        inputs = {part.input.dtype for part in parts if part.input}
-        outputs = {part.output.dtype for part in parts if part.output}
-        for role, types in (("inputs", inputs), ("outputs", outputs)):
-            if len(types) > 1:
-                names = " and ".join(sorted(dtype.name for dtype in types))
-                raise self._refusal(f"the {role} mix {names}; use one operation for each type")
-        if any(part.output and part.output.readonly for part in parts):
-            raise self._refusal("an output is read-only; pass a writable array as `out`")
-        if parts:
-            request.input_type = next(iter(inputs or outputs)).code
-            request.output_type = next(iter(outputs or inputs)).code
-        return Fence(self, self._channel, self._channel.submit(request, parts))
+    def _common_type(self, so_far: DType | None, view: View) -> DType:
+        if so_far is not None and so_far is not view.dtype:
+            raise self._refusal(
+                f"a list mixes {so_far.name} and {view.dtype.name}; use one operation for each type"
+            )
+        return view.dtype
+
+    def _submit(self, request: Request, parts: Sequence[Part]) -> Fence:
+        inputs = outputs = None
+        for part in parts:
+            if part.input:
+                inputs = self._common_type(inputs, part.input)
+            if part.output:
+                outputs = self._common_type(outputs, part.output)
+                if part.output.readonly:
+                    raise self._refusal("an output is read-only; pass a writable array as `out`")
+        # A rank that owns nothing has no array to take one side's type from.
+        inputs, outputs = inputs or outputs, outputs or inputs
+        codes = (inputs.code, outputs.code) if inputs and outputs else (0, 0)
+        return Fence(self, self._channel, self._channel.submit(request, *codes, parts))

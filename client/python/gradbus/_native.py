@@ -4,6 +4,7 @@ import ctypes
 import math
 import operator
 import os
+import struct
 from ctypes import (
     POINTER,
     Structure,
@@ -43,31 +44,9 @@ class GroupOptions(Structure):
     )
 
 
-class Tensor(Structure):
-    _fields_ = (
-        ("size", c_size_t),
-        ("input", c_void_p),
-        ("output", c_void_p),
-        ("count", c_uint64),
-        ("chunk", c_uint64),
-        ("first_rank", c_int32),
-    )
-
-
-class Op(Structure):
-    _fields_ = (
-        ("size", c_size_t),
-        ("kind", c_uint32),
-        ("reduction", c_uint32),
-        ("input_type", c_uint32),
-        ("reduce_type", c_uint32),
-        ("output_type", c_uint32),
-        ("root", c_int32),
-        ("scale", c_double),
-        ("tensors", POINTER(Tensor)),
-        ("tensor_count", c_size_t),
-        ("timeout_ms", c_uint64),
-    )
+# gradbus_tensor and gradbus_op. Packing one is several times faster than filling a Structure.
+TENSOR = struct.Struct("NPPQQi0P")
+OP = struct.Struct("N5IidPNQ")
 
 
 class Result(Structure):
@@ -102,7 +81,7 @@ def _load() -> ctypes.CDLL:
         ("join_async", c_int, handle, POINTER(GroupOptions), POINTER(handle), POINTER(fence)),
         ("abort", c_int, handle, c_char_p),
         ("leave", None, handle),
-        ("submit", c_int, handle, POINTER(Op), POINTER(fence)),
+        ("submit", c_int, handle, c_char_p, c_void_p),
         ("wait", c_int, handle, fence, c_uint64),
         ("fence_fd", c_int, handle, fence, POINTER(c_int)),
         ("get_result", c_int, handle, fence, POINTER(Result)),
@@ -118,7 +97,7 @@ VERSION: str = lib.gradbus_version().decode()
 
 def check(status: int) -> bool:
     """Raises for an error. Otherwise returns whether the call is done rather than pending."""
-    if status in (OK, PENDING):
+    if status <= PENDING:
         return status == OK
     message = lib.gradbus_last_error().decode(errors="replace")
     ranks = (c_int * MAX_LISTED_RANKS)()

@@ -46,3 +46,23 @@ cc_library(
         "//daemon/plan",
     ],
 )
+
+cc_test(
+    name = "kernel_test",
+    srcs = ["kernel_test.cc"],
+    deps = [
+        ":kernel",
+        "//tests/support:reference",
+        "@conda//:fmt",
+        "@conda//:gtest",
+    ],
+)
+
+cc_test(
+    name = "cpu_budget_test",
+    srcs = ["cpu_budget_test.cc"],
+    deps = [
+        ":cpu_budget",
+        "@conda//:gtest",
+    ],
+)

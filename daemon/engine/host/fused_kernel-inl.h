@@ -146,9 +146,9 @@ size_t SumWhileFinite(const KernelArgs& args, size_t begin, OpStats& stats) {
   const auto load = [&](const std::byte* from, Floats& a, Floats& b, Floats& c, Floats& d)
                         HWY_ATTR {
                           for (size_t line = 0; line < block * sizeof(In); line += 64) {
-      hwy::Prefetch(from + kPrefetchDistance + line);
-    }
-    LoadPair<In, Out>(from, a, b);
+                            hwy::Prefetch(from + kPrefetchDistance + line);
+                          }
+                          LoadPair<In, Out>(from, a, b);
                           LoadPair<In, Out>(from + (2 * lanes * sizeof(In)), c, d);
                           if (HWY_LIKELY(!rounds)) return;
                           a = RoundInput(reduce_type, a);
@@ -214,6 +214,12 @@ inline FusedKernel FindFusedKernel(const OpSpec& spec) {
   FusedKernel kernel = nullptr;
   const bool sums = spec.reduction == Reduction::kSum || spec.reduction == Reduction::kAverage;
   if (!sums || !IsFloat(spec.input_type) || spec.reduce_type == DataType::kFloat64) return kernel;
+  // Without F16C, Highway emulates float16 in a way that turns infinities and NaNs into numbers.
+  constexpr bool kHasFloat16 = HWY_TARGET <= HWY_AVX2;
+  const bool uses_float16 = spec.input_type == DataType::kFloat16 ||
+                            spec.reduce_type == DataType::kFloat16 ||
+                            spec.output_type == DataType::kFloat16;
+  if (uses_float16 && !kHasFloat16) return kernel;
   VisitFloat(spec.input_type, [&]<class In>(In) {
     VisitFloat(spec.output_type, [&]<class Out>(Out) {
       if constexpr (!std::is_same_v<In, double> && !std::is_same_v<Out, double>) {

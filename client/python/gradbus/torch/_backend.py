@@ -16,12 +16,13 @@ from gradbus.torch._tensors import TensorView, has_arithmetic
 from gradbus.torch._work import Completer, Work
 
 BACKEND = "gradbus"
+_NO_TIME = timedelta()
 
 _REDUCTIONS = {
-    dist.ReduceOp.SUM: "sum",
-    dist.ReduceOp.AVG: "average",
-    dist.ReduceOp.MIN: "min",
-    dist.ReduceOp.MAX: "max",
+    int(dist.ReduceOp.SUM): "sum",
+    int(dist.ReduceOp.AVG): "average",
+    int(dist.ReduceOp.MIN): "min",
+    int(dist.ReduceOp.MAX): "max",
 }
 # Booleans travel as bytes, and their sum is "any".
 _BOOL_REDUCTIONS = {"sum": "max", "max": "max", "min": "min"}
@@ -31,7 +32,7 @@ def _reduction(options: Any, tensors: Sequence[Tensor]) -> str:
     """Takes c10d's options, a bare ReduceOp, or None."""
     op = getattr(options, "reduceOp", options)
     kind = dist.ReduceOp.SUM if op is None else getattr(op, "op", op)
-    name = _REDUCTIONS.get(kind)
+    name = _REDUCTIONS.get(int(kind))
     if name is None:
         raise UnsupportedError(f"the gradbus backend has no {kind.name}; use SUM, AVG, MIN or MAX")
     dtype = tensors[0].dtype if tensors else torch.float32
@@ -44,8 +45,8 @@ def _reduction(options: Any, tensors: Sequence[Tensor]) -> str:
 
 def _timeout(options: Any) -> float | None:
     """c10d spells "the group's" as a negative timeout."""
-    seconds = getattr(options, "timeout", timedelta()).total_seconds()
-    return seconds if seconds > 0 else None
+    timeout = getattr(options, "timeout", _NO_TIME)
+    return timeout.total_seconds() if timeout > _NO_TIME else None
 
 
 def _views(tensors: Sequence[Tensor]) -> list[TensorView]:

@@ -26,13 +26,13 @@ def empty(shape: int | Sequence[int], dtype: torch.dtype | None = None) -> torch
 
 def has_arithmetic(dtype: torch.dtype) -> bool:
     """Whether the daemon knows the type. The others it can only copy, as bytes."""
-    return dtype.to_real() in _NATIVE_TYPES
+    return dtype in _NATIVE_TYPES or dtype.to_real() in _NATIVE_TYPES
 
 
 class TensorView(View):
     """Goes round DLPack, which is slower and refuses tensors that require gradients."""
 
-    __slots__ = ("_tensor",)
+    __slots__ = ("_storage", "_tensor")
 
     def __init__(self, tensor: torch.Tensor) -> None:
         if not tensor.is_cpu or tensor.layout is not torch.strided:
@@ -40,10 +40,11 @@ class TensorView(View):
                 f"got a {tensor.layout} tensor on {tensor.device}, but the gradbus backend takes "
                 "dense CPU tensors only; convert it, or use another backend for it"
             )
-        # An alias holds the storage even if the caller rebinds `tensor.data`.
-        self._tensor = tensor.detach()
         self.address = tensor.data_ptr()
         self.contiguous = tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
+        # The caller may rebind `tensor.data` while the operation runs.
+        self._storage = tensor.untyped_storage()
+        self._tensor = tensor if self.contiguous else tensor.detach()
         self.readonly = False
         self.dtype = _NATIVE_TYPES.get(tensor.dtype) or _NATIVE_TYPES.get(
             tensor.dtype.to_real(), DTYPES["uint8"]
@@ -53,8 +54,8 @@ class TensorView(View):
         self.shape = (self.count,)
 
     def bounds(self) -> tuple[int, int]:
-        if self.count == 0:
-            return 0, 0
+        if self.contiguous or self.count == 0:
+            return self.address, self.address + self.count * self.dtype.size
         axes = zip(self._tensor.shape, self._tensor.stride(), strict=True)
         last = sum((size - 1) * stride for size, stride in axes)
         return self.address, self.address + (last + 1) * self._tensor.itemsize

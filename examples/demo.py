@@ -1,0 +1,133 @@
+"""Trains a small transformer with two DDP ranks, on gradbus and on Gloo, and compares the runs.
+
+The two runs differ only in the backend's name. They take turns step by step, so that a slow spell
+of the machine hits both.
+"""
+
+import argparse
+import os
+import pydoc_data.topics
+import statistics
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+import gradbus.torch  # noqa: F401 - registers the backend
+
+RANKS, BATCH, CONTEXT, WIDTH, LAYERS = 2, 2, 32, 256, 6
+BACKENDS = ("gradbus", "gloo")
+
+
+class Transformer(nn.Module):
+    """Predicts the next byte."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.tokens = nn.Embedding(256, WIDTH)
+        self.positions = nn.Parameter(0.1 * torch.randn(CONTEXT, WIDTH))
+        self.layers = nn.ModuleList(
+            nn.TransformerEncoderLayer(WIDTH, 4, 4 * WIDTH, 0, batch_first=True, norm_first=True)
+            for _ in range(LAYERS)
+        )
+        self.head = nn.Sequential(nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 256))
+
+    def forward(self, windows: Tensor) -> Tensor:
+        hidden = self.tokens(windows[:, :-1]) + self.positions
+        mask = nn.Transformer.generate_square_subsequent_mask(CONTEXT)
+        for layer in self.layers:
+            hidden = layer(hidden, mask, is_causal=True)
+        return nn.functional.cross_entropy(
+            self.head(hidden).flatten(0, 1), windows[:, 1:].flatten()
+        )
+
+
+class Run:
+    def __init__(self, backend: str) -> None:
+        torch.manual_seed(0)
+        self.group = dist.new_group(backend=backend)
+        self.model = nn.parallel.DistributedDataParallel(
+            Transformer(), process_group=self.group, gradient_as_bucket_view=True
+        )
+        self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=5e-4, fused=True)
+        self.losses: list[float] = []
+        self.seconds: list[float] = []
+
+    def step(self, windows: Tensor) -> None:
+        dist.barrier(self.group)
+        start = time.perf_counter()
+        self.optimizer.zero_grad()
+        loss = self.model(windows)
+        loss.backward()
+        self.optimizer.step()
+        loss = loss.detach()
+        dist.all_reduce(loss, group=self.group)
+        self.seconds.append(time.perf_counter() - start)
+        self.losses.append(loss.item() / RANKS)
+
+
+def train(rank: int, folder: str, steps: int) -> None:
+    torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // RANKS))
+    dist.init_process_group("gradbus", f"file://{folder}/store", rank=rank, world_size=RANKS)
+    text = torch.frombuffer(bytearray(Path(folder, "text").read_bytes()), dtype=torch.uint8)
+    windows = text.unfold(0, CONTEXT + 1, 1)
+    ours, theirs = (Run(backend) for backend in BACKENDS)
+    if rank == 0:
+        print(f"{sum(p.numel() for p in ours.model.parameters()):,} parameters, {RANKS} ranks\n")
+        print(f"{'step':>9}{'loss on gradbus':>18}{'loss on Gloo':>15}")
+
+    shuffle = torch.Generator().manual_seed(rank)
+    for step in range(1, steps + 1):
+        batch = windows[torch.randint(len(windows), (BATCH,), generator=shuffle)].long()
+        ours.step(batch)
+        theirs.step(batch)
+        if rank == 0 and (step % 10 == 0 or step in (1, steps)):
+            place = f"{step}/{steps}"
+            print(f"{place:>9}{ours.losses[-1]:18.6f}{theirs.losses[-1]:15.6f}", flush=True)
+
+    if rank == 0:
+        gap = max(abs(a - b) for a, b in zip(ours.losses, theirs.losses, strict=True))
+        agreement = "identical to the bit" if gap == 0 else f"apart by at most {gap:.2e}"
+        ours_ms, theirs_ms = (1000 * statistics.median(run.seconds) for run in (ours, theirs))
+        print(f"\nloss curves: {agreement} over {steps} steps")
+        print(
+            f"median step: {ours_ms:.1f} ms on gradbus, {theirs_ms:.1f} ms on Gloo "
+            f"({theirs_ms / ours_ms:.2f}x)"
+        )
+    dist.destroy_process_group()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="./dev demo", description=__doc__)
+    parser.add_argument("file", type=Path, nargs="?", help="default: Python's language reference")
+    parser.add_argument("--steps", type=int, default=100)
+    arguments = parser.parse_args()
+    if arguments.steps < 1:
+        parser.error(f"--steps is {arguments.steps}; pass 1 or more")
+    if arguments.file is None:
+        name, text = (
+            "Python's language reference",
+            "\n".join(pydoc_data.topics.topics.values()).encode(),
+        )
+    else:
+        name = repr(str(arguments.file))
+        try:
+            text = arguments.file.read_bytes()
+        except OSError as error:
+            sys.exit(f"demo: cannot read {name}: {error.strerror}; name a text file, or none")
+    if len(text) <= CONTEXT:
+        sys.exit(f"demo: {name} has {len(text)} bytes; name a file of more than {CONTEXT}")
+
+    print(f"Training on {len(text):,} bytes of {name}", flush=True)
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "text").write_bytes(text)
+        torch.multiprocessing.spawn(train, (folder, arguments.steps), nprocs=RANKS)
+
+
+if __name__ == "__main__":
+    main()

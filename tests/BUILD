@@ -1,0 +1,20 @@
+load("@rules_cc//cc:defs.bzl", "cc_test")
+
+# End-to-end tests, each with a real daemon. Unit tests lie beside their code.
+[
+    cc_test(
+        name = name,
+        srcs = [name + ".cc"],
+        deps = ["//tests/support:node"] + deps,
+    )
+    for name, deps in {
+        "arguments_test": [],
+        "failure_test": [],
+        "fence_test": [],
+        "operations_test": ["//tests/support:reference"],
+        "protocol_test": [
+            "//shm",
+            "//shm:endpoint",
+        ],
+    }.items()
+]

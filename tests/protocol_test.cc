@@ -1,0 +1,171 @@
+// A hand-made client that does what the library never would.
+#include <fcntl.h>
+#include <poll.h>
+#include <sys/eventfd.h>
+#include <sys/mman.h>
+#include <sys/resource.h>
+
+#include <filesystem>
+
+#include "shm/endpoint.h"
+#include "shm/socket.h"
+#include "tests/support/node_test_fixture.h"
+
+namespace gradbus::test {
+namespace {
+
+using testing::HasSubstr;
+
+class RawClient {
+ public:
+  explicit RawClient(const std::string& path) : socket_(shm::Dial(path, SOCK_SEQPACKET).socket) {}
+
+  // Sends the first `bytes` of `message`.
+  template <class Message>
+  shm::Packet Exchange(const Message& message, int fd = -1, size_t bytes = sizeof(Message)) {
+    shm::SendBytes(socket_.get(), std::as_bytes(std::span(&message, 1)).first(bytes), fd);
+    pollfd readable = {.fd = socket_.get(), .events = POLLIN, .revents = 0};
+    EXPECT_EQ(poll(&readable, 1, 60'000), 1);
+    shm::Packet packet;
+    EXPECT_EQ(shm::Receive(socket_.get(), packet), shm::Transfer::kDone);
+    return packet;
+  }
+
+  template <class Message>
+  std::string ErrorFrom(const Message& message, int fd = -1) {
+    return Exchange(message, fd).template As<shm::Reply>().error.message.str();
+  }
+
+  void Greet() {
+    shm::Hello hello;
+    hello.version = decltype(hello.version)::Of("9.9.9");
+    shm::Packet reply = Exchange(hello);
+    geometry_ = reply.As<shm::HelloReply>().geometry;
+    doorbell_ = std::move(reply.fd);
+  }
+
+  // Becomes rank 1 of 2 in "world".
+  shm::Channel Join(const std::string& ticket) {
+    const UniqueFd file = shm::Segment::CreateFile("channel", shm::Channel::Bytes(geometry_));
+    shm::Join join;
+    join.rank = 1;
+    join.world_size = 2;
+    join.secret = decltype(join.secret)::Of(ticket.substr(ticket.rfind('-') + 1));
+    join.group_name = decltype(join.group_name)::Of("world");
+    EXPECT_EQ(ErrorFrom(join, file.get()), "");
+    return {file.get(), geometry_};
+  }
+
+  void Publish(const shm::Channel& channel, uint64_t slots) const {
+    channel.header().published = slots;
+    eventfd_write(doorbell_.get(), 1);
+  }
+
+ private:
+  UniqueFd socket_;
+  UniqueFd doorbell_;
+  shm::ChannelGeometry geometry_;
+};
+
+using ProtocolTest = NodeTest;
+
+TEST_F(ProtocolTest, ABadDescriptorFailsItsGroupAndNamesItsRank) {
+  struct Case {
+    std::function<void(shm::OpDescriptor&, shm::TensorDescriptor&, uint64_t&)> spoil;
+    gradbus_status status;
+    const char* text;
+  };
+  const std::vector<Case> cases = {
+      {[](auto& op, auto&, auto&) { op.tag = {}; }, GRADBUS_INVALID_ARGUMENT, "slot 0"},
+      {[](auto&, auto& t, auto&) { t.tag = {}; }, GRADBUS_INVALID_ARGUMENT, "slot 1"},
+      {[](auto&, auto&, auto& slots) { slots = 1; }, GRADBUS_INVALID_ARGUMENT, "slot 0"},
+      {[](auto&, auto&, auto& slots) { slots = UINT64_MAX; }, GRADBUS_INVALID_ARGUMENT, "slot 0"},
+      {[](auto& op, auto&, auto&) { op.spec.output_type = DataType{99}; }, GRADBUS_INVALID_ARGUMENT,
+       "the output type is 99"},
+      {[](auto&, auto& t, auto&) { t.count = uint64_t{1} << 62; }, GRADBUS_INVALID_ARGUMENT,
+       "holds at most"},
+      {[](auto&, auto& t, auto&) { t.input.buffer = 8; }, GRADBUS_OUT_OF_RANGE, "in no buffer"},
+      {[](auto&, auto& t, auto&) { t.output.offset = UINT64_MAX - 3; }, GRADBUS_OUT_OF_RANGE,
+       "the output of tensor 0 is out of range"},
+  };
+  for (const Case& test : cases) {
+    RawClient raw(socket());
+    raw.Greet();
+    shm::Import import;
+    import.buffer = 7;
+    ASSERT_EQ(raw.ErrorFrom(import, shm::Segment::CreateFile("buffer", 64).get()), "");
+    const shm::Channel channel = raw.Join(ticket());
+    Group group = Join(0, 2);
+    std::vector<float> data(16);
+    const Fence fence = group.AllReduce(data);
+
+    shm::OpDescriptor op;
+    op.spec.kind = OpKind::kAllReduce;
+    op.tensor_count = 1;
+    shm::TensorDescriptor tensor;
+    tensor.count = 16;
+    tensor.input.buffer = tensor.output.buffer = 7;
+    uint64_t slots = 2;
+    test.spoil(op, tensor, slots);
+    channel.WriteSlot(0, op);
+    channel.WriteSlot(1, tensor);
+    raw.Publish(channel, slots);
+    EXPECT_THAT(WaitingFor(fence), FailsWith(test.status, {1}, test.text));
+  }
+}
+
+TEST_F(ProtocolTest, MapsNothingThatCouldShrink) {
+  RawClient raw(socket());
+  raw.Greet();
+  shm::Import import;
+  import.buffer = 1;
+  const UniqueFd unsealed(memfd_create("unsealed", MFD_ALLOW_SEALING));
+  ASSERT_EQ(ftruncate(unsealed.get(), 4096), 0);
+  EXPECT_THAT(raw.ErrorFrom(import, unsealed.get()), HasSubstr("sealed against shrinking"));
+  EXPECT_THAT(raw.ErrorFrom(import), HasSubstr("sealed against shrinking"));
+
+  shm::Join join;
+  join.world_size = 1;
+  EXPECT_THAT(raw.ErrorFrom(join, shm::Segment::CreateFile("short", 4096).get()),
+              HasSubstr("the channel has 4096 bytes"));
+}
+
+TEST_F(ProtocolTest, TakesShorterAndLongerMessagesThanItKnows) {
+  EXPECT_EQ(RawClient(socket()).Exchange(shm::Hello(), -1, 8).type(),
+            shm::MessageType::kHelloReply);
+  struct {
+    shm::Hello known;
+    std::array<char, 5000> added{};
+  } const newer;
+  EXPECT_EQ(RawClient(socket()).Exchange(newer).type(), shm::MessageType::kHelloReply);
+}
+
+TEST_F(ProtocolTest, NamesBothVersionsWhenAMessageIsUnknown) {
+  RawClient raw(socket());
+  raw.Greet();
+  shm::Leave future;
+  future.type = shm::MessageType{77};
+  EXPECT_THAT(raw.ErrorFrom(future), HasSubstr("gradbusd " + std::string(gradbus_version()) +
+                                               " does not know message 77 of client \"9.9.9\""));
+  EXPECT_THAT(RawClient(socket()).ErrorFrom(shm::Leave()), HasSubstr("must begin with a hello"));
+}
+
+TEST_F(ProtocolTest, ADaemonWithoutDescriptorsSaysSoAndRecovers) {
+  rlimit usual{};
+  ASSERT_EQ(prlimit(daemon().pid(), RLIMIT_NOFILE, nullptr, &usual), 0);
+  // A session takes three descriptors, and each of them gets its turn at being the one too many.
+  for (const rlim_t limit : {40, 41, 42}) {
+    const rlimit scarce = {limit, usual.rlim_max};
+    ASSERT_EQ(prlimit(daemon().pid(), RLIMIT_NOFILE, &scarce, nullptr), 0);
+    std::vector<Client> clients;
+    EXPECT_THAT(
+        [&] {
+          while (clients.size() < limit) clients.emplace_back(socket());
+        },
+        FailsWith(GRADBUS_RESOURCE_EXHAUSTED, {}, "out of file descriptors"));
+  }
+  ASSERT_EQ(prlimit(daemon().pid(), RLIMIT_NOFILE, &usual, nullptr), 0);
+}
+
+}  // namespace
+}  // namespace gradbus::test

@@ -1,0 +1,102 @@
+"""Real daemons and real rank processes for the tests."""
+
+import json
+import multiprocessing
+import os
+import signal
+import subprocess
+import time
+import traceback
+from pathlib import Path
+
+import gradbus
+
+ROOT = Path(__file__).parents[2]
+
+
+def eventually(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (outcome := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.005)
+    return outcome
+
+
+def run(*command, **options):
+    return subprocess.run(command, capture_output=True, text=True, check=False, **options)
+
+
+def status():
+    return json.loads(subprocess.check_output(["gradbus", "status", "--json"]))
+
+
+def is_running(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    except OSError:
+        return False
+
+
+class Daemon:
+    def __init__(self, *flags, **options):
+        self.process = subprocess.Popen(
+            ["gradbusd", *flags], stderr=subprocess.PIPE, text=True, **options
+        )
+        self.greeting = self.process.stderr.readline()
+        assert "is listening" in self.greeting
+
+    def stop(self):
+        """Returns the log."""
+        self.process.terminate()
+        log = self.process.communicate()[1]
+        assert self.process.returncode in (0, -signal.SIGKILL), log
+        return log
+
+
+def die():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def run_processes(count, body):
+    """Forks `body(rank)` for each rank, and returns what each returned; None if it was killed."""
+
+    def main(rank, pipe):
+        try:
+            pipe.send((body(rank), None))
+        except BaseException:
+            pipe.send((None, traceback.format_exc()))
+
+    context = multiprocessing.get_context("fork")
+    children = []
+    for rank in range(count):
+        reader, writer = context.Pipe(duplex=False)
+        children.append((context.Process(target=main, args=(rank, writer)), reader))
+        children[-1][0].start()
+        writer.close()
+    try:
+        outcomes = []
+        for process, reader in children:
+            try:
+                outcomes.append(reader.recv())
+            except EOFError:
+                process.join()
+                killed = process.exitcode == -signal.SIGKILL
+                outcomes.append((None, None if killed else f"exit code {process.exitcode}"))
+    finally:
+        for process, _ in children:
+            process.kill()
+            process.join()
+    failures = [f"rank {rank}: {error}" for rank, (_, error) in enumerate(outcomes) if error]
+    assert not failures, "\n".join(failures)
+    return [value for value, _ in outcomes]
+
+
+def run_group(world_size, body, **options):
+    """Calls `body(group)` in one process for each rank."""
+    ticket = gradbus.Client().ticket()
+
+    def join(rank):
+        with gradbus.connect().join(ticket, rank, world_size, **options) as group:
+            return body(group)
+
+    return run_processes(world_size, join)

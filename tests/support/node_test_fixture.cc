@@ -1,0 +1,89 @@
+#include "tests/support/node_test_fixture.h"
+
+#include <unistd.h>
+
+#include <csignal>
+#include <cstdlib>
+#include <filesystem>
+#include <fstream>
+#include <future>
+
+namespace gradbus::test {
+
+void NodeTest::SetUp() {
+  // Bazel's own temporary folder is too deep for a socket.
+  folder_ = "/tmp/gradbus-test-XXXXXX";
+  ASSERT_NE(mkdtemp(folder_.data()), nullptr);
+  socket_ = folder_ + "/gradbusd.sock";
+  StartDaemon();
+}
+
+void NodeTest::TearDown() {
+  if (daemon_ && daemon_->running()) {
+    daemon_->Thaw();
+    {
+      std::vector<Rank> ranks = JoinAll(2, {.name = "afterwards"});
+      std::vector<int> first = {1};
+      std::vector<int> second = {10};
+      const Fence sum = ranks[0].group.AllReduce(first);
+      ranks[1].group.AllReduce(second).Wait();
+      sum.Wait();
+      EXPECT_EQ(first[0], 11);
+    }
+    StopDaemon();
+  }
+  std::filesystem::remove_all(folder_);
+}
+
+void NodeTest::StartDaemon(int threads, size_t chunk_bytes) {
+  daemon_.emplace([&] {
+    execl("daemon/gradbusd", "gradbusd", "--socket", socket_.c_str(), "--threads",
+          std::to_string(threads).c_str(), "--chunk-size", std::to_string(chunk_bytes).c_str(),
+          nullptr);
+    FAIL() << "cannot run gradbusd";
+  });
+  ASSERT_TRUE(Eventually([&] {
+    try {
+      const std::string ticket = Client(socket_).CreateTicket();
+      if (ticket_.empty()) ticket_ = ticket;
+      return true;
+    } catch (const Exception&) {
+      return false;
+    }
+  }));
+}
+
+void NodeTest::StopDaemon() {
+  kill(daemon().pid(), SIGTERM);
+  EXPECT_EQ(daemon().Join(), 0);
+}
+
+Group NodeTest::Join(int rank, int world_size, const GroupOptions& options) const {
+  return Client(socket_).Join(ticket_, rank, world_size, options);
+}
+
+std::vector<NodeTest::Rank> NodeTest::JoinAll(int world_size, const GroupOptions& options) const {
+  std::vector<std::future<Rank>> joining;
+  joining.reserve(world_size);
+  for (int rank = 0; rank < world_size; ++rank) {
+    joining.push_back(std::async(std::launch::async, [&, rank] {
+      const Client client(socket_);
+      return Rank{client, client.Join(ticket_, rank, world_size, options)};
+    }));
+  }
+  std::vector<Rank> ranks;
+  ranks.reserve(world_size);
+  for (auto& rank : joining) ranks.push_back(rank.get());
+  return ranks;
+}
+
+int NodeTest::MappedBuffers() {
+  std::ifstream maps("/proc/" + std::to_string(daemon().pid()) + "/maps");
+  int count = 0;
+  for (std::string line; std::getline(maps, line);) {
+    if (line.find("memfd:gradbus-buffer") != std::string::npos) ++count;
+  }
+  return count;
+}
+
+}  // namespace gradbus::test

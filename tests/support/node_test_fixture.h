@@ -1,0 +1,68 @@
+#pragma once
+
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+
+#include <functional>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "gradbus.hpp"
+#include "tests/support/process.h"
+
+namespace gradbus::test {
+
+// Owns a real gradbusd on a socket of its own. The test fails unless the daemon still serves at the
+// end and then exits cleanly, which is also where its sanitizers report.
+class NodeTest : public testing::Test {
+ protected:
+  // Chunks are as small as can be, so that small tensors cross their edges.
+  static constexpr size_t kChunkBytes = 4096;
+
+  void SetUp() override;
+  void TearDown() override;
+
+  void StartDaemon(int threads = 3, size_t chunk_bytes = kChunkBytes);
+  void StopDaemon();
+  Process& daemon() { return daemon_.value(); }  // NOLINT(bugprone-unchecked-optional-access)
+
+  const std::string& socket() const { return socket_; }
+  const std::string& ticket() const { return ticket_; }
+
+  // Joins with a client of its own.
+  Group Join(int rank, int world_size, const GroupOptions& options = {}) const;
+  // Makes this process all the ranks of a group, each with its own client.
+  struct Rank {
+    Client client;
+    Group group;
+  };
+  std::vector<Rank> JoinAll(int world_size, const GroupOptions& options = {}) const;
+
+  // How many of its clients' buffers the daemon has mapped.
+  int MappedBuffers();
+
+ private:
+  std::string folder_;
+  std::string socket_;
+  std::string ticket_;
+  std::optional<Process> daemon_;
+};
+
+// Matches a callable that throws a gradbus::Exception with this status, these ranks and this text.
+inline auto FailsWith(gradbus_status status, const std::vector<int>& ranks,
+                      const std::string& text) {
+  const auto listed = [](const Exception& error) {
+    return std::vector<int>(error.ranks().begin(), error.ranks().end());
+  };
+  return testing::Throws<Exception>(
+      testing::AllOf(testing::Property("what", &Exception::what, testing::HasSubstr(text)),
+                     testing::Property("status", &Exception::status, status),
+                     testing::ResultOf("ranks", listed, ranks)));
+}
+
+inline std::function<void()> WaitingFor(Fence fence) {
+  return [fence] { fence.Wait(); };
+}
+
+}  // namespace gradbus::test

@@ -1,0 +1,224 @@
+#include "tests/support/reference.h"
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <cstring>
+#include <limits>
+
+namespace gradbus::test {
+namespace {
+
+__extension__ using Wide = __int128;
+
+struct Format {
+  int exponent_bits;
+  int fraction_bits;
+
+  int bias() const { return (1 << (exponent_bits - 1)) - 1; }
+  uint64_t top_exponent() const { return (uint64_t{1} << exponent_bits) - 1; }
+  uint64_t one() const { return uint64_t{1} << fraction_bits; }
+  uint64_t sign() const { return one() << exponent_bits; }
+  // The exponent of the last bit of `value`.
+  int LastPlace(double value) const {
+    return std::max(std::ilogb(value), 1 - bias()) - fraction_bits;
+  }
+};
+
+Format FormatOf(DataType type) {
+  if (type == DataType::kBFloat16) return {8, 7};
+  if (type == DataType::kFloat16) return {5, 10};
+  return type == DataType::kFloat32 ? Format{8, 23} : Format{11, 52};
+}
+
+uint64_t LoadBits(const Bytes& bytes, DataType type, size_t index) {
+  uint64_t bits = 0;
+  std::memcpy(&bits, &bytes.at(index * SizeOf(type)), SizeOf(type));
+  return bits;
+}
+
+void Append(Bytes& bytes, DataType type, uint64_t bits) {
+  for (size_t i = 0; i < SizeOf(type); ++i)
+    bytes.push_back(static_cast<std::byte>(bits >> (8 * i)));
+}
+
+double Decode(DataType type, uint64_t bits) {
+  const Format f = FormatOf(type);
+  const uint64_t exponent = (bits >> f.fraction_bits) & f.top_exponent();
+  const uint64_t fraction = bits & (f.one() - 1);
+  double magnitude = fraction == 0 ? INFINITY : NAN;
+  if (exponent != f.top_exponent()) {
+    magnitude = std::ldexp(static_cast<double>(exponent == 0 ? fraction : f.one() + fraction),
+                           std::max(static_cast<int>(exponent), 1) - f.bias() - f.fraction_bits);
+  }
+  return (bits & f.sign()) != 0 ? -magnitude : magnitude;
+}
+
+double Round(DataType type, double value) {
+  if (value == 0 || !std::isfinite(value)) return value;
+  const Format f = FormatOf(type);
+  const int place = f.LastPlace(value);
+  const double rounded = std::ldexp(std::nearbyint(std::ldexp(value, -place)), place);
+  return rounded != 0 && std::ilogb(rounded) > f.bias() ? std::copysign(INFINITY, value) : rounded;
+}
+
+uint64_t EncodeOne(DataType type, double unrounded) {
+  const Format f = FormatOf(type);
+  const double value = Round(type, unrounded);
+  const uint64_t infinity = f.top_exponent() << f.fraction_bits;
+  if (std::isnan(value)) return infinity | (f.one() / 2);
+  const uint64_t sign = std::signbit(value) ? f.sign() : 0;
+  if (std::isinf(value)) return sign | infinity;
+  if (value == 0) return sign;
+  const int place = f.LastPlace(value);
+  const auto significand = static_cast<uint64_t>(std::ldexp(std::fabs(value), -place));
+  const int exponent_below = place + f.fraction_bits + f.bias() - 1;
+  return sign | ((static_cast<uint64_t>(exponent_below) << f.fraction_bits) + significand);
+}
+
+Wide WrapInteger(DataType type, Wide value) {
+  const bool is_signed = type == DataType::kInt8 || type == DataType::kInt16 ||
+                         type == DataType::kInt32 || type == DataType::kInt64;
+  const Wide modulus = Wide{1} << (8 * SizeOf(type));
+  const Wide rest = ((value % modulus) + modulus) % modulus;
+  return is_signed && rest >= modulus / 2 ? rest - modulus : rest;
+}
+
+double IntegerElement(const OpSpec& spec, std::span<const Bytes> sources, size_t i, Bytes& out) {
+  const DataType type = spec.input_type;
+  Wide total = WrapInteger(type, LoadBits(sources[0], type, i));
+  for (const Bytes& source : sources.subspan(1)) {
+    const Wide value = WrapInteger(type, LoadBits(source, type, i));
+    if (spec.reduction == Reduction::kMin) {
+      total = std::min(total, value);
+    } else if (spec.reduction == Reduction::kMax) {
+      total = std::max(total, value);
+    } else {
+      total = WrapInteger(type, total + value);
+    }
+  }
+  if (spec.reduction == Reduction::kAverage) total /= static_cast<Wide>(sources.size());
+  Append(out, type, static_cast<uint64_t>(total));
+  return static_cast<double>(total);
+}
+
+// A double has more than twice a float's digits, so rounding its sum or product to float gives
+// what float arithmetic would.
+double FloatElement(const OpSpec& spec, std::span<const Bytes> sources, size_t i, int first_rank,
+                    Expected& expected) {
+  const DataType sum_type =
+      spec.reduce_type == DataType::kFloat64 ? DataType::kFloat64 : DataType::kFloat32;
+  double total = 0;
+  for (size_t rank = 0; rank < sources.size(); ++rank) {
+    const double raw = Decode(spec.input_type, LoadBits(sources[rank], spec.input_type, i));
+    if (!std::isfinite(raw)) expected.stats.nonfinite_ranks.set(first_rank + rank);
+    const double value = Round(spec.reduce_type, raw);
+    if (rank == 0 || std::isnan(value)) {
+      total = value;
+    } else if (spec.reduction == Reduction::kMin) {
+      total = std::min(total, value);
+    } else if (spec.reduction == Reduction::kMax) {
+      total = std::max(total, value);
+    } else {
+      total = Round(sum_type, total + value);
+    }
+  }
+  const auto divisor =
+      static_cast<double>(spec.reduction == Reduction::kAverage ? sources.size() : 1);
+  total = Round(sum_type, total * Round(sum_type, spec.scale / divisor));
+  const bool copy = !IsReducing(spec.kind) && spec.input_type == spec.output_type;
+  Append(expected.result, spec.output_type,
+         copy ? LoadBits(sources[0], spec.input_type, i) : EncodeOne(spec.output_type, total));
+  return Round(spec.output_type, total);
+}
+
+uint64_t WildFloat(DataType type, Random& random) {
+  const Format f = FormatOf(type);
+  const uint64_t sign = Draw(random, 1) * f.sign();
+  const uint64_t infinity = f.top_exponent() << f.fraction_bits;
+  switch (Draw(random, 6)) {
+    case 0:
+      return sign;
+    case 1:
+      return sign | infinity;
+    case 2:
+      return sign | (infinity + 1 + Draw(random, f.one() - 2));
+    case 3:
+      return sign | Draw(random, f.one());
+    case 4: {
+      // At or next to a tie of a narrower type, its overflow threshold included.
+      const DataType narrow = kFloatTypes.at(Draw(random, 2));
+      const uint64_t top = FormatOf(narrow).top_exponent() << FormatOf(narrow).fraction_bits;
+      const double below =
+          Decode(narrow, Draw(random, 3) == 0 ? top - 1 : 1 + Draw(random, top - 2));
+      const double tie = below + std::ldexp(0.5, FormatOf(narrow).LastPlace(below));
+      return sign | ((EncodeOne(type, tie) + Draw(random, 2) - 1) & (f.sign() - 1));
+    }
+    default:
+      return random();
+  }
+}
+
+}  // namespace
+
+std::vector<OpSpec> EveryReduction() {
+  std::vector<OpSpec> specs;
+  for (const Reduction reduction :
+       {Reduction::kSum, Reduction::kAverage, Reduction::kMin, Reduction::kMax}) {
+    for (const DataType input : kFloatTypes) {
+      for (const DataType reduce : kFloatTypes) {
+        for (const DataType output : kFloatTypes) {
+          specs.push_back({OpKind::kAllReduce, reduction, input, reduce, output});
+        }
+      }
+    }
+    for (const DataType type : kIntegerTypes) {
+      specs.push_back({OpKind::kAllReduce, reduction, type, type, type});
+    }
+  }
+  return specs;
+}
+
+Bytes RandomElements(DataType type, size_t count, Random& random) {
+  const uint64_t wild_one_in = std::array<uint64_t, 4>{0, 0, 300, 3}.at(Draw(random, 3));
+  Bytes bytes;
+  for (size_t i = 0; i < count; ++i) {
+    if (!IsFloat(type)) {
+      Append(bytes, type, random());
+    } else if (wild_one_in != 0 && Draw(random, wild_one_in - 1) == 0) {
+      Append(bytes, type, WildFloat(type, random));
+    } else {
+      const auto digits = static_cast<double>(static_cast<int64_t>(random()));
+      Append(bytes, type,
+             EncodeOne(type, std::ldexp(digits, -58 - static_cast<int>(Draw(random, 20)))));
+    }
+  }
+  return bytes;
+}
+
+Bytes Encode(DataType type, std::span<const double> values) {
+  Bytes bytes;
+  for (const double value : values) Append(bytes, type, EncodeOne(type, value));
+  return bytes;
+}
+
+Expected Reference(const OpSpec& spec, std::span<const Bytes> sources, int first_rank) {
+  Expected expected;
+  for (size_t i = 0; i < sources[0].size() / SizeOf(spec.input_type); ++i) {
+    const double stored = IsFloat(spec.input_type)
+                              ? FloatElement(spec, sources, i, first_rank, expected)
+                              : IntegerElement(spec, sources, i, expected.result);
+    expected.stats.sum_of_squares += stored * stored;
+    if (!std::isfinite(stored)) ++expected.stats.nonfinite_count;
+  }
+  return expected;
+}
+
+bool SameSumOfSquares(double actual, double expected, size_t count) {
+  if (std::isnan(expected)) return std::isnan(actual);
+  if (std::isinf(expected)) return actual == expected;
+  return std::fabs(actual - expected) <=
+         expected * static_cast<double>(count) * std::numeric_limits<double>::epsilon();
+}
+
+}  // namespace gradbus::test
