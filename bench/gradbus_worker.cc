@@ -1,4 +1,4 @@
-// One rank of the benchmark, through the C ABI: gradbus_worker TICKET RANK WORLD_SIZE CASES...
+// One rank of the benchmark, through the C ABI: gradbus_worker TICKET RANK WORLD_SIZE CASE
 #include <optional>
 
 #include "bench/harness.h"
@@ -15,9 +15,8 @@ class Contender {
   int rank() const { return group_.rank(); }
   int world_size() const { return group_.world_size(); }
 
-  void* Buffer(size_t bytes) {
-    if (!memory_ || memory_->size() != bytes) memory_ = client_.Allocate<std::byte>(bytes);
-    return memory_->data();
+  void* Allocate(size_t bytes) {
+    return memory_.emplace(client_.Allocate<std::byte>(bytes)).data();
   }
   void Barrier() { group_.Barrier().Wait(); }
   void AllReduce(void* data, const Case& test) {
@@ -40,7 +39,7 @@ class Contender {
 int main(int argc, char** argv) try {
   if (argc < 4) throw std::invalid_argument("run this through ./dev bench");
   gradbus::bench::Contender contender(argv[1], std::stoi(argv[2]), std::stoi(argv[3]));
-  gradbus::bench::RunCases(contender, gradbus::bench::ParseCases({argv + 4, argv + argc}));
+  gradbus::bench::Run(contender, gradbus::bench::ParseCase({argv + 4, argv + argc}));
   return 0;
 } catch (const std::exception& error) {
   std::fprintf(stderr, "%s\n", error.what());

@@ -26,14 +26,11 @@ struct Case {
   size_t count() const { return bytes / (bfloat16 ? 2 : 4); }
 };
 
-// Reads cases written as TYPE BYTES BATCH SAMPLES.
-inline std::vector<Case> ParseCases(std::span<char*> words) {
-  std::vector<Case> cases;
-  for (; words.size() >= 4; words = words.subspan(4)) {
-    cases.push_back({std::string(words[0]) == "bfloat16", std::stoul(words[1]), std::stoi(words[2]),
-                     std::stoi(words[3])});
-  }
-  return cases;
+// Reads TYPE BYTES BATCH SAMPLES.
+inline Case ParseCase(std::span<char*> words) {
+  if (words.size() != 4) throw std::invalid_argument("run this through ./dev bench");
+  return {std::string(words[0]) == "bfloat16", std::stoul(words[1]), std::stoi(words[2]),
+          std::stoi(words[3])};
 }
 
 template <class Function>
@@ -44,9 +41,9 @@ double Microseconds(Function function) {
       .count();
 }
 
-// Appends a line to $BENCH_REPORT, which all ranks share: the case's number, then its samples.
-inline void Report(size_t index, const std::vector<double>& samples) {
-  std::string line = std::to_string(index);
+// Appends a line to $BENCH_REPORT, which all ranks share.
+inline void Report(const std::vector<double>& samples) {
+  std::string line;
   for (const double sample : samples) line += " " + std::to_string(sample);
   const char* report = secure_getenv("BENCH_REPORT");
   std::ofstream(report != nullptr ? report : "/dev/stdout", std::ios::app) << line + "\n";
@@ -60,8 +57,8 @@ Bits Pattern(size_t i, float factor) {
 }
 
 template <class Bits, class Contender>
-double Sample(Contender& contender, const Case& test) {
-  const std::span data(static_cast<Bits*>(contender.Buffer(test.bytes)), test.count());
+double Sample(Contender& contender, void* memory, const Case& test) {
+  const std::span data(static_cast<Bits*>(memory), test.count());
   for (size_t i = 0; i < data.size(); ++i) {
     data[i] = Pattern<Bits>(i, static_cast<float>(contender.rank() + 1));
   }
@@ -81,18 +78,16 @@ double Sample(Contender& contender, const Case& test) {
 }
 
 template <class Contender>
-void RunCases(Contender& contender, const std::vector<Case>& cases) {
-  for (size_t index = 0; index < cases.size(); ++index) {
-    const Case& test = cases[index];
-    std::vector<double> samples;
-    // The first sample warms up, and is dropped.
-    for (int i = 0; i <= test.samples; ++i) {
-      const double time =
-          test.bfloat16 ? Sample<uint16_t>(contender, test) : Sample<uint32_t>(contender, test);
-      if (i > 0) samples.push_back(time);
-    }
-    Report(index, samples);
+void Run(Contender& contender, const Case& test) {
+  void* memory = contender.Allocate(test.bytes);
+  std::vector<double> samples;
+  // The first sample warms up, and is dropped.
+  for (int i = 0; i <= test.samples; ++i) {
+    const double time = test.bfloat16 ? Sample<uint16_t>(contender, memory, test)
+                                      : Sample<uint32_t>(contender, memory, test);
+    if (i > 0) samples.push_back(time);
   }
+  Report(samples);
 }
 
 }  // namespace gradbus::bench

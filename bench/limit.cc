@@ -1,4 +1,4 @@
-// What the memory allows: limit THREADS WORLD_SIZE ORDER CASES...
+// What the memory allows: limit THREADS WORLD_SIZE ORDER CASE
 //
 // Reads and writes each rank's buffer once, with no arithmetic to speak of and no other process.
 // ORDER is "apart", one buffer after the other, or "together", all of them in step.
@@ -15,11 +15,14 @@ namespace gradbus::bench {
 namespace {
 
 constexpr size_t kWordsPerBlock = 32;
+constexpr size_t kPrefetchWords = 192;
 
 [[gnu::target_clones("arch=x86-64-v4", "avx2", "default")]] void Increment(
     std::span<uint32_t* const> buffers, size_t begin, size_t end) {
   for (size_t block = begin; block < end; block += kWordsPerBlock) {
     for (uint32_t* buffer : buffers) {
+      __builtin_prefetch(buffer + block + kPrefetchWords);
+      __builtin_prefetch(buffer + block + kPrefetchWords + (kWordsPerBlock / 2));
       for (size_t i = 0; i < kWordsPerBlock; ++i) ++buffer[block + i];
     }
   }
@@ -109,12 +112,10 @@ class Limit {
 
 int main(int argc, char** argv) try {
   if (argc < 4) throw std::invalid_argument("run this through ./dev bench");
-  const auto cases = gradbus::bench::ParseCases({argv + 4, argv + argc});
-  for (size_t index = 0; index < cases.size(); ++index) {
-    gradbus::bench::Limit limit(std::stoi(argv[1]), std::stoi(argv[2]),
-                                std::string(argv[3]) == "together", cases[index]);
-    gradbus::bench::Report(index, limit.Measure());
-  }
+  gradbus::bench::Limit limit(std::stoi(argv[1]), std::stoi(argv[2]),
+                              std::string(argv[3]) == "together",
+                              gradbus::bench::ParseCase({argv + 4, argv + argc}));
+  gradbus::bench::Report(limit.Measure());
   return 0;
 } catch (const std::exception& error) {
   std::fprintf(stderr, "%s\n", error.what());

@@ -1,4 +1,4 @@
-// One rank of the benchmark, on Open MPI: mpirun mpi_worker CASES...
+// One rank of the benchmark, on Open MPI: mpirun mpi_worker CASE
 #include <mpi.h>
 #include <sys/mman.h>
 
@@ -35,14 +35,11 @@ class Contender {
   int world_size() const { return world_size_; }
 
   // Huge pages make the kernel's copies between the ranks cheaper.
-  void* Buffer(size_t bytes) {
+  void* Allocate(size_t bytes) {
     constexpr size_t kHugePage = size_t{2} << 20;
-    if (bytes != bytes_) {
-      const size_t rounded = (bytes + kHugePage - 1) / kHugePage * kHugePage;
-      memory_.reset(std::aligned_alloc(kHugePage, rounded));
-      madvise(memory_.get(), rounded, MADV_HUGEPAGE);
-      bytes_ = bytes;
-    }
+    const size_t rounded = (bytes + kHugePage - 1) / kHugePage * kHugePage;
+    memory_.reset(std::aligned_alloc(kHugePage, rounded));
+    madvise(memory_.get(), rounded, MADV_HUGEPAGE);
     return memory_.get();
   }
   static void Barrier() { MPI_Barrier(MPI_COMM_WORLD); }
@@ -57,7 +54,6 @@ class Contender {
   int world_size_ = 0;
   MPI_Op add_bfloat16_{};
   std::unique_ptr<void, void (*)(void*)> memory_{nullptr, std::free};
-  size_t bytes_ = 0;
 };
 
 }  // namespace
@@ -66,7 +62,7 @@ class Contender {
 int main(int argc, char** argv) try {
   MPI_Init(&argc, &argv);
   gradbus::bench::Contender contender;
-  gradbus::bench::RunCases(contender, gradbus::bench::ParseCases({argv + 1, argv + argc}));
+  gradbus::bench::Run(contender, gradbus::bench::ParseCase({argv + 1, argv + argc}));
   return MPI_Finalize();
 } catch (const std::exception& error) {
   std::fprintf(stderr, "%s\n", error.what());

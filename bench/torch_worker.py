@@ -1,7 +1,7 @@
 """One rank of the benchmark, from PyTorch. The method is that of harness.h.
 
 Takes STORE_FILE RANK WORLD_SIZE, then serves one request a line from standard input, so that
-PyTorch is imported only once: CONTENDER CASES...
+PyTorch is imported only once: CONTENDER TYPE BYTES BATCH SAMPLES.
 """
 
 import os
@@ -52,17 +52,16 @@ def main() -> None:
     dist.init_process_group("gradbus", f"file://{store}", rank=rank, world_size=world_size)
     gloo = dist.new_group(backend="gloo")
     for request in sys.stdin:
-        contender, *words = request.split()
+        contender, dtype_name, *numbers = request.split()
         group = gloo if contender == "gloo" else dist.group.WORLD
         assert isinstance(group, dist.ProcessGroup)
-        for index in range(len(words) // 4):
-            dtype = getattr(torch, words[4 * index])
-            nbytes, batch, samples = map(int, words[4 * index + 1 : 4 * index + 4])
-            allocate = allocator(contender, nbytes // dtype.itemsize, dtype)
-            times = [sample(allocate, batch, group) for _ in range(samples + 1)]
-            with Path(os.environ["BENCH_REPORT"]).open("ab", buffering=0) as report:
-                report.write(" ".join(map(str, [index, *times[1:], "\n"])).encode())
-            del allocate
+        dtype = getattr(torch, dtype_name)
+        nbytes, batch, samples = map(int, numbers)
+        allocate = allocator(contender, nbytes // dtype.itemsize, dtype)
+        times = [sample(allocate, batch, group) for _ in range(samples + 1)]
+        del allocate
+        with Path(os.environ["BENCH_REPORT"]).open("ab", buffering=0) as report:
+            report.write(" ".join(map(str, [*times[1:], "\n"])).encode())
         print("end", flush=True)
     dist.destroy_process_group()
 

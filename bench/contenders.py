@@ -1,0 +1,142 @@
+"""Starts each contender's processes and collects their samples."""
+
+import os
+import subprocess
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from subprocess import PIPE
+
+import gradbus
+from cases import Case
+
+# Measures a case with so many samples, and returns the microseconds of each.
+Setting = Callable[[Case, int], list[float]]
+
+LABELS = {
+    "gradbus": "gradbus, C",
+    "torch-shared": "gradbus, PyTorch",
+    "torch-ordinary": "gradbus, ordinary tensor",
+    "gloo": "Gloo",
+    "mpi": "Open MPI",
+    "limit": "limit",
+}
+
+_MPI_ALGORITHMS = {
+    "default": 0,
+    "recursive doubling": 3,
+    "ring": 4,
+    "segmented ring": 5,
+    "Rabenseifner": 6,
+}
+_MPI_COPIES = {
+    "single copy": {"smsc": "cma"},
+    "bounce buffers": {"smsc": "^cma", "btl_sm_max_send_size": "262144"},
+    "large eager limit": {"smsc": "cma", "btl_sm_eager_limit": "32768"},
+}
+_MPI_SETTINGS = {
+    f"{algorithm}, {copies}": {
+        "coll_tuned_use_dynamic_rules": "1",
+        "coll_tuned_allreduce_algorithm": str(number),
+        **options,
+    }
+    for algorithm, number in _MPI_ALGORITHMS.items()
+    for copies, options in _MPI_COPIES.items()
+} | {"coll/sm": {"coll_sm_priority": "100"}}
+
+
+def _check_exits(processes: Sequence[subprocess.Popen[bytes]]) -> None:
+    codes = [process.wait() for process in processes]
+    if any(codes):
+        raise RuntimeError(f"{processes[0].args!r} exited with {codes}")
+
+
+class Contenders(ExitStack):
+    """Every contender for one number of ranks, each with the settings to choose its best from."""
+
+    def __init__(self, programs: Path, mpirun: Path, scratch: Path, ranks: int, threads: int):
+        super().__init__()
+        self._programs, self._mpirun, self._scratch = programs, mpirun, scratch
+        self._ranks, self._threads = ranks, threads
+        self._report = scratch / "report"
+        self._environment = {
+            **os.environ,
+            "BENCH_REPORT": str(self._report),
+            "GLOO_SOCKET_IFNAME": "lo",
+            "OMP_NUM_THREADS": "1",
+        }
+        plain = self._start_torch("plain", os.SCHED_OTHER)
+        # Where cores are scarce this stops Gloo's I/O thread from preempting the one it waits for.
+        batch = self._start_torch("batch", os.SCHED_BATCH)
+        self.settings: dict[str, dict[str, Setting]] = {
+            "gradbus": {"default": self._run_gradbus},
+            "torch-shared": {"default": partial(self._ask, plain, "torch-shared")},
+            "torch-ordinary": {"default": partial(self._ask, plain, "torch-ordinary")},
+            "gloo": {
+                "default": partial(self._ask, plain, "gloo"),
+                "SCHED_BATCH": partial(self._ask, batch, "gloo"),
+            },
+            "mpi": {name: partial(self._run_mpi, mca) for name, mca in _MPI_SETTINGS.items()},
+            "limit": {order: partial(self._run_limit, order) for order in ("together", "apart")},
+        }
+
+    def _collect(self) -> list[float]:
+        """A sample lasts until its slowest rank is done."""
+        rows = [map(float, line.split()) for line in self._report.read_text().splitlines()]
+        self._report.unlink()
+        return [max(sample) for sample in zip(*rows, strict=True)]
+
+    def _run(self, commands: Sequence[Sequence[object]], case: Case, samples: int) -> list[float]:
+        words = _words(case, samples)
+        _check_exits(
+            [subprocess.Popen([*map(str, c), *words], env=self._environment) for c in commands]
+        )
+        return self._collect()
+
+    def _run_gradbus(self, case: Case, samples: int) -> list[float]:
+        worker, ticket = self._programs / "gradbus_worker", gradbus.Client().ticket()
+        commands = [(worker, ticket, rank, self._ranks) for rank in range(self._ranks)]
+        return self._run(commands, case, samples)
+
+    def _run_limit(self, order: str, case: Case, samples: int) -> list[float]:
+        command = (self._programs / "limit", self._threads, self._ranks, order)
+        return self._run([command], case, samples)
+
+    def _run_mpi(self, mca: dict[str, str], case: Case, samples: int) -> list[float]:
+        # Told that it oversubscribes, Open MPI binds no rank and yields while it waits.
+        command = [self._mpirun, "--allow-run-as-root", "--oversubscribe", "-n", self._ranks]
+        for name, value in {"pml": "ob1", "btl": "self,sm", **mca}.items():
+            command += ["--mca", name, value]
+        return self._run([[*command, self._programs / "mpi_worker"]], case, samples)
+
+    def _start_torch(self, name: str, policy: int) -> list[subprocess.Popen[bytes]]:
+        worker, store = Path(__file__).with_name("torch_worker.py"), f"{name}-{self._ranks}"
+        return [
+            self.enter_context(
+                subprocess.Popen(
+                    [sys.executable, worker, self._scratch / store, str(rank), str(self._ranks)],
+                    stdin=PIPE,
+                    stdout=PIPE,
+                    bufsize=0,
+                    env=self._environment,
+                    preexec_fn=partial(os.sched_setscheduler, 0, policy, os.sched_param(0)),
+                )
+            )
+            for rank in range(self._ranks)
+        ]
+
+    def _ask(
+        self, workers: Sequence[subprocess.Popen[bytes]], contender: str, case: Case, samples: int
+    ) -> list[float]:
+        for worker in workers:
+            assert worker.stdin
+            worker.stdin.write(" ".join([contender, *_words(case, samples), "\n"]).encode())
+        if not all(worker.stdout and worker.stdout.readline() for worker in workers):
+            raise RuntimeError(f"a PyTorch worker died while it measured {contender}")
+        return self._collect()
+
+
+def _words(case: Case, samples: int) -> list[str]:
+    return [case.dtype, str(case.nbytes), str(case.batch), str(samples)]

@@ -1,0 +1,133 @@
+"""Measures all-reduce on gradbus, Gloo and Open MPI in one run. See docs/performance.md."""
+
+import argparse
+import itertools
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import footprint
+import report
+from cases import SIZES, Case, Times, size_name
+from contenders import Contenders, Setting
+
+_PILOT_SECONDS = 0.03
+_ROUND_SECONDS = 0.2
+_MOST_SAMPLES = 1500
+
+
+def _size(text: str) -> int:
+    sizes = {size_name(nbytes).replace(" ", "").lower(): nbytes for nbytes in SIZES}
+    if (nbytes := sizes.get(text.replace(" ", "").lower())) is None:
+        raise argparse.ArgumentTypeError(f"choose from {', '.join(map(size_name, SIZES))}")
+    return nbytes
+
+
+def _arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="./dev bench", description=__doc__)
+    for name in ("--programs", "--mpirun"):
+        parser.add_argument(name, type=Path, required=True, help=argparse.SUPPRESS)
+    types = ["float32", "bfloat16"]
+    parser.add_argument("--output", type=Path, required=True, help="default: build/bench")
+    parser.add_argument("--sizes", type=_size, nargs="+", default=SIZES, help="such as 25MiB")
+    parser.add_argument("--ranks", type=int, nargs="+", default=[2, 4], choices=[2, 4, 8])
+    parser.add_argument("--types", type=str.lower, nargs="+", default=types, choices=types)
+    parser.add_argument("--rounds", type=int, default=5, choices=range(1, 100), metavar="N")
+    return parser.parse_args()
+
+
+@contextmanager
+def _daemon(scratch: Path) -> Iterator[dict[str, Any]]:
+    os.environ["GRADBUS_SOCKET"] = str(scratch / "gradbusd.sock")
+    with subprocess.Popen(["gradbusd"], stderr=subprocess.PIPE) as daemon:
+        try:
+            assert daemon.stderr
+            daemon.stderr.readline()  # It says that it is listening.
+            yield json.loads(subprocess.check_output(["gradbus", "status", "--json"]))["daemon"]
+        finally:
+            daemon.terminate()
+
+
+def _samples_for(seconds: float, case: Case, microseconds: float) -> int:
+    return max(1, min(_MOST_SAMPLES, round(1e6 * seconds / (microseconds * case.batch))))
+
+
+def _choose(settings: dict[str, Setting], case: Case) -> tuple[str, float]:
+    """Returns the fastest setting and its rough time. The timed rounds measure it afresh."""
+    rough = next(iter(settings.values()))(case, 1)[0]
+    samples = _samples_for(_PILOT_SECONDS, case, rough)
+    times = {name: statistics.median(run(case, samples)) for name, run in settings.items()}
+    # The machine's speed drifts, so the best few meet again.
+    finalists = sorted(times, key=times.__getitem__)[:3]
+    if len(finalists) > 1:
+        for name in finalists:
+            times[name] = min(times[name], statistics.median(settings[name](case, 2 * samples)))
+    best = min(finalists, key=times.__getitem__)
+    return best, times[best]
+
+
+def _measure(contenders: Contenders, case: Case, rounds: int) -> dict[str, dict[str, Any]]:
+    chosen = {name: _choose(settings, case) for name, settings in contenders.settings.items()}
+    medians: dict[str, list[float]] = {name: [] for name in chosen}
+    # The contenders take turns, so that a slow spell of the machine hits them all.
+    for _, (name, (setting, rough)) in itertools.product(range(rounds), chosen.items()):
+        samples = _samples_for(_ROUND_SECONDS, case, rough)
+        medians[name].append(statistics.median(contenders.settings[name][setting](case, samples)))
+    return {
+        name: {"setting": chosen[name][0], "median_us": statistics.median(row), "rounds_us": row}
+        for name, row in medians.items()
+    }
+
+
+def _machine(daemon: dict[str, Any]) -> str:
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    model = next((line.split(": ")[1] for line in lines if line.startswith("model name")), "a CPU")
+    return f"{len(os.sched_getaffinity(0))} cores of {model} ({daemon['simd']})"
+
+
+def _cases(ranks: int, types: Sequence[str], sizes: Sequence[int]) -> list[Case]:
+    return [Case(ranks, dtype, nbytes) for dtype in types for nbytes in sizes]
+
+
+def main() -> None:
+    arguments = _arguments()
+    details: dict[Case, dict[str, dict[str, Any]]] = {}
+    with tempfile.TemporaryDirectory() as folder, _daemon(Path(folder)) as daemon:
+        costs = footprint.measure(daemon["pid"], Path(folder))
+        for ranks in arguments.ranks:
+            with Contenders(
+                arguments.programs, arguments.mpirun, Path(folder), ranks, daemon["threads"]
+            ) as contenders:
+                for case in _cases(ranks, arguments.types, arguments.sizes):
+                    print(f"{ranks} ranks, {case.dtype}, {size_name(case.nbytes)}", file=sys.stderr)
+                    details[case] = _measure(contenders, case, arguments.rounds)
+
+    times: Times = {
+        case: {name: result["median_us"] for name, result in row.items()}
+        for case, row in details.items()
+    }
+    verdicts = list(report.targets(times, costs))
+    machine, tables = _machine(daemon), report.markdown(times, verdicts)
+    results = {
+        "machine": machine,
+        "cases": [{**case._asdict(), "contenders": row} for case, row in details.items()],
+        "footprint": costs._asdict(),
+        "targets": [verdict._asdict() for verdict in verdicts],
+    }
+    arguments.output.mkdir(parents=True, exist_ok=True)
+    (arguments.output / "results.json").write_text(json.dumps(results, indent=1) + "\n")
+    (arguments.output / "results.md").write_text(tables, encoding="utf-8")
+    report.chart(times, machine, arguments.output / "chart.svg")
+    print(f"\nAll-reduce on {machine}\n\n{tables}")
+    print(f"results.json, results.md and chart.svg are in {arguments.output}")
+
+
+if __name__ == "__main__":
+    main()
