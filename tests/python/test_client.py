@@ -276,6 +276,24 @@ gradbus.connect().join({ticket!r}, 0, 2).barrier().wait()
         assert b"KeyboardInterrupt" in trainer.communicate()[1]
 
 
+def test_a_signal_handler_may_leave_during_a_wait():
+    def body(group):
+        if group.rank == 0:
+            signal.signal(signal.SIGTERM, lambda *_: group.leave(wait=False))
+            with pytest.raises(gradbus.InvalidArgumentError, match="has left"):
+                group.barrier().wait()
+            return
+
+        def peer():
+            return status()["jobs"][0]["groups"][0]["ranks"][0]
+
+        eventually(lambda: peer()["waiting"])
+        os.kill(peer()["pid"], signal.SIGTERM)
+        eventually(lambda: peer()["rank"] == 1)
+
+    run_group(2, body)
+
+
 def test_a_trainer_that_raises_mid_operation_exits_and_is_named():
     ticket = gradbus.connect().ticket()
     script = f"""

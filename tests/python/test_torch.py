@@ -83,6 +83,7 @@ def test_does_what_gloo_does_not(run_ranks):
         dist.all_gather(uneven, torch.full((1 + 2 * rank,), 1.0 + rank))
         assert [part.tolist() for part in uneven] == [[1], [2, 2, 2]]
         own = torch.zeros(1 + 2 * rank)
+        dist.group.WORLD.allgather(uneven, uneven[rank]).wait()
         dist.reduce_scatter(own, uneven)
         assert own.tolist() == [[2], [4, 4, 4]][rank]
 

@@ -26,7 +26,7 @@ from gradbus._errors import (
 )
 from gradbus._fence import Fence, Result
 from gradbus._group import Group
-from gradbus._native import VERSION as __version__
+from gradbus._native import __version__
 
 __all__ = [
     "AbortedError",

@@ -57,8 +57,7 @@ class Channel:
         self._name = name
         self._pid = os.getpid()
         self._lock = threading.RLock()
-        self._idle = threading.Condition(self._lock)
-        self._callers = 0
+        self._users = 1  # The calls in progress, and one more until close().
         self._closed = False
         self._finished = 0
         self._in_flight: deque[_InFlight] = deque()
@@ -67,26 +66,22 @@ class Channel:
     def call(self, function: Callable[..., int], *arguments: object) -> bool:
         """Calls a function of gradbus.h on the group, and returns whether it is done."""
         with self._lock:
-            self._check_open()
-            self._callers += 1
+            if self._closed:
+                raise InvalidArgumentError(f"this rank has left group {self._name!r}; join again")
+            self._users += 1
         try:
             return check(function(self._handle, *arguments))
         finally:
-            with self._lock:
-                self._callers -= 1
-                if self._closed:
-                    self._idle.notify_all()
+            self._let_go()
 
     def close(self) -> None:
+        """Never waits for a call in progress, which a signal handler may have interrupted."""
         if os.getpid() != self._pid:
             return
         with self._lock:
-            if self._closed:
-                return
-            self._closed = True
-            self._idle.wait_for(lambda: self._callers == 0)
-            lib.gradbus_leave(self._handle)
-            self._in_flight.clear()
+            if not self._closed:
+                self._closed = True
+                self._let_go()
 
     def submit(
         self, request: Request, input_type: int, output_type: int, parts: Sequence[Part]
@@ -113,9 +108,8 @@ class Channel:
         )
         fence = array("Q", (0,))
         with self._lock:
-            self._check_open()
             try:
-                check(lib.gradbus_submit(self._handle, op, fence.buffer_info()[0]))
+                self.call(lib.gradbus_submit, op, fence.buffer_info()[0])
             finally:  # Even after Ctrl-C, a queued operation's arrays must stay alive.
                 entry.fence = fence[0]
                 if entry.fence:
@@ -147,9 +141,12 @@ class Channel:
             except GradbusError:
                 return
 
-    def _check_open(self) -> None:
-        if self._closed:
-            raise InvalidArgumentError(f"this rank has left group {self._name!r}; join again")
+    def _let_go(self) -> None:
+        with self._lock:
+            self._users -= 1
+            if self._users == 0:
+                lib.gradbus_leave(self._handle)
+                self._in_flight.clear()
 
     def _snapshot(self) -> list[_InFlight]:
         with self._lock:

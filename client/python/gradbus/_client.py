@@ -20,7 +20,7 @@ Socket = str | os.PathLike[str] | None
 
 def _finalize_before_exit(owner: object, function: Any, *arguments: object) -> None:
     # At exit the kernel cleans up, and other exit handlers may still use the memory.
-    weakref.finalize(owner, function, *arguments).atexit = False
+    weakref.finalize(owner, function, *arguments).atexit = False  # type: ignore[misc]
 
 
 def _free(client: "Client", address: int) -> None:

@@ -92,7 +92,7 @@ def _load() -> ctypes.CDLL:
 
 
 lib = _load()
-VERSION: str = lib.gradbus_version().decode()
+__version__: str = lib.gradbus_version().decode()
 
 
 def check(status: int) -> bool:

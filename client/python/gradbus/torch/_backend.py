@@ -1,5 +1,8 @@
 """The process group. It is Python, so that one build serves every version of PyTorch."""
 
+# c10d's stubs list overloads that its C++ resolves before it calls a backend.
+# mypy: disable-error-code="override, assignment"
+
 import atexit
 from collections.abc import Callable, Sequence
 from datetime import timedelta
@@ -18,12 +21,9 @@ from gradbus.torch._work import Completer, Work
 BACKEND = "gradbus"
 _NO_TIME = timedelta()
 
-_REDUCTIONS = {
-    int(dist.ReduceOp.SUM): "sum",
-    int(dist.ReduceOp.AVG): "average",
-    int(dist.ReduceOp.MIN): "min",
-    int(dist.ReduceOp.MAX): "max",
-}
+_REDUCTIONS = {"SUM": "sum", "AVG": "average", "MIN": "min", "MAX": "max"}
+# By number, because asking an operation for its name takes microseconds.
+_OP_NAMES = {op.value: name for name, op in dist.ReduceOp.RedOpType.__members__.items()}
 # Booleans travel as bytes, and their sum is "any".
 _BOOL_REDUCTIONS = {"sum": "max", "max": "max", "min": "min"}
 
@@ -31,15 +31,15 @@ _BOOL_REDUCTIONS = {"sum": "max", "max": "max", "min": "min"}
 def _reduction(options: Any, tensors: Sequence[Tensor]) -> str:
     """Takes c10d's options, a bare ReduceOp, or None."""
     op = getattr(options, "reduceOp", options)
-    kind = dist.ReduceOp.SUM if op is None else getattr(op, "op", op)
-    name = _REDUCTIONS.get(int(kind))
+    kind = "SUM" if op is None else _OP_NAMES[int(getattr(op, "op", op))]
+    name = _REDUCTIONS.get(kind)
     if name is None:
-        raise UnsupportedError(f"the gradbus backend has no {kind.name}; use SUM, AVG, MIN or MAX")
+        raise UnsupportedError(f"the gradbus backend has no {kind}; use SUM, AVG, MIN or MAX")
     dtype = tensors[0].dtype if tensors else torch.float32
     if dtype is torch.bool and name in _BOOL_REDUCTIONS:
         return _BOOL_REDUCTIONS[name]
     if not has_arithmetic(dtype):
-        raise UnsupportedError(f"the gradbus backend has no {kind.name} of {dtype}; cast it first")
+        raise UnsupportedError(f"the gradbus backend has no {kind} of {dtype}; cast it first")
     return name
 
 
@@ -69,7 +69,7 @@ class ProcessGroup(dist.ProcessGroup):
     def __init__(
         self, ticket: str, name: str, rank: int, world_size: int, timeout: timedelta
     ) -> None:
-        super().__init__(rank, world_size)
+        super().__init__(rank, world_size)  # type: ignore[arg-type, call-arg]
         self.ticket = ticket
         self.group = connect().join(
             ticket, rank, world_size, name=name, timeout=timeout.total_seconds()
@@ -171,6 +171,8 @@ class ProcessGroup(dist.ProcessGroup):
         self, lists: list[list[Tensor]], own: list[Tensor]
     ) -> tuple[list[Tensor], list[TensorView | None], list[int]]:
         """Spells c10d's lists, which hold a tensor for each rank, as tensors with owners."""
+        if isinstance(own, Tensor):  # Callers of the group's methods may leave out the outer lists.
+            lists, own = [lists], [own]
         ranks = range(self.group.world_size)
         for tensors in lists:
             if len(tensors) != len(ranks):

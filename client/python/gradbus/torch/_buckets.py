@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.distributed as dist
+from torch._C import _distributed_c10d
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from gradbus.torch._backend import ProcessGroup
@@ -19,6 +19,9 @@ from gradbus.torch._tensors import empty
 
 
 class _BucketAllocation(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+
     def __torch_dispatch__(
         self,
         func: Any,
@@ -36,7 +39,7 @@ class _BucketAllocation(TorchDispatchMode):
 
 
 def allocate_buckets_in_gradbus_memory() -> None:
-    reducer_class: Any = dist.Reducer
+    reducer_class: Any = _distributed_c10d.Reducer
     build, rebuild = reducer_class.__init__, reducer_class._rebuild_buckets
     ours: weakref.WeakSet[object] = weakref.WeakSet()
 

@@ -19,7 +19,7 @@ class Completer:
 
     def __init__(self) -> None:
         self._triggers: queue.SimpleQueue[Future | None] = queue.SimpleQueue()
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # A signal handler may call stop().
         self._thread: threading.Thread | None = None
         self._stopped = False
 
@@ -36,9 +36,10 @@ class Completer:
 
     def stop(self) -> None:
         """The group must have been left, so that no wait blocks."""
-        self._stopped = True
-        self._triggers.put(None)
-        if self._thread not in (None, threading.current_thread()):
+        with self._lock:
+            self._stopped = True
+            self._triggers.put(None)
+        if self._thread is not None and self._thread is not threading.current_thread():
             self._thread.join()
 
     def _run(self) -> None:
