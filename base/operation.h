@@ -13,6 +13,7 @@
 #include <algorithm>
 #include <cstdint>
 #include <span>
+#include <utility>
 
 #include "base/ranks.h"
 #include "base/types.h"
@@ -51,7 +52,7 @@ struct TensorShape {
   uint32_t first_rank = 0;  // The owner of the first chunk. Later ranks own the following ones.
 
   Range ChunkOf(int rank) const {
-    if (static_cast<uint32_t>(rank) < first_rank) return {};
+    if (std::cmp_less(rank, first_rank)) return {};
     const uint64_t begin = std::min(count, (rank - first_rank) * chunk);
     return {begin, std::min(count, begin + chunk)};
   }

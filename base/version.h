@@ -2,6 +2,6 @@
 
 namespace gradbus {
 
-inline constexpr char kVersion[] = "0.1.0";
+inline constexpr const char* kVersion = "0.1.0";
 
 }  // namespace gradbus

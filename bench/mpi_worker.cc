@@ -25,6 +25,7 @@ class Contender {
     MPI_Comm_rank(MPI_COMM_WORLD, &rank_);
     MPI_Comm_size(MPI_COMM_WORLD, &world_size_);
     MPI_Op_create(
+        // NOLINTNEXTLINE(readability-non-const-parameter): MPI sets the signature.
         [](void* from, void* to, int* count, MPI_Datatype*) {
           AddBFloat16(static_cast<uint16_t*>(from), static_cast<uint16_t*>(to), *count);
         },

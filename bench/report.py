@@ -38,7 +38,10 @@ def targets(times: Times, footprint: Footprint) -> Iterator[Target]:
             what = f"{size_name(nbytes)}, {case.ranks} ranks, {case.dtype}: {LABELS[ours]}"
             speedup, met = row[peer] / row[ours], row[peer] / row[ours] >= goal
             if goal >= 1:
-                yield Target(what, f"{goal}x {LABELS[peer]}", f"{speedup:.1f}x", met)
+                # Where the limit itself falls short, no implementation could meet the target.
+                ceiling = row[peer] / row["limit"]
+                note = f" (the limit is {ceiling:.1f}x)" if ceiling < goal else ""
+                yield Target(what, f"{goal}x {LABELS[peer]}", f"{speedup:.1f}x{note}", met)
             else:
                 yield Target(
                     what, f"within {1 / goal:g}x of {LABELS[peer]}", f"{1 / speedup:.2f}x", met

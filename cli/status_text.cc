@@ -5,6 +5,8 @@
 #include <fmt/format.h>
 
 #include <array>
+#include <bit>
+#include <cmath>
 
 namespace gradbus::cli {
 namespace {
@@ -12,10 +14,8 @@ namespace {
 std::string Bytes(uint64_t bytes) {
   if (bytes < 1024) return fmt::format("{} B", bytes);
   constexpr std::array kUnits = {"KiB", "MiB", "GiB", "TiB", "PiB", "EiB"};
-  size_t unit = 0;
-  double value = static_cast<double>(bytes) / 1024;
-  for (; value >= 1024; value /= 1024) ++unit;
-  return fmt::format("{:.1f} {}", value, kUnits.at(unit));
+  const int power = (std::bit_width(bytes) - 1) / 10;
+  return fmt::format("{:.1f} {}", std::ldexp(bytes, -10 * power), kUnits.at(power - 1));
 }
 
 std::string Counted(uint64_t count, const char* noun) {

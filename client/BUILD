@@ -1,12 +1,9 @@
 load("@rules_cc//cc:defs.bzl", "cc_binary", "cc_library")
 
-package(default_visibility = ["//visibility:public"])
-
 cc_library(
     name = "headers",
     hdrs = glob(["include/*"]),
     includes = ["include"],
-    visibility = ["//visibility:private"],
 )
 
 # The client as a static library.
@@ -19,6 +16,10 @@ cc_library(
     linkopts = [
         "-ldl",
         "-pthread",
+    ],
+    visibility = [
+        "//bench:__pkg__",
+        "//tests:__subpackages__",
     ],
     deps = [
         ":headers",
@@ -43,5 +44,6 @@ cc_binary(
         "-Wl,-z,nodelete",
     ],
     linkshared = True,
+    visibility = ["//visibility:public"],
     deps = [":client"],
 )

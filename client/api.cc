@@ -14,15 +14,14 @@
 namespace gradbus::client {
 namespace {
 
-template <auto Internal, auto Public>
-constexpr bool kSame = static_cast<int>(Internal) == static_cast<int>(Public);
-static_assert(kSame<ErrorCode::kInvalidArgument, GRADBUS_INVALID_ARGUMENT> &&
-              kSame<ErrorCode::kInternal, GRADBUS_INTERNAL> &&
-              kSame<DataType::kFloat32, GRADBUS_FLOAT32> &&
-              kSame<DataType::kUint64, GRADBUS_UINT64> &&
-              kSame<OpKind::kAllReduce, GRADBUS_ALL_REDUCE> &&
-              kSame<OpKind::kBarrier, GRADBUS_BARRIER> && kSame<Reduction::kMax, GRADBUS_MAX> &&
-              kSame<RankList::kCapacity, GRADBUS_MAX_LISTED_RANKS>);
+constexpr bool Same(auto internal, int exported) { return static_cast<int>(internal) == exported; }
+static_assert(Same(ErrorCode::kInvalidArgument, GRADBUS_INVALID_ARGUMENT) &&
+              Same(ErrorCode::kInternal, GRADBUS_INTERNAL));
+static_assert(Same(DataType::kFloat32, GRADBUS_FLOAT32) && Same(DataType::kUint64, GRADBUS_UINT64));
+static_assert(Same(OpKind::kAllReduce, GRADBUS_ALL_REDUCE) &&
+              Same(OpKind::kBarrier, GRADBUS_BARRIER));
+static_assert(Same(Reduction::kMax, GRADBUS_MAX));
+static_assert(RankList::kCapacity == GRADBUS_MAX_LISTED_RANKS);
 
 // Fixed in size, so that recording "out of memory" needs none.
 struct LastError {

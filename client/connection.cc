@@ -12,7 +12,7 @@
 namespace gradbus::client {
 namespace {
 
-constexpr char kGone[] = "has exited or was killed; start it again and join anew";
+constexpr const char* kGone = "has exited or was killed; start it again and join anew";
 
 // There is none before Linux 5.3, or where seccomp forbids it. The socket then has to do.
 UniqueFd OwnPidfd() {

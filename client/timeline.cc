@@ -61,7 +61,8 @@ bool Timeline::Poll(uint64_t sequence) {
     return sequence <= Finished();
   }
   Settle();
-  if (sequence > last_success_) throw *failure_;  // NOLINT(bugprone-unchecked-optional-access)
+  if (sequence > last_success_)
+    throw Error(*failure_);  // NOLINT(bugprone-unchecked-optional-access)
   return true;
 }
 

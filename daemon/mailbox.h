@@ -18,7 +18,7 @@ class Mailbox {
   // For the loop to watch, edge-triggered.
   int fd() const { return event_.get(); }
 
-  void Wake() { eventfd_write(fd(), 1); }
+  void Wake() const { eventfd_write(fd(), 1); }
 
   // Runs `task` on the loop and waits for it. Returns false if the loop has ended.
   bool Call(std::function<void()> task) {

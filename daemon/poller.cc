@@ -28,7 +28,8 @@ bool Poller::Poll(Time deadline) {
   std::array<epoll_event, 64> events;
   const int count = epoll_wait(epoll_.get(), events.data(), events.size(), PollTimeout(deadline));
   for (int i = 0; i < count; ++i) {
-    const auto found = watches_.find(uint64_t{events[i].data.u64});
+    const uint64_t id = events[i].data.u64;
+    const auto found = watches_.find(id);
     if (found == watches_.end()) continue;
     // A copy, since the callback may destroy its own watch.
     const std::function<void()> on_readable = found->second->on_readable_;

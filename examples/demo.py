@@ -16,6 +16,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.multiprocessing.spawn import spawn
 
 import gradbus.torch  # noqa: F401 - registers the backend
 
@@ -126,7 +127,7 @@ def main() -> None:
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "text").write_bytes(text)
-        torch.multiprocessing.spawn(train, (folder, arguments.steps), nprocs=RANKS)
+        spawn(train, (folder, arguments.steps), nprocs=RANKS)
 
 
 if __name__ == "__main__":

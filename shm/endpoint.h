@@ -13,7 +13,7 @@
 
 namespace gradbus::shm {
 
-inline constexpr char kSystemSocket[] = "/run/gradbus/gradbusd.sock";
+inline constexpr const char* kSystemSocket = "/run/gradbus/gradbusd.sock";
 
 // A daemon that answers nothing for this long counts as frozen.
 inline constexpr std::chrono::seconds kDaemonPatience{30};

@@ -25,7 +25,7 @@ enum class MessageType : uint32_t {
 };
 
 template <class Message, MessageType Type>
-struct MessageHeader {
+struct MessageHeader {  // NOLINT(bugprone-crtp-constructor-accessibility): it must stay plain.
   static constexpr MessageType kType = Type;
 
   uint32_t size = sizeof(Message);

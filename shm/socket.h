@@ -12,12 +12,6 @@
 namespace gradbus::shm {
 
 struct Packet {
-  MessageType type() const {
-    MessageType type{};
-    std::memcpy(&type, &bytes[sizeof(uint32_t)], sizeof(type));
-    return type;
-  }
-
   // Fields that an older sender left out read as zero.
   template <class Message>
   Message As() const {
@@ -26,6 +20,9 @@ struct Packet {
     std::memcpy(static_cast<void*>(&message), bytes.data(), sizeof(message));
     return message;
   }
+
+  // Every message starts alike, so any will do.
+  MessageType type() const { return As<Leave>().type; }
 
   std::array<std::byte, 4096> bytes{};
   UniqueFd fd;

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <algorithm>
 #include <array>
 #include <cstring>
 #include <string>
@@ -15,7 +14,7 @@ template <size_t N>
 struct Text {
   static Text Of(std::string_view text) {
     Text field;
-    std::copy_n(text.data(), std::min(text.size(), N), field.bytes.data());
+    text.copy(field.bytes.data(), N);
     return field;
   }
   std::string str() const { return {bytes.data(), strnlen(bytes.data(), N)}; }

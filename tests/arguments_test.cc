@@ -13,8 +13,8 @@ class ArgumentsTest : public NodeTest {
     ranks = JoinAll(2);
   }
   void TearDown() override {
-    ranks[0].group.Barrier();
-    ranks[1].group.Barrier().Wait();
+    ranks.at(0).group.Barrier();
+    ranks.at(1).group.Barrier().Wait();
     ranks.clear();
     NodeTest::TearDown();
   }
@@ -159,6 +159,16 @@ TEST_F(ArgumentsTest, RefusesBadAllocations) {
               FailsWith(GRADBUS_RESOURCE_EXHAUSTED, {}, "the machine has"));
   EXPECT_THAT([&] { Check(gradbus_free(ranks[0].client.get(), At(0))); },
               FailsWith(GRADBUS_INVALID_ARGUMENT, {}, "is no allocation of this client's"));
+}
+
+TEST_F(ArgumentsTest, RefusesTheAllocationPastTheLimitUntilOneIsFreed) {
+  const Client& client = ranks[0].client;
+  std::vector<Buffer<char>> held;
+  while (held.size() < 16384) held.push_back(client.Allocate<char>(1));
+  EXPECT_THAT([&] { client.Allocate<char>(1); },
+              FailsWith(GRADBUS_RESOURCE_EXHAUSTED, {}, "may hold 16384 allocations"));
+  held.pop_back();
+  EXPECT_EQ(client.Allocate<char>(1)[0], 0);
 }
 
 TEST_F(ArgumentsTest, TheWrapperChecksSizes) {

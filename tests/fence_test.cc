@@ -80,9 +80,10 @@ TEST_F(FenceTest, OrdinaryMemoryIsStagedWhileItsOwnerMakesNoCall) {
   std::vector<Rank> ranks = JoinAll(2);
   std::vector<float> absent(100'000, 1);
   std::vector<float> present(100'000, 2);
-  ranks[0].group.AllReduce(absent);
+  const Fence unattended = ranks[0].group.AllReduce(absent);
   ranks[1].group.AllReduce(present).Wait();
   EXPECT_THAT(present, testing::Each(3));
+  unattended.Wait();
 }
 
 TEST_F(FenceTest, SubmitAndWaitAllocateNothing) {
@@ -108,16 +109,17 @@ TEST_F(FenceTest, AFullQueueRefusesAtOnceAndLosesNothing) {
   std::vector<int> early(kCapacity, 1);
   std::vector<int> late(kCapacity, 2);
   const auto submit_all = [](Group& group, std::vector<int>& values) {
-    const Fence first = group.AllReduce(std::span(values).first(1));
-    Fence last = first;
-    for (size_t i = 1; i < values.size(); ++i) last = group.AllReduce(std::span(&values[i], 1));
-    return std::pair(first, last);
+    std::vector<Fence> fences;
+    fences.reserve(values.size());
+    for (int& value : values) fences.push_back(group.AllReduce(std::span(&value, 1)));
+    return fences;
   };
-  const auto [first, last] = submit_all(ranks[0].group, early);
+  const std::vector<Fence> fences = submit_all(ranks[0].group, early);
+  const Fence first = fences.front();
   EXPECT_THAT([&] { ranks[0].group.Barrier(); },
               FailsWith(GRADBUS_RESOURCE_EXHAUSTED, {0}, "16384 unfinished operations"));
-  submit_all(ranks[1].group, late).second.Wait();
-  last.Wait();
+  submit_all(ranks[1].group, late).back().Wait();
+  fences.back().Wait();
   EXPECT_THAT(early, testing::Each(3));
 
   EXPECT_EQ(first.Result().sum_of_squares, 9);

@@ -76,8 +76,10 @@ TEST_F(ProtocolTest, ABadDescriptorFailsItsGroupAndNamesItsRank) {
     const char* text;
   };
   const std::vector<Case> cases = {
-      {[](auto& op, auto&, auto&) { op.tag = {}; }, GRADBUS_INVALID_ARGUMENT, "slot 0"},
-      {[](auto&, auto& t, auto&) { t.tag = {}; }, GRADBUS_INVALID_ARGUMENT, "slot 1"},
+      {[](auto& op, auto&, auto&) { op.tag = shm::SlotTag::kTensor; }, GRADBUS_INVALID_ARGUMENT,
+       "slot 0"},
+      {[](auto&, auto& t, auto&) { t.tag = shm::SlotTag::kOp; }, GRADBUS_INVALID_ARGUMENT,
+       "slot 1"},
       {[](auto&, auto&, auto& slots) { slots = 1; }, GRADBUS_INVALID_ARGUMENT, "slot 0"},
       {[](auto&, auto&, auto& slots) { slots = UINT64_MAX; }, GRADBUS_INVALID_ARGUMENT, "slot 0"},
       {[](auto& op, auto&, auto&) { op.spec.output_type = DataType{99}; }, GRADBUS_INVALID_ARGUMENT,

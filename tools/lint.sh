@@ -43,7 +43,7 @@ lint() {
       tidy '*.c' -std=c11 &&
         tidy '*.cc' -std=c++20 -DSPDLOG_COMPILED_LIB -DSPDLOG_FMT_EXTERNAL -DHWY_COMPILE_ONLY_STATIC
       ;;
-    buildifier) buildifier -mode=check -lint=warn -warnings=-native-cc-binary,-native-cc-library,-native-cc-test,-native-cc-toolchain,-native-cc-toolchain-suite "${starlark[@]}" ;;
+    buildifier) buildifier -mode=check -lint=warn "${starlark[@]}" ;;
     shellcheck) shellcheck "${shell[@]}" ;;
     ruff) ruff check --quiet && ruff format --check --quiet ;;
     mypy) PYTHONPATH='' mypy --strict ;;

@@ -12,6 +12,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
+/* NOLINTBEGIN(modernize-use-using,modernize-macro-to-enum): this is C. */
 #ifdef __cplusplus
 extern "C" {
 #endif
@@ -238,5 +239,6 @@ gradbus_status gradbus_get_result(gradbus_group* group, gradbus_fence fence,
 #ifdef __cplusplus
 }
 #endif
+/* NOLINTEND(modernize-use-using,modernize-macro-to-enum) */
 
 #endif /* GRADBUS_H_ */

@@ -132,7 +132,7 @@ class Group {
   // The general form: lists, casts, scales and uneven chunks.
   Fence Submit(const gradbus_op& op) {
     gradbus_fence fence = 0;
-    Check(gradbus_submit(get(), &op, &fence));
+    Check(gradbus_submit(group_.get(), &op, &fence));
     return {get(), fence};
   }
 
@@ -172,7 +172,7 @@ class Group {
     return std::min(chunk, count - std::min(count, chunk * rank_));
   }
 
-  void Abort(const std::string& reason) { Check(gradbus_abort(get(), reason.c_str())); }
+  void Abort(const std::string& reason) { Check(gradbus_abort(group_.get(), reason.c_str())); }
 
  private:
   friend class Client;
@@ -216,8 +216,10 @@ class Group {
 
 // Empty and zero fields take the defaults of gradbus_group_options.
 struct GroupOptions {
+  // NOLINTBEGIN(readability-redundant-member-init): lets callers leave fields out unwarned.
   std::string name{};
   std::string job_name{};
+  // NOLINTEND(readability-redundant-member-init)
   std::chrono::milliseconds timeout{};
 };
 

@@ -79,7 +79,7 @@ class QueueTest : public testing::Test {
   std::array<FakePort, 3> ports;
   FakeEngine engine;
   int reported = 0;
-  Queue queue{engine, kStaging, [this](auto...) { ++reported; }};
+  Queue queue{engine, kStaging, [this](const auto&...) { ++reported; }};
 };
 
 TEST_F(QueueTest, TheDeadlineRunsFromTheFirstArrival) {

@@ -22,7 +22,10 @@ cc_library(
         "node_test_fixture.h",
         "process.h",
     ],
-    data = ["//daemon:gradbusd"],
+    data = [
+        "tsan.supp",
+        "//daemon:gradbusd",
+    ],
     deps = [
         "//client",
         "@conda//:gtest",

@@ -37,6 +37,8 @@ void NodeTest::TearDown() {
 
 void NodeTest::StartDaemon(int threads, size_t chunk_bytes) {
   daemon_.emplace([&] {
+    // NOLINTNEXTLINE(concurrency-mt-unsafe): a fresh fork has one thread.
+    setenv("TSAN_OPTIONS", "halt_on_error=1:suppressions=tests/support/tsan.supp", 1);
     execl("daemon/gradbusd", "gradbusd", "--socket", socket_.c_str(), "--threads",
           std::to_string(threads).c_str(), "--chunk-size", std::to_string(chunk_bytes).c_str(),
           nullptr);
@@ -48,6 +50,7 @@ void NodeTest::StartDaemon(int threads, size_t chunk_bytes) {
       if (ticket_.empty()) ticket_ = ticket;
       return true;
     } catch (const Exception&) {
+      if (daemon().HasExited()) throw;
       return false;
     }
   }));

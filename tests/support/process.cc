@@ -38,6 +38,11 @@ Process::~Process() {
   if (running()) Kill();
 }
 
+bool Process::HasExited() const {
+  siginfo_t info{};
+  return waitid(P_PID, pid_, &info, WEXITED | WNOHANG | WNOWAIT) != 0 || info.si_pid != 0;
+}
+
 int Process::Join() {
   int status = 0;
   reaped_ = Eventually([&] { return waitpid(pid_, &status, WNOHANG) == pid_; });

@@ -21,6 +21,7 @@ class Process {
   pid_t pid() const { return pid_; }
   bool running() const { return !reaped_; }
 
+  bool HasExited() const;
   // Returns the exit code, or minus the signal.
   int Join();
   // These return once the process is dead, or stopped.

@@ -110,16 +110,18 @@ HWY_INLINE Words PackPair(Floats& a, Floats& b) {
   }
 }
 
+// The bits of the smallest float that rounds to infinity in each type.
+constexpr int32_t OverflowBits(float) { return 0x7F800000; }
+constexpr int32_t OverflowBits(BFloat16) { return 0x7F7F8000; }
+constexpr int32_t OverflowBits(Float16) { return 0x477FF000; }
+
 // Whether every lane is finite and stays so in Out. As integers, NaNs sort above infinity.
 template <class Out>
 HWY_INLINE bool AllFit(Floats a, Floats b, Floats c, Floats d) {
-  constexpr int32_t kOverflow = std::is_same_v<Out, float>      ? 0x7F800000
-                                : std::is_same_v<Out, BFloat16> ? 0x7F7F8000
-                                                                : 0x477FF000;
   const hn::RebindToSigned<FloatTag> s;
   const auto largest = hn::Max(hn::Max(hn::BitCast(s, hn::Abs(a)), hn::BitCast(s, hn::Abs(b))),
                                hn::Max(hn::BitCast(s, hn::Abs(c)), hn::BitCast(s, hn::Abs(d))));
-  return hn::AllTrue(s, hn::Lt(largest, hn::Set(s, kOverflow)));
+  return hn::AllTrue(s, hn::Lt(largest, hn::Set(s, OverflowBits(Out{}))));
 }
 
 // A float's square is exact as a double, and can neither overflow nor vanish.

@@ -14,6 +14,7 @@
 
 HWY_BEFORE_NAMESPACE();
 namespace gradbus::engine::HWY_NAMESPACE {
+namespace {
 
 void Run(const KernelArgs& args, OpStats& stats) {
   const FusedKernel fused = FindFusedKernel(args.spec);
@@ -28,6 +29,7 @@ void Run(const KernelArgs& args, OpStats& stats) {
 
 const char* Target() { return hwy::TargetName(HWY_TARGET); }
 
+}  // namespace
 }  // namespace gradbus::engine::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 

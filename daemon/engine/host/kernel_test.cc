@@ -109,10 +109,10 @@ TEST_P(KernelTest, EveryTypeAndReductionEqualsTheReference) {
 TEST_P(KernelTest, EverySixteenBitValueCastsExactly) {
   Bytes all(size_t{2} << 16);
   for (size_t i = 0; i < all.size(); ++i) all[i] = std::byte(i % 2 == 0 ? i / 2 : i / 512);
-  for (const DataType input : {kBFloat16, kFloat16}) {
-    for (const DataType output : test::kFloatTypes) {
-      ExpectReference({OpKind::kBroadcast, Reduction::kSum, input, input, output}, {&all, 1});
-      ExpectReference(Sum(input, output, input), {&all, 1});
+  for (const DataType narrow : {kBFloat16, kFloat16}) {
+    for (const DataType other : test::kFloatTypes) {
+      ExpectReference({OpKind::kBroadcast, Reduction::kSum, narrow, narrow, other}, {&all, 1});
+      ExpectReference(Sum(narrow, other, narrow), {&all, 1});
     }
   }
 }
