@@ -16,6 +16,7 @@ namespace {
 
 constexpr size_t kWordsPerBlock = 32;
 constexpr size_t kPrefetchWords = 192;
+constexpr size_t kGap = 4096;  // Between buffers, for the reason in shm/segment.cc.
 
 [[gnu::target_clones("arch=x86-64-v4", "avx2", "default")]] void Increment(
     std::span<uint32_t* const> buffers, size_t begin, size_t end) {
@@ -47,14 +48,14 @@ class Limit {
   Limit(int threads, int world_size, bool together, const Case& test)
       : threads_(threads), together_(together), test_(test), barrier_(threads) {
     for (int rank = 0; rank < world_size; ++rank) {
-      void* memory =
-          mmap(nullptr, test.bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+      void* memory = mmap(nullptr, test.bytes + kGap, PROT_READ | PROT_WRITE,
+                          MAP_SHARED | MAP_ANONYMOUS, -1, 0);
       if (memory == MAP_FAILED) throw std::runtime_error("out of memory");
       buffers_.push_back(static_cast<uint32_t*>(memory));
     }
   }
   ~Limit() {
-    for (uint32_t* buffer : buffers_) munmap(buffer, test_.bytes);
+    for (uint32_t* buffer : buffers_) munmap(buffer, test_.bytes + kGap);
   }
 
   std::vector<double> Measure() {

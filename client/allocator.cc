@@ -1,7 +1,5 @@
 #include "client/allocator.h"
 
-#include <unistd.h>
-
 #include <algorithm>
 #include <utility>
 
@@ -33,16 +31,14 @@ void Allocator::Free(void* memory) {
 }
 
 Allocator::Location Allocator::Locate(const void* address, uint64_t bytes) const {
-  static const auto page = static_cast<uint64_t>(getpagesize());
   const std::scoped_lock lock(mutex_);
   auto found = allocations_.upper_bound(reinterpret_cast<uintptr_t>(address));
   if (found == allocations_.begin()) return {};
   const auto& [start, allocation] = *--found;
   const uint64_t offset = reinterpret_cast<uintptr_t>(address) - start;
-  const uint64_t size = allocation.segment.size();
-  // The rest of the last page belongs to the allocation too, and is out of range.
-  if (offset >= (size + page - 1) / page * page) return {};
-  return {{allocation.buffer, offset}, offset + bytes <= size};
+  // An address just past the end belongs to the allocation too, and is out of range.
+  if (offset >= allocation.segment.extent()) return {};
+  return {{allocation.buffer, offset}, offset + bytes <= allocation.segment.size()};
 }
 
 }  // namespace gradbus::client

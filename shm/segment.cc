@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <linux/magic.h>
 #include <sys/mman.h>
+#include <sys/stat.h>
 #include <sys/statfs.h>
 #include <sys/sysinfo.h>
 
@@ -64,14 +65,19 @@ UniqueFd Segment::CreateFile(const char* name, size_t bytes) {
 Segment::Segment(int file) {
   // A hugetlbfs memfd takes seals too, but faults with SIGBUS when its pool runs dry.
   struct statfs filesystem{};
+  struct stat status{};
   const int seals = fcntl(file, F_GET_SEALS);
   if (seals < 0 || (seals & F_SEAL_SHRINK) == 0 || fstatfs(file, &filesystem) != 0 ||
-      filesystem.f_type != TMPFS_MAGIC) {
+      filesystem.f_type != TMPFS_MAGIC || fstat(file, &status) != 0) {
     Throw(ErrorCode::kInvalidArgument,
           "shared memory must be a memfd that is sealed against shrinking; use gradbus_alloc");
   }
+  size_ = status.st_size;
   try {
-    region_ = ipc::mapped_region(MappableFile(file), ipc::read_write);
+    // The extra page is never touched. Without it, the ranks' buffers of 256 MiB would lie exactly
+    // 2^28 bytes apart, and lines that do so evict each other from the L1 cache of AMD's Zen.
+    region_ = ipc::mapped_region(MappableFile(file), ipc::read_write, 0,
+                                 size_ + ipc::mapped_region::get_page_size());
   } catch (const ipc::interprocess_exception& error) {
     ThrowSystemError(error.get_native_error(), "map shared memory");
   }

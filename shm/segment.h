@@ -20,10 +20,13 @@ class Segment {
   explicit Segment(int file);
 
   std::byte* data() const { return static_cast<std::byte*>(region_.get_address()); }
-  size_t size() const { return region_.get_size(); }
+  size_t size() const { return size_; }
+  // The addresses that the mapping takes up, which are more than may be touched.
+  size_t extent() const { return region_.get_size(); }
 
  private:
   boost::interprocess::mapped_region region_;
+  size_t size_ = 0;
 };
 
 }  // namespace gradbus::shm
