@@ -266,6 +266,7 @@ def test_names_what_it_cannot_do(run_ranks):
             (lambda: dist.all_reduce(data.to(torch.float8_e5m2)), "no SUM of torch.float8_e5m2"),
             (lambda: dist.all_reduce(data.to_sparse()), "dense CPU tensors only"),
             (lambda: dist.all_reduce(data.to("meta")), "dense CPU tensors only"),
+            (lambda: dist.all_reduce(data.expand(2, 2)), "read-only or expanded"),
             (lambda: dist.reduce(data, 0), "no reduce"),
             (lambda: dist.all_to_all_single(data, data), "no all_to_all"),
             (lambda: dist.all_gather([data, data], data), "one for each of 1 ranks"),

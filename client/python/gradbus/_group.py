@@ -197,7 +197,7 @@ class Group:
             if part.output:
                 outputs = self._common_type(outputs, part.output)
                 if part.output.readonly:
-                    raise self._refusal("an output is read-only; pass a writable array as `out`")
+                    raise self._refusal("an output is read-only or expanded; pass a writable array")
         # A rank that owns nothing has no array to take one side's type from.
         inputs, outputs = inputs or outputs, outputs or inputs
         codes = (inputs.code, outputs.code) if inputs and outputs else (0, 0)

@@ -45,7 +45,11 @@ class TensorView(View):
         # The caller may rebind `tensor.data` while the operation runs.
         self._storage = tensor.untyped_storage()
         self._tensor = tensor if self.contiguous else tensor.detach()
-        self.readonly = False
+        # The elements of an expanded tensor share their memory.
+        self.readonly = not self.contiguous and any(
+            size > 1 and stride == 0
+            for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
+        )
         self.dtype = _NATIVE_TYPES.get(tensor.dtype) or _NATIVE_TYPES.get(
             tensor.dtype.to_real(), DTYPES["uint8"]
         )
