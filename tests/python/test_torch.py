@@ -46,8 +46,10 @@ def same_on_gloo(gloo, call, *tensors):
     return ours
 
 
-def own_rank():
-    return status()["jobs"][0]["groups"][0]["ranks"][dist.get_rank()]
+def staged_bytes():
+    ranks = status()["jobs"][0]["groups"][0]["ranks"]
+    dist.barrier()  # No rank leaves while another is still looking.
+    return ranks[dist.get_rank()]["staged_bytes"]
 
 
 def test_collectives_equal_gloos(run_ranks):
@@ -182,10 +184,10 @@ def test_ddp_trains_as_on_gloo_and_its_buckets_are_never_staged(run_ranks, optio
         options["broadcast_buffers"] = False
         expected = train(DistributedDataParallel(make_model(), process_group=gloo, **options), 5)
         model = DistributedDataParallel(make_model(), **options)
-        before = own_rank()["staged_bytes"]
+        before = staged_bytes()
         torch.testing.assert_close(train(model, 5), expected, rtol=0, atol=0)
         # DDP also exchanges a few integers, once.
-        assert own_rank()["staged_bytes"] - before < 1000
+        assert staged_bytes() - before < 1000
 
     run_ranks(2, body)
 
@@ -214,8 +216,7 @@ def test_empty_gives_an_ordinary_tensor_that_needs_no_staging(run_ranks):
         assert (weight.shape, weight.sum(), weight.grad.sum()) == ((3, 5), 30, 15)
         assert gradbus.torch.empty((0, 2)).shape == (0, 2)
         assert gradbus.torch.empty(()).dim() == 0
-        assert own_rank()["staged_bytes"] == 0
-        dist.barrier()
+        assert staged_bytes() == 0
 
     run_ranks(2, body)
 
