@@ -79,7 +79,7 @@ def train(rank: int, folder: str, steps: int) -> None:
     ours, theirs = (Run(backend) for backend in BACKENDS)
     if rank == 0:
         print(f"{sum(p.numel() for p in ours.model.parameters()):,} parameters, {RANKS} ranks\n")
-        print(f"{'step':>9}{'loss on gradbus':>18}{'loss on Gloo':>15}")
+        print(f"{'step':>9}{'loss on gradbus':>18}{'loss on Gloo':>15}   (mean of 10 steps)")
 
     shuffle = torch.Generator().manual_seed(rank)
     for step in range(1, steps + 1):
@@ -88,7 +88,8 @@ def train(rank: int, folder: str, steps: int) -> None:
         theirs.step(batch)
         if rank == 0 and (step % 10 == 0 or step in (1, steps)):
             place = f"{step}/{steps}"
-            print(f"{place:>9}{ours.losses[-1]:18.6f}{theirs.losses[-1]:15.6f}", flush=True)
+            left, right = (statistics.fmean(run.losses[-10:]) for run in (ours, theirs))
+            print(f"{place:>9}{left:18.6f}{right:15.6f}", flush=True)
 
     if rank == 0:
         gap = max(abs(a - b) for a, b in zip(ours.losses, theirs.losses, strict=True))
