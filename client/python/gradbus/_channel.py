@@ -155,9 +155,12 @@ class Channel:
     def _retire(self, fence: int) -> None:
         with self._lock:
             while self._in_flight and self._in_flight[0].fence <= fence:
-                for original, copy in self._in_flight.popleft().write_backs:
-                    original.unpack(copy)
-                    self._write_backs_due -= 1
+                # It stays listed until its results are back, since submit() looks without the lock.
+                try:
+                    for original, copy in self._in_flight[0].write_backs:
+                        original.unpack(copy)
+                finally:
+                    self._write_backs_due -= len(self._in_flight.popleft().write_backs)
             self._finished = max(self._finished, fence)
 
     def _make_way(self, parts: Sequence[Part]) -> None:
