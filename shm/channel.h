@@ -69,6 +69,7 @@ struct ChannelHeader {
   alignas(kCacheLine) WireError failure;
 };
 static_assert(offsetof(ChannelHeader, completed) == 64);
+static_assert(offsetof(ChannelHeader, failed) == 104);
 static_assert(offsetof(ChannelHeader, imminent) == 112);
 static_assert(offsetof(ChannelHeader, daemon_asleep) == 128);
 static_assert(offsetof(ChannelHeader, failure) == 192);
