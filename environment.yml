@@ -9,6 +9,10 @@ dependencies:
   - clang-format=22.1.0
   - clang-tools=22.1.0
   - cli11=2.7.2
+  - cuda-cudart-dev_linux-64=12.9.79
+  - cuda-driver-dev_linux-64=12.9.79
+  - cuda-nvcc-dev_linux-64=12.9.86
+  - cuda-nvcc-tools=12.9.86
   - fmt=12.1.0
   - gmock=1.17.0
   - gtest=1.17.0
@@ -18,7 +22,9 @@ dependencies:
   - libgrpc=1.78.1
   - libhwy=1.4.0
   - libprotobuf=6.33.5
+  - nccl=2.32.3.1
   - openmpi=5.0.11
+  - patchelf=0.19.2
   - pkg-config=0.29.2
   - shellcheck=0.11.0
   - spdlog=1.17.0

@@ -6,6 +6,7 @@ cc_library(
     name = "base",
     srcs = [
         "error.cc",
+        "gpu.cc",
         "operation.cc",
         "ranks.cc",
         "types.cc",
@@ -13,3 +14,6 @@ cc_library(
     hdrs = glob(["*.h"]),
     visibility = ["//:__subpackages__"],
 )
+
+# The CUDA kernels read this too.
+exports_files(["types.h"])

@@ -27,6 +27,7 @@ enum class ErrorCode : uint32_t {
   kResourceExhausted = 10,
   kUnsupported = 11,
   kInternal = 12,
+  kGpuFailed = 13,
 };
 
 class Error : public std::exception {

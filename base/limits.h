@@ -1,4 +1,4 @@
-// The limits that docs/limits.md states. Whatever passes one is refused at once.
+// The limits that docs/failures.md states. Whatever passes one is refused at once.
 #pragma once
 
 #include <chrono>
@@ -15,6 +15,8 @@ inline constexpr uint64_t kMaxElementsPerOp = uint64_t{1} << 48;
 inline constexpr size_t kMaxSessions = 4096;
 inline constexpr size_t kMaxGroupsPerSession = 1024;
 inline constexpr size_t kMaxBuffersPerSession = 16384;
+// Of a virtual-memory range on a GPU. A tensor that spans more is staged.
+inline constexpr size_t kMaxPartsPerBuffer = 4096;
 
 inline constexpr std::chrono::milliseconds kDefaultTimeout = std::chrono::minutes(30);
 // Longer timeouts are cut to this, so that adding one to a clock cannot overflow.

@@ -8,6 +8,7 @@
 
 #include "base/clock.h"
 #include "base/error.h"
+#include "base/gpu.h"
 #include "base/membership.h"
 #include "base/operation.h"
 
@@ -27,6 +28,7 @@ struct Request {
   std::vector<TensorMemory> memory;
   std::byte* staging = nullptr;  // Null if nothing is staged.
   uint64_t staged_bytes = 0;
+  int gpu = kHost;  // Where all of `memory` lies.
 };
 
 // One rank's membership of one group. Only the daemon's event loop calls it; nothing blocks.
@@ -40,6 +42,9 @@ class RankPort {
 
   // Says that every other rank has submitted the operation that this one has yet to.
   virtual void ExpectLast() = 0;
+
+  // Whether the rank's stream has come to the current operation, which is on a GPU.
+  virtual bool StreamArrived() const = 0;
 
   // How many steps of the current operation the rank has staged. Not to be trusted.
   virtual uint64_t StagedSteps() const = 0;

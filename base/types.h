@@ -36,6 +36,10 @@ constexpr bool IsKnown(Reduction reduction) { return reduction <= Reduction::kMa
 
 constexpr bool IsFloat(DataType type) { return type <= DataType::kFloat64; }
 
+constexpr bool Adds(Reduction reduction) {
+  return reduction == Reduction::kSum || reduction == Reduction::kAverage;
+}
+
 constexpr bool IsReducing(OpKind kind) {
   return kind == OpKind::kAllReduce || kind == OpKind::kReduceScatter;
 }

@@ -33,9 +33,9 @@ std::string GroupText(const v1::Group& group) {
                   Counted(group.world_size(), "rank"), Counts(group.counts()));
   if (group.state() == v1::Group::FAILED) text += fmt::format("    {}\n", group.error());
   for (const v1::Rank& rank : group.ranks()) {
-    text += fmt::format("    rank {}: pid {}, uid {}, {} staged{}\n", rank.rank(), rank.pid(),
-                        rank.uid(), Bytes(rank.staged_bytes()),
-                        rank.waiting() ? ", in an operation" : "");
+    text += fmt::format("    rank {}: pid {}, uid {}, {}{} staged{}\n", rank.rank(), rank.pid(),
+                        rank.uid(), rank.gpu().empty() ? "" : rank.gpu() + ", ",
+                        Bytes(rank.staged_bytes()), rank.waiting() ? ", in an operation" : "");
   }
   return text;
 }
@@ -49,6 +49,14 @@ std::string StatusText(const v1::GetStatusResponse& status, const std::string& s
       daemon.pid(), absl::FormatDuration(absl::Seconds(daemon.uptime_seconds())),
       Counted(daemon.threads(), "thread"), daemon.simd(), Counted(status.jobs_size(), "job"),
       Counted(daemon.sessions(), "client"), Counts(status.counts()));
+  for (const v1::Gpu& gpu : daemon.gpus()) {
+    text += fmt::format("{} ({}): {} mapped, {}\n", gpu.uuid(), gpu.name(),
+                        Counted(gpu.mapped_buffers(), "buffer"), Bytes(gpu.mapped_bytes()));
+    if (!gpu.fault().empty()) text += fmt::format("  {}\n", gpu.fault());
+  }
+  if (daemon.communicators() != 0) {
+    text += Counted(daemon.communicators(), "NCCL communicator") + "\n";
+  }
   for (const v1::Job& job : status.jobs()) {
     text += fmt::format("\njob {} {:?}: {}\n", job.id(), job.name(), Counts(job.counts()));
     for (const v1::Group& group : job.groups()) text += GroupText(group);

@@ -12,18 +12,20 @@ cc_library(
     srcs = glob([
         "*.cc",
         "*.h",
+        "gpu/*",
     ]),
     linkopts = [
         "-ldl",
         "-pthread",
     ],
     visibility = [
-        "//bench:__pkg__",
+        "//bench:__subpackages__",
         "//tests:__subpackages__",
     ],
     deps = [
         ":headers",
         "//base",
+        "//gpu:driver",
         "//shm",
         "//shm:endpoint",
     ],

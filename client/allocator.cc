@@ -7,7 +7,7 @@ namespace gradbus::client {
 
 void* Allocator::Allocate(size_t bytes) {
   const UniqueFd file = shm::Segment::CreateFile("gradbus-buffer", std::max<size_t>(bytes, 1));
-  Allocation allocation = {++last_buffer_, shm::Segment(file.get())};
+  Allocation allocation = {connection_.NewBufferNumber(), shm::Segment(file.get())};
   shm::Import import;
   import.buffer = allocation.buffer;
   connection_.Call(import, connection_.patience(), file.get());
@@ -25,9 +25,7 @@ void Allocator::Free(void* memory) {
     Throw(ErrorCode::kInvalidArgument,
           "{} is no allocation of this client's; pass what gradbus_alloc returned, once", memory);
   }
-  shm::Release release;
-  release.buffer = freed.mapped().buffer;
-  connection_.Tell(release);
+  connection_.Release(freed.mapped().buffer);
 }
 
 Allocator::Location Allocator::Locate(const void* address, uint64_t bytes) const {

@@ -35,7 +35,6 @@ class Allocator {
   };
 
   Connection& connection_;
-  std::atomic<uint64_t> last_buffer_ = shm::kStagedBuffer;
   mutable std::mutex mutex_;
   std::map<uintptr_t, Allocation> allocations_;  // By address.
 };

@@ -16,7 +16,7 @@ namespace {
 
 constexpr bool Same(auto internal, int exported) { return static_cast<int>(internal) == exported; }
 static_assert(Same(ErrorCode::kInvalidArgument, GRADBUS_INVALID_ARGUMENT) &&
-              Same(ErrorCode::kInternal, GRADBUS_INTERNAL));
+              Same(ErrorCode::kGpuFailed, GRADBUS_GPU_FAILED));
 static_assert(Same(DataType::kFloat32, GRADBUS_FLOAT32) && Same(DataType::kUint64, GRADBUS_UINT64));
 static_assert(Same(OpKind::kAllReduce, GRADBUS_ALL_REDUCE) &&
               Same(OpKind::kBarrier, GRADBUS_BARRIER));
@@ -148,6 +148,11 @@ gradbus_status gradbus_free(gradbus_client* client, void* memory) {
   });
 }
 
+gradbus_status gradbus_unshare(gradbus_client* client, const void* memory) {
+  return Guarded(
+      [&] { Usable(client).gpus().exports().Unshare(reinterpret_cast<uintptr_t>(memory)); });
+}
+
 gradbus_status gradbus_ticket_create(gradbus_client* client, char* ticket) {
   return Guarded([&] {
     const std::string text = CreateTicket(Usable(client).connection().daemon().address);
@@ -224,6 +229,10 @@ gradbus_status gradbus_test(gradbus_group* group, gradbus_fence fence) {
 
 gradbus_status gradbus_wait(gradbus_group* group, gradbus_fence fence, uint64_t timeout_ms) {
   return Guarded([&] { return Usable(group).Wait(fence, BoundedTimeout(timeout_ms)); });
+}
+
+gradbus_status gradbus_stream_wait(gradbus_group* group, gradbus_fence fence, void* stream) {
+  return Guarded([&] { Usable(group).StreamWait(fence, stream); });
 }
 
 gradbus_status gradbus_fence_fd(gradbus_group* group, gradbus_fence fence, int* fd) {

@@ -55,11 +55,12 @@ shm::Join JoinMessage(const gradbus_group_options& options, uint64_t daemon_addr
 }  // namespace gradbus::client
 
 gradbus_group::gradbus_group(gradbus_client& owner, const gradbus::shm::Join& join)
-    : client(owner), group(owner.connection(), owner.allocator(), join) {}
+    : client(owner), group(owner.connection(), owner.allocator(), owner.gpus(), join) {}
 
 gradbus_client::gradbus_client(const gradbus_client_options& options)
     : connection_(gradbus::client::Connect(options)),
       allocator_(*connection_),
+      gpus_(*connection_),
       watchdog_(
           gradbus::client::StartBackgroundThread("gradbus-watch", [this] { RunWatchdog(); })) {}
 

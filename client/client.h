@@ -10,6 +10,7 @@
 
 #include "client/allocator.h"
 #include "client/connection.h"
+#include "client/gpu/gpus.h"
 #include "client/group.h"
 #include "client/include/gradbus.h"
 
@@ -31,6 +32,7 @@ struct gradbus_client {
 
   gradbus::client::Connection& connection() { return *connection_; }
   gradbus::client::Allocator& allocator() { return allocator_; }
+  gradbus::client::Gpus& gpus() { return gpus_; }
 
   // Does not wait for the other ranks. The client owns the group until Leave().
   gradbus_group* Join(const gradbus_group_options& options);
@@ -41,6 +43,7 @@ struct gradbus_client {
 
   const std::unique_ptr<gradbus::client::Connection> connection_;
   gradbus::client::Allocator allocator_;
+  gradbus::client::Gpus gpus_;
   std::atomic<uint64_t> last_channel_ = 0;
 
   std::mutex mutex_;

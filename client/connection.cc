@@ -64,6 +64,12 @@ bool Connection::Await(short events, Time deadline) const {  // NOLINT(google-ru
   return TEMP_FAILURE_RETRY(poll(&watched, 1, PollTimeout(deadline))) > 0;
 }
 
+void Connection::Release(uint64_t buffer) {
+  shm::Release release;
+  release.buffer = buffer;
+  Send(std::as_bytes(std::span(&release, 1)), -1, patience_);
+}
+
 void Connection::RingDoorbell() const { eventfd_write(doorbell_.get(), 1); }
 
 std::optional<Error> Connection::AwaitLoss(Milliseconds timeout) {

@@ -31,11 +31,10 @@ class Connection {
   void Call(const Message& message, Milliseconds patience, int fd = -1) {
     Exchange(std::as_bytes(std::span(&message, 1)), fd, patience);
   }
-  // Sends a message that has no reply.
-  template <class Message>
-  void Tell(const Message& message) {
-    Send(std::as_bytes(std::span(&message, 1)), -1, patience_);
-  }
+
+  uint64_t NewBufferNumber() { return ++last_buffer_; }
+  // Does not wait for the daemon.
+  void Release(uint64_t buffer);
 
   void RingDoorbell() const;
   // Call this after advancing a counter of `channel` with a sequentially consistent store.
@@ -63,6 +62,7 @@ class Connection {
   UniqueFd doorbell_;
   shm::HelloReply daemon_;
 
+  std::atomic<uint64_t> last_buffer_ = shm::kStagedBuffer;
   std::mutex exchange_mutex_;
   std::mutex loss_mutex_;
   std::optional<Error> loss_;

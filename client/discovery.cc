@@ -13,9 +13,11 @@
 #include <climits>
 #include <cstdlib>
 #include <thread>
+#include <vector>
 
 #include "base/clock.h"
 #include "base/error.h"
+#include "client/gpu/loaded_libraries.h"
 #include "shm/endpoint.h"
 
 namespace gradbus::client {
@@ -42,8 +44,15 @@ pid_t Spawn(std::string program, int error_pipe) {
   posix_spawn_file_actions_addopen(&files, STDOUT_FILENO, "/dev/null", O_WRONLY, 0);
   std::string flag = "--private";
   const std::array<char*, 3> arguments = {program.data(), flag.data(), nullptr};
+  std::vector<char*> environment;
+  for (char** entry = environ; *entry != nullptr; ++entry) environment.push_back(*entry);
+  // A framework's NCCL lies where the daemon would not look. A setting of the user's comes first.
+  std::string nccl = "GRADBUS_NCCL=" + LoadedNcclPath().value_or("");
+  if (!nccl.ends_with('=')) environment.push_back(nccl.data());
+  environment.push_back(nullptr);
   pid_t pid = 0;
-  const int error = posix_spawnp(&pid, program.c_str(), &files, nullptr, arguments.data(), environ);
+  const int error =
+      posix_spawnp(&pid, program.c_str(), &files, nullptr, arguments.data(), environment.data());
   posix_spawn_file_actions_destroy(&files);
   if (error != 0) {
     Throw(ErrorCode::kDaemonUnavailable,

@@ -4,6 +4,8 @@
 
 #include <algorithm>
 
+#include "client/gpu/loaded_libraries.h"
+
 namespace gradbus::client {
 namespace {
 
@@ -17,24 +19,25 @@ Milliseconds PatienceOf(const Connection& connection, const shm::Join& join) {
 
 }  // namespace
 
-Group::Group(Connection& connection, const Allocator& allocator, const shm::Join& join)
-    : Group(connection, allocator, join,
+Group::Group(Connection& connection, const Allocator& allocator, Gpus& gpus, const shm::Join& join)
+    : Group(connection, allocator, gpus, join,
             shm::Segment::CreateFile("gradbus-channel",
                                      shm::Channel::Bytes(connection.daemon().geometry))) {}
 
-Group::Group(Connection& connection, const Allocator& allocator, const shm::Join& join,
+Group::Group(Connection& connection, const Allocator& allocator, Gpus& gpus, const shm::Join& join,
              const UniqueFd& file)
     : connection_(connection),
       allocator_(allocator),
+      gpus_(gpus),
       number_(join.channel),
       name_(join.group_name.str()),
       rank_(join.rank),
       patience_(PatienceOf(connection, join)),
-      channel_(file.get(), connection.daemon().geometry),
-      stager_(channel_, connection, join.rank),
-      timeline_(channel_, stager_),
+      channel_(std::make_shared<shm::Channel>(file.get(), connection.daemon().geometry)),
+      stager_(*channel_, connection, join.rank),
+      timeline_(*channel_, stager_),
       op_(join.rank, join.world_size),
-      ring_ends_(channel_.geometry().max_ops + 1) {
+      recent_(channel_->geometry().max_ops + 1) {
   connection_.Call(join, patience_, file.get());
 }
 
@@ -45,6 +48,18 @@ Group::~Group() {
     connection_.Call(leave, patience_);
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): without a daemon, it has left.
   }
+  timeline_.ReleaseStreams();
+}
+
+template <class Body>
+auto Group::AsThisRank(Body body) {
+  try {
+    return body();
+  } catch (const Error& error) {
+    throw Error(
+        error.code(), fmt::format("rank {} of group {:?}: {}", rank_, name_, error.what()),
+        error.code() == ErrorCode::kDaemonLost ? RankList() : RankList::Of(OnlyRank(rank_)));
+  }
 }
 
 uint64_t Group::Submit(const gradbus_op* op) {
@@ -52,42 +67,86 @@ uint64_t Group::Submit(const gradbus_op* op) {
   const uint64_t sequence = submitted_.load(std::memory_order_relaxed) + 1;
   // Throws if the group has failed, and finishes a small operation that nobody waited for.
   timeline_.Poll(sequence);
-  bool staged = false;
-  try {
+  AsThisRank([&] {
     op_.Read(op);
-    CheckRoom(sequence, 1 + op_.tensors().size());
-    staged = WriteDescriptors();
-  } catch (const Error& error) {
-    throw Error(error.code(), fmt::format("rank {} of group {:?}: {}", rank_, name_, error.what()),
-                RankList::Of(OnlyRank(rank_)));
-  }
-
-  const auto tensor_count = static_cast<uint32_t>(op_.tensors().size());
-  bool stage_here = false;
-  if (staged) {
-    const OpSpec& spec = op_.spec();
-    const Steps steps(spec, op_.total_elements(), channel_.geometry().staging);
-    stage_here = steps.count() == 1 && stager_.oldest() == Stager::kNone;
-    stager_.Push({sequence, spec.kind, SizeOf(spec.input_type), SizeOf(spec.output_type), steps,
-                  position_ + 1, tensor_count});
-  }
-  position_ += 1 + tensor_count;
-  RingEnd(sequence) = position_;
-  submitted_.store(sequence, std::memory_order_release);
-  if (stage_here) stager_.Advance();
-  channel_.header().cpu.store(sched_getcpu(), std::memory_order_relaxed);
-  // Orders the descriptors and the inputs before the count, and the count before WakeDaemon().
-  channel_.header().published.store(position_);
-  connection_.WakeDaemon(channel_.header());
-  if (staged && !stage_here) timeline_.Delegate(sequence);
+    const int gpu = BeginDescribing(sequence);
+    gpu == kHost ? SubmitOnHost(sequence) : SubmitOnGpu(sequence, gpu);
+  });
   return sequence;
 }
 
+int Group::BeginDescribing(uint64_t sequence) {
+  CheckRoom(sequence, 1 + op_.tensors().size());
+  shm::OpDescriptor head;
+  head.tensor_count = op_.tensors().size();
+  head.spec = op_.spec();
+  head.timeout_ms = op_.timeout_ms();
+  channel_->WriteSlot(position_, head);
+
+  const void* memory = op_.AnyMemory();
+  if (memory == nullptr) return kHost;
+  if (const auto pointer = GpuPointer::At(reinterpret_cast<uintptr_t>(memory))) {
+    return pointer->ordinal;
+  }
+  if (op_.stream() != nullptr) {
+    Throw(ErrorCode::kInvalidArgument, "a stream orders only GPU memory, but {}; pass no stream",
+          LoadedDriver() != nullptr ? "this lies on the host"
+                                    : "this process has loaded no CUDA driver, and so has none");
+  }
+  return kHost;
+}
+
+void Group::SubmitOnHost(uint64_t sequence) {
+  const bool staged = DescribeHostTensors();
+  bool stage_here = false;
+  if (staged) {
+    const OpSpec& spec = op_.spec();
+    const Steps steps(spec, op_.total_elements(), channel_->geometry().staging);
+    stage_here = steps.count() == 1 && stager_.oldest() == Stager::kNone;
+    stager_.Push({sequence, spec.kind, SizeOf(spec.input_type), SizeOf(spec.output_type), steps,
+                  position_ + 1, static_cast<uint32_t>(op_.tensors().size())});
+  }
+  const bool empty = op_.total_elements() == 0 && op_.spec().kind != OpKind::kBarrier;
+  Record(sequence, empty ? Memory::kNoElements : Memory::kOnHost);
+  if (stage_here) stager_.Advance();
+  Publish();
+  if (staged && !stage_here) timeline_.Delegate(sequence);
+}
+
+void Group::SubmitOnGpu(uint64_t sequence, int ordinal) {
+  if (!streams_) streams_ = std::make_unique<StreamLink>(channel_, connection_, gpus_, ordinal);
+  const auto held = gpus_.exports().Hold();
+  streams_->Describe(op_, position_ + 1);
+  try {
+    streams_->Enqueue(op_, sequence, position_);
+  } catch (const Error& error) {
+    // The stream may already wait for an operation that will never be published.
+    Abort(error.what());
+    throw;
+  }
+  Record(sequence, Memory::kOnGpu);
+  Publish();
+}
+
+void Group::Record(uint64_t sequence, Memory memory) {
+  position_ += 1 + op_.tensors().size();
+  Recent(sequence) = {position_, memory};
+  submitted_.store(sequence, std::memory_order_release);
+}
+
+void Group::Publish() {
+  shm::ChannelHeader& header = channel_->header();
+  header.cpu.store(sched_getcpu(), std::memory_order_relaxed);
+  // Orders the descriptors and the inputs before the count, and the count before WakeDaemon().
+  header.published.store(position_);
+  connection_.WakeDaemon(header);
+}
+
 void Group::CheckRoom(uint64_t sequence, uint64_t slots) {
-  const shm::ChannelGeometry& geometry = channel_.geometry();
+  const shm::ChannelGeometry& geometry = channel_->geometry();
   const uint64_t finished = timeline_.Finished();
   if (sequence - finished > geometry.max_ops ||
-      position_ + slots - RingEnd(finished) > geometry.ring_slots) {
+      position_ + slots - Recent(finished).ring_end > geometry.ring_slots) {
     Throw(ErrorCode::kResourceExhausted,
           "its queue is full: it holds {} unfinished operations, and {} operations and tensors "
           "together; wait for an earlier fence, then submit again",
@@ -95,13 +154,7 @@ void Group::CheckRoom(uint64_t sequence, uint64_t slots) {
   }
 }
 
-bool Group::WriteDescriptors() {
-  shm::OpDescriptor head;
-  head.tensor_count = op_.tensors().size();
-  head.spec = op_.spec();
-  head.timeout_ms = op_.timeout_ms();
-  channel_.WriteSlot(position_, head);
-
+bool Group::DescribeHostTensors() {
   bool staged = false;
   bool fits = true;
   const auto locate = [&](auto side, shm::BufferRef& ref) -> decltype(side.data) {
@@ -110,18 +163,16 @@ bool Group::WriteDescriptors() {
     ref = location.ref;
     fits &= location.fits;
     if (ref.buffer != shm::kStagedBuffer) return nullptr;
+    if (GpuPointer::At(reinterpret_cast<uintptr_t>(side.data))) ThrowMixedMemory();
     staged = true;
     return side.data;
   };
-  for (uint32_t i = 0; i < head.tensor_count; ++i) {
+  for (uint32_t i = 0; i < op_.tensors().size(); ++i) {
     const TensorShape& shape = op_.shapes()[i];
-    shm::TensorDescriptor descriptor;
-    descriptor.first_rank = shape.first_rank;
-    descriptor.count = shape.count;
-    descriptor.chunk = shape.chunk;
+    auto descriptor = shm::TensorDescriptor::Of(shape);
     stager_.tensor(position_ + 1 + i) = {shape, locate(op_.tensors()[i].input, descriptor.input),
                                          locate(op_.tensors()[i].output, descriptor.output)};
-    channel_.WriteSlot(position_ + 1 + i, descriptor);
+    channel_->WriteSlot(position_ + 1 + i, descriptor);
   }
   // A tensor that overruns its allocation goes to the daemon, which refuses it to every rank. Its
   // count is wrong, so nothing is copied by it.
@@ -150,6 +201,20 @@ bool Group::Wait(uint64_t fence, Milliseconds timeout) {
   return timeline_.Wait(fence, timeout);
 }
 
+void Group::StreamWait(uint64_t fence, void* stream) {
+  CheckFence(fence);
+  const std::scoped_lock lock(submit_mutex_);
+  const bool done = timeline_.Poll(fence);
+  if (submitted_ - fence >= recent_.size()) return;
+  AsThisRank([&] {
+    if (Recent(fence).memory == Memory::kOnHost) {
+      Throw(ErrorCode::kInvalidArgument,
+            "fence {} is not of an operation on GPU memory; wait for it on the host", fence);
+    }
+    if (!done && Recent(fence).memory == Memory::kOnGpu) streams_->Wait(stream, fence);
+  });
+}
+
 UniqueFd Group::OpenDescriptor(uint64_t fence) {
   CheckFence(fence);
   return timeline_.OpenDescriptor(fence);
@@ -159,17 +224,17 @@ std::optional<shm::Result> Group::ResultOf(uint64_t fence) {
   if (!Wait(fence, Milliseconds(0))) return std::nullopt;
   // Holds back the submission that would reuse the slot.
   const std::scoped_lock lock(submit_mutex_);
-  if (submitted_ - fence >= channel_.geometry().max_ops) {
+  if (submitted_ - fence >= channel_->geometry().max_ops) {
     Throw(ErrorCode::kInvalidArgument,
           "group {:?} keeps the results of its last {} operations, and fence {} is older; ask "
           "sooner",
-          name_, channel_.geometry().max_ops, fence);
+          name_, channel_->geometry().max_ops, fence);
   }
-  return channel_.result(fence);
+  return channel_->result(fence);
 }
 
 void Group::CheckDaemon(Milliseconds interval) {
-  const shm::ChannelHeader& header = channel_.header();
+  const shm::ChannelHeader& header = channel_->header();
   const uint64_t heartbeat = header.heartbeat.load(std::memory_order_relaxed);
   const bool waiting = header.completed.load() < submitted_.load() && !timeline_.failed();
   // Counting checks rather than time keeps a pause of this process from being blamed on the daemon.
@@ -180,6 +245,18 @@ void Group::CheckDaemon(Milliseconds interval) {
   } else if (waiting) {
     connection_.RingDoorbell();
   }
+
+  const uint64_t finished = timeline_.Finished();
+  const bool stuck = timeline_.CopyingBack() && finished == last_finished_;
+  copying_back_ = stuck ? copying_back_ + interval : Milliseconds(0);
+  last_finished_ = finished;
+  if (copying_back_ <= patience_) return;
+  timeline_.GiveUpOnStream(
+      {ErrorCode::kGpuFailed,
+       fmt::format("rank {} of group {:?}: its stream has not copied staged results back in {} s; "
+                   "look for an earlier CUDA error in this process",
+                   rank_, name_, Seconds(patience_)),
+       RankList::Of(OnlyRank(rank_))});
 }
 
 void Group::OnDaemonLost(const Error& cause) {

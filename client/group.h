@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <cstdint>
+#include <memory>
 #include <mutex>
 #include <optional>
 #include <string>
@@ -10,6 +11,8 @@
 
 #include "client/allocator.h"
 #include "client/connection.h"
+#include "client/gpu/gpus.h"
+#include "client/gpu/stream_link.h"
 #include "client/include/gradbus.h"
 #include "client/local_op.h"
 #include "client/stager.h"
@@ -22,16 +25,18 @@ namespace gradbus::client {
 class Group {
  public:
   // Announces the rank to the daemon; fence shm::kJoinSequence says when the others are there.
-  // Borrows `connection` and `allocator`, which must outlive it.
-  Group(Connection& connection, const Allocator& allocator, const shm::Join& join);
+  // Borrows `connection`, `allocator` and `gpus`, which must outlive it.
+  Group(Connection& connection, const Allocator& allocator, Gpus& gpus, const shm::Join& join);
   // Leaves.
   ~Group();
 
-  // Returns the operation's fence. Never allocates, and never waits for the daemon.
+  // Returns the operation's fence. Unless it meets new GPU memory, it never allocates and never
+  // waits for the daemon.
   uint64_t Submit(const gradbus_op* op);
   void Abort(std::string_view reason);
 
   bool Wait(uint64_t fence, Milliseconds timeout);
+  void StreamWait(uint64_t fence, void* stream);
   UniqueFd OpenDescriptor(uint64_t fence);
   // Nothing while the operation is pending.
   std::optional<shm::Result> ResultOf(uint64_t fence);
@@ -41,33 +46,53 @@ class Group {
   void OnDaemonLost(const Error& cause);
 
  private:
-  Group(Connection& connection, const Allocator& allocator, const shm::Join& join,
+  Group(Connection& connection, const Allocator& allocator, Gpus& gpus, const shm::Join& join,
         const UniqueFd& file);
 
+  enum class Memory : uint8_t { kOnHost, kOnGpu, kNoElements };
+  struct RecentOp {
+    uint64_t ring_end = 0;            // The position after it.
+    Memory memory = Memory::kOnHost;  // A barrier counts as on the host.
+  };
+
+  // Runs `body`, and has any error of it name this rank.
+  template <class Body>
+  auto AsThisRank(Body body);
   void CheckRoom(uint64_t sequence, uint64_t slots);
+  // Writes the operation's own descriptor, and returns the GPU that its memory lies on.
+  int BeginDescribing(uint64_t sequence);
+  void SubmitOnHost(uint64_t sequence);
   // Returns whether any tensor is staged.
-  bool WriteDescriptors();
+  bool DescribeHostTensors();
+  void SubmitOnGpu(uint64_t sequence, int ordinal);
+  void Record(uint64_t sequence, Memory memory);
+  void Publish();
   void CheckFence(uint64_t fence) const;
-  uint64_t& RingEnd(uint64_t sequence) { return ring_ends_[sequence % ring_ends_.size()]; }
+  RecentOp& Recent(uint64_t sequence) { return recent_[sequence % recent_.size()]; }
 
   Connection& connection_;
   const Allocator& allocator_;
+  Gpus& gpus_;
   const uint64_t number_;
   const std::string name_;
   const int rank_;
   const Milliseconds patience_;  // With a silent daemon.
-  const shm::Channel channel_;
+  const std::shared_ptr<const shm::Channel>
+      channel_;  // Streams may use it after the group has gone.
   Stager stager_;
   Timeline timeline_;
 
   std::mutex submit_mutex_;
   LocalOp op_;
-  uint64_t position_ = 0;            // Of the next free ring slot.
-  std::vector<uint64_t> ring_ends_;  // The position after each recent operation.
+  uint64_t position_ = 0;  // Of the next free ring slot.
+  std::vector<RecentOp> recent_;
+  std::unique_ptr<StreamLink> streams_;  // From the first operation on a GPU.
   std::atomic<uint64_t> submitted_ = shm::kJoinSequence;
 
   uint64_t last_heartbeat_ = 0;
   Milliseconds silence_{};
+  uint64_t last_finished_ = 0;
+  Milliseconds copying_back_{};
 };
 
 }  // namespace gradbus::client

@@ -41,6 +41,11 @@ OpSpec SpecOf(const gradbus_op& op) {
 
 }  // namespace
 
+void ThrowMixedMemory() {
+  Throw(ErrorCode::kInvalidArgument,
+        "the operation mixes host memory and GPU memory; use one operation for each");
+}
+
 LocalOp::LocalOp(int rank, int world_size) : rank_(rank), world_size_(world_size) {
   shapes_.reserve(kMaxTensorsPerOp);
   tensors_.reserve(kMaxTensorsPerOp);
@@ -56,6 +61,7 @@ void LocalOp::Read(const gradbus_op* from) {
     Throw(ErrorCode::kInvalidArgument, "{} has no root; leave it at 0", spec_.kind);
   }
   timeout_ms_ = op.timeout_ms;
+  stream_ = op.stream;
 
   shapes_.clear();
   tensors_.clear();
@@ -70,6 +76,14 @@ void LocalOp::Read(const gradbus_op* from) {
   }
   total_elements_ = CheckShapes(spec_.kind, shapes_, world_size_);
   for (size_t i = 0; i < tensors_.size(); ++i) MeasureTensor(i);
+}
+
+const void* LocalOp::AnyMemory() const {
+  for (const LocalTensor& tensor : tensors_) {
+    if (tensor.input.data != nullptr) return tensor.input.data;
+    if (tensor.output.data != nullptr) return tensor.output.data;
+  }
+  return nullptr;
 }
 
 TensorShape LocalOp::ShapeOf(const gradbus_tensor& tensor, int root) const {

@@ -22,6 +22,8 @@ struct LocalTensor {
   bool in_place = false;  // Each element's input and output share one address.
 };
 
+[[noreturn]] void ThrowMixedMemory();
+
 // An operation as one rank's caller gave it, checked. Reading one allocates nothing.
 class LocalOp {
  public:
@@ -34,6 +36,9 @@ class LocalOp {
 
   const OpSpec& spec() const { return spec_; }
   uint64_t timeout_ms() const { return timeout_ms_; }
+  void* stream() const { return stream_; }
+  // Null if the operation has no elements.
+  const void* AnyMemory() const;
   uint64_t total_elements() const { return total_elements_; }
   const std::vector<TensorShape>& shapes() const { return shapes_; }
   const std::vector<LocalTensor>& tensors() const { return tensors_; }
@@ -52,6 +57,7 @@ class LocalOp {
   const int world_size_;
   OpSpec spec_;
   uint64_t timeout_ms_ = 0;
+  void* stream_ = nullptr;
   uint64_t total_elements_ = 0;
   std::vector<TensorShape> shapes_;
   std::vector<LocalTensor> tensors_;

@@ -7,20 +7,26 @@
 
 #include "base/error.h"
 #include "base/version.h"
+#include "client/include/gradbus.h"
 
 namespace gradbus::client {
 
 // No header will ever have a larger struct, so such a size is uninitialized memory.
 inline constexpr size_t kLargestStruct = 1024;
 
-// Returns the size that the caller's struct states. T is the struct of the first release; when it
-// grows, the lower bound here must stay what it was.
+// The size of each struct in the first release. Later fields read as zero if a caller lacks them.
+template <class T>
+inline constexpr size_t kFirstSize = sizeof(T);
+template <>
+inline constexpr size_t kFirstSize<gradbus_op> = offsetof(gradbus_op, stream);
+
+// Returns the size that the caller's struct states.
 template <class T>
 size_t StatedSize(const void* from, const char* name) {
   if (from == nullptr) Throw(ErrorCode::kInvalidArgument, "the {} is NULL; pass one", name);
   size_t size = 0;
   std::memcpy(&size, from, sizeof(size));
-  if (size < sizeof(T) || size > kLargestStruct) {
+  if (size < kFirstSize<T> || size > kLargestStruct) {
     Throw(ErrorCode::kInvalidArgument, "the {} states a size of {}; begin it with its _INIT macro",
           name, size);
   }
@@ -31,13 +37,14 @@ template <class T>
 T ReadStruct(const void* from, const char* name) {
   const auto* bytes = static_cast<const std::byte*>(from);
   const size_t size = StatedSize<T>(from, name);
-  if (std::any_of(bytes + sizeof(T), bytes + size, [](std::byte b) { return b != std::byte{}; })) {
+  const size_t known = std::min(size, sizeof(T));
+  if (std::any_of(bytes + known, bytes + size, [](std::byte b) { return b != std::byte{}; })) {
     Throw(ErrorCode::kUnsupported,
           "the {} sets a field that libgradbus {} does not have; upgrade the library", name,
           kVersion);
   }
-  T value;
-  std::memcpy(&value, from, sizeof(T));
+  T value{};
+  std::memcpy(&value, from, known);
   return value;
 }
 

@@ -13,6 +13,8 @@
 namespace gradbus::client {
 namespace {
 
+constexpr std::chrono::microseconds kStreamPollInterval{50};
+
 // Returns once `signal` differs from `seen`, at `deadline`, or for no reason.
 void AwaitSignal(shm::Signal& signal, uint32_t seen, Time now, Time deadline) {
   const Time until = std::min(now + kYieldTime, deadline);
@@ -41,10 +43,22 @@ Timeline::~Timeline() {
   SignalWatchers(UINT64_MAX);
 }
 
-uint64_t Timeline::Finished() const {
+uint64_t Timeline::Delivered() const {
   // In this order: an operation reaches the stager before the daemon can complete it.
   const uint64_t completed = header_.completed.load(std::memory_order_acquire);
   return std::min(completed, stager_.oldest() - 1);
+}
+
+uint64_t Timeline::Finished() const {
+  // In this order too: a stream says that it stages before it says that it is ready.
+  const uint64_t delivered = Delivered();
+  const uint64_t staging = header_.gpu_staging.load(std::memory_order_acquire);
+  return staging != 0 && staging % 2 == 0 ? std::min(delivered, (staging / 2) - 1) : delivered;
+}
+
+bool Timeline::CopyingBack() const {
+  const uint64_t delivered = Delivered();
+  return Finished() < delivered && !stream_given_up_;
 }
 
 bool Timeline::failed() const {
@@ -61,15 +75,18 @@ bool Timeline::Poll(uint64_t sequence) {
     return sequence <= Finished();
   }
   Settle();
-  if (sequence > last_success_)
-    throw Error(*failure_);  // NOLINT(bugprone-unchecked-optional-access)
-  return true;
+  const bool succeeded = sequence <= last_success_;
+  if (succeeded && sequence <= Finished()) return true;
+  if (succeeded && !stream_given_up_) return false;
+  throw Error(succeeded ? *local_failure_
+                        : *failure_);  // NOLINT(bugprone-unchecked-optional-access)
 }
 
 bool Timeline::Wait(uint64_t sequence, Milliseconds timeout) {
   const Time start = Clock::now();
   for (;;) {
     const uint32_t seen = header_.fence_signal.Read();
+    const bool copying = CopyingBack();
     if (Poll(sequence)) return true;
     const Time now = Clock::now();
     if (now >= start + timeout) return false;
@@ -77,7 +94,8 @@ bool Timeline::Wait(uint64_t sequence, Milliseconds timeout) {
     if (imminent && now < start + kSpinTime) {
       CpuRelax();
     } else {
-      AwaitSignal(header_.fence_signal, seen, now, start + timeout);
+      AwaitSignal(header_.fence_signal, seen, now,
+                  std::min(start + timeout, copying ? now + kStreamPollInterval : kNever));
     }
   }
 }
@@ -88,18 +106,26 @@ void Timeline::Settle() {
     while (stager_.Advance()) {
     }
     stager_.Stop();
-    last_success_ = Finished();
+    last_success_ = Delivered();
     failure_ = header_.failed.load(std::memory_order_acquire) != 0 ? header_.failure.ToError()
                                                                    : local_failure_;
   });
 }
 
 void Timeline::FailLocally(Error error) {
-  local_failure_ = std::move(error);
+  if (!failed_locally_) local_failure_ = std::move(error);
   failed_locally_ = true;
+  ReleaseStreams();
   header_.fence_signal.Notify();
   header_.step_signal.Notify();
 }
+
+void Timeline::GiveUpOnStream(Error error) {
+  FailLocally(std::move(error));
+  stream_given_up_ = true;
+}
+
+void Timeline::ReleaseStreams() { header_.gate.fetch_or(shm::kGateOpen); }
 
 void Timeline::Delegate(uint64_t sequence) {
   {
@@ -138,7 +164,8 @@ void Timeline::RunThread() {
     const bool over = failed();
     if (over) Settle();
     const bool advanced = stager_.Advance();
-    const uint64_t finished = over ? UINT64_MAX : Finished();
+    const bool copying = CopyingBack();
+    const uint64_t finished = over && !copying ? UINT64_MAX : Finished();
     SignalWatchers(finished);
     if (advanced) continue;
     std::unique_lock lock(mutex_);
@@ -147,7 +174,8 @@ void Timeline::RunThread() {
           lock, [&] { return stopping_ || delegated_ > finished || !watchers_.empty(); });
     } else if (!stopping_) {
       lock.unlock();
-      AwaitSignal(header_.step_signal, seen, Clock::now(), kNever);
+      const Time now = Clock::now();
+      AwaitSignal(header_.step_signal, seen, now, copying ? now + kStreamPollInterval : kNever);
     }
   }
 }

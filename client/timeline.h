@@ -17,8 +17,8 @@
 
 namespace gradbus::client {
 
-// The fences of one group. An operation is done once the daemon has completed it and the stager has
-// copied its results out. Any thread may call this.
+// The fences of one group. An operation is done once the daemon has completed it and the stager, or
+// the stream that staged it, has copied its results out. Any thread may call this.
 //
 // Its own thread does what must happen while the trainer is elsewhere: staging large operations and
 // signalling descriptors. A small staged operation is left to the callers, since waking the thread
@@ -33,6 +33,8 @@ class Timeline {
   // The last operation that is done.
   uint64_t Finished() const;
   bool failed() const;
+  // Whether a completed operation waits for its stream, which will wake nobody.
+  bool CopyingBack() const;
 
   // These return whether the operation is done, and throw if it never will be. By then this
   // process touches the operation's memory no more.
@@ -43,8 +45,12 @@ class Timeline {
   void Delegate(uint64_t sequence);
   UniqueFd OpenDescriptor(uint64_t sequence);
 
-  // For a failure that the daemon cannot report. Call it at most once.
+  // For failures that the daemon cannot report. Only one thread may call these.
   void FailLocally(Error error);
+  void GiveUpOnStream(Error error);
+
+  // Ends every present and future wait of a stream.
+  void ReleaseStreams();
 
  private:
   struct Watcher {
@@ -52,6 +58,8 @@ class Timeline {
     UniqueFd event;
   };
 
+  // The last operation that will be done without the daemon and the stager.
+  uint64_t Delivered() const;
   void Settle();
   void RunThread();
   void SignalWatchers(uint64_t through);
@@ -61,6 +69,7 @@ class Timeline {
 
   std::optional<Error> local_failure_;
   std::atomic<bool> failed_locally_ = false;  // Publishes local_failure_.
+  std::atomic<bool> stream_given_up_ = false;
 
   // Fixed when a failure is first seen, so that no fence changes its answer afterwards.
   std::once_flag settled_;

@@ -11,6 +11,7 @@ cc_binary(
     deps = [
         "//base",
         "//daemon/control",
+        "//daemon/engine/cuda",
         "//daemon/engine/host",
         "//daemon/engine/host:cpu_budget",
         "//daemon/engine/host:kernel",

@@ -4,6 +4,8 @@
 
 #include <CLI/CLI.hpp>
 #include <algorithm>
+#include <cmath>
+#include <cstdlib>
 #include <filesystem>
 #include <fstream>
 #include <string>
@@ -23,6 +25,8 @@ constexpr int kMostThreadsByDefault = 16;
 constexpr uint32_t kStagingSlots = 8;
 constexpr uint64_t kPage = 4096;
 constexpr uint64_t kLargestChunk = uint64_t{64} << 20;
+constexpr uint64_t kChunksPerExchange = 256;
+constexpr uint64_t kLargestExchange = uint64_t{64} << 20;
 // Long enough for a launcher to restart a job on the same daemon.
 constexpr std::chrono::seconds kPrivateIdleExit{5};
 
@@ -30,6 +34,9 @@ struct Flags {
   std::string socket = shm::SocketFromEnvironment().value_or(shm::kSystemSocket);
   int threads = 0;
   uint64_t chunk_bytes = uint64_t{256} << 10;
+  std::string nccl = "libnccl.so.2";
+  bool always_nccl = false;
+  double gpu_timeout_seconds = 120;
   bool is_private = false;
 };
 
@@ -52,6 +59,17 @@ void DefineFlags(CLI::App& app, Flags& flags) {
         if (bytes != 0 && bytes % kPage == 0 && bytes <= kLargestChunk) return "";
         return fmt::format("{} bytes is no multiple of 4KiB from 4KiB to 64MiB; try 256KiB", bytes);
       });
+  app.add_option("--nccl", flags.nccl, "NCCL's library, for ranks on different GPUs")
+      ->envname("GRADBUS_NCCL")
+      ->type_name("PATH")
+      ->capture_default_str();
+  app.add_flag("--always-nccl", flags.always_nccl,
+               "Use NCCL even for ranks that share one GPU, to test that path");
+  app.add_option("--gpu-timeout", flags.gpu_timeout_seconds,
+                 "How long a kernel or a call of NCCL may take")
+      ->type_name("SECONDS")
+      ->check(CLI::Range(0.001, 1e6).description(""))
+      ->capture_default_str();
   app.add_flag("--private", flags.is_private,
                "Serve this user alone, in the background, and exit when idle")
       ->excludes(socket);
@@ -88,13 +106,26 @@ void Serve(const Flags& flags) {
       flags.threads != 0 ? flags.threads : std::min(engine::UsableCpus(), kMostThreadsByDefault);
   options.greeting = {DaemonAddress(socket),
                       {kStagingSlots, static_cast<uint32_t>(flags.chunk_bytes)}};
+  options.cuda = {
+      .nccl_library = flags.nccl,
+      .always_nccl = flags.always_nccl,
+      .timeout = Milliseconds(std::llround(flags.gpu_timeout_seconds * 1000)),
+      .exchange_bytes = std::min(kLargestExchange, kChunksPerExchange * flags.chunk_bytes),
+      .log = [](std::string_view text) { spdlog::info(text); },
+  };
   if (flags.is_private) options.idle_exit = kPrivateIdleExit;
 
   spdlog::set_default_logger(spdlog::stderr_color_mt("gradbusd"));
   Node node(options, sessions, control, signals.get());
   spdlog::info("gradbusd {} is listening at {:?} (threads: {}, {}, chunks of {} bytes)", kVersion,
                socket, options.threads, engine::KernelTarget(), flags.chunk_bytes);
-  node.Run();
+  try {
+    node.Run();
+  } catch (const Error& error) {
+    spdlog::error("exiting: {}", error.what());
+    // Tidying up after a failed GPU might never end.
+    std::_Exit(1);
+  }
 }
 
 }  // namespace

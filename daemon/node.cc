@@ -5,6 +5,7 @@
 #include <sys/signalfd.h>
 
 #include <algorithm>
+#include <thread>
 #include <utility>
 
 #include "base/limits.h"
@@ -23,13 +24,25 @@ void LogFailure(uint64_t job_id, std::string_view job_name, const Error& error) 
   spdlog::warn("job {} {:?}: {}", job_id, job_name, error.what());
 }
 
+// Streams and kernels ring no doorbell. The longer they take, the less a late look matters.
+void Nap(Clock::duration quiet) {
+  constexpr Milliseconds kAlertTime{5};
+  constexpr Milliseconds kLongestNap{1};
+  if (quiet < kAlertTime) {
+    sched_yield();
+  } else {
+    std::this_thread::sleep_for(std::min<Clock::duration>(quiet / 1000, kLongestNap));
+  }
+}
+
 }  // namespace
 
 Node::Node(const NodeOptions& options, session::Listener& sessions, session::Listener& control,
            int signals)
     : options_(options),
-      engine_(options.threads, [this] { mailbox_.Wake(); }),
-      queue_(engine_, options.greeting.staging, LogFailure),
+      host_(options.threads, [this] { mailbox_.Wake(); }),
+      cuda_(engine::CudaEngine::Create(options.cuda, [this] { mailbox_.Wake(); })),
+      queue_({host_, *cuda_}, options.greeting.staging, LogFailure),
       control_([this](v1::GetStatusResponse& report) { return ReportStatus(report); }) {
   watches_.emplace_back(poller_, mailbox_.fd(), true, [this] { mailbox_.RunTasks(); });
   watches_.emplace_back(poller_, signals, false, [this, signals] { OnSignal(signals); });
@@ -56,13 +69,16 @@ void Node::Run() {
       last_poll = now;
       if (poller_.Poll(now)) last_work = now;
     }
-    const bool advanced = queue_.Advance(now);
-    if (engine_.Help() || advanced) {
+    bool advanced = cuda_->Advance();
+    advanced |= queue_.Advance(now);
+    if (host_.Help() || advanced) {
       last_work = now;
     } else if (now - last_work < kSpinTime && FindOwnCore(now)) {
       CpuRelax();
     } else if (now - last_work < kYieldTime) {
       sched_yield();
+    } else if (cuda_->busy() || queue_.WaitsForGpu()) {
+      Nap(now - last_work);
     } else {
       Sleep();
       last_work = last_poll = Clock::now();
@@ -77,6 +93,7 @@ bool Node::FindOwnCore(Time now) {
 }
 
 void Node::Sleep() {
+  if (const auto fault = cuda_->Fault(); fault && !queue_.HasLiveGroup()) throw Error(*fault);
   for (Client& client : clients_) client.session.SetAsleep(true);
   // Whatever was published before the flags went up rang no doorbell.
   if (!queue_.Advance(Clock::now())) {
@@ -106,7 +123,7 @@ void Node::Admit(UniqueFd socket) {
     // Joins the others only once nothing can fail any more.
     Clients admitted;
     const auto client =
-        admitted.emplace(admitted.end(), std::move(socket), options_.greeting, queue_);
+        admitted.emplace(admitted.end(), std::move(socket), options_.greeting, queue_, *cuda_);
     client->socket_watch.emplace(poller_, client->session.socket(), false,
                                  [this, client] { Serve(client); });
     client->doorbell_watch.emplace(poller_, client->session.doorbell(), true,
@@ -145,8 +162,8 @@ void Node::OnSignal(int signals) {
 bool Node::ReportStatus(v1::GetStatusResponse& report) {
   NodeStatus status;
   const bool running = mailbox_.Call([&] {
-    status = {Clock::now() - started_, options_.threads, engine::KernelTarget(), clients_.size(),
-              queue_.Status()};
+    status = {Clock::now() - started_, options_.threads, engine::KernelTarget(),
+              clients_.size(),         queue_.Status(),  cuda_->Status()};
   });
   if (running) FillStatusReport(status, report);
   return running;

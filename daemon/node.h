@@ -1,11 +1,13 @@
 #pragma once
 
 #include <list>
+#include <memory>
 #include <optional>
 #include <string>
 
 #include "base/clock.h"
 #include "daemon/control/server.h"
+#include "daemon/engine/cuda/cuda_engine.h"
 #include "daemon/engine/host/host_engine.h"
 #include "daemon/mailbox.h"
 #include "daemon/placement.h"
@@ -19,6 +21,7 @@ namespace gradbus {
 struct NodeOptions {
   int threads = 1;
   session::Greeting greeting;
+  engine::cuda::Options cuda;
   std::optional<Milliseconds> idle_exit;  // How long to outlive the last client.
 };
 
@@ -30,12 +33,13 @@ class Node {
        int signals);
   ~Node();
 
+  // Throws if it ends because a GPU has failed.
   void Run();
 
  private:
   struct Client {
-    Client(UniqueFd socket, const session::Greeting& greeting, Roster& roster)
-        : session(std::move(socket), greeting, roster) {}
+    Client(UniqueFd socket, const session::Greeting& greeting, Roster& roster, GpuImporter& gpus)
+        : session(std::move(socket), greeting, roster, gpus) {}
 
     session::Session session;
     std::optional<Poller::Watch> socket_watch;
@@ -62,7 +66,8 @@ class Node {
   // Each of these uses those above it.
   Poller poller_;
   Mailbox mailbox_;
-  engine::HostEngine engine_;
+  engine::HostEngine host_;
+  const std::unique_ptr<engine::CudaEngine> cuda_;
   queue::Queue queue_;
   Clients clients_;
   control::Server control_;

@@ -7,6 +7,7 @@
 
 #include <cerrno>
 #include <csignal>
+#include <cstdlib>
 #include <cstring>
 #include <filesystem>
 #include <vector>
@@ -21,6 +22,7 @@ void ForgetParent() {
   for (const int fd : inherited) {
     if (fd > STDERR_FILENO) close(fd);
   }
+  unsetenv("CUDA_VISIBLE_DEVICES");  // NOLINT(concurrency-mt-unsafe): there is no other thread.
   // The kernel narrows this to the cgroup's CPUs.
   cpu_set_t all;
   std::memset(&all, 0xFF, sizeof(all));

@@ -8,7 +8,7 @@
 namespace gradbus {
 
 // A private daemon is the child of some trainer, but serves them all. This drops what it inherited
-// from that one: open files, and a pinning to certain CPUs.
+// from that one: open files, and a pinning to certain CPUs or GPUs.
 void ForgetParent();
 
 // Goes on in a new session in the background, writing to `log`, while the caller's process exits.

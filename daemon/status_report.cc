@@ -2,6 +2,8 @@
 
 #include <unistd.h>
 
+#include <algorithm>
+
 #include "base/version.h"
 #include "proto/control.pb.h"
 
@@ -27,7 +29,7 @@ v1::Group::State ToProto(queue::GroupState state) {
   return v1::Group::STATE_UNSPECIFIED;
 }
 
-void Fill(const queue::GroupStatus& group, v1::Group& report) {
+void Fill(const queue::GroupStatus& group, const engine::CudaStatus& cuda, v1::Group& report) {
   report.set_name(group.name);
   report.set_world_size(group.world_size);
   report.set_state(ToProto(group.state));
@@ -40,7 +42,17 @@ void Fill(const queue::GroupStatus& group, v1::Group& report) {
     entry.set_uid(rank.uid);
     entry.set_waiting(rank.waiting);
     entry.set_staged_bytes(rank.staged_bytes);
+    const auto gpu = std::ranges::find(cuda.gpus, rank.gpu, &engine::GpuStatus::number);
+    if (gpu != cuda.gpus.end()) entry.set_gpu(format_as(gpu->uuid));
   }
+}
+
+void Fill(const engine::GpuStatus& gpu, v1::Gpu& report) {
+  report.set_uuid(format_as(gpu.uuid));
+  report.set_name(gpu.name);
+  report.set_mapped_buffers(gpu.mapped_buffers);
+  report.set_mapped_bytes(gpu.mapped_bytes);
+  report.set_fault(gpu.fault);
 }
 
 }  // namespace
@@ -53,13 +65,16 @@ void FillStatusReport(const NodeStatus& status, v1::GetStatusResponse& report) {
   daemon.set_threads(status.threads);
   daemon.set_simd(status.simd);
   daemon.set_sessions(status.sessions);
+  daemon.set_communicators(status.cuda.communicators);
+  for (const engine::GpuStatus& gpu : status.cuda.gpus) Fill(gpu, *daemon.add_gpus());
   Fill(status.queue.counts, *report.mutable_counts());
   for (const queue::JobStatus& job : status.queue.jobs) {
     v1::Job& entry = *report.add_jobs();
     entry.set_id(job.id);
     entry.set_name(job.name);
     Fill(job.counts, *entry.mutable_counts());
-    for (const queue::GroupStatus& group : job.groups) Fill(group, *entry.add_groups());
+    for (const queue::GroupStatus& group : job.groups)
+      Fill(group, status.cuda, *entry.add_groups());
   }
 }
 

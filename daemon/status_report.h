@@ -3,6 +3,7 @@
 
 #include "base/clock.h"
 #include "daemon/control/server.h"
+#include "daemon/engine/cuda/cuda_engine.h"
 #include "daemon/queue/status.h"
 
 namespace gradbus {
@@ -13,6 +14,7 @@ struct NodeStatus {
   const char* simd = "";
   size_t sessions = 0;
   queue::QueueStatus queue;
+  engine::CudaStatus cuda;
 };
 
 void FillStatusReport(const NodeStatus& status, v1::GetStatusResponse& report);

@@ -17,6 +17,9 @@
 // of them all. The client reuses an operation's ring slots only once it has completed; the ring
 // therefore needs no read index, and doubles as the group's queue.
 //
+// For operations on a GPU, the client registers the header and the ring with CUDA. Its streams
+// write `ready` in the operation's descriptor, and wait on `gate`.
+//
 // The daemon trusts none of it. It keeps its own copy of every counter that it writes, and copies
 // a descriptor out before checking it. A client that dies mid-write has not published that slot.
 #pragma once
@@ -24,6 +27,7 @@
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
+#include <span>
 
 #include "base/operation.h"
 #include "base/ranks.h"
@@ -37,6 +41,8 @@ namespace gradbus::shm {
 inline constexpr size_t kCacheLine = 64;
 inline constexpr size_t kHeaderBytes = 4096;
 inline constexpr uint64_t kJoinSequence = 1;
+// Streams compare cyclically, so the top bit stays clear.
+inline constexpr uint64_t kGateOpen = uint64_t{1} << 62;
 
 // The daemon announces this in its hello, so it can change without breaking old clients.
 struct ChannelGeometry {
@@ -67,12 +73,21 @@ struct ChannelHeader {
   alignas(kCacheLine) std::atomic<uint32_t> daemon_asleep;
 
   alignas(kCacheLine) WireError failure;
+
+  // What streams wait on. The daemon adds 1 after each completion. Whoever records a failure, the
+  // daemon or the client, then sets kGateOpen. The two commute, so no wait is ever closed again.
+  alignas(kCacheLine) std::atomic<uint64_t> gate;
+
+  // Written by the client's streams, for the client: 2n while operation n is staged on a GPU, and
+  // 2n + 1 once its results are copied back.
+  alignas(kCacheLine) std::atomic<uint64_t> gpu_staging;
 };
 static_assert(offsetof(ChannelHeader, completed) == 64);
 static_assert(offsetof(ChannelHeader, failed) == 104);
 static_assert(offsetof(ChannelHeader, imminent) == 112);
 static_assert(offsetof(ChannelHeader, daemon_asleep) == 128);
 static_assert(offsetof(ChannelHeader, failure) == 192);
+static_assert(offsetof(ChannelHeader, gate) == 2240);
 static_assert(sizeof(ChannelHeader) <= kHeaderBytes);
 static_assert(std::atomic<uint64_t>::is_always_lock_free);
 
@@ -83,9 +98,12 @@ struct OpDescriptor {
   uint32_t tensor_count = 0;
   OpSpec spec;
   uint64_t timeout_ms = 0;  // 0 for the group's.
-  std::array<uint64_t, 2> reserved{};
+  // On a GPU, the client's stream writes the operation's number here once the inputs are ready.
+  // Operations may come from different streams, so one counter would not do.
+  uint64_t ready = 0;
+  uint64_t reserved = 0;
 };
-static_assert(offsetof(OpDescriptor, timeout_ms) == 40);
+static_assert(offsetof(OpDescriptor, timeout_ms) == 40 && offsetof(OpDescriptor, ready) == 48);
 
 // The buffer number of memory that the daemon cannot reach, and the client stages.
 inline constexpr uint64_t kStagedBuffer = 0;
@@ -96,6 +114,10 @@ struct BufferRef {
 };
 
 struct TensorDescriptor {
+  static TensorDescriptor Of(const TensorShape& shape) {
+    return {SlotTag::kTensor, shape.first_rank, shape.count, shape.chunk, {}, {}};
+  }
+
   SlotTag tag = SlotTag::kTensor;
   uint32_t first_rank = 0;
   uint64_t count = 0;
@@ -126,6 +148,15 @@ class Channel {
   ChannelHeader& header() const { return *reinterpret_cast<ChannelHeader*>(segment_.data()); }
   std::byte* staging() const { return staging_; }
   Result& result(uint64_t sequence) const { return results_[sequence & (geometry_.max_ops - 1)]; }
+
+  // The header and the ring.
+  std::span<std::byte> stream_area() const {
+    return {segment_.data(), reinterpret_cast<std::byte*>(results_)};
+  }
+  // Of the operation whose descriptor is at `position`.
+  uint64_t& ready(uint64_t position) const {
+    return reinterpret_cast<OpDescriptor*>(Slot(position))->ready;
+  }
 
   template <class Descriptor>
   void WriteSlot(uint64_t position, const Descriptor& descriptor) const {

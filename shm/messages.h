@@ -7,6 +7,7 @@
 
 #include <cstdint>
 
+#include "base/gpu.h"
 #include "base/limits.h"
 #include "shm/channel.h"
 #include "shm/wire_error.h"
@@ -22,7 +23,12 @@ enum class MessageType : uint32_t {
   kJoin,
   kAbort,
   kLeave,
+  kImportGpu,
+  kAwaitUnmapping,
 };
+
+// The daemon knows ImportGpu, AwaitUnmapping, and the channel's `ready` and `gate`.
+inline constexpr uint64_t kFeatureGpu = 1;
 
 template <class Message, MessageType Type>
 struct MessageHeader {  // NOLINT(bugprone-crtp-constructor-accessibility): it must stay plain.
@@ -56,6 +62,22 @@ struct Import : MessageHeader<Import, MessageType::kImport> {
   uint64_t buffer = 0;
 };
 
+// Shares GPU memory, which descriptors may name by `buffer` once the last part is answered. An
+// ordinary allocation is one message with `handle`. A virtual-memory range is one message for each
+// of its parts, which carries that part's descriptor.
+struct ImportGpu : MessageHeader<ImportGpu, MessageType::kImportGpu> {
+  uint64_t buffer = 0;
+  GpuUuid gpu;
+  IpcHandle handle{};
+  uint64_t bytes = 0;  // Of this part.
+  uint32_t part = 0;
+  uint32_t parts = 0;    // 0 for a handle.
+  uint64_t staging = 0;  // 1 if the client copies other memory through it. Only for the status.
+};
+
+// Answered once the released GPU buffers that no operation names are unmapped.
+struct AwaitUnmapping : MessageHeader<AwaitUnmapping, MessageType::kAwaitUnmapping> {};
+
 // The daemon unmaps the buffer once the operations published so far are done with it.
 struct Release : MessageHeader<Release, MessageType::kRelease> {
   uint64_t buffer = 0;
@@ -86,5 +108,6 @@ struct Leave : MessageHeader<Leave, MessageType::kLeave> {
 static_assert(sizeof(Reply) == 2056 && sizeof(Hello) == 48 && sizeof(HelloReply) == 72);
 static_assert(sizeof(Import) == 16 && sizeof(Release) == 16 && sizeof(Leave) == 16);
 static_assert(sizeof(Join) == 576 && sizeof(Abort) == 272);
+static_assert(sizeof(ImportGpu) == 120 && sizeof(AwaitUnmapping) == 8);
 
 }  // namespace gradbus::shm

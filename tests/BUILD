@@ -11,7 +11,7 @@ load("@rules_cc//cc:defs.bzl", "cc_test")
         "arguments_test": [],
         "failure_test": [],
         "fence_test": [],
-        "operations_test": ["//tests/support:reference"],
+        "operations_test": ["//tests/support:trial"],
         "protocol_test": [
             "//shm",
             "//shm:endpoint",

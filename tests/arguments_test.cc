@@ -108,6 +108,24 @@ TEST_F(ArgumentsTest, NamesAnOverlap) {
                 "overlap by 20 bytes");
 }
 
+TEST_F(ArgumentsTest, TakesTheOperationOfTheFirstHeader) {
+  memory[0] = 7;
+  const gradbus_tensor tensor = {sizeof(gradbus_tensor), At(0), At(1), 1, 0, 0};
+  gradbus_op op = GRADBUS_OP_INIT;
+  op.size = 64;
+  op.kind = GRADBUS_ALL_REDUCE;
+  op.input_type = GRADBUS_FLOAT32;
+  op.tensors = &tensor;
+  op.tensor_count = 1;
+  op.stream = &op;  // Whatever follows the struct is not read.
+  Join(0, 1, {.name = "alone"}).Submit(op).Wait();
+  EXPECT_EQ(memory[1], 7);
+}
+
+TEST_F(ArgumentsTest, AStreamWithoutCudaIsRefused) {
+  ExpectRefusal([](auto& op, auto*) { op.stream = &op; }, "has loaded no CUDA driver");
+}
+
 TEST_F(ArgumentsTest, TakesANewerHeadersStructsUnlessTheyUseANewField) {
   struct Newer {
     gradbus_tensor known;

@@ -132,6 +132,23 @@ TEST_F(ProtocolTest, MapsNothingThatCouldShrink) {
               HasSubstr("the channel has 4096 bytes"));
 }
 
+TEST_F(ProtocolTest, RefusesGpuMemoryThatIsNotWhole) {
+  RawClient raw(socket());
+  raw.Greet();
+  const UniqueFd file = shm::Segment::CreateFile("part", 64);
+  shm::ImportGpu import;
+  import.buffer = 1;
+  import.parts = 3;
+  EXPECT_THAT(raw.ErrorFrom(import), HasSubstr("part 0 of 3"));
+  EXPECT_EQ(raw.ErrorFrom(import, file.get()), "");
+  import.part = 2;
+  EXPECT_THAT(raw.ErrorFrom(import, file.get()), HasSubstr("part 2 of 3"));
+  import.parts = 0;
+  EXPECT_THAT(raw.ErrorFrom(import),
+              testing::AnyOf(HasSubstr("there is no CUDA driver"), HasSubstr("does not start"),
+                             HasSubstr("cannot see GPU-00000000-")));
+}
+
 TEST_F(ProtocolTest, TakesShorterAndLongerMessagesThanItKnows) {
   EXPECT_EQ(RawClient(socket()).Exchange(shm::Hello(), -1, 8).type(),
             shm::MessageType::kHelloReply);

@@ -13,7 +13,7 @@ files() {
     [[ -e $file ]] && echo "$file"
   done
 }
-mapfile -t c_family < <(files '*.c' '*.cc' '*.h' '*.hpp' '*.proto')
+mapfile -t c_family < <(files '*.c' '*.cc' '*.cu' '*.h' '*.hpp' '*.proto')
 mapfile -t starlark < <(files '*.bzl' 'BUILD' '*/BUILD' 'WORKSPACE')
 mapfile -t shell < <(files '*.sh' dev .ci/run)
 
@@ -32,7 +32,8 @@ tidy() {
   files "$pattern" | xargs -P "$(nproc)" -I '{}' "$build_env/bin/clang-tidy" --quiet '{}' -- "$@" \
     --target="$(uname -m)-conda-linux-gnu" --gcc-toolchain="$build_env" \
     --sysroot="$build_env/$(uname -m)-conda-linux-gnu/sysroot" \
-    -I. -Iclient/include -isystem "$generated" -isystem "$build_env/include" -DNDEBUG 2>&1 |
+    -I. -Iclient/include -isystem "$generated" -isystem "$build_env/include" \
+    -isystem "$build_env/targets/x86_64-linux/include" -DNDEBUG 2>&1 |
     sed '/warnings\? generated\.$/d'
 }
 

@@ -33,7 +33,8 @@ typedef enum gradbus_status {
   GRADBUS_ABORTED = 9,            /* A rank called gradbus_abort. */
   GRADBUS_RESOURCE_EXHAUSTED = 10,
   GRADBUS_UNSUPPORTED = 11,
-  GRADBUS_INTERNAL = 12
+  GRADBUS_INTERNAL = 12,
+  GRADBUS_GPU_FAILED = 13 /* CUDA or NCCL reported an error. */
 } gradbus_status;
 
 /* The message of this thread's last error. It lives until the thread's next error. */
@@ -80,6 +81,11 @@ gradbus_status gradbus_alloc(gradbus_client* client, size_t bytes, void** memory
 
 /* Safe even while operations on the memory are in flight. NULL is allowed. */
 gradbus_status gradbus_free(gradbus_client* client, void* memory);
+
+/* Has the daemon unmap the GPU allocation that `memory` points into, or all of them if it is NULL.
+ * CUDA asks for this before exported memory is freed; wait for its operations first. Memory that is
+ * freed without it is noticed and unmapped a moment later. */
+gradbus_status gradbus_unshare(gradbus_client* client, const void* memory);
 
 /* ---- Groups ---- */
 
@@ -156,8 +162,9 @@ typedef enum gradbus_reduction {
   GRADBUS_MAX = 3
 } gradbus_reduction;
 
-/* One tensor of an operation, contiguous and at any alignment. A side that has no elements on this
- * rank is ignored. To work in place, let each element's input and output share one address; any
+/* One tensor of an operation, contiguous and at any alignment. All of an operation's memory lies on
+ * the host, on every rank, or on the ranks' GPUs. A side that has no elements on this rank is
+ * ignored. To work in place, let each element's input and output share one address; any
  * other overlap with an output is refused. */
 typedef struct gradbus_tensor {
   size_t size;
@@ -171,7 +178,7 @@ typedef struct gradbus_tensor {
 } gradbus_tensor;
 #define GRADBUS_TENSOR_INIT {sizeof(gradbus_tensor), NULL, NULL, 0, 0, 0}
 
-/* Ranks must agree on everything here but the pointers and the timeout. */
+/* Ranks must agree on everything here but the pointers, the timeout and the stream. */
 typedef struct gradbus_op {
   size_t size;
   uint32_t kind;        /* A gradbus_kind. */
@@ -184,12 +191,17 @@ typedef struct gradbus_op {
   const gradbus_tensor* tensors;
   size_t tensor_count;
   uint64_t timeout_ms; /* 0 means the group's. */
+  /* For GPU memory: a cudaStream_t or CUstream. The operation begins once the work now queued on it
+   * has run. The stream's later work does not wait; see gradbus_stream_wait. NULL, as in the
+   * shorthands below, is the default stream. */
+  void* stream;
 } gradbus_op;
-#define GRADBUS_OP_INIT {sizeof(gradbus_op), 0, 0, 0, 0, 0, 0, 1.0, NULL, 0, 0}
+#define GRADBUS_OP_INIT {sizeof(gradbus_op), 0, 0, 0, 0, 0, 0, 1.0, NULL, 0, 0, NULL}
 
 /* Queues an operation and returns at once, without allocating. A group's operations run in the
  * order of submission, so one may read what an earlier one writes. `op` and its array are copied.
- * The buffers belong to gradbus until the fence is done or has failed. */
+ * The buffers belong to gradbus until the fence is done or has failed. GPU memory that no operation
+ * has named before is first shared with the daemon, which takes a round trip. */
 gradbus_status gradbus_submit(gradbus_group* group, const gradbus_op* op, gradbus_fence* fence);
 
 /* Shorthands for gradbus_submit, with one tensor of `count` elements in all. */
@@ -216,6 +228,11 @@ gradbus_status gradbus_test(gradbus_group* group, gradbus_fence fence);
 
 /* Like gradbus_test, but waits up to `timeout_ms`. GRADBUS_PENDING leaves the operation running. */
 gradbus_status gradbus_wait(gradbus_group* group, gradbus_fence fence, uint64_t timeout_ms);
+
+/* Holds the later work of `stream` until an operation on GPU memory is done or has failed. It
+ * blocks no thread. It returns a failure that is known by now; a later one releases the stream,
+ * with undefined outputs, and the group's next call returns it. */
+gradbus_status gradbus_stream_wait(gradbus_group* group, gradbus_fence fence, void* stream);
 
 /* Makes a descriptor that becomes readable once the fence is done or has failed; gradbus_test then
  * says which. The caller closes it. */

@@ -81,6 +81,8 @@ class Fence {
   bool WaitFor(std::chrono::milliseconds timeout) const {
     return Check(gradbus_wait(group_, fence_, std::max<int64_t>(timeout.count(), 0)));
   }
+  // Holds the stream's later work until an operation on GPU memory is over, and blocks no thread.
+  void WaitOn(void* stream) const { Check(gradbus_stream_wait(group_, fence_, stream)); }
   // The caller closes it.
   int OpenFd() const {
     int fd = -1;
@@ -136,29 +138,36 @@ class Group {
     return {get(), fence};
   }
 
+  // For GPU memory, pass spans of it and the stream that fills them.
   template <Tensor Data>
-  Fence AllReduce(Data&& data, gradbus_reduction reduction = GRADBUS_SUM) {
-    return AllReduce(data, data, reduction);
+  Fence AllReduce(Data&& data, gradbus_reduction reduction = GRADBUS_SUM, void* stream = nullptr) {
+    return AllReduce(data, data, reduction, stream);
   }
   // In these three, the output's type may be another floating-point type than the input's.
   template <Tensor In, Tensor Out>
-  Fence AllReduce(In&& input, Out&& output, gradbus_reduction reduction = GRADBUS_SUM) {
+  Fence AllReduce(In&& input, Out&& output, gradbus_reduction reduction = GRADBUS_SUM,
+                  void* stream = nullptr) {
     CheckSize("output", std::ranges::size(output), std::ranges::size(input));
-    return SubmitOne(GRADBUS_ALL_REDUCE, input, output, std::ranges::size(input), reduction);
+    return SubmitOne(GRADBUS_ALL_REDUCE, input, output, std::ranges::size(input), reduction,
+                     stream);
   }
   template <Tensor In, Tensor Out>
-  Fence ReduceScatter(In&& input, Out&& chunk, gradbus_reduction reduction = GRADBUS_SUM) {
+  Fence ReduceScatter(In&& input, Out&& chunk, gradbus_reduction reduction = GRADBUS_SUM,
+                      void* stream = nullptr) {
     CheckSize("chunk", std::ranges::size(chunk), ChunkSize(std::ranges::size(input)));
-    return SubmitOne(GRADBUS_REDUCE_SCATTER, input, chunk, std::ranges::size(input), reduction);
+    return SubmitOne(GRADBUS_REDUCE_SCATTER, input, chunk, std::ranges::size(input), reduction,
+                     stream);
   }
   template <Tensor In, Tensor Out>
-  Fence AllGather(In&& chunk, Out&& output) {
+  Fence AllGather(In&& chunk, Out&& output, void* stream = nullptr) {
     CheckSize("chunk", std::ranges::size(chunk), ChunkSize(std::ranges::size(output)));
-    return SubmitOne(GRADBUS_ALL_GATHER, chunk, output, std::ranges::size(output), GRADBUS_SUM);
+    return SubmitOne(GRADBUS_ALL_GATHER, chunk, output, std::ranges::size(output), GRADBUS_SUM,
+                     stream);
   }
   template <Tensor Data>
-  Fence Broadcast(Data&& data, int root) {
-    return SubmitOne(GRADBUS_BROADCAST, data, data, std::ranges::size(data), GRADBUS_SUM, root);
+  Fence Broadcast(Data&& data, int root, void* stream = nullptr) {
+    return SubmitOne(GRADBUS_BROADCAST, data, data, std::ranges::size(data), GRADBUS_SUM, stream,
+                     root);
   }
   Fence Barrier() {
     gradbus_op op = GRADBUS_OP_INIT;
@@ -193,7 +202,7 @@ class Group {
 
   template <class In, class Out>
   Fence SubmitOne(gradbus_kind kind, In& input, Out& output, size_t count,
-                  gradbus_reduction reduction, int root = 0) {
+                  gradbus_reduction reduction, void* stream, int root = 0) {
     gradbus_tensor tensor = GRADBUS_TENSOR_INIT;
     tensor.input = std::ranges::data(input);
     tensor.output = std::ranges::data(output);
@@ -206,6 +215,7 @@ class Group {
     op.root = root;
     op.tensors = &tensor;
     op.tensor_count = 1;
+    op.stream = stream;
     return Submit(op);
   }
 
@@ -252,6 +262,9 @@ class Client {
         gradbus_alloc(get(), count > SIZE_MAX / sizeof(T) ? SIZE_MAX : count * sizeof(T), &memory));
     return {{static_cast<T*>(memory), {client_}}, count};
   }
+
+  // Call this before freeing GPU memory that operations have named. Null means all of it.
+  void Unshare(const void* memory) const { Check(gradbus_unshare(get(), memory)); }
 
   Group Join(const std::string& ticket, int rank, int world_size,
              const GroupOptions& options = {}) const {

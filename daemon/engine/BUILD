@@ -6,3 +6,8 @@ cc_library(
     visibility = [":__subpackages__"],
     deps = ["//base"],
 )
+
+exports_files(
+    ["numerics.h"],
+    visibility = ["//daemon/engine/cuda:__pkg__"],
+)

@@ -7,7 +7,7 @@
 #include <limits>
 #include <type_traits>
 
-#include "base/operation.h"
+#include "base/types.h"
 
 namespace gradbus::engine {
 
@@ -123,10 +123,15 @@ constexpr T Combine(T so_far, T next) {
   }
 }
 
+// Truncates towards zero. The number of ranks need not fit in T.
+template <class T>
+constexpr T Average(T sum, uint32_t ranks) {
+  return static_cast<T>(sum / static_cast<std::common_type_t<T, int>>(ranks));
+}
+
 // What a floating-point result is multiplied by, once this is rounded to the type of the sum.
-constexpr double Factor(const OpSpec& spec, uint64_t ranks) {
-  return spec.reduction == Reduction::kAverage ? spec.scale / static_cast<double>(ranks)
-                                               : spec.scale;
+constexpr double Factor(Reduction reduction, double scale, uint64_t ranks) {
+  return reduction == Reduction::kAverage ? scale / static_cast<double>(ranks) : scale;
 }
 
 }  // namespace gradbus::engine

@@ -19,7 +19,7 @@ Piece Plan::FirstPiece(Range positions) const {
   const auto start = std::ranges::upper_bound(starts_, positions.begin) - 1;
   const auto tensor = static_cast<uint32_t>(start - starts_.begin());
   const TensorShape& shape = shapes_[tensor];
-  const Range everyone = {0, world_size_};
+  const Ranks everyone = {0, world_size_};
   Piece piece = {
       .tensor = tensor,
       .elements = {positions.begin - *start, std::min(shape.count, positions.end - *start)},
@@ -31,8 +31,8 @@ Piece Plan::FirstPiece(Range positions) const {
 
   const int owner = shape.OwnerOf(piece.elements.begin);
   piece.elements = piece.elements.Intersect(shape.ChunkOf(owner));
-  Range& narrowed = spec_.kind == OpKind::kReduceScatter ? piece.destinations : piece.sources;
-  narrowed = {static_cast<uint64_t>(owner), static_cast<uint64_t>(owner) + 1};
+  Ranks& narrowed = spec_.kind == OpKind::kReduceScatter ? piece.destinations : piece.sources;
+  narrowed = {static_cast<uint32_t>(owner), 1};
   return piece;
 }
 

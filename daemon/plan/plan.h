@@ -10,13 +10,33 @@
 
 namespace gradbus::plan {
 
+// `count` ranks, from `first`, `stride` apart.
+struct Ranks {
+  struct Iterator {
+    int operator*() const { return static_cast<int>(rank); }
+    void operator++() { rank += stride; }
+    bool operator==(const Iterator&) const = default;
+
+    uint32_t rank;
+    uint32_t stride;
+  };
+
+  Iterator begin() const { return {first, stride}; }
+  Iterator end() const { return {first + (count * stride), stride}; }
+  bool operator==(const Ranks&) const = default;
+
+  uint32_t first = 0;
+  uint32_t count = 0;
+  uint32_t stride = 1;
+};
+
 // Consecutive elements of one tensor that come from the same ranks and go to the same ranks.
 struct Piece {
   uint32_t tensor = 0;
   Range elements;         // In the full tensor.
   uint64_t position = 0;  // Of the first element, in the full tensors laid end to end.
-  Range sources;          // Ranks.
-  Range destinations;     // Ranks.
+  Ranks sources;
+  Ranks destinations;
 
   bool operator==(const Piece&) const = default;
 };
@@ -31,13 +51,33 @@ class Plan {
   const Steps& steps() const { return steps_; }
   uint64_t total_elements() const { return starts_.back(); }
 
+  // Calls `visit` with each piece of `positions`, in order.
+  template <class Visitor>
+  void ForEachPiece(Range positions, Visitor visit) const {
+    while (!positions.empty()) {
+      const Piece piece = FirstPiece(positions);
+      visit(piece);
+      positions.begin += piece.elements.size();
+    }
+  }
+
+  // How far into `rank`'s own input or output of the piece's tensor the piece begins, in bytes.
+  uint64_t InputOffset(const Piece& piece, int rank) const {
+    const Range held = InputRange(spec_.kind, shapes_[piece.tensor], rank);
+    return (piece.elements.begin - held.begin) * SizeOf(spec_.input_type);
+  }
+  uint64_t OutputOffset(const Piece& piece, int rank) const {
+    const Range held = OutputRange(spec_.kind, shapes_[piece.tensor], rank);
+    return (piece.elements.begin - held.begin) * SizeOf(spec_.output_type);
+  }
+
+ private:
   // The longest piece that begins at `positions.begin` and stays within the non-empty `positions`.
   Piece FirstPiece(Range positions) const;
 
- private:
   OpSpec spec_;
   std::span<const TensorShape> shapes_;
-  uint64_t world_size_ = 0;
+  uint32_t world_size_ = 0;
   Steps steps_;
   std::vector<uint64_t> starts_;  // Each tensor's first position, then the total.
 };

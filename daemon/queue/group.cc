@@ -7,12 +7,13 @@
 
 namespace gradbus::queue {
 
-Group::Group(const Membership& founder, StagingGeometry staging, std::unique_ptr<plan::Lane> lane,
+Group::Group(const Membership& founder, StagingGeometry staging, plan::Executors executors,
              FailureObserver on_failure)
     : name_(founder.group_name),
       world_size_(founder.world_size),
       staging_(staging),
-      lane_(std::move(lane)),
+      host_lane_(executors.host.OpenLane()),
+      gpu_lane_(executors.gpu.OpenLane()),
       on_failure_(std::move(on_failure)),
       members_(world_size_),
       requests_(world_size_) {}
@@ -67,7 +68,12 @@ bool Group::Advance(Time now) {
     return true;
   }
   bool progressed = arrived_ < world_size_ && CollectRequests(now);
-  if (arrived_ == world_size_) progressed |= RunSlices(now);
+  try {
+    if (arrived_ == world_size_) progressed |= RunSlices(now);
+  } catch (const Error& error) {
+    Fail(error);
+    return true;
+  }
   if (progressed || now < deadline_) return progressed;
   MissDeadline();
   return true;
@@ -101,9 +107,11 @@ void Group::Admit(int rank, const Request& request, Time now) {
     return;
   }
   requests_[rank] = &request;
+  if (request.gpu != kHost) members_[rank].gpu = request.gpu;
   SetDeadline(now, request.timeout.count() != 0 ? request.timeout : members_[rank].timeout);
   if (++arrived_ < world_size_) return;
   plan_.Reset(requests_[0]->spec, requests_[0]->shapes, world_size_, staging_);
+  lane_ = (request.gpu == kHost ? host_lane_ : gpu_lane_).get();
   finished_steps_ = 0;
   stats_ = {};
 }
@@ -111,7 +119,7 @@ void Group::Admit(int rank, const Request& request, Time now) {
 bool Group::RunSlices(Time now) {
   bool progressed = false;
   if (slice_.empty() && finished_steps_ < plan_.steps().count()) {
-    uint64_t end = std::min(plan_.steps().count(), finished_steps_ + plan::Lane::kMaxSliceSteps);
+    uint64_t end = std::min(plan_.steps().count(), finished_steps_ + lane_->max_slice());
     for (int rank = 0; rank < world_size_; ++rank) end = std::min(end, ReadySteps(rank));
     if (end == finished_steps_) return false;
     slice_ = {finished_steps_, end};
@@ -134,6 +142,8 @@ bool Group::RunSlices(Time now) {
 }
 
 uint64_t Group::ReadySteps(int rank) const {
+  if (requests_[rank]->gpu != kHost && !members_[rank].port->StreamArrived())
+    return finished_steps_;
   if (requests_[rank]->staging == nullptr) return plan_.steps().count();
   // Taking at most half of the slots leaves the rank the other half to work on meanwhile.
   return std::clamp(members_[rank].port->StagedSteps(), finished_steps_,
@@ -170,20 +180,21 @@ void Group::MissDeadline() {
   const char* advice = "start every rank, with the same ticket and group name";
   if (formed_) {
     verb = matched ? "hand over its data" : "arrive";
-    advice = "look for a stuck or stopped process";
+    advice = waits_for_gpu() ? "look for a stream that is stuck in earlier work"
+                             : "look for a stuck or stopped process";
   }
   Fail(ErrorCode::kDeadlineExceeded, late,
        fmt::format("{} did not {} within {} s; {}, or raise the timeout", DescribeRanks(late), verb,
                    Seconds(timeout_), advice));
 }
 
-void Group::Fail(ErrorCode code, const RankSet& culprits, std::string_view cause, bool quiet) {
+void Group::Fail(const Error& cause, bool quiet) {
   if (failed()) return;
   // A rank may reuse its buffers as soon as it sees the failure, so the engine stops first.
   if (!slice_.empty()) lane_->Cancel();
   slice_ = {};
-  const Error& error =
-      failure_.emplace(code, fmt::format("{}: {}", DescribePlace(), cause), RankList::Of(culprits));
+  const Error& error = failure_.emplace(
+      cause.code(), fmt::format("{}: {}", DescribePlace(), cause.what()), cause.ranks());
   closing_ = quiet;
   std::ranges::fill(requests_, nullptr);
   arrived_ = 0;
@@ -219,8 +230,8 @@ GroupStatus Group::Status() const {
   for (int rank = 0; rank < world_size_; ++rank) {
     if (!present_[rank]) continue;
     const Member& member = members_[rank];
-    status.ranks.push_back(
-        {rank, member.pid, member.uid, requests_[rank] != nullptr, member.staged_bytes});
+    status.ranks.push_back({rank, member.pid, member.uid, requests_[rank] != nullptr,
+                            member.staged_bytes, member.gpu});
   }
   return status;
 }

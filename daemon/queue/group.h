@@ -26,13 +26,15 @@ using FailureObserver = std::function<void(const Error&)>;
 // Borrows each rank's port from Add() until Remove().
 class Group {
  public:
-  Group(const Membership& founder, StagingGeometry staging, std::unique_ptr<plan::Lane> lane,
+  Group(const Membership& founder, StagingGeometry staging, plan::Executors executors,
         FailureObserver on_failure);
 
   const std::string& name() const { return name_; }
   bool empty() const { return present_.none(); }
   bool failed() const { return failure_.has_value(); }
   const Counts& counts() const { return counts_; }
+  // Streams and kernels ring no doorbell, so such a group needs its turns unasked.
+  bool waits_for_gpu() const { return arrived_ == world_size_ && lane_ == gpu_lane_.get(); }
   Time deadline() const { return deadline_; }
   GroupStatus Status() const;
 
@@ -53,6 +55,7 @@ class Group {
     uint32_t uid = 0;
     Milliseconds timeout{};
     uint64_t staged_bytes = 0;
+    int gpu = kHost;  // The last one that it used.
   };
 
   bool CollectRequests(Time now);
@@ -62,14 +65,18 @@ class Group {
   void Complete();
   void MissDeadline();
   void SetDeadline(Time now, Milliseconds timeout);
-  void Fail(ErrorCode code, const RankSet& culprits, std::string_view cause, bool quiet = false);
+  void Fail(ErrorCode code, const RankSet& culprits, std::string_view cause, bool quiet = false) {
+    Fail({code, std::string(cause), RankList::Of(culprits)}, quiet);
+  }
+  void Fail(const Error& cause, bool quiet = false);
   std::string DescribeRank(int rank) const;
   std::string DescribePlace() const;
 
   const std::string name_;
   const int world_size_;
   const StagingGeometry staging_;
-  const std::unique_ptr<plan::Lane> lane_;
+  const std::unique_ptr<plan::Lane> host_lane_;
+  const std::unique_ptr<plan::Lane> gpu_lane_;
   const FailureObserver on_failure_;
 
   std::vector<Member> members_;
@@ -86,6 +93,7 @@ class Group {
   Time deadline_ = kNever;
   Milliseconds timeout_{};  // The one that set the deadline.
   plan::Plan plan_;
+  plan::Lane* lane_ = nullptr;
   uint64_t finished_steps_ = 0;
   Range slice_;  // Empty while the lane is idle.
   OpStats stats_;

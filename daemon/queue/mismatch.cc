@@ -9,7 +9,11 @@ namespace gradbus::queue {
 
 std::optional<std::string> FindMismatch(int rank_a, const Request& a, int rank_b,
                                         const Request& b) {
-  if (a.spec == b.spec && a.shapes == b.shapes) return std::nullopt;
+  const auto memory = [](const Request& r) {
+    return r.gpu == kHost ? "host memory" : "GPU memory";
+  };
+  const bool same_memory = (a.gpu == kHost) == (b.gpu == kHost);
+  if (a.spec == b.spec && a.shapes == b.shapes && same_memory) return std::nullopt;
   // The lower rank comes first, so that the message does not depend on who arrived first.
   if (rank_b < rank_a) return FindMismatch(rank_b, b, rank_a, a);
 
@@ -31,6 +35,7 @@ std::optional<std::string> FindMismatch(int rank_a, const Request& a, int rank_b
   if (a.shapes.size() != b.shapes.size()) {
     return differ("number of tensors", a.shapes.size(), b.shapes.size());
   }
+  if (a.shapes == b.shapes) return differ("kind of memory", memory(a), memory(b));
 
   const auto [p, q] = std::ranges::mismatch(a.shapes, b.shapes);
   const std::string which =

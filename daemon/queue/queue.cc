@@ -5,8 +5,8 @@
 
 namespace gradbus::queue {
 
-Queue::Queue(plan::Executor& executor, StagingGeometry staging, Observer on_failure)
-    : executor_(executor), staging_(staging), on_failure_(std::move(on_failure)) {}
+Queue::Queue(plan::Executors executors, StagingGeometry staging, Observer on_failure)
+    : executors_(executors), staging_(staging), on_failure_(std::move(on_failure)) {}
 
 void Queue::Add(const Membership& membership, RankPort& port, Time now) {
   auto job = std::ranges::find(jobs_, membership.secret, &Job::secret);
@@ -18,7 +18,7 @@ void Queue::Add(const Membership& membership, RankPort& port, Time now) {
   });
   if (group == job->groups.end()) {
     group = job->groups.emplace(
-        group, membership, staging_, executor_.OpenLane(),
+        group, membership, staging_, executors_,
         [this, job](const Error& error) { on_failure_(job->id, job->name, error); });
   }
   // A new group takes its founder, so a refusal leaves no empty group behind.
@@ -64,6 +64,16 @@ Time Queue::NextDeadline() const {
   }
   return next;
 }
+
+template <class Predicate>
+bool Queue::AnyGroup(Predicate predicate) const {
+  return std::ranges::any_of(
+      jobs_, [&](const Job& job) { return std::ranges::any_of(job.groups, predicate); });
+}
+
+bool Queue::WaitsForGpu() const { return AnyGroup(&Group::waits_for_gpu); }
+
+bool Queue::HasLiveGroup() const { return AnyGroup(std::not_fn(&Group::failed)); }
 
 QueueStatus Queue::Status() const {
   QueueStatus status = {closed_counts_, {}};

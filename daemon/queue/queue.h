@@ -22,7 +22,7 @@ class Queue final : public Roster {
  public:
   using Observer = std::function<void(uint64_t job_id, std::string_view job_name, const Error&)>;
 
-  Queue(plan::Executor& executor, StagingGeometry staging, Observer on_failure);
+  Queue(plan::Executors executors, StagingGeometry staging, Observer on_failure);
 
   // Puts the rank in the job's group of that name, or in a new one if that group has failed.
   void Add(const Membership& membership, RankPort& port, Time now) override;
@@ -35,6 +35,9 @@ class Queue final : public Roster {
   // Gives each group one turn, and returns whether any had something to do.
   bool Advance(Time now);
   Time NextDeadline() const;
+  bool WaitsForGpu() const;
+  // Whether any group is forming or running.
+  bool HasLiveGroup() const;
   QueueStatus Status() const;
 
  private:
@@ -51,7 +54,10 @@ class Queue final : public Roster {
     int rank = 0;
   };
 
-  plan::Executor& executor_;
+  template <class Predicate>
+  bool AnyGroup(Predicate predicate) const;
+
+  const plan::Executors executors_;
   const StagingGeometry staging_;
   const Observer on_failure_;
   std::list<Job> jobs_;

@@ -27,6 +27,7 @@ struct FakePort final : RankPort {
 
   const Request* Next() override { return request ? &*request : nullptr; }
   void ExpectLast() override { last = true; }
+  bool StreamArrived() const override { return stream_arrived; }
   uint64_t StagedSteps() const override { return staged_steps; }
   void FinishSteps(uint64_t steps) override { finished_steps = steps; }
   void Complete(const OpStats& /*stats*/) override {
@@ -41,12 +42,14 @@ struct FakePort final : RankPort {
   uint64_t finished_steps = 0;
   int fences = 0;
   bool last = false;
+  bool stream_arrived = false;
   std::string failure;
 };
 
 struct FakeEngine final : plan::Executor {
   struct Lane final : plan::Lane {
     explicit Lane(FakeEngine& owner) : engine(owner) {}
+    uint64_t max_slice() const override { return 256; }
     void Start(const plan::Plan&, std::span<const Request* const>, Range steps) override {
       engine.slices.push_back(steps);
     }
@@ -78,8 +81,9 @@ class QueueTest : public testing::Test {
   Time now;
   std::array<FakePort, 3> ports;
   FakeEngine engine;
+  FakeEngine gpu_engine;
   int reported = 0;
-  Queue queue{engine, kStaging, [this](const auto&...) { ++reported; }};
+  Queue queue{{engine, gpu_engine}, kStaging, [this](const auto&...) { ++reported; }};
 };
 
 TEST_F(QueueTest, TheDeadlineRunsFromTheFirstArrival) {
@@ -130,6 +134,23 @@ TEST_F(QueueTest, RunsOnlyTheStepsThatEveryRankHasStaged) {
   Pass();
   EXPECT_THAT(engine.slices, ElementsAre(Range{0, 3}, Range{3, 7}, Range{7, 10}));
   EXPECT_EQ(ports[0].fences, 2);
+}
+
+TEST_F(QueueTest, StartsNoKernelUntilEveryStreamHasArrived) {
+  AddAll();
+  for (FakePort& port : ports) {
+    port.Submit(2);
+    port.request->gpu = 0;  // NOLINT(bugprone-unchecked-optional-access)
+    port.stream_arrived = &port != &ports[1];
+  }
+  Pass();
+  EXPECT_TRUE(queue.WaitsForGpu());
+  EXPECT_TRUE(gpu_engine.slices.empty());
+  ports[1].stream_arrived = true;
+  Pass();
+  EXPECT_THAT(gpu_engine.slices, ElementsAre(Range{0, 2}));
+  EXPECT_TRUE(engine.slices.empty());
+  EXPECT_FALSE(queue.WaitsForGpu());
 }
 
 TEST_F(QueueTest, StopsTheEngineBeforeAnyRankHearsOfAFailure) {

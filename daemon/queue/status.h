@@ -5,6 +5,8 @@
 #include <string>
 #include <vector>
 
+#include "base/gpu.h"
+
 namespace gradbus::queue {
 
 struct Counts {
@@ -26,6 +28,7 @@ struct RankStatus {
   uint32_t uid = 0;
   bool waiting = false;  // It has arrived at an operation that has not finished.
   uint64_t staged_bytes = 0;
+  int gpu = kHost;  // The last one that it used.
 };
 
 struct GroupStatus {

@@ -3,6 +3,8 @@
 #include <sched.h>
 
 #include <algorithm>
+#include <atomic>
+#include <utility>
 
 namespace gradbus::session {
 namespace {
@@ -29,7 +31,7 @@ const Request* RankChannel::Next() {
       op.tensor_count >= available) {
     ThrowCorruptRing(position_);
   }
-  ++position_;
+  op_position_ = position_++;
   CheckSpec(op.spec);
   CheckTensorCount(op.spec.kind, op.tensor_count);
   request_.spec = op.spec;
@@ -46,41 +48,71 @@ const Request* RankChannel::Next() {
   CheckShapes(op.spec.kind, request_.shapes, world_size_);
 
   request_.staged_bytes = 0;
+  request_.staging = nullptr;
+  request_.gpu = kHost;
+  placed_ = false;
   request_.memory.clear();
   for (uint32_t i = 0; i < op.tensor_count; ++i) {
     const uint64_t inputs = InputRange(op.spec.kind, request_.shapes[i], rank_).size();
     const uint64_t outputs = OutputRange(op.spec.kind, request_.shapes[i], rank_).size();
     request_.memory.push_back(
-        {Resolve(descriptors_[i].input, inputs * SizeOf(op.spec.input_type), "input", i),
-         Resolve(descriptors_[i].output, outputs * SizeOf(op.spec.output_type), "output", i)});
+        {Resolve({descriptors_[i].input, inputs, op.spec.input_type, "input", i}),
+         Resolve({descriptors_[i].output, outputs, op.spec.output_type, "output", i})});
   }
-  request_.staging = request_.staged_bytes != 0 ? channel_.staging() : nullptr;
   return &request_;
 }
 
-std::byte* RankChannel::Resolve(shm::BufferRef ref, uint64_t bytes, const char* role,
-                                uint32_t tensor) {
-  if (bytes == 0 || ref.buffer == shm::kStagedBuffer) {
+std::byte* RankChannel::Resolve(const Side& side) {
+  const uint64_t bytes = side.elements * SizeOf(side.type);
+  if (bytes == 0) return nullptr;
+  if (side.ref.buffer == shm::kStagedBuffer) {
+    Place(side, kHost);
     request_.staged_bytes += bytes;
+    request_.staging = channel_.staging();
     return nullptr;
   }
-  if (const auto live = buffers_.find(ref.buffer); live != buffers_.end()) {
-    pinned_.push_back(live->second);
-  } else if (const auto kept = kept_.find(ref.buffer); kept != kept_.end()) {
-    pinned_.push_back(kept->second.segment);
-  } else {
-    Throw(ErrorCode::kOutOfRange,
-          "the {} of tensor {} is in no buffer of that rank's; submit before freeing", role,
-          tensor);
-  }
-  const shm::Segment& segment = *pinned_.back();
-  if (ref.offset > segment.size() || bytes > segment.size() - ref.offset) {
+  const Mapping& mapping = Pin(side);
+  if (side.ref.offset > mapping.size || bytes > mapping.size - side.ref.offset) {
     Throw(ErrorCode::kOutOfRange,
           "the {} of tensor {} is out of range: it needs {} bytes from offset {} of an allocation "
           "of {}; pass a count that fits",
-          role, tensor, bytes, ref.offset, segment.size());
+          side.role, side.tensor, bytes, side.ref.offset, mapping.size);
   }
-  return segment.data() + ref.offset;
+  Place(side, mapping.gpu);
+  if (mapping.staging) request_.staged_bytes += bytes;
+  return mapping.data + side.ref.offset;
+}
+
+const Mapping& RankChannel::Pin(const Side& side) {
+  if (const auto live = buffers_.find(side.ref.buffer); live != buffers_.end()) {
+    return *pinned_.emplace_back(live->second);
+  }
+  if (const auto kept = kept_.find(side.ref.buffer); kept != kept_.end()) {
+    return *pinned_.emplace_back(kept->second.mapping);
+  }
+  Throw(ErrorCode::kOutOfRange,
+        "the {} of tensor {} is in no buffer of that rank's; submit before freeing", side.role,
+        side.tensor);
+}
+
+// A kernel that strays faults, and a fault ends every job on the GPU.
+void RankChannel::Place(const Side& side, int gpu) {
+  if (std::exchange(placed_, true) && gpu != request_.gpu) {
+    Throw(ErrorCode::kInvalidArgument,
+          "the {} of tensor {} lies on another device than the memory before it; use one operation "
+          "for each device",
+          side.role, side.tensor);
+  }
+  request_.gpu = gpu;
+  if (gpu != kHost && side.ref.offset % SizeOf(side.type) != 0) {
+    Throw(ErrorCode::kInvalidArgument,
+          "the {} of tensor {} is not aligned to its elements; align it", side.role, side.tensor);
+  }
+}
+
+bool RankChannel::StreamArrived() const {
+  return std::atomic_ref(channel_.ready(op_position_)).load(std::memory_order_acquire) ==
+         completed_ + 1;
 }
 
 void RankChannel::ExpectLast() {
@@ -105,6 +137,7 @@ void RankChannel::Complete(const OpStats& stats) {
   shm::ChannelHeader& header = channel_.header();
   // Orders the results and the output buffers before the fence.
   header.completed.store(completed_, std::memory_order_release);
+  header.gate.fetch_add(1, std::memory_order_release);
   header.fence_signal.Notify();
   header.step_signal.Notify();
   pinned_.clear();
@@ -117,13 +150,15 @@ void RankChannel::Fail(const Error& error) {
   shm::ChannelHeader& header = channel_.header();
   header.failure = shm::WireError::Of(error);
   header.failed.store(1, std::memory_order_release);
+  // Orders the failure before the release of the streams, so that whoever goes on can see it.
+  header.gate.fetch_or(shm::kGateOpen, std::memory_order_release);
   header.fence_signal.Notify();
   header.step_signal.Notify();
   pinned_.clear();
   kept_.clear();
 }
 
-void RankChannel::KeepIfNamed(uint64_t buffer, const std::shared_ptr<const shm::Segment>& segment) {
+void RankChannel::KeepIfNamed(uint64_t buffer, const std::shared_ptr<const Mapping>& mapping) {
   if (failed_) return;
   const uint64_t unread = std::min<uint64_t>(channel_.header().published.load() - position_,
                                              channel_.geometry().ring_slots);
@@ -131,7 +166,7 @@ void RankChannel::KeepIfNamed(uint64_t buffer, const std::shared_ptr<const shm::
     const auto slot = channel_.ReadSlot<shm::TensorDescriptor>(end - 1);
     if (slot.tag == shm::SlotTag::kTensor &&
         (slot.input.buffer == buffer || slot.output.buffer == buffer)) {
-      kept_[buffer] = {segment, end};
+      kept_[buffer] = {mapping, end};
       return;
     }
   }

@@ -27,15 +27,25 @@ std::string CheckedName(std::string name, const char* what) {
   return name;
 }
 
+struct SharedMemory : Mapping {
+  explicit SharedMemory(int file) : segment(file) {
+    data = segment.data();
+    size = segment.size();
+  }
+
+  shm::Segment segment;
+};
+
 }  // namespace
 
-Session::Session(UniqueFd socket, const Greeting& greeting, Roster& roster)
+Session::Session(UniqueFd socket, const Greeting& greeting, Roster& roster, GpuImporter& gpus)
     : socket_(std::move(socket)),
       doorbell_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)),
       peer_(shm::PeerCredentials(socket_.get())),
       address_(greeting.address),
       geometry_{kRingSlots, kMaxUnfinishedOps, greeting.staging},
-      roster_(roster) {
+      roster_(roster),
+      gpus_(gpus) {
   if (doorbell_) return;
   Refuse(socket_.get(), OutOfDescriptors());
   throw OutOfDescriptors();
@@ -57,15 +67,35 @@ bool Session::Serve() {
     return true;
   }
 
+  if (unanswered_) {
+    end_cause_ = "sent a request before the last one was answered";
+    return false;
+  }
   shm::Reply reply;
   try {
-    Handle(packet);
+    if (!Handle(packet)) return true;
   } catch (const Error& error) {
     reply.error = shm::WireError::Of(error);
   }
-  const shm::Transfer sent = shm::Send(socket(), reply);
-  if (sent == shm::Transfer::kWouldBlock) end_cause_ = "stopped reading the daemon's replies";
-  return sent == shm::Transfer::kDone;
+  Answer(reply);
+  return true;
+}
+
+void Session::Answer(const shm::Reply& reply) {
+  if (shm::Send(socket(), reply) != shm::Transfer::kWouldBlock) return;
+  end_cause_ = "stopped reading the daemon's replies";
+  // The event loop then finds the socket closed.
+  shutdown(socket(), SHUT_RDWR);
+}
+
+template <class Function>
+auto Session::Later(Function answer) {
+  unanswered_ = std::make_shared<bool>();
+  return [this, answer, alive = std::weak_ptr(unanswered_)](auto... arguments) {
+    if (alive.expired()) return;
+    unanswered_.reset();
+    answer(std::move(arguments)...);
+  };
 }
 
 bool Session::Greet(shm::Packet& packet) {
@@ -82,23 +112,33 @@ bool Session::Greet(shm::Packet& packet) {
   process_ = std::move(packet.fd);
   shm::HelloReply reply;
   reply.version = decltype(reply.version)::Of(kVersion);
+  reply.features = shm::kFeatureGpu;
   reply.address = address_;
   reply.geometry = geometry_;
   return shm::Send(socket(), reply, doorbell()) == shm::Transfer::kDone;
 }
 
-void Session::Handle(const shm::Packet& packet) {
+bool Session::Handle(shm::Packet& packet) {
   if (packet.fd_dropped) throw OutOfDescriptors();
   switch (packet.type()) {
     case shm::MessageType::kImport:
-      return Import(packet.As<shm::Import>(), packet.fd.get());
+      Import(packet.As<shm::Import>(), packet.fd.get());
+      return true;
+    case shm::MessageType::kImportGpu:
+      return ImportGpu(packet.As<shm::ImportGpu>(), std::move(packet.fd));
+    case shm::MessageType::kAwaitUnmapping:
+      gpus_.AwaitUnmapping(Later([this] { Answer({}); }));
+      return false;
     case shm::MessageType::kJoin:
-      return Join(packet.As<shm::Join>(), packet.fd.get());
+      Join(packet.As<shm::Join>(), packet.fd.get());
+      return true;
     case shm::MessageType::kLeave:
-      return Leave(packet.As<shm::Leave>());
+      Leave(packet.As<shm::Leave>());
+      return true;
     case shm::MessageType::kAbort: {
       const auto message = packet.As<shm::Abort>();
-      return roster_.Abort(FindChannel(message.channel), message.reason.str());
+      roster_.Abort(FindChannel(message.channel), message.reason.str());
+      return true;
     }
     default:
       Throw(ErrorCode::kUnsupported,
@@ -107,16 +147,49 @@ void Session::Handle(const shm::Packet& packet) {
   }
 }
 
-void Session::Import(const shm::Import& message, int file) {
+void Session::CheckNewBuffer(uint64_t buffer) const {
   if (buffers_.size() >= kMaxBuffersPerSession) {
     Throw(ErrorCode::kResourceExhausted,
           "a client may hold {} allocations; free some, or carve tensors out of larger ones",
           kMaxBuffersPerSession);
   }
-  if (message.buffer == shm::kStagedBuffer || buffers_.contains(message.buffer)) {
-    Throw(ErrorCode::kInvalidArgument, "buffer number {} is taken", message.buffer);
+  if (buffer == shm::kStagedBuffer || buffers_.contains(buffer)) {
+    Throw(ErrorCode::kInvalidArgument, "buffer number {} is taken", buffer);
   }
-  buffers_.emplace(message.buffer, std::make_shared<const shm::Segment>(file));
+}
+
+void Session::Import(const shm::Import& message, int file) {
+  CheckNewBuffer(message.buffer);
+  buffers_.emplace(message.buffer, std::make_shared<const SharedMemory>(file));
+}
+
+bool Session::ImportGpu(const shm::ImportGpu& message, UniqueFd file) {
+  std::vector<GpuShare::Part> parts = std::exchange(parts_, {});
+  if (message.part == 0) parts.clear();
+  CheckNewBuffer(message.buffer);
+  if (message.parts != 0) {
+    if (!file || message.part != parts.size() || message.parts > kMaxPartsPerBuffer ||
+        message.bytes > kMaxElementsPerOp) {
+      Throw(ErrorCode::kInvalidArgument, "part {} of {} of a GPU buffer is not valid", message.part,
+            message.parts);
+    }
+    parts.push_back({std::move(file), message.bytes});
+    if (parts.size() < message.parts) {
+      parts_ = std::move(parts);
+      return true;
+    }
+  }
+  gpus_.Import({message.gpu, message.handle, std::move(parts), message.staging != 0},
+               Later([this, buffer = message.buffer](GpuImporter::Outcome outcome) {
+                 shm::Reply reply;
+                 if (const Error* error = std::get_if<Error>(&outcome)) {
+                   reply.error = shm::WireError::Of(*error);
+                 } else {
+                   buffers_.emplace(buffer, std::get<0>(std::move(outcome)));
+                 }
+                 Answer(reply);
+               }));
+  return false;
 }
 
 void Session::Release(const shm::Release& message) {

@@ -7,7 +7,9 @@
 #include <cstdint>
 #include <memory>
 #include <string_view>
+#include <vector>
 
+#include "base/gpu_importer.h"
 #include "base/rank_port.h"
 #include "base/steps.h"
 #include "base/unique_fd.h"
@@ -28,8 +30,8 @@ struct Greeting {
 // its ranks out of their groups before any of its memory is unmapped.
 class Session {
  public:
-  // Borrows `roster`, which must outlive it.
-  Session(UniqueFd socket, const Greeting& greeting, Roster& roster);
+  // Borrows `roster` and `gpus`, which must outlive it.
+  Session(UniqueFd socket, const Greeting& greeting, Roster& roster, GpuImporter& gpus);
   ~Session();
 
   // Descriptors for the event loop to watch. The doorbell is never read, since the client shares
@@ -47,8 +49,15 @@ class Session {
 
  private:
   bool Greet(shm::Packet& packet);
-  void Handle(const shm::Packet& packet);
+  // Returns false if the answer comes later.
+  bool Handle(shm::Packet& packet);
+  void Answer(const shm::Reply& reply);
+  // Returns a function that runs `answer` unless the session is over by then.
+  template <class Function>
+  auto Later(Function answer);
+  void CheckNewBuffer(uint64_t buffer) const;
   void Import(const shm::Import& message, int file);
+  bool ImportGpu(const shm::ImportGpu& message, UniqueFd file);
   void Release(const shm::Release& message);
   void Join(const shm::Join& message, int file);
   void Leave(const shm::Leave& message);
@@ -60,11 +69,14 @@ class Session {
   const uint64_t address_;
   const shm::ChannelGeometry geometry_;
   Roster& roster_;
+  GpuImporter& gpus_;
 
   bool greeted_ = false;
   std::string client_version_;
   UniqueFd process_;
   std::string_view end_cause_ = "died, or exited without leaving the group";
+  std::shared_ptr<void> unanswered_;   // Set while the engine owes an answer.
+  std::vector<GpuShare::Part> parts_;  // Of the import in progress.
   Buffers buffers_;
   absl::flat_hash_map<uint64_t, std::unique_ptr<RankChannel>> channels_;
 };

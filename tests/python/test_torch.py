@@ -265,8 +265,8 @@ def test_names_what_it_cannot_do(run_ranks):
         for call, text in (
             (lambda: dist.all_reduce(data, dist.ReduceOp.PRODUCT), "no PRODUCT"),
             (lambda: dist.all_reduce(data.to(torch.float8_e5m2)), "no SUM of torch.float8_e5m2"),
-            (lambda: dist.all_reduce(data.to_sparse()), "dense CPU tensors only"),
-            (lambda: dist.all_reduce(data.to("meta")), "dense CPU tensors only"),
+            (lambda: dist.all_reduce(data.to_sparse()), "dense CPU and CUDA tensors only"),
+            (lambda: dist.all_reduce(data.to("meta")), "dense CPU and CUDA tensors only"),
             (lambda: dist.all_reduce(data.expand(2, 2)), "read-only or expanded"),
             (lambda: dist.reduce(data, 0), "no reduce"),
             (lambda: dist.all_to_all_single(data, data), "no all_to_all"),

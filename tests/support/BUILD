@@ -31,3 +31,13 @@ cc_library(
         "@conda//:gtest",
     ],
 )
+
+cc_library(
+    name = "trial",
+    srcs = ["trial.cc"],
+    hdrs = ["trial.h"],
+    deps = [
+        ":node",
+        ":reference",
+    ],
+)

@@ -1,12 +1,16 @@
 #include "tests/support/node_test_fixture.h"
 
+#include <fcntl.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <csignal>
 #include <cstdlib>
 #include <filesystem>
 #include <fstream>
 #include <future>
+#include <iostream>
+#include <sstream>
 
 namespace gradbus::test {
 
@@ -32,16 +36,30 @@ void NodeTest::TearDown() {
     }
     StopDaemon();
   }
+  if (HasFailure()) std::cerr << "The daemon's log:\n" << DaemonLog();
   std::filesystem::remove_all(folder_);
 }
 
-void NodeTest::StartDaemon(int threads, size_t chunk_bytes) {
+void NodeTest::StartDaemon(const DaemonOptions& options) {
   daemon_.emplace([&] {
-    // NOLINTNEXTLINE(concurrency-mt-unsafe): a fresh fork has one thread.
+    std::vector<std::string> words = {"gradbusd",
+                                      "--socket",
+                                      socket_,
+                                      "--threads",
+                                      std::to_string(options.threads),
+                                      "--chunk-size",
+                                      std::to_string(options.chunk_bytes)};
+    words.insert(words.end(), options.flags.begin(), options.flags.end());
+    std::vector<char*> arguments(words.size() + 1);
+    std::ranges::transform(words, arguments.begin(), [](std::string& word) { return word.data(); });
+    // NOLINTBEGIN(concurrency-mt-unsafe): a fresh fork has one thread.
     setenv("TSAN_OPTIONS", "halt_on_error=1:suppressions=tests/support/tsan.supp", 1);
-    execl("daemon/gradbusd", "gradbusd", "--socket", socket_.c_str(), "--threads",
-          std::to_string(threads).c_str(), "--chunk-size", std::to_string(chunk_bytes).c_str(),
-          nullptr);
+    for (const auto& [name, value] : options.environment) setenv(name.c_str(), value.c_str(), 1);
+    const char* program = getenv("GRADBUS_TEST_DAEMON");
+    // NOLINTEND(concurrency-mt-unsafe)
+    dup2(open((folder_ + "/log").c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0600),
+         STDERR_FILENO);
+    execv(program != nullptr ? program : "daemon/gradbusd", arguments.data());
     FAIL() << "cannot run gradbusd";
   });
   ASSERT_TRUE(Eventually([&] {
@@ -54,6 +72,15 @@ void NodeTest::StartDaemon(int threads, size_t chunk_bytes) {
       return false;
     }
   }));
+}
+
+void NodeTest::RestartDaemon(const DaemonOptions& options) {
+  StopDaemon();
+  StartDaemon(options);
+}
+
+std::string NodeTest::DaemonLog() const {
+  return (std::ostringstream() << std::ifstream(folder_ + "/log").rdbuf()).str();
 }
 
 void NodeTest::StopDaemon() {

@@ -4,6 +4,7 @@
 #include <gtest/gtest.h>
 
 #include <functional>
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -23,10 +24,23 @@ class NodeTest : public testing::Test {
   void SetUp() override;
   void TearDown() override;
 
-  void StartDaemon(int threads = 3, size_t chunk_bytes = kChunkBytes);
+  struct DaemonOptions {
+    int threads = 3;
+    size_t chunk_bytes = kChunkBytes;
+    // NOLINTBEGIN(readability-redundant-member-init): lets callers leave fields out unwarned.
+    std::vector<std::string> flags{};
+    std::map<std::string, std::string> environment{};
+    // NOLINTEND(readability-redundant-member-init)
+  };
+  virtual void StartDaemon(const DaemonOptions& options);
+  void StartDaemon() { StartDaemon({.threads = 3}); }
+  void RestartDaemon(const DaemonOptions& options);
   void StopDaemon();
   Process& daemon() { return daemon_.value(); }  // NOLINT(bugprone-unchecked-optional-access)
 
+  std::string DaemonLog() const;
+
+  const std::string& folder() const { return folder_; }
   const std::string& socket() const { return socket_; }
   const std::string& ticket() const { return ticket_; }
 

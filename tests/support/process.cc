@@ -1,6 +1,7 @@
 #include "tests/support/process.h"
 
 #include <gtest/gtest.h>
+#include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -68,6 +69,19 @@ void Process::AwaitFrozen() const {
 }
 
 void Process::Thaw() const { kill(pid_, SIGCONT); }
+
+Milestone::Milestone()
+    : arrivals_(
+          static_cast<std::atomic<int>*>(mmap(nullptr, sizeof(*arrivals_), PROT_READ | PROT_WRITE,
+                                              MAP_SHARED | MAP_ANONYMOUS, -1, 0))) {}
+
+Milestone::~Milestone() { munmap(arrivals_, sizeof(*arrivals_)); }
+
+void Milestone::Await(int arrivals) const {
+  if (!Eventually([&] { return *arrivals_ >= arrivals; })) {
+    throw std::runtime_error("a milestone was never reached");
+  }
+}
 
 void Linger() {
   for (;;) pause();

@@ -2,6 +2,7 @@
 
 #include <sys/types.h>
 
+#include <atomic>
 #include <functional>
 
 namespace gradbus::test {
@@ -33,6 +34,22 @@ class Process {
  private:
   pid_t pid_;
   bool reaped_ = false;
+};
+
+// Lets the test and its children wait for each other. Make it before they fork.
+class Milestone {
+ public:
+  Milestone();
+  Milestone(const Milestone&) = delete;
+  Milestone& operator=(const Milestone&) = delete;
+  ~Milestone();
+
+  void Reach() const { ++*arrivals_; }
+  // Throws if it is not reached so often in time.
+  void Await(int arrivals = 1) const;
+
+ private:
+  std::atomic<int>* arrivals_;
 };
 
 // For a child that has done its part and waits to be killed.

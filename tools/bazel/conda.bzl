@@ -1,6 +1,6 @@
 """Offers the libraries and tools of the conda environment as @conda//:NAME.
 
-Headers need no rule: ./dev makes the environment's include folder part of the toolchain.
+Headers need no rule: ./dev makes the environment's include folders part of the toolchain.
 """
 
 # Target name to pkg-config modules.
@@ -19,6 +19,12 @@ _LIBRARIES = {
 }
 
 _TOOLS = ["grpc_cpp_plugin", "protoc"]
+
+# Nothing links these. A test checks that they export what gradbus looks up at run time.
+_VENDOR_LIBRARIES = {
+    "libcuda_stub.so": "/targets/x86_64-linux/lib/stubs/libcuda.so",
+    "libnccl.so.2": "/lib/libnccl.so.2",
+}
 
 def _flags(ctx, prefix, query, modules):
     if not modules:
@@ -45,7 +51,12 @@ def _conda_libraries(ctx):
         ))
     for tool in _TOOLS:
         ctx.symlink(prefix + "/bin/" + tool, tool)
-    build.append("exports_files(%r)" % _TOOLS)
+
+    # nvcc finds its parts beside the path that it was called by, so a link would not do.
+    ctx.file("nvcc", '#!/bin/sh\nexec "{0}/bin/nvcc" -ccbin "{0}/bin/x86_64-conda-linux-gnu-g++" "$@"\n'.format(prefix))
+    for name, path in _VENDOR_LIBRARIES.items():
+        ctx.symlink(prefix + path, name)
+    build.append("exports_files(%r)" % (_TOOLS + ["nvcc"] + _VENDOR_LIBRARIES.keys()))
     ctx.file("BUILD", "\n".join(build))
 
 conda_libraries = repository_rule(implementation = _conda_libraries)

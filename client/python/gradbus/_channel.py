@@ -24,6 +24,7 @@ class Request(NamedTuple):
 
     kind: int
     timeout_ms: int
+    stream: int = 0
     reduction: int = 0
     reduce_type: int = 0
     scale: float = 1.0
@@ -87,7 +88,7 @@ class Channel:
         self, request: Request, input_type: int, output_type: int, parts: Sequence[Part]
     ) -> int:
         if self._in_flight:
-            self._make_way(parts)
+            self._make_way(parts, request.stream)
         entry = _InFlight(0, parts, [], [])
         tensors = array("B")
         for source, target, elements, chunk, first_rank in parts:
@@ -101,10 +102,10 @@ class Channel:
                 target = copy
             addresses = source.address if source else 0, target.address if target else 0
             tensors.frombytes(TENSOR.pack(TENSOR.size, *addresses, elements, chunk, first_rank))
-        kind, timeout_ms, reduction, reduce_type, scale, root = request
+        kind, timeout_ms, stream, reduction, reduce_type, scale, root = request
         op = OP.pack(
             *(OP.size, kind, reduction, input_type, reduce_type, output_type, root, scale),
-            *(tensors.buffer_info()[0], len(parts), timeout_ms),
+            *(tensors.buffer_info()[0], len(parts), timeout_ms, stream),
         )
         fence = array("Q", (0,))
         with self._lock:
@@ -115,7 +116,21 @@ class Channel:
                 if entry.fence:
                     self._in_flight.append(entry)
                     self._write_backs_due += len(entry.write_backs)
+            if entry.write_backs and entry.write_backs[0][0].on_gpu:
+                # On a GPU the copy is queued at once, behind the operation.
+                self.call(lib.gradbus_stream_wait, entry.fence, stream)
+                entry.copies += [copy for _, copy in entry.write_backs]
+                self._write_back(entry)
         return entry.fence
+
+    def forget(self, fence: int) -> None:
+        """Lets go of an operation's arrays early, for an allocator that works in stream order."""
+        with self._lock:
+            for entry in reversed(self._in_flight):
+                if entry.fence == fence:
+                    entry.parts, entry.copies = (), []
+                if entry.fence <= fence:
+                    return
 
     def wait(self, fence: int, timeout: float | None = None) -> bool:
         """Returns whether the operation is done, and raises if it failed."""
@@ -157,13 +172,20 @@ class Channel:
             while self._in_flight and self._in_flight[0].fence <= fence:
                 # It stays listed until its results are back, since submit() looks without the lock.
                 try:
-                    for original, copy in self._in_flight[0].write_backs:
-                        original.unpack(copy)
+                    self._write_back(self._in_flight[0])
                 finally:
-                    self._write_backs_due -= len(self._in_flight.popleft().write_backs)
+                    self._in_flight.popleft()
             self._finished = max(self._finished, fence)
 
-    def _make_way(self, parts: Sequence[Part]) -> None:
+    def _write_back(self, entry: _InFlight) -> None:
+        try:
+            for original, copy in entry.write_backs:
+                original.unpack(copy)
+        finally:
+            self._write_backs_due -= len(entry.write_backs)
+            entry.write_backs = []
+
+    def _make_way(self, parts: Sequence[Part], stream: int) -> None:
         """Lets go of finished operations, and waits for those that a copy must not overtake."""
         with self._lock:
             while self._in_flight and self.wait(self._in_flight[0].fence, 0):
@@ -177,5 +199,8 @@ class Channel:
             if any(old.overlaps(new) for old in outputs for new in packed) or any(
                 old.overlaps(new) for old, _ in earlier.write_backs for new in views
             ):
-                self.wait(earlier.fence)
+                if views[0].on_gpu:
+                    self.call(lib.gradbus_stream_wait, earlier.fence, stream)
+                else:
+                    self.wait(earlier.fence)
                 return

@@ -14,6 +14,7 @@ from gradbus._dtypes import dtype_of
 from gradbus._errors import InvalidArgumentError
 from gradbus._group import Group
 from gradbus._native import check, lib, to_int32, to_milliseconds, to_text
+from gradbus._views import view_of
 
 Socket = str | os.PathLike[str] | None
 
@@ -108,8 +109,21 @@ class Client:
         size = dtype_of(numpy.dtype(dtype)).size
         return numpy.frombuffer(self.allocate(math.prod(sizes) * size), dtype).reshape(sizes)
 
+    def unshare(self, array: Any = None) -> None:
+        """Has the daemon unmap the GPU allocation under `array`, or all of them, before a free."""
+        check(lib.gradbus_unshare(self._handle, None if array is None else view_of(array).address))
+
 
 _shared: dict[str | None, Client] = {}
+
+
+def _key(socket: Socket) -> str | None:
+    return os.environ.get("GRADBUS_SOCKET") if socket is None else os.fspath(socket)
+
+
+def existing_client(socket: Socket = None) -> Client | None:
+    client = _shared.get(_key(socket))
+    return client if client is not None and client.connected else None
 
 
 def connect(socket: Socket = None) -> Client:
@@ -117,8 +131,7 @@ def connect(socket: Socket = None) -> Client:
 
     Without `socket` or $GRADBUS_SOCKET it uses the system's daemon, or else starts a private one.
     """
-    key = os.environ.get("GRADBUS_SOCKET") if socket is None else os.fspath(socket)
-    client = _shared.get(key)
-    if client is None or not client.connected:
-        client = _shared[key] = Client(socket)
+    client = existing_client(socket)
+    if client is None:
+        client = _shared[_key(socket)] = Client(socket)
     return client

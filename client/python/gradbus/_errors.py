@@ -49,6 +49,10 @@ class UnsupportedError(GradbusError):
     """gradbus cannot do what was asked."""
 
 
+class GpuFailedError(GradbusError):
+    """CUDA or NCCL reported an error."""
+
+
 BY_STATUS: dict[int, type[GradbusError]] = {
     2: InvalidArgumentError,
     3: OutOfRangeError,
@@ -60,4 +64,5 @@ BY_STATUS: dict[int, type[GradbusError]] = {
     9: AbortedError,
     10: ResourceExhaustedError,
     11: UnsupportedError,
+    13: GpuFailedError,
 }

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from gradbus import _native
 from gradbus._channel import Channel
-from gradbus._native import lib
+from gradbus._native import lib, to_stream
 
 
 class Result(NamedTuple):
@@ -33,6 +33,16 @@ class Fence:
         """Raises if the operation failed, or TimeoutError if it is still running by then."""
         if not self._channel.wait(self._number, timeout):
             raise TimeoutError(f"the operation is still running after {timeout} s")
+
+    def wait_on(self, stream: object = None) -> None:
+        """Holds a CUDA stream's later work until the operation is over, and blocks no thread.
+
+        A failure that is not known yet releases the stream, and the group's next call raises it.
+        """
+        self._channel.call(lib.gradbus_stream_wait, self._number, to_stream(stream))
+
+    def _forget_arrays(self) -> None:
+        self._channel.forget(self._number)
 
     def result(self, timeout: float | None = None) -> Result:
         """Waits like `wait`."""

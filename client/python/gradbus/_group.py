@@ -8,7 +8,7 @@ from gradbus._channel import Channel, Part, Request
 from gradbus._dtypes import DType, dtype_of
 from gradbus._errors import InvalidArgumentError
 from gradbus._fence import Fence
-from gradbus._native import lib, to_int32, to_milliseconds, to_text
+from gradbus._native import lib, to_int32, to_milliseconds, to_stream, to_text
 from gradbus._views import View, view_of
 
 _REDUCTIONS = {"sum": 0, "average": 1, "min": 2, "max": 3}
@@ -26,7 +26,8 @@ class Group:
 
     Operations return at once and run in the order they were submitted. Each takes one array or a
     list of them. `out` may have another floating-point type than the input. `timeout` is in
-    seconds, and bounds the wait for the other ranks.
+    seconds, and bounds the wait for the other ranks. Arrays on a GPU are read once the work now
+    queued on `stream` has run; None is the default stream.
     """
 
     def __init__(self, channel: Channel, name: str, rank: int, world_size: int) -> None:
@@ -46,10 +47,11 @@ class Group:
         scale: float = 1.0,
         reduce_dtype: object = None,
         timeout: float | None = None,
+        stream: object = None,
     ) -> Fence:
         """Reduces by "sum", "average", "min" or "max", in place unless there is an `out`."""
-        request = self._reducing(_native.ALL_REDUCE, timeout, op, scale, reduce_dtype)
-        return self._submit(request, self._whole_parts(arrays, out))
+        request = self._reducing(_native.ALL_REDUCE, timeout, stream, op, scale, reduce_dtype)
+        return self._submit(request, self._whole_parts(arrays, out, request.stream))
 
     def reduce_scatter(
         self,
@@ -61,13 +63,16 @@ class Group:
         reduce_dtype: object = None,
         owners: Sequence[int] | None = None,
         timeout: float | None = None,
+        stream: object = None,
     ) -> Fence:
         """Reduces, and leaves this rank's rows of each array (see `chunk`) in `out`.
 
         With `owners`, all of array i goes to rank `owners[i]`; the others pass None in `out`.
         """
-        request = self._reducing(_native.REDUCE_SCATTER, timeout, op, scale, reduce_dtype)
-        return self._submit(request, self._chunked_parts(arrays, out, owners, gather=False))
+        request = self._reducing(_native.REDUCE_SCATTER, timeout, stream, op, scale, reduce_dtype)
+        return self._submit(
+            request, self._chunked_parts(arrays, out, owners, request.stream, gather=False)
+        )
 
     def all_gather(
         self,
@@ -76,20 +81,34 @@ class Group:
         *,
         owners: Sequence[int] | None = None,
         timeout: float | None = None,
+        stream: object = None,
     ) -> Fence:
         """Fills `out` from every rank's rows of it (see `chunk`).
 
         With `owners`, all of `out[i]` comes from rank `owners[i]`; the others pass None as input.
         """
-        request = Request(_native.ALL_GATHER, to_milliseconds(timeout))
-        return self._submit(request, self._chunked_parts(out, arrays, owners, gather=True))
+        request = Request(_native.ALL_GATHER, to_milliseconds(timeout), to_stream(stream))
+        return self._submit(
+            request, self._chunked_parts(out, arrays, owners, request.stream, gather=True)
+        )
 
     def broadcast(
-        self, arrays: Arrays, out: Arrays = None, *, root: int = 0, timeout: float | None = None
+        self,
+        arrays: Arrays,
+        out: Arrays = None,
+        *,
+        root: int = 0,
+        timeout: float | None = None,
+        stream: object = None,
     ) -> Fence:
         """Copies the root's arrays to every rank, in place unless there is an `out`."""
-        request = Request(_native.BROADCAST, to_milliseconds(timeout), root=to_int32(root, "root"))
-        return self._submit(request, self._whole_parts(arrays, out))
+        request = Request(
+            _native.BROADCAST,
+            to_milliseconds(timeout),
+            to_stream(stream),
+            root=to_int32(root, "root"),
+        )
+        return self._submit(request, self._whole_parts(arrays, out, request.stream))
 
     def barrier(self, *, timeout: float | None = None) -> Fence:
         return self._submit(Request(_native.BARRIER, to_milliseconds(timeout)), ())
@@ -127,15 +146,25 @@ class Group:
         return InvalidArgumentError(message, (self.rank,))
 
     def _reducing(
-        self, kind: int, timeout: float | None, op: str, scale: float, reduce_dtype: object
+        self,
+        kind: int,
+        timeout: float | None,
+        stream: object,
+        op: str,
+        scale: float,
+        reduce_dtype: object,
     ) -> Request:
         reduction = _REDUCTIONS.get(str(op).lower())
         if reduction is None:
             raise self._refusal(f"op is {op!r}; use one of {', '.join(_REDUCTIONS)}")
         reduce_type = 0 if reduce_dtype is None else dtype_of(reduce_dtype).code
-        return Request(kind, to_milliseconds(timeout), reduction, reduce_type, float(scale))
+        return Request(
+            kind, to_milliseconds(timeout), to_stream(stream), reduction, reduce_type, float(scale)
+        )
 
-    def _paired(self, wholes: Arrays, others: Arrays) -> list[tuple[View, View | None]]:
+    def _paired(
+        self, wholes: Arrays, others: Arrays, stream: int
+    ) -> list[tuple[View, View | None]]:
         firsts, seconds = _listed(wholes), _listed(others)
         if len(firsts) != len(seconds):
             raise self._refusal(
@@ -143,7 +172,7 @@ class Group:
                 "for each input"
             )
         return [
-            (view_of(first), None if second is None else view_of(second))
+            (view_of(first, stream), None if second is None else view_of(second, stream))
             for first, second in zip(firsts, seconds, strict=True)
         ]
 
@@ -152,19 +181,26 @@ class Group:
         if count != expected:
             raise self._refusal(f"{role} {index} has {count} elements, but must have {expected}")
 
-    def _whole_parts(self, arrays: Arrays, out: Arrays) -> list[Part]:
+    def _whole_parts(self, arrays: Arrays, out: Arrays, stream: int) -> list[Part]:
         if out is None:
-            return [Part(view, view, view.count) for view in map(view_of, _listed(arrays))]
+            views = [view_of(array, stream) for array in _listed(arrays)]
+            return [Part(view, view, view.count) for view in views]
         parts = []
-        for index, (source, target) in enumerate(self._paired(arrays, out)):
+        for index, (source, target) in enumerate(self._paired(arrays, out, stream)):
             self._check_size("output", index, target, source.count)
             parts.append(Part(source, target, source.count))
         return parts
 
     def _chunked_parts(
-        self, wholes: Arrays, chunks: Arrays, owners: Sequence[int] | None, *, gather: bool
+        self,
+        wholes: Arrays,
+        chunks: Arrays,
+        owners: Sequence[int] | None,
+        stream: int,
+        *,
+        gather: bool,
     ) -> list[Part]:
-        pairs = self._paired(wholes, chunks)
+        pairs = self._paired(wholes, chunks, stream)
         if owners is not None and len(owners) != len(pairs):
             raise self._refusal(f"{len(pairs)} arrays have {len(owners)} owners; pass one for each")
         parts = []

@@ -46,7 +46,7 @@ class GroupOptions(Structure):
 
 # gradbus_tensor and gradbus_op. Packing one is several times faster than filling a Structure.
 TENSOR = struct.Struct("NPPQQi0P")
-OP = struct.Struct("N5IidPNQ")
+OP = struct.Struct("N5IidPNQP")
 
 
 class Result(Structure):
@@ -77,12 +77,14 @@ def _load() -> ctypes.CDLL:
         ("disconnect", None, handle),
         ("alloc", c_int, handle, c_size_t, POINTER(c_void_p)),
         ("free", c_int, handle, c_void_p),
+        ("unshare", c_int, handle, c_void_p),
         ("ticket_create", c_int, handle, c_char_p),
         ("join_async", c_int, handle, POINTER(GroupOptions), POINTER(handle), POINTER(fence)),
         ("abort", c_int, handle, c_char_p),
         ("leave", None, handle),
         ("submit", c_int, handle, c_char_p, c_void_p),
         ("wait", c_int, handle, fence, c_uint64),
+        ("stream_wait", c_int, handle, fence, c_void_p),
         ("fence_fd", c_int, handle, fence, POINTER(c_int)),
         ("get_result", c_int, handle, fence, POINTER(Result)),
     ):
@@ -120,6 +122,18 @@ def to_text(value: str | bytes | os.PathLike[str], name: str) -> bytes:
     if b"\0" in encoded:
         raise InvalidArgumentError(f"{name} holds a NUL character; leave it out")
     return encoded
+
+
+def to_stream(stream: object) -> int:
+    """Takes a handle, or a stream of PyTorch, CuPy or whatever else has `__cuda_stream__`."""
+    if stream is None:
+        return 0
+    if hasattr(stream, "__cuda_stream__"):
+        stream = stream.__cuda_stream__()[1]
+    handle = getattr(stream, "cuda_stream", getattr(stream, "ptr", stream))
+    if not isinstance(handle, int) or not 0 <= handle < 2**64:
+        raise InvalidArgumentError(f"stream is {stream!r}; pass a CUDA stream or its handle")
+    return handle
 
 
 def to_milliseconds(seconds: float | None) -> int:

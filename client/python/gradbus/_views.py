@@ -31,11 +31,12 @@ from gradbus._errors import InvalidArgumentError, UnsupportedError
 class View(ABC):
     """An array's memory. The view keeps it alive. Framework adapters bring their own kind."""
 
-    __slots__ = ("address", "contiguous", "count", "dtype", "readonly", "shape")
+    __slots__ = ("address", "contiguous", "count", "dtype", "on_gpu", "readonly", "shape")
     address: int
     contiguous: bool
     count: int
     dtype: DType
+    on_gpu: bool  # If so, it is packed and unpacked on the stream of its operation.
     readonly: bool
     shape: tuple[int, ...]
 
@@ -113,6 +114,8 @@ _capsule_pointer = PYFUNCTYPE(c_void_p, py_object, c_char_p)(("PyCapsule_GetPoin
 
 _PYBUF_RECORDS_RO = 0x1C
 _DL_HOST_DEVICES = (1, 3)  # Plain and pinned memory.
+_DL_GPU_DEVICES = (2, 13)  # CUDA's plain and managed memory.
+_DL_DEFAULT_STREAM = 1
 _DL_KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex", 6: "bool"}
 _DL_READ_ONLY = 1
 _FORMAT_KINDS = {
@@ -143,6 +146,7 @@ class _StridedView(View):
         self._owner = owner
         self._strides = strides or dense
         self.address, self.dtype, self.shape, self.readonly = address, dtype, shape, readonly
+        self.on_gpu = False
         self.count = math.prod(shape)
         self.contiguous = self.count == 0 or all(
             n == 1 or have == want
@@ -198,13 +202,19 @@ def _from_buffer(memory: memoryview, dtype: DType | None = None) -> View:
     return _StridedView(memory, address, dtype, memory.shape or (), memory.strides, memory.readonly)
 
 
-def _from_dlpack(array: Any) -> View:
-    if array.__dlpack_device__()[0] not in _DL_HOST_DEVICES:
-        raise UnsupportedError("the array is on an accelerator; gradbus takes host memory only")
+def _from_dlpack(array: Any, stream: int) -> View:
+    device = array.__dlpack_device__()[0]
+    on_gpu = device in _DL_GPU_DEVICES
+    if not on_gpu and device not in _DL_HOST_DEVICES:
+        raise UnsupportedError(
+            f"the array is on DLPack device {int(device)}; gradbus takes host and CUDA memory"
+        )
+    # The array's library then orders its own work before that stream's.
+    order = {"stream": stream or _DL_DEFAULT_STREAM} if on_gpu else {}
     try:
-        capsule = array.__dlpack__(max_version=(1, 0), copy=False)
+        capsule = array.__dlpack__(max_version=(1, 0), copy=False, **order)
     except TypeError:  # The protocol's way of saying that the array predates DLPack 1.0.
-        capsule = array.__dlpack__()
+        capsule = array.__dlpack__(**order)
     # The capsule stays unconsumed, so it releases the tensor when it is collected.
     name = _capsule_name(capsule)
     pointer = _capsule_pointer(capsule, name)
@@ -220,10 +230,14 @@ def _from_dlpack(array: Any) -> View:
         strides = tuple(step * dtype.size for step in tensor.strides[: tensor.ndim])
     address = (tensor.data or 0) + tensor.byte_offset
     shape = tuple(tensor.shape[: tensor.ndim])
-    return _StridedView(capsule, address, dtype, shape, strides, readonly)
+    view = _StridedView(capsule, address, dtype, shape, strides, readonly)
+    view.on_gpu = on_gpu
+    if on_gpu and not view.contiguous:
+        raise UnsupportedError("the array is on a GPU and not contiguous; pass a contiguous copy")
+    return view
 
 
-def view_of(array: Any) -> View:
+def view_of(array: Any, stream: int = 0) -> View:
     if isinstance(array, View):
         return array
     # NumPy exports the bfloat16 of ml_dtypes by neither protocol.
@@ -233,7 +247,7 @@ def view_of(array: Any) -> View:
         memory = memoryview(array)
     except (TypeError, ValueError, BufferError):
         if hasattr(array, "__dlpack__"):
-            return _from_dlpack(array)
+            return _from_dlpack(array, stream)
         raise InvalidArgumentError(
             f"a {type(array).__name__} is no array; pass one that supports DLPack or the buffer "
             "protocol"

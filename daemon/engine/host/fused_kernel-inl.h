@@ -143,7 +143,8 @@ size_t SumWhileFinite(const KernelArgs& args, size_t begin, OpStats& stats) {
   const size_t count = args.count;
   const DataType reduce_type = args.spec.reduce_type;
   const bool rounds = reduce_type != args.spec.input_type && reduce_type != DataType::kFloat32;
-  const Floats factor = hn::Set(FloatTag(), static_cast<float>(Factor(args.spec, sources.size())));
+  const Floats factor = hn::Set(
+      FloatTag(), static_cast<float>(Factor(args.spec.reduction, args.spec.scale, sources.size())));
 
   const auto load = [&](const std::byte* from, Floats& a, Floats& b, Floats& c, Floats& d)
                         HWY_ATTR {
@@ -214,8 +215,10 @@ using FusedKernel = size_t (*)(const KernelArgs&, size_t, OpStats&);
 // Null if only the general kernel can run `spec`.
 inline FusedKernel FindFusedKernel(const OpSpec& spec) {
   FusedKernel kernel = nullptr;
-  const bool sums = spec.reduction == Reduction::kSum || spec.reduction == Reduction::kAverage;
-  if (!sums || !IsFloat(spec.input_type) || spec.reduce_type == DataType::kFloat64) return kernel;
+  if (!Adds(spec.reduction) || !IsFloat(spec.input_type) ||
+      spec.reduce_type == DataType::kFloat64) {
+    return kernel;
+  }
   // Without F16C, Highway emulates float16 in a way that turns infinities and NaNs into numbers.
   constexpr bool kHasFloat16 = HWY_TARGET <= HWY_AVX2;
   const bool uses_float16 = spec.input_type == DataType::kFloat16 ||

@@ -98,7 +98,8 @@ bool LoadRounded(const std::byte* HWY_RESTRICT source, size_t count, Sum* HWY_RE
 template <class Out, class Sum>
 void FinishFloatTile(const KernelArgs& args, size_t begin, size_t count, const Tile<Sum>& sums,
                      OpStats& stats) {
-  const auto factor = static_cast<Sum>(Factor(args.spec, args.sources.size()));
+  const auto factor =
+      static_cast<Sum>(Factor(args.spec.reduction, args.spec.scale, args.sources.size()));
   alignas(64) Tile<Out> results;
   alignas(64) Tile<decltype(Widen(Out{}))> widened;
   uint32_t nonfinite = 0;
@@ -145,9 +146,7 @@ void IntegerTile(const KernelArgs& args, size_t begin, size_t count, OpStats& st
     Fold(args.spec.reduction, results.data(), source + (begin * sizeof(T)), count);
   }
   if (args.spec.reduction == Reduction::kAverage) {
-    // The number of ranks need not fit in T.
-    const auto ranks = static_cast<std::common_type_t<T, int>>(args.sources.size());
-    for (size_t i = 0; i < count; ++i) results[i] = static_cast<T>(results[i] / ranks);
+    for (size_t i = 0; i < count; ++i) results[i] = Average(results[i], args.sources.size());
   }
   stats.sum_of_squares += SumOfSquares(results.data(), count);
   Deliver(args, begin, count, results);

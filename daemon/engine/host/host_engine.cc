@@ -16,6 +16,8 @@ class HostEngine::HostLane final : public plan::Lane {
  public:
   explicit HostLane(HostEngine& engine) : engine_(engine) {}
 
+  uint64_t max_slice() const override { return kMaxSliceSteps; }
+
   void Start(const plan::Plan& plan, std::span<const Request* const> ranks, Range steps) override {
     plan_ = &plan;
     ranks_ = ranks;
@@ -48,6 +50,8 @@ class HostEngine::HostLane final : public plan::Lane {
   Range unclaimed;  // Guarded by the engine's mutex.
 
  private:
+  static constexpr uint64_t kMaxSliceSteps = 256;
+
   HostEngine& engine_;
   const plan::Plan* plan_ = nullptr;
   std::span<const Request* const> ranks_;

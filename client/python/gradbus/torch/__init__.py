@@ -13,6 +13,6 @@ from gradbus.torch._tensors import empty
 __all__ = ["ProcessGroup", "empty"]
 
 torch.distributed.Backend.register_backend(
-    BACKEND, create_process_group, extended_api=True, devices=["cpu"]
+    BACKEND, create_process_group, extended_api=True, devices=["cpu", "cuda"]
 )
 allocate_buckets_in_gradbus_memory()

@@ -15,6 +15,7 @@ from torch import Tensor
 from gradbus._client import connect
 from gradbus._errors import InvalidArgumentError, UnsupportedError
 from gradbus._fence import Fence
+from gradbus.torch._cuda import CudaStreams, CudaWork, current_stream
 from gradbus.torch._tensors import TensorView, has_arithmetic
 from gradbus.torch._work import Completer, Work
 
@@ -49,6 +50,12 @@ def _timeout(options: Any) -> float | None:
     return timeout.total_seconds() if timeout > _NO_TIME else None
 
 
+def _options(options: Any, tensors: Sequence[Tensor]) -> dict[str, Any]:
+    on_gpu = tensors and tensors[0].is_cuda
+    stream = current_stream(tensors[0].device) if on_gpu else None
+    return {"timeout": _timeout(options), "stream": stream}
+
+
 def _views(tensors: Sequence[Tensor]) -> list[TensorView]:
     return [TensorView(tensor) for tensor in tensors]
 
@@ -75,13 +82,14 @@ class ProcessGroup(dist.ProcessGroup):
             ticket, rank, world_size, name=name, timeout=timeout.total_seconds()
         )
         self._completer = Completer()
+        self._streams: CudaStreams | None = None
         # A thread that is inside PyTorch when the interpreter ends would crash the process.
         atexit.register(self.abort)
 
     def allreduce(self, tensors: Tensor | list[Tensor], opts: Any = None) -> Work:
         tensors = [tensors] if isinstance(tensors, Tensor) else tensors
         op = _reduction(opts, tensors)
-        fence = self.group.all_reduce(_views(tensors), op=op, timeout=_timeout(opts))
+        fence = self.group.all_reduce(_views(tensors), op=op, **_options(opts, tensors))
         return self._work(fence, tensors)
 
     allreduce_coalesced = allreduce
@@ -89,17 +97,20 @@ class ProcessGroup(dist.ProcessGroup):
     def broadcast(self, tensors: Tensor | list[Tensor], opts: Any = 0) -> Work:
         tensors = [tensors] if isinstance(tensors, Tensor) else tensors
         root = getattr(opts, "rootRank", opts)
-        fence = self.group.broadcast(_views(tensors), root=root, timeout=_timeout(opts))
+        fence = self.group.broadcast(_views(tensors), root=root, **_options(opts, tensors))
         return self._work(fence, tensors)
 
     def barrier(self, opts: Any = None) -> Work:
+        # As on NCCL, a rank arrives only once its stream has.
+        if self._streams is not None:
+            torch.cuda.current_stream(self._streams.device).synchronize()
         return self._work(self.group.barrier(timeout=_timeout(opts)), [])
 
     def allgather(
         self, output_lists: list[list[Tensor]], inputs: list[Tensor], opts: Any = None
     ) -> Work:
         wholes, own, owners = self._by_owner(output_lists, inputs)
-        fence = self.group.all_gather(own, _views(wholes), owners=owners, timeout=_timeout(opts))
+        fence = self.group.all_gather(own, _views(wholes), owners=owners, **_options(opts, wholes))
         return self._work(fence, wholes)
 
     def reduce_scatter(
@@ -107,7 +118,11 @@ class ProcessGroup(dist.ProcessGroup):
     ) -> Work:
         wholes, own, owners = self._by_owner(input_lists, outputs)
         fence = self.group.reduce_scatter(
-            _views(wholes), own, op=_reduction(opts, outputs), owners=owners, timeout=_timeout(opts)
+            _views(wholes),
+            own,
+            op=_reduction(opts, outputs),
+            owners=owners,
+            **_options(opts, wholes),
         )
         return self._work(fence, outputs)
 
@@ -115,7 +130,7 @@ class ProcessGroup(dist.ProcessGroup):
         self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None
     ) -> Work:
         self._check_equal_chunks(outputs, inputs)
-        fence = self.group.all_gather(_views(inputs), _views(outputs), timeout=_timeout(opts))
+        fence = self.group.all_gather(_views(inputs), _views(outputs), **_options(opts, outputs))
         return self._work(fence, outputs)
 
     def reduce_scatter_single_coalesced(
@@ -123,7 +138,7 @@ class ProcessGroup(dist.ProcessGroup):
     ) -> Work:
         self._check_equal_chunks(inputs, outputs)
         fence = self.group.reduce_scatter(
-            _views(inputs), _views(outputs), op=_reduction(opts, outputs), timeout=_timeout(opts)
+            _views(inputs), _views(outputs), op=_reduction(opts, outputs), **_options(opts, outputs)
         )
         return self._work(fence, outputs)
 
@@ -159,13 +174,23 @@ class ProcessGroup(dist.ProcessGroup):
     def getGroupName(self) -> str:  # noqa: N802
         return self.group.name
 
+    # c10d asks this of a group that was given a `device_id`.
+    supports_splitting = False
+
+    def _get_backend(self, device: torch.device) -> "ProcessGroup":
+        return self
+
     def _leave(self, *, wait: bool) -> None:
         atexit.unregister(self.abort)
         self.group.leave(wait=wait)
         self._completer.stop()
 
     def _work(self, fence: Fence, outputs: list[Tensor]) -> Work:
-        return Work(fence, outputs, self._completer)
+        if not (outputs and outputs[0].is_cuda):
+            return Work(fence, outputs, self._completer)
+        if self._streams is None:
+            self._streams = CudaStreams(outputs[0].device)
+        return CudaWork(fence, outputs, self._completer, self._streams)
 
     def _by_owner(
         self, lists: list[list[Tensor]], own: list[Tensor]

@@ -35,10 +35,11 @@ class TensorView(View):
     __slots__ = ("_storage", "_tensor")
 
     def __init__(self, tensor: torch.Tensor) -> None:
-        if not tensor.is_cpu or tensor.layout is not torch.strided:
+        self.on_gpu = tensor.is_cuda
+        if not (self.on_gpu or tensor.is_cpu) or tensor.layout is not torch.strided:
             raise UnsupportedError(
                 f"got a {tensor.layout} tensor on {tensor.device}, but the gradbus backend takes "
-                "dense CPU tensors only; convert it, or use another backend for it"
+                "dense CPU and CUDA tensors only; convert it, or use another backend for it"
             )
         self.address = tensor.data_ptr()
         self.contiguous = tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())

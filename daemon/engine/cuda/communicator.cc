@@ -1,0 +1,199 @@
+#include "daemon/engine/cuda/communicator.h"
+
+#include <algorithm>
+#include <bit>
+#include <utility>
+
+namespace gradbus::engine::cuda {
+namespace {
+
+// Sums wrap alike with and without a sign.
+std::optional<ncclDataType_t> ToNccl(DataType type) {
+  switch (type) {
+    case DataType::kFloat32:
+      return ncclFloat32;
+    case DataType::kBFloat16:
+      return ncclBfloat16;
+    case DataType::kFloat16:
+      return ncclFloat16;
+    case DataType::kFloat64:
+      return ncclFloat64;
+    case DataType::kInt8:
+    case DataType::kUint8:
+      return ncclUint8;
+    case DataType::kInt32:
+    case DataType::kUint32:
+      return ncclUint32;
+    case DataType::kInt64:
+    case DataType::kUint64:
+      return ncclUint64;
+    default:
+      return std::nullopt;
+  }
+}
+
+}  // namespace
+
+bool NcclCanAdd(DataType type) { return ToNccl(type).has_value(); }
+
+// NOLINTBEGIN(bugprone-unchecked-optional-access): nccl_ is set wherever there are handles.
+
+Communicator::Communicator(std::vector<Device*> devices, const Options& options, Chores& chores)
+    : devices_(std::move(devices)), options_(options), chores_(chores) {}
+
+void Communicator::Enter(State state) {
+  state_ = state;
+  deadline_ = idle() || gone() ? kNever : Clock::now() + options_.timeout;
+}
+
+void Communicator::Connect() {
+  Enter(State::kCreating);
+  chores_.Post([self = shared_from_this()]() -> Chores::FollowUp {
+    try {
+      self->Create();
+    } catch (const Error& error) {
+      return [self, error] { self->Abort(error); };
+    }
+    return [self] {
+      if (!self->failure_) self->Enter(State::kConnecting);
+    };
+  });
+}
+
+// One thread drives every GPU, which NCCL allows only inside a group.
+template <class Call>
+void Communicator::InOneGroup(const char* action, Call call) const {
+  nccl_->Check(nccl_->ncclGroupStart(), action);
+  ncclResult_t first_error = ncclSuccess;
+  for (int index = 0; std::cmp_less(index, devices_.size()); ++index) {
+    const gpu::ContextScope scope(devices_[index]->context());
+    const ncclResult_t result = call(index);
+    if (first_error == ncclSuccess && result != ncclInProgress) first_error = result;
+  }
+  const gpu::ContextScope scope(devices_.front()->context());
+  const ncclResult_t ended = nccl_->ncclGroupEnd();
+  nccl_->Check(first_error, action);
+  nccl_->Check(ended, action);
+}
+
+void Communicator::Create() {
+  nccl_.emplace(options_.nccl_library);
+  for (Device* device : devices_) device->AllocateExchangeMemory(options_.exchange_bytes);
+  ncclUniqueId id;
+  nccl_->Check(nccl_->ncclGetUniqueId(&id), "make a communicator");
+  ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+  config.blocking = 0;
+  handles_.resize(devices_.size());
+  InOneGroup("make a communicator", [&](int index) {
+    return nccl_->ncclCommInitRankConfig(&handles_[index], handles_.size(), id, index, &config);
+  });
+}
+
+void Communicator::Start(const Collective& collective) {
+  try {
+    Enter(State::kLaunching);
+    InOneGroup("start a collective", [&](int index) { return Enqueue(collective, index); });
+  } catch (const Error& error) {
+    Abort(error);
+  }
+}
+
+ncclResult_t Communicator::Enqueue(const Collective& collective, int index) const {
+  Device& device = *devices_[index];
+  const uint64_t bytes = collective.region_bytes;
+  const auto region = [&](int number) {
+    return std::bit_cast<void*>(device.exchange_memory() + (number * bytes));
+  };
+  const uint64_t count = bytes / SizeOf(collective.type);
+  ncclComm_t handle = handles_[index];
+  CUstream stream = device.exchange_launcher().stream();
+  switch (collective.kind) {
+    case OpKind::kAllReduce:
+      return nccl_->ncclAllReduce(region(0), region(0), count, *ToNccl(collective.type), ncclSum,
+                                  handle, stream);
+    case OpKind::kReduceScatter:
+      return nccl_->ncclReduceScatter(region(0), region(index), count, *ToNccl(collective.type),
+                                      ncclSum, handle, stream);
+    case OpKind::kAllGather:
+      return nccl_->ncclAllGather(region(index), region(0), bytes, ncclUint8, handle, stream);
+    default:
+      return nccl_->ncclBroadcast(region(collective.root), region(collective.root), bytes,
+                                  ncclUint8, collective.root, handle, stream);
+  }
+}
+
+// Until they have, NCCL's kernels may not be on the streams yet.
+bool Communicator::CallsHaveReturned() const {
+  const char* action = ever_connected_ ? "finish a collective" : "make a communicator";
+  bool returned = true;
+  for (ncclComm_t handle : handles_) {
+    ncclResult_t state = ncclSuccess;
+    nccl_->Check(nccl_->ncclCommGetAsyncError(handle, &state), action);
+    returned &= nccl_->Check(state, action);
+  }
+  return returned;
+}
+
+bool Communicator::StreamsAreIdle() const {
+  return std::ranges::all_of(devices_, [](Device* device) {
+    const gpu::ContextScope scope(device->context());
+    const gpu::Driver& cu = *device->context().driver;
+    const CUresult result = cu.cuStreamQuery(device->exchange_launcher().stream());
+    if (result != CUDA_ERROR_NOT_READY) cu.Check(result, "run a collective");
+    return result == CUDA_SUCCESS;
+  });
+}
+
+bool Communicator::Advance() {
+  if (idle() || gone()) return false;
+  const State before = state_;
+  const bool overdue = Clock::now() >= deadline_;
+  try {
+    if (state_ == State::kConnecting && CallsHaveReturned()) {
+      ever_connected_ = true;
+      Enter(State::kIdle);
+      options_.log(fmt::format("made a communicator for {} GPUs with NCCL {}", devices_.size(),
+                               nccl_->version));
+    } else if (state_ == State::kLaunching && CallsHaveReturned()) {
+      Enter(State::kRunning);
+    } else if (state_ == State::kRunning) {
+      // In this order, since a kernel that meets an error may still end.
+      const bool finished = StreamsAreIdle();
+      if (CallsHaveReturned() && finished) Enter(State::kIdle);
+    }
+  } catch (const Error& error) {
+    Abort(error);
+  }
+  if (state_ != before || !overdue) return state_ != before;
+  if (failure_) {
+    // If its kernels still run, the next ones on their streams will time out.
+    Enter(State::kGone);
+  } else {
+    Abort({ErrorCode::kGpuFailed,
+           fmt::format("NCCL did not finish within {} s; run gradbusd with NCCL_DEBUG=WARN to see "
+                       "why, or raise its --gpu-timeout",
+                       Seconds(options_.timeout))});
+  }
+  return true;
+}
+
+void Communicator::Abort(const Error& cause) {
+  if (failure_) return;
+  failure_ = cause;
+  Enter(State::kAborting);
+  chores_.Post([self = shared_from_this()]() -> Chores::FollowUp {
+    try {
+      // Each abort waits for kernels that only the others' aborts release, hence the group.
+      if (!self->handles_.empty()) {
+        self->InOneGroup(
+            "abort", [&](int index) { return self->nccl_->ncclCommAbort(self->handles_[index]); });
+      }
+    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): there is nothing more to try.
+    }
+    return [self] { self->Enter(State::kGone); };
+  });
+}
+
+// NOLINTEND(bugprone-unchecked-optional-access)
+
+}  // namespace gradbus::engine::cuda

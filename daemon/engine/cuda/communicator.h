@@ -1,0 +1,89 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "base/clock.h"
+#include "base/error.h"
+#include "base/types.h"
+#include "daemon/engine/cuda/chores.h"
+#include "daemon/engine/cuda/device.h"
+#include "daemon/engine/cuda/options.h"
+#include "gpu/nccl.h"
+
+namespace gradbus::engine::cuda {
+
+// One call of NCCL, in place in each GPU's exchange memory. That memory is a row of regions of
+// `region_bytes`, one for each GPU; an all-reduce has only the first.
+struct Collective {
+  OpKind kind = OpKind::kAllReduce;
+  DataType type = DataType::kFloat32;  // Of a reducing one, which sums.
+  uint64_t region_bytes = 0;
+  int root = 0;  // The region of a broadcast.
+};
+
+bool NcclCanAdd(DataType type);
+
+// NCCL's communicators for one set of GPUs. They are non-blocking, and never touch a client's
+// memory: no trainer's death can harm them, and no abort can harm a trainer.
+//
+// Only the event loop calls it. Its chores hold a reference.
+class Communicator : public std::enable_shared_from_this<Communicator> {
+ public:
+  // Borrows all but `devices`, whose order is that of the regions.
+  Communicator(std::vector<Device*> devices, const Options& options, Chores& chores);
+
+  // Call this once, first.
+  void Connect();
+
+  const std::vector<Device*>& devices() const { return devices_; }
+  bool idle() const { return state_ == State::kIdle; }
+  bool gone() const { return state_ == State::kGone; }
+  // Whether NCCL may be using the GPUs' exchange memory.
+  bool busy() const { return state_ > State::kIdle && state_ < State::kGone; }
+  bool ever_connected() const { return ever_connected_; }
+  // It is final.
+  const std::optional<Error>& failure() const { return failure_; }
+
+  // Queues the call behind what the exchange streams hold. It must be idle, and will be again.
+  void Start(const Collective& collective);
+  // Returns whether anything changed.
+  bool Advance();
+  void Abort(const Error& cause);
+
+ private:
+  enum class State : uint8_t {
+    kCreating,
+    kConnecting,
+    kIdle,
+    kLaunching,
+    kRunning,
+    kAborting,
+    kGone
+  };
+
+  void Enter(State state);
+  void Create();
+  ncclResult_t Enqueue(const Collective& collective, int index) const;
+  template <class Call>
+  void InOneGroup(const char* action, Call call) const;
+  bool CallsHaveReturned() const;
+  bool StreamsAreIdle() const;
+
+  const std::vector<Device*> devices_;
+  const Options& options_;
+  Chores& chores_;
+
+  // While it is being created or aborted, these are the chore thread's.
+  std::optional<gpu::Nccl> nccl_;
+  std::vector<ncclComm_t> handles_;
+
+  State state_ = State::kCreating;
+  Time deadline_ = kNever;
+  bool ever_connected_ = false;
+  std::optional<Error> failure_;
+};
+
+}  // namespace gradbus::engine::cuda

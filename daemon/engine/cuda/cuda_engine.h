@@ -1,0 +1,49 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "base/gpu_importer.h"
+#include "daemon/engine/cuda/options.h"
+#include "daemon/plan/executor.h"
+
+namespace gradbus::engine {
+
+struct GpuStatus {
+  int number = 0;
+  GpuUuid uuid;
+  std::string name;
+  uint64_t mapped_buffers = 0;
+  uint64_t mapped_bytes = 0;
+  std::string fault;
+};
+
+struct CudaStatus {
+  std::vector<GpuStatus> gpus;  // Those that are open.
+  size_t communicators = 0;
+};
+
+// Runs operations on GPU memory. It loads CUDA when the first client shares some, opens each GPU on
+// first use, and loads NCCL when ranks on different GPUs first meet.
+//
+// Only the event loop calls it. The loop launches the kernels and polls for them; what is slow
+// happens on a thread of the engine's. Lanes and mappings must not outlive it.
+class CudaEngine : public plan::Executor, public GpuImporter {
+ public:
+  // The engine's thread calls `wake` when Advance() has something to do.
+  static std::unique_ptr<CudaEngine> Create(cuda::Options options, std::function<void()> wake);
+
+  // Returns whether it had anything to do.
+  virtual bool Advance() = 0;
+  // Whether Advance() must be called unasked.
+  virtual bool busy() const = 0;
+  // Set once a GPU has failed in a way that only a new process can mend.
+  virtual std::optional<Error> Fault() const = 0;
+  virtual CudaStatus Status() const = 0;
+};
+
+}  // namespace gradbus::engine

@@ -1,0 +1,57 @@
+#include "daemon/engine/cuda/device.h"
+
+#include <algorithm>
+#include <array>
+
+namespace gradbus::engine::cuda {
+namespace {
+
+// So many groups have kernels on a GPU at once. Together with the exchanges' stream they stay
+// within the eight hardware queues that a context has by default.
+constexpr int kLentLaunchers = 4;
+
+}  // namespace
+
+Device::Device(const gpu::Driver& driver, int ordinal, const Options& options)
+    : context_(gpu::Context::Open(driver, ordinal)), module_(context_) {
+  std::array<char, 256> name{};
+  driver.Check(driver.cuDeviceGetName(name.data(), name.size() - 1, context_.device),
+               "read a GPU's name");
+  name_ = name.data();
+  launchers_.emplace_back(context_, module_, options.timeout);
+  for (int i = 0; i < kLentLaunchers; ++i) {
+    spare_.push_back(&launchers_.emplace_back(context_, module_, options.timeout));
+  }
+}
+
+Launcher* Device::Borrow() {
+  if (spare_.empty()) return nullptr;
+  Launcher* launcher = spare_.back();
+  spare_.pop_back();
+  return launcher;
+}
+
+void Device::AllocateExchangeMemory(uint64_t bytes) {
+  if (exchange_memory_ != 0) return;
+  const gpu::ContextScope scope(context_);
+  context_.driver->Check(context_.driver->cuMemAlloc(&exchange_memory_, bytes),
+                         fmt::format("allocate {} bytes on {} for NCCL", bytes, context_.uuid));
+}
+
+void Device::Diagnose() {
+  if (fault_) return;
+  std::string cause = "a kernel did not finish in time";
+  if (std::ranges::none_of(launchers_, &Launcher::stalled)) {
+    // After a fault, every call in the context returns it.
+    const gpu::ContextScope scope(context_);
+    const CUresult result = context_.driver->cuStreamQuery(exchange_launcher().stream());
+    if (result == CUDA_SUCCESS || result == CUDA_ERROR_NOT_READY) return;
+    cause = context_.driver->Describe(result);
+  }
+  fault_.emplace(ErrorCode::kGpuFailed,
+                 fmt::format("{} has failed in gradbusd ({}); only a new process can use it again, "
+                             "so gradbusd exits once its other jobs have ended",
+                             context_.uuid, cause));
+}
+
+}  // namespace gradbus::engine::cuda

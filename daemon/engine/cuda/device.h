@@ -1,0 +1,53 @@
+#pragma once
+
+#include <cstdint>
+#include <deque>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "daemon/engine/cuda/launcher.h"
+#include "daemon/engine/cuda/options.h"
+#include "gpu/driver.h"
+
+namespace gradbus::engine::cuda {
+
+// A GPU that the daemon has opened. It stays open. The chore thread makes it; after that only the
+// event loop calls it, except where noted.
+class Device {
+ public:
+  Device(const gpu::Driver& driver, int ordinal, const Options& options);
+
+  // Any thread may call these.
+  const gpu::Context& context() const { return context_; }
+  const std::string& name() const { return name_; }
+
+  // Null while all are lent.
+  Launcher* Borrow();
+  void Return(Launcher* launcher) { spare_.push_back(launcher); }
+
+  // Whichever exchange has its turn on this GPU uses these.
+  Launcher& exchange_launcher() { return launchers_.front(); }
+  CUdeviceptr exchange_memory() const { return exchange_memory_; }
+  // The chore thread calls this before the first communicator.
+  void AllocateExchangeMemory(uint64_t bytes);
+
+  // Why this process can use the GPU no more, as far as is known.
+  const std::optional<Error>& fault() const { return fault_; }
+  // Finds out. Call it after any error.
+  void Diagnose();
+
+  uint64_t mapped_buffers = 0;
+  uint64_t mapped_bytes = 0;
+
+ private:
+  const gpu::Context context_;
+  std::string name_;
+  const Module module_;
+  std::deque<Launcher> launchers_;
+  std::vector<Launcher*> spare_;
+  CUdeviceptr exchange_memory_ = 0;
+  std::optional<Error> fault_;
+};
+
+}  // namespace gradbus::engine::cuda

@@ -1,0 +1,100 @@
+#pragma once
+
+#include <cstdint>
+#include <deque>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "base/operation.h"
+#include "daemon/engine/cuda/communicator.h"
+#include "daemon/engine/cuda/device.h"
+#include "daemon/engine/cuda/switchboard.h"
+
+namespace gradbus::engine::cuda {
+
+// Where a rank holds a move's first element.
+struct Place {
+  int rank = 0;
+  Device* device = nullptr;
+  CUdeviceptr address = 0;
+};
+
+// Consecutive elements that are reduced, or copied from one source, to every destination.
+struct Move {
+  uint64_t count = 0;
+  std::vector<Place> sources;  // In rank order.
+  std::vector<Place> destinations;
+};
+
+// Carries moves between GPUs, in rounds of as much as the exchange memory holds:
+//
+//   pack     on each GPU, a kernel reduces that GPU's ranks into the exchange memory
+//   cross    one call of NCCL
+//   unpack   a kernel scales, rounds, measures and delivers to that GPU's ranks
+//
+// NCCL adds what it can. For min, max and 16-bit integers it gathers the GPUs' partial results
+// instead, and unpacking reduces them by gradbus's own rules. Nothing is unpacked until NCCL has
+// reported success. Only the event loop calls it.
+class Exchange {
+ public:
+  // If `reduces`, every GPU must have a source of every move. Borrows `board`.
+  Exchange(Switchboard& board, uint64_t memory_bytes, const Arithmetic& arithmetic, bool reduces,
+           std::vector<Move> moves);
+  Exchange(const Exchange&) = delete;
+  Exchange& operator=(const Exchange&) = delete;
+  // Waits for its kernels, but leaves a collective to finish by itself.
+  ~Exchange();
+
+  // Returns whether all is delivered, and adds what it saw to `stats`. Throws if it failed.
+  bool Advance(OpStats& stats);
+
+ private:
+  enum class Phase : uint8_t { kWaiting, kCrossing, kUnpacking };
+
+  // One GPU's part.
+  struct Station {
+    Device* device = nullptr;
+    int region = 0;
+    std::vector<int> source_ranks;  // In order. Kernels blame them by their place here.
+    bool running = false;           // Its launcher has a batch of this exchange.
+  };
+
+  // What a round carries of a move.
+  struct Load {
+    const Move* move = nullptr;
+    Range elements;
+    int region = 0;
+    uint64_t offset = 0;  // In the region.
+  };
+
+  void FindStations();
+  int RegionOf(const Device* device) const;
+  bool TakeTurn();
+  void PlanRound();
+  void Pack(Station& station);
+  void Unpack(Station& station);
+  CUdeviceptr Address(const Station& station, int region, const Load& load) const;
+  bool KernelsHaveFinished(OpStats& stats, bool blame);
+
+  Switchboard& board_;
+  const uint64_t memory_bytes_;
+  const Arithmetic arithmetic_;
+  const bool reduces_;
+  const DataType wire_type_;
+  const bool gathers_partials_;
+  const std::vector<Move> moves_;
+
+  std::vector<Device*> devices_;   // By region.
+  std::vector<Station> stations_;  // By their lowest source rank.
+  OpKind kind_ = OpKind::kAllReduce;
+  std::vector<std::deque<Load>> backlog_;  // By region.
+
+  Phase phase_ = Phase::kWaiting;
+  std::shared_ptr<Communicator> communicator_;
+  std::optional<Switchboard::Turn> turn_;
+  std::vector<Load> round_;
+  Collective collective_;
+};
+
+}  // namespace gradbus::engine::cuda

@@ -1,0 +1,43 @@
+// The entry points of the kernels. kernel_body.h does their work.
+#include "daemon/engine/cuda/kernel_list.h"
+
+namespace gradbus::engine::cuda {
+
+constexpr uint32_t kWarpThreads = 32;
+constexpr uint32_t kBlockWarps = kBlockThreads / kWarpThreads;
+
+// Leaves the sum in the warp's first thread. The order of the additions is fixed.
+GRADBUS_KERNEL_CODE Tally SumOverWarp(Tally tally) {
+  constexpr uint32_t kEveryThread = 0xFFFFFFFF;
+  for (uint32_t distance = kWarpThreads / 2; distance != 0; distance /= 2) {
+    tally += {__shfl_down_sync(kEveryThread, tally.sum_of_squares, distance),
+              __shfl_down_sync(kEveryThread, tally.nonfinite_count, distance),
+              __shfl_down_sync(kEveryThread, tally.nonfinite_low, distance),
+              __shfl_down_sync(kEveryThread, tally.nonfinite_high, distance)};
+  }
+  return tally;
+}
+
+template <class Kernel>
+GRADBUS_KERNEL_CODE void RunBlock(const Launch& launch) {
+  // Shared memory takes no type with a constructor.
+  __shared__ Words<Tally> warps[kBlockWarps];
+  const Tally mine = SumOverWarp(RunThread<Kernel>(launch, blockIdx.x, gridDim.x, threadIdx.x));
+  if (threadIdx.x % kWarpThreads == 0) {
+    warps[threadIdx.x / kWarpThreads] = std::bit_cast<Words<Tally>>(mine);
+  }
+  __syncthreads();
+  if (threadIdx.x != 0) return;
+  Tally total;
+  for (const Words<Tally>& warp : warps) total += std::bit_cast<Tally>(warp);
+  ReportTally(launch, blockIdx.x, total);
+}
+
+#define GRADBUS_DEFINE_KERNEL(symbol, ...)                                              \
+  extern "C" __global__ void __launch_bounds__(kBlockThreads, kBlocksPerMultiprocessor) \
+      symbol(const __grid_constant__ Launch launch) {                                   \
+    RunBlock<__VA_ARGS__>(launch);                                                      \
+  }
+GRADBUS_KERNELS(GRADBUS_DEFINE_KERNEL)
+
+}  // namespace gradbus::engine::cuda

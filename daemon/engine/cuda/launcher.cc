@@ -1,0 +1,130 @@
+#include "daemon/engine/cuda/launcher.h"
+
+#include <sched.h>
+
+#include <algorithm>
+#include <functional>
+#include <numeric>
+
+extern "C" const std::byte gradbus_cuda_module;  // The first of many; see module.S.
+
+namespace gradbus::engine::cuda {
+
+Module::Module(const gpu::Context& context) {
+  const gpu::Driver& cu = *context.driver;
+  const gpu::ContextScope scope(context);
+  CUmodule module = nullptr;
+  const CUresult loaded = cu.cuModuleLoadData(&module, &gradbus_cuda_module);
+  if (loaded == CUDA_ERROR_NO_BINARY_FOR_GPU) {
+    Throw(ErrorCode::kUnsupported, "{} is too old; gradbus needs compute capability 8.0 or later",
+          context.uuid);
+  }
+  cu.Check(loaded, "load the kernels");
+  for (size_t i = 0; i < kKernels.size(); ++i) {
+    cu.Check(cu.cuModuleGetFunction(&functions.at(i), module, kKernels.at(i).symbol),
+             "load a kernel");
+  }
+  int multiprocessors = 0;
+  cu.Check(cu.cuDeviceGetAttribute(&multiprocessors, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT,
+                                   context.device),
+           "count a GPU's multiprocessors");
+  resident_blocks = multiprocessors * kBlocksPerMultiprocessor;
+}
+
+Launcher::Launcher(const gpu::Context& context, const Module& module, Milliseconds timeout)
+    : context_(context), module_(module), timeout_(timeout) {
+  const gpu::Driver& cu = *context_.driver;
+  const gpu::ContextScope scope(context_);
+  // The driver clamps this to the highest priority that there is.
+  constexpr int kUrgent = -100;
+  cu.Check(cu.cuStreamCreateWithPriority(&stream_, CU_STREAM_NON_BLOCKING, kUrgent),
+           "create a stream");
+  cu.Check(cu.cuEventCreate(&ended_, CU_EVENT_DISABLE_TIMING), "create an event");
+  void* memory = nullptr;
+  cu.Check(cu.cuMemHostAlloc(&memory, module_.resident_blocks * sizeof(Tally),
+                             CU_MEMHOSTALLOC_DEVICEMAP),
+           "allocate pinned memory");
+  tallies_ = static_cast<Tally*>(memory);
+  CUdeviceptr address = 0;
+  cu.Check(cu.cuMemHostGetDevicePointer(&address, memory, 0), "map pinned memory");
+  launch_.tallies = address;
+}
+
+void Launcher::Begin(const Arithmetic& arithmetic) {
+  state_ = State::kOpen;
+  launch_.arithmetic = arithmetic;
+  launch_.segments = 0;
+  launch_.tiles = 0;
+  launch_.kept_tallies = 0;
+}
+
+void Launcher::Add(const Segment& segment) {
+  if (segment.fan != launch_.fan ||
+      size_t{launch_.segments + 1} * launch_.stride() > launch_.words.size()) {
+    Flush();
+  }
+  launch_.fan = segment.fan;
+  const uint32_t tile = kKernels.at(ChooseKernel(launch_.arithmetic, launch_.fan)).tile_elements;
+  launch_.tiles += (segment.count + tile - 1) / tile;
+  const CUdeviceptr low_bits = std::reduce(segment.addresses.begin(), segment.addresses.end(),
+                                           CUdeviceptr{0}, std::bit_or());
+  uint64_t* words = &launch_.words.at(size_t{launch_.segments++} * launch_.stride());
+  words[kEndTile] = launch_.tiles;
+  words[kCount] = segment.count;
+  words[kFirstSource] = segment.first_source;
+  words[kFlags] =
+      (segment.measured ? kMeasured : 0) | (low_bits % kVectorBytes == 0 ? kAligned : 0);
+  std::ranges::copy(segment.addresses, words + kAddresses);
+}
+
+void Launcher::Flush() {
+  if (launch_.tiles != 0) {
+    const gpu::Driver& cu = *context_.driver;
+    const gpu::ContextScope scope(context_);
+    const uint32_t blocks = std::min<uint64_t>(launch_.tiles, module_.resident_blocks);
+    void* parameter = &launch_;
+    cu.Check(cu.cuLaunchKernel(module_.functions.at(ChooseKernel(launch_.arithmetic, launch_.fan)),
+                               blocks, 1, 1, kBlockThreads, 1, 1, 0, stream_, &parameter, nullptr),
+             "launch a kernel");
+    launch_.kept_tallies = std::max(launch_.kept_tallies, blocks);
+  }
+  launch_.segments = 0;
+  launch_.tiles = 0;
+}
+
+void Launcher::End() {
+  Flush();
+  const gpu::ContextScope scope(context_);
+  context_.driver->Check(context_.driver->cuEventRecord(ended_, stream_), "record an event");
+  state_ = State::kEnded;
+  deadline_ = Clock::now() + timeout_;
+}
+
+std::optional<Tally> Launcher::TryFinish() {
+  const gpu::ContextScope scope(context_);
+  // Read first, so that a pause of this process is not blamed on the GPU.
+  const Time now = Clock::now();
+  const CUresult result = context_.driver->cuEventQuery(ended_);
+  if (result == CUDA_ERROR_NOT_READY) {
+    if (now < deadline_) return std::nullopt;
+    stalled_ = true;
+    Throw(ErrorCode::kGpuFailed, "a kernel did not finish within {} s", Seconds(timeout_));
+  }
+  state_ = State::kIdle;
+  context_.driver->Check(result, "run a kernel");
+  Tally total;
+  for (const Tally& tally : std::span(tallies_, launch_.kept_tallies)) total += tally;
+  return total;
+}
+
+void Launcher::Drain() {
+  try {
+    launch_.tiles = 0;
+    if (state_ == State::kOpen) End();
+    while (state_ == State::kEnded && !TryFinish()) sched_yield();
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the GPU's next user finds it failed.
+  }
+  state_ = State::kIdle;
+}
+
+}  // namespace gradbus::engine::cuda

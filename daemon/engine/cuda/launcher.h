@@ -1,0 +1,71 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <optional>
+#include <span>
+
+#include "base/clock.h"
+#include "daemon/engine/cuda/kernel_list.h"
+#include "daemon/engine/cuda/launch.h"
+#include "gpu/driver.h"
+
+namespace gradbus::engine::cuda {
+
+// The kernels, loaded on one GPU.
+struct Module {
+  explicit Module(const gpu::Context& context);
+
+  std::array<CUfunction, kKernels.size()> functions{};
+  uint32_t resident_blocks = 0;
+};
+
+struct Segment {
+  uint64_t count = 0;
+  Fan fan;
+  std::span<const CUdeviceptr> addresses;
+  uint32_t first_source = 0;
+  bool measured = false;
+};
+
+// A stream of the daemon's, which runs one batch of segments at a time in as few launches as it
+// can. It never waits for anything that a client does. Its CUDA objects last as long as the
+// process.
+class Launcher {
+ public:
+  // Borrows `context` and `module`, which must outlive it.
+  Launcher(const gpu::Context& context, const Module& module, Milliseconds timeout);
+
+  CUstream stream() const { return stream_; }
+  // A batch has outrun the timeout, and may yet touch its memory.
+  bool stalled() const { return stalled_; }
+
+  // A batch is Begin(), any number of Add(), End(), and then TryFinish() until it gives the tally.
+  // These throw if the GPU fails. Drain() ends a batch at any point.
+  void Begin(const Arithmetic& arithmetic);
+  void Add(const Segment& segment);
+  void End();
+  std::optional<Tally> TryFinish();
+
+  // Returns once no kernel of the batch runs, or the GPU has failed.
+  void Drain();
+
+ private:
+  enum class State : uint8_t { kIdle, kOpen, kEnded };
+
+  void Flush();
+
+  const gpu::Context& context_;
+  const Module& module_;
+  const Milliseconds timeout_;
+  CUstream stream_ = nullptr;
+  CUevent ended_ = nullptr;
+  Tally* tallies_ = nullptr;  // Pinned host memory, which the kernels write.
+
+  State state_ = State::kIdle;
+  bool stalled_ = false;
+  Time deadline_;
+  Launch launch_{};
+};
+
+}  // namespace gradbus::engine::cuda

@@ -1,0 +1,22 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <string>
+#include <string_view>
+
+#include "base/clock.h"
+
+namespace gradbus::engine::cuda {
+
+struct Options {
+  std::string nccl_library;
+  // Sends ranks that all share one GPU through NCCL too, so that one GPU can test that path.
+  bool always_nccl = false;
+  // How long a kernel, a collective or the making of a communicator may take.
+  Milliseconds timeout{};
+  uint64_t exchange_bytes = 0;  // The memory on each GPU that NCCL works in.
+  std::function<void(std::string_view)> log;
+};
+
+}  // namespace gradbus::engine::cuda

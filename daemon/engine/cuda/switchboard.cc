@@ -1,0 +1,59 @@
+#include "daemon/engine/cuda/switchboard.h"
+
+#include <algorithm>
+
+namespace gradbus::engine::cuda {
+namespace {
+
+bool ShareAGpu(const Communicator& a, const Communicator& b) {
+  return std::ranges::find_first_of(a.devices(), b.devices()) != a.devices().end();
+}
+
+}  // namespace
+
+Switchboard::Turn::Turn(Switchboard& board, const Communicator& communicator)
+    : board_(board), place_(board.line_.insert(board.line_.end(), &communicator)) {}
+
+Switchboard::Turn::~Turn() { board_.line_.erase(place_); }
+
+bool Switchboard::Turn::HasCome() const {
+  const Communicator& mine = **place_;
+  // A collective outlives the turn of a group that failed meanwhile.
+  const auto running = [&](const auto& other) { return other->busy() && ShareAGpu(mine, *other); };
+  const auto ahead = [&](const Communicator* other) { return ShareAGpu(mine, *other); };
+  return std::none_of(board_.line_.begin(), place_, ahead) &&
+         std::ranges::none_of(board_.communicators_, running);
+}
+
+Switchboard::~Switchboard() {
+  for (const auto& communicator : communicators_) {
+    communicator->Abort({ErrorCode::kDaemonLost, "gradbusd is exiting"});
+  }
+}
+
+std::shared_ptr<Communicator> Switchboard::CommunicatorFor(const std::vector<Device*>& devices) {
+  for (const auto& communicator : communicators_) {
+    if (communicator->devices() == devices && !communicator->failure()) return communicator;
+  }
+  communicators_.push_back(std::make_shared<Communicator>(devices, options_, chores_));
+  communicators_.back()->Connect();
+  return communicators_.back();
+}
+
+bool Switchboard::Advance() {
+  bool changed = false;
+  for (const auto& communicator : communicators_) changed |= communicator->Advance();
+  std::erase_if(communicators_, [](const auto& communicator) { return communicator->gone(); });
+  return changed;
+}
+
+bool Switchboard::quiet() const {
+  return std::ranges::all_of(communicators_, [](const auto& each) { return each->idle(); });
+}
+
+size_t Switchboard::connected() const {
+  return std::ranges::count_if(
+      communicators_, [](const auto& each) { return each->ever_connected() && !each->failure(); });
+}
+
+}  // namespace gradbus::engine::cuda

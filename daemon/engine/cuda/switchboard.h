@@ -1,0 +1,55 @@
+#pragma once
+
+#include <list>
+#include <memory>
+#include <vector>
+
+#include "daemon/engine/cuda/chores.h"
+#include "daemon/engine/cuda/communicator.h"
+#include "daemon/engine/cuda/options.h"
+
+namespace gradbus::engine::cuda {
+
+// The communicators, one for each set of GPUs, and whose turn it is to use them. They belong to no
+// group, so they stay warm when trainers restart.
+//
+// A GPU takes part in one collective at a time. Two at once could be launched in different orders
+// on different GPUs, and deadlock. Only the event loop calls it.
+class Switchboard {
+ public:
+  // A place in the line, for as long as it lives.
+  class Turn {
+   public:
+    Turn(Switchboard& board, const Communicator& communicator);
+    Turn(const Turn&) = delete;
+    Turn& operator=(const Turn&) = delete;
+    ~Turn();
+
+    // Whether the GPUs are this turn's. It waits only for those who want one of the same GPUs.
+    bool HasCome() const;
+
+   private:
+    Switchboard& board_;
+    std::list<const Communicator*>::iterator place_;
+  };
+
+  // Borrows both.
+  Switchboard(const Options& options, Chores& chores) : options_(options), chores_(chores) {}
+  ~Switchboard();
+
+  // It may be still connecting, but has not failed. `devices` are in the order of their numbers.
+  std::shared_ptr<Communicator> CommunicatorFor(const std::vector<Device*>& devices);
+
+  // Returns whether anything changed.
+  bool Advance();
+  bool quiet() const;
+  size_t connected() const;
+
+ private:
+  const Options& options_;
+  Chores& chores_;
+  std::vector<std::shared_ptr<Communicator>> communicators_;
+  std::list<const Communicator*> line_;
+};
+
+}  // namespace gradbus::engine::cuda

@@ -1,0 +1,121 @@
+// Every call that gradbus makes into the CUDA driver goes through this table.
+#pragma once
+
+#include <cuda.h>
+
+#include <string>
+#include <string_view>
+
+#include "base/error.h"
+#include "base/gpu.h"
+#include "gpu/symbols.h"
+
+#define GRADBUS_DRIVER_FUNCTIONS(X) \
+  X(cuCtxPopCurrent)                \
+  X(cuCtxPushCurrent)               \
+  X(cuCtxSynchronize)               \
+  X(cuDeviceGet)                    \
+  X(cuDeviceGetAttribute)           \
+  X(cuDeviceGetCount)               \
+  X(cuDeviceGetName)                \
+  X(cuDeviceGetUuid_v2)             \
+  X(cuDevicePrimaryCtxRetain)       \
+  X(cuEventCreate)                  \
+  X(cuEventQuery)                   \
+  X(cuEventRecord)                  \
+  X(cuGetErrorName)                 \
+  X(cuInit)                         \
+  X(cuIpcCloseMemHandle)            \
+  X(cuIpcGetMemHandle)              \
+  X(cuIpcOpenMemHandle)             \
+  X(cuLaunchKernel)                 \
+  X(cuMemAddressFree)               \
+  X(cuMemAddressReserve)            \
+  X(cuMemAlloc)                     \
+  X(cuMemCreate)                    \
+  X(cuMemExportToShareableHandle)   \
+  X(cuMemGetAddressRange)           \
+  X(cuMemGetAllocationGranularity)  \
+  X(cuMemHostAlloc)                 \
+  X(cuMemHostGetDevicePointer)      \
+  X(cuMemHostRegister)              \
+  X(cuMemHostUnregister)            \
+  X(cuMemImportFromShareableHandle) \
+  X(cuMemMap)                       \
+  X(cuMemRelease)                   \
+  X(cuMemRetainAllocationHandle)    \
+  X(cuMemSetAccess)                 \
+  X(cuMemUnmap)                     \
+  X(cuMemcpyDtoDAsync)              \
+  X(cuModuleGetFunction)            \
+  X(cuModuleLoadData)               \
+  X(cuPointerGetAttribute)          \
+  X(cuPointerGetAttributes)         \
+  X(cuStreamCreateWithPriority)     \
+  X(cuStreamGetCtx)                 \
+  X(cuStreamIsCapturing)            \
+  X(cuStreamQuery)                  \
+  X(cuStreamWaitValue64)            \
+  X(cuStreamWriteValue64)
+
+namespace gradbus::gpu {
+
+inline constexpr const char* kDriverLibrary = "libcuda.so.1";
+
+// The library stays loaded for good. Any thread may call it.
+struct Driver : Symbols {
+  // Takes a handle from dlopen().
+  explicit Driver(void* library);
+
+  // Loads and initializes the driver, or throws why this machine cannot.
+  static Driver Load();
+
+  // Throws if the driver lacks a function of the table.
+  void CheckComplete() const;
+
+  // Throws if a call failed while trying to do `action`.
+  void Check(CUresult result, std::string_view action) const {
+    if (result != CUDA_SUCCESS) Fail(result, action);
+  }
+  std::string Describe(CUresult result) const;
+
+  GpuUuid UuidOf(CUdevice device) const;
+
+  GRADBUS_DRIVER_FUNCTIONS(GRADBUS_DECLARE_FUNCTION)
+
+ private:
+  [[noreturn]] void Fail(CUresult result, std::string_view action) const;
+};
+
+// A GPU's primary context, which the CUDA runtime, the frameworks and NCCL all use.
+struct Context {
+  // The context is retained for the life of the process.
+  static Context Open(const Driver& driver, int ordinal);
+
+  const Driver* driver = nullptr;
+  int ordinal = 0;
+  CUdevice device = 0;
+  CUcontext handle = nullptr;
+  GpuUuid uuid{};
+};
+
+// Makes a context the calling thread's, and leaves the thread as it found it. If that fails, so do
+// the calls in its scope.
+class ContextScope {
+ public:
+  explicit ContextScope(const Context& context)
+      : driver_(*context.driver),
+        pushed_(driver_.cuCtxPushCurrent(context.handle) == CUDA_SUCCESS) {}
+  ContextScope(const ContextScope&) = delete;
+  ContextScope& operator=(const ContextScope&) = delete;
+  ~ContextScope() {
+    CUcontext popped = nullptr;
+    if (pushed_) driver_.cuCtxPopCurrent(&popped);
+  }
+
+ private:
+  const Driver& driver_;
+  const bool pushed_;
+};
+
+}  // namespace gradbus::gpu

@@ -1,0 +1,31 @@
+#include "gpu/nccl.h"
+
+#include "base/error.h"
+
+namespace gradbus::gpu {
+
+Nccl::Nccl(const std::string& path) {
+  constexpr const char* kFix = "start gradbusd with --nccl and the path of NCCL 2.18 or later";
+  void* library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
+  if (library == nullptr) {
+    Throw(ErrorCode::kUnsupported,
+          "ranks on different GPUs need NCCL, which does not load ({:?}); {}",
+          std::string_view(dlerror()),
+          kFix);  // NOLINT(concurrency-mt-unsafe): one for each thread.
+  }
+  GRADBUS_NCCL_FUNCTIONS(GRADBUS_FIND_FUNCTION)
+  if (missing != nullptr) Throw(ErrorCode::kUnsupported, "{:?} lacks {}; {}", path, missing, kFix);
+  ncclGetVersion(&version);
+  if (version < NCCL_VERSION(2, 18, 0)) {
+    Throw(ErrorCode::kUnsupported, "{:?} is NCCL {}; {}", path, version, kFix);
+  }
+}
+
+bool Nccl::Check(ncclResult_t result, std::string_view action) const {
+  if (result == ncclSuccess || result == ncclInProgress) return result == ncclSuccess;
+  const std::string_view detail = ncclGetLastError(nullptr);
+  Throw(ErrorCode::kGpuFailed, "NCCL cannot {}: {}{}", action, ncclGetErrorString(result),
+        detail.empty() ? "" : fmt::format(" ({:?})", detail));
+}
+
+}  // namespace gradbus::gpu

@@ -1,0 +1,40 @@
+// Every call that gradbus makes into NCCL goes through this table.
+#pragma once
+
+#include <nccl.h>
+
+#include <string>
+#include <string_view>
+
+#include "gpu/symbols.h"
+
+#define GRADBUS_NCCL_FUNCTIONS(X) \
+  X(ncclAllGather)                \
+  X(ncclAllReduce)                \
+  X(ncclBroadcast)                \
+  X(ncclCommAbort)                \
+  X(ncclCommGetAsyncError)        \
+  X(ncclCommInitRankConfig)       \
+  X(ncclGetErrorString)           \
+  X(ncclGetLastError)             \
+  X(ncclGetUniqueId)              \
+  X(ncclGetVersion)               \
+  X(ncclGroupEnd)                 \
+  X(ncclGroupStart)               \
+  X(ncclReduceScatter)
+
+namespace gradbus::gpu {
+
+// The library stays loaded for good.
+struct Nccl : Symbols {
+  // Throws if there is no NCCL at `path` that has non-blocking communicators.
+  explicit Nccl(const std::string& path);
+
+  // Throws if a call failed while trying to do `action`. Returns false if it is still in progress.
+  bool Check(ncclResult_t result, std::string_view action) const;
+
+  int version = 0;
+  GRADBUS_NCCL_FUNCTIONS(GRADBUS_DECLARE_FUNCTION)
+};
+
+}  // namespace gradbus::gpu

@@ -1,0 +1,194 @@
+#include "tests/support/trial.h"
+
+#include <fmt/format.h>
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <cmath>
+#include <deque>
+#include <list>
+#include <string>
+
+namespace gradbus::test {
+namespace {
+
+// An array between two guard zones, and what all three must hold in the end.
+class Array {
+ public:
+  Array(const TrialSetting& setting, size_t bytes, size_t element_bytes)
+      : before_(setting.offset(element_bytes)),
+        expected_(before_ + bytes + kGuardBytes, kGuard),
+        memory_(setting.allocate(expected_.size())) {}
+
+  std::byte* At(size_t offset) { return memory_->data() + before_ + offset; }
+  void Expect(size_t offset, std::span<const std::byte> bytes) {
+    std::ranges::copy(bytes, expected_.data() + before_ + offset);
+  }
+  void WriteExpected() { memory_->Write(expected_); }
+  bool IsAsExpected() const { return memory_->Read() == expected_; }
+
+ private:
+  static constexpr std::byte kGuard{0xA5};
+  static constexpr size_t kGuardBytes = 64;
+
+  size_t before_;
+  Bytes expected_;
+  std::unique_ptr<Memory> memory_;
+};
+
+// Small whole numbers, and now and then an infinity or a NaN.
+Bytes ExactlySummable(DataType type, size_t count, Random& random) {
+  std::vector<double> values(count);
+  for (double& value : values) value = static_cast<double>(Draw(random, 16)) - 8;
+  if (count != 0 && Draw(random, 9) == 0) {
+    values[Draw(random, count - 1)] = Draw(random, 1) == 0 ? INFINITY : NAN;
+  }
+  return Encode(type, values);
+}
+
+// One tensor as every rank imagines it, from the seed they share.
+struct Story {
+  gradbus_tensor tensor = GRADBUS_TENSOR_INIT;
+  std::vector<Range> chunks;  // In elements, by rank.
+  std::vector<Bytes> inputs;  // By rank.
+  Expected expected;          // The full result.
+};
+
+Story Imagine(const OpSpec& spec, int root, int world_size, bool exact_sums, Random& random) {
+  Story story;
+  gradbus_tensor& tensor = story.tensor;
+  tensor.count = Draw(random, std::array{0, 9, 300, 300, 3000, 12000}.at(Draw(random, 5)));
+  uint64_t first = root;
+  uint64_t chunk = tensor.count;
+  if (spec.kind == OpKind::kReduceScatter || spec.kind == OpKind::kAllGather) {
+    first = tensor.first_rank = Draw(random, 2) == 0 ? Draw(random, world_size - 1) : 0;
+    chunk = (tensor.count + world_size - first - 1) / (world_size - first);
+    if (Draw(random, 2) == 0) tensor.chunk = chunk += Draw(random, tensor.count);
+  }
+  uint64_t next = 0;
+  for (uint64_t rank = 0; std::cmp_less(rank, world_size); ++rank) {
+    const uint64_t size = rank < first ? 0 : std::min(chunk, tensor.count - next);
+    story.chunks.push_back({next, next + size});
+    next += size;
+    const uint64_t count = IsReducing(spec.kind) ? tensor.count : size;
+    story.inputs.push_back(exact_sums ? ExactlySummable(spec.input_type, count, random)
+                                      : RandomElements(spec.input_type, count, random));
+    if (IsReducing(spec.kind)) continue;
+    const Expected part = Reference(spec, {&story.inputs.back(), 1}, static_cast<int>(rank));
+    story.expected.result.insert(story.expected.result.end(), part.result.begin(),
+                                 part.result.end());
+    story.expected.stats += part.stats;
+  }
+  if (IsReducing(spec.kind)) story.expected = Reference(spec, story.inputs);
+  return story;
+}
+
+// One rank's part in one operation: it submits on construction.
+class Trial {
+ public:
+  Trial(Group& group, const TrialSetting& setting, const OpSpec& spec, Random& shared, Random& own)
+      : label_(fmt::format("{} {} of {} via {} to {}, rank {}", spec.kind, spec.reduction,
+                           spec.input_type, spec.reduce_type, spec.output_type, group.rank())) {
+    const int root = spec.kind == OpKind::kBroadcast ? Draw(shared, group.world_size() - 1) : 0;
+    const bool exact_sums = setting.exact_sums && IsReducing(spec.kind) && Adds(spec.reduction) &&
+                            IsFloat(spec.input_type);
+    std::vector<gradbus_tensor> tensors(Draw(shared, 2) == 0 ? Draw(shared, 5) : 1);
+    for (gradbus_tensor& tensor : tensors) {
+      const Story story = Imagine(spec, root, group.world_size(), exact_sums, shared);
+      tensor = Place(story, spec, group.rank(), setting, own);
+      stats_ += story.expected.stats;
+      count_ += tensor.count;
+    }
+    gradbus_op op = GRADBUS_OP_INIT;
+    op.kind = static_cast<uint32_t>(spec.kind);
+    op.reduction = static_cast<uint32_t>(spec.reduction);
+    op.input_type = static_cast<uint32_t>(spec.input_type);
+    op.reduce_type = static_cast<uint32_t>(spec.reduce_type);
+    op.output_type = static_cast<uint32_t>(spec.output_type);
+    op.scale = spec.scale;
+    op.root = root;
+    op.tensors = tensors.data();
+    op.tensor_count = tensors.size();
+    op.stream = setting.stream();
+    fence_ = group.Submit(op);
+  }
+
+  void Verify() const {
+    SCOPED_TRACE(label_);
+    const gradbus_result result = fence_.Result();
+    for (const Array& array : arrays_) EXPECT_TRUE(array.IsAsExpected());
+    EXPECT_PRED3(SameSumOfSquares, result.sum_of_squares, stats_.sum_of_squares, count_);
+    EXPECT_EQ(result.nonfinite_count, stats_.nonfinite_count);
+    RankSet ranks;
+    for (const int rank : std::span(result.nonfinite_ranks, result.nonfinite_rank_count)) {
+      ranks.set(rank);
+    }
+    EXPECT_EQ(ranks, stats_.nonfinite_ranks);
+  }
+
+ private:
+  gradbus_tensor Place(const Story& story, const OpSpec& spec, int rank,
+                       const TrialSetting& setting, Random& own) {
+    const size_t in_size = SizeOf(spec.input_type);
+    const size_t out_size = SizeOf(spec.output_type);
+    const Range whole = {0, story.tensor.count};
+    const Range in = IsReducing(spec.kind) ? whole : story.chunks[rank];
+    const Range out = spec.kind == OpKind::kReduceScatter ? story.chunks[rank] : whole;
+    const bool in_place = in_size == out_size && Draw(own, 1) == 0;
+    Array& input = arrays_.emplace_back(setting, (in_place ? whole : in).size() * in_size, in_size);
+    Array& output =
+        in_place ? input : arrays_.emplace_back(setting, out.size() * out_size, out_size);
+    const size_t in_offset = in_place ? in.begin * in_size : 0;
+    const size_t out_offset = in_place ? out.begin * out_size : 0;
+    input.Expect(in_offset, story.inputs[rank]);
+    input.WriteExpected();
+    output.WriteExpected();
+    output.Expect(
+        out_offset,
+        std::span(story.expected.result).subspan(out.begin * out_size, out.size() * out_size));
+
+    gradbus_tensor tensor = story.tensor;
+    tensor.input = in.empty() ? nullptr : input.At(in_offset);
+    tensor.output = out.empty() ? nullptr : output.At(out_offset);
+    return tensor;
+  }
+
+  std::string label_;
+  std::list<Array> arrays_;
+  OpStats stats_;
+  size_t count_ = 0;
+  Fence fence_{nullptr, 0};
+};
+
+std::vector<OpSpec> SpecsFor(int share, int shares, Random& random) {
+  std::vector<OpSpec> specs;
+  const std::vector<OpSpec> every = EveryReduction();
+  for (size_t i = share; i < every.size(); i += shares) {
+    OpSpec spec = every[i];
+    if (Draw(random, 1) == 0) spec.kind = OpKind::kReduceScatter;
+    if (IsFloat(spec.input_type) && Draw(random, 1) == 0) spec.scale = 0.37;
+    specs.push_back(spec);
+  }
+  for (const OpSpec& spec : every) {
+    if (spec.reduction != Reduction::kSum || spec.reduce_type != spec.input_type) continue;
+    specs.emplace_back(spec).kind = Draw(random, 2) == 0 ? OpKind::kBroadcast : OpKind::kAllGather;
+  }
+  std::ranges::shuffle(specs, random);
+  return specs;
+}
+
+}  // namespace
+
+void RunTrials(Group& group, const TrialSetting& setting, int share, int shares) {
+  Random shared(group.world_size());
+  Random own((100 * group.world_size()) + group.rank());
+  // Each rank lets a different number of operations pile up.
+  std::deque<Trial> in_flight;
+  for (const OpSpec& spec : SpecsFor(share, shares, shared)) {
+    in_flight.emplace_back(group, setting, spec, shared, own);
+    for (; in_flight.size() > Draw(own, 6); in_flight.pop_front()) in_flight.front().Verify();
+  }
+  for (const Trial& trial : in_flight) trial.Verify();
+}
+
+}  // namespace gradbus::test
