@@ -3,6 +3,7 @@ load("@rules_cc//cc:defs.bzl", "cc_binary", "cc_library")
 cc_library(
     name = "harness",
     hdrs = ["harness.h"],
+    visibility = [":__subpackages__"],
 )
 
 [

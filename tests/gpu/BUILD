@@ -1,0 +1,25 @@
+load("@rules_cc//cc:defs.bzl", "cc_library", "cc_test")
+
+cc_library(
+    name = "cuda",
+    srcs = ["cuda.cc"],
+    hdrs = ["cuda.h"],
+    visibility = ["//bench:__subpackages__"],
+    deps = ["//gpu:driver"],
+)
+
+# Runs on the simulated driver, or with GRADBUS_TEST_GPU=real on the machine's.
+cc_test(
+    name = "gpu_test",
+    srcs = glob(["*_test.cc"]) + [
+        "fixture.cc",
+        "fixture.h",
+    ],
+    data = ["//tests/sim:libcuda.so.1"],
+    deps = [
+        ":cuda",
+        "//tests/support:node",
+        "//tests/support:trial",
+        "@conda//:abseil",
+    ],
+)

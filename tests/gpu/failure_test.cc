@@ -1,0 +1,297 @@
+// Whatever fails, waiting streams are released and the group's next call says why.
+#include "tests/gpu/fixture.h"
+
+namespace gradbus::test {
+namespace {
+
+using testing::Each;
+using testing::HasSubstr;
+using namespace std::chrono_literals;  // NOLINT(google-build-using-namespace)
+
+// Has the stream wait for an all-reduce, as a trainer does that never waits on the host.
+template <class Matcher>
+void ExpectStreamReleasedWith(Trainer& me, const Milestone& waiting, Matcher failure,
+                              Allocation kind = Allocation::kPlain) {
+  const auto data = me.cuda.Allocate(1000, 1, kind);
+  const auto step = [&] { me.group.AllReduce(data, GRADBUS_SUM, me.stream).WaitOn(me.stream); };
+  EXPECT_THAT(
+      [&] {
+        step();
+        waiting.Reach();
+        me.cuda.Synchronize(me.stream);
+        step();
+      },
+      failure);
+  EXPECT_THAT(me.cuda.Read(data), Each(1));
+}
+
+void ExpectASum(Trainer& me) {
+  const auto data = me.cuda.Allocate(1000, 1);
+  me.group.AllReduce(data).Wait();
+  EXPECT_THAT(me.cuda.Read(data), Each(me.group.world_size()));
+}
+
+class GpuFailureTest : public GpuTest {
+ protected:
+  // The last of three ranks stays away while the others' streams wait, one of them staged.
+  template <class Matcher>
+  std::list<Process> StartStalled(Matcher failure, Job job = {.ranks = 3}) {
+    auto trainers = StartTrainers(job, [&](Trainer& me) {
+      if (me.rank() == 2) Linger();
+      ExpectStreamReleasedWith(me, waiting, failure,
+                               me.rank() == 0 ? Allocation::kPlain : Allocation::kPool);
+    });
+    waiting.Await(2);
+    return trainers;
+  }
+
+  const Milestone waiting;
+};
+
+TEST_F(GpuFailureTest, AKilledTrainer) {
+  auto trainers = StartStalled(FailsWith(GRADBUS_RANK_LOST, {2}, "died"));
+  trainers.back().Kill();
+  Finish(trainers);
+  RunTrainers({}, ExpectASum);
+}
+
+TEST_F(GpuFailureTest, AKilledDaemon) {
+  auto trainers = StartStalled(FailsWith(GRADBUS_DAEMON_LOST, {}, "has exited or was killed"));
+  daemon().Kill();
+  trainers.back().Kill();
+  Finish(trainers);
+  StartDaemon();
+  RunTrainers({}, ExpectASum);
+}
+
+TEST_F(GpuFailureTest, AFrozenDaemon) {
+  auto trainers = StartStalled(FailsWith(GRADBUS_DAEMON_LOST, {}, "has not answered"),
+                               {.ranks = 3, .timeout = 4s});
+  daemon().Freeze();
+  trainers.back().Kill();
+  Finish(trainers);
+}
+
+// On a real GPU its memory goes while the daemon's kernels are at work on it.
+TEST_F(GpuFailureTest, ATrainerKilledInTheMiddleOfItsOperations) {
+  auto trainers = StartTrainers({}, [&](Trainer& me) {
+    const auto data = me.cuda.Allocate(Simulated() ? 10'000 : 100'000'000, 0.0F);
+    EXPECT_THAT(
+        [&] {
+          for (;; waiting.Reach()) {
+            const Fence first = me.group.AllReduce(data, GRADBUS_SUM, me.stream);
+            for (int i = 0; i < 20; ++i) me.group.AllReduce(data, GRADBUS_SUM, me.stream);
+            first.Wait();
+          }
+        },
+        FailsWith(GRADBUS_RANK_LOST, {1}, "died"));
+  });
+  waiting.Await(4);
+  trainers.back().Kill();
+  Finish(trainers);
+  RunTrainers({}, ExpectASum);
+}
+
+TEST_F(GpuFailureTest, AStreamThatNeverArrives) {
+  RunTrainers({.timeout = 2s}, [&](Trainer& me) {
+    const auto failure = FailsWith(GRADBUS_DEADLINE_EXCEEDED, {1}, "a stream that is stuck");
+    if (me.rank() == 0) {
+      me.group.AllReduce(me.cuda.Allocate(1000, 1)).Wait();
+      return ExpectStreamReleasedWith(me, waiting, failure);
+    }
+    const auto data = me.cuda.Allocate(1000, 1);
+    me.group.AllReduce(data).Wait();
+    me.cuda.Pause(me.stream);
+    EXPECT_THAT(WaitingFor(me.group.AllReduce(data, GRADBUS_SUM, me.stream)), failure);
+    me.cuda.Resume();
+  });
+}
+
+TEST_F(GpuFailureTest, AMismatchLeavesEvenStagedOutputsAsTheyWere) {
+  RunTrainers({}, [](Trainer& me) {
+    const auto input = me.cuda.Allocate(10 + me.rank(), 1, Allocation::kPool);
+    const auto output = me.cuda.Allocate(10 + me.rank(), 7, Allocation::kPool);
+    EXPECT_THAT(WaitingFor(me.group.AllReduce(input, output, GRADBUS_SUM, me.stream)),
+                FailsWith(GRADBUS_MISMATCH, {0, 1}, "element count"));
+    me.cuda.Synchronize(me.stream);
+    EXPECT_THAT(me.cuda.Read(output), Each(7));
+  });
+}
+
+TEST_F(GpuFailureTest, LeavingReleasesStreamsThatHaveYetToReachTheirWait) {
+  RunTrainers({.ranks = 1}, [](Trainer& me) {
+    const auto data = me.cuda.Allocate(10, 1, Allocation::kPool);
+    me.group.AllReduce(data, GRADBUS_SUM, me.stream).Wait();
+    me.cuda.Pause(me.stream);
+    me.group.AllReduce(data, GRADBUS_SUM, me.stream).WaitOn(me.stream);
+    me.Leave();
+    me.cuda.Resume();
+    me.cuda.Synchronize(me.stream);
+    EXPECT_THAT(me.cuda.Read(data), Each(1));
+  });
+}
+
+TEST_F(GpuFailureTest, ADriverErrorWhileSubmittingFailsTheGroupForAll) {
+  REQUIRE_SIMULATION();
+  RunTrainers({}, [&](Trainer& me) {
+    if (me.rank() == 0) {
+      return ExpectStreamReleasedWith(me, waiting,
+                                      FailsWith(GRADBUS_ABORTED, {1}, "cannot signal"));
+    }
+    waiting.Await();
+    Inject("stream-write-error");
+    EXPECT_THAT([&] { me.group.AllReduce(me.cuda.Allocate(1000, 1)); },
+                FailsWith(GRADBUS_GPU_FAILED, {1}, "CUDA_ERROR_INVALID_VALUE"));
+  });
+}
+
+TEST_F(GpuFailureTest, AStreamThatNeverCopiesBack) {
+  REQUIRE_SIMULATION();
+  RunTrainers({.ranks = 1, .timeout = 2s}, [&](Trainer& me) {
+    Inject("hold-kernels");
+    const Fence fence = me.group.AllReduce(me.cuda.Allocate(10, 1, Allocation::kPool));
+    AwaitReached("hold-kernels");
+    Inject("hold-copies");
+    Withdraw("hold-kernels");
+    EXPECT_THAT(WaitingFor(fence),
+                FailsWith(GRADBUS_GPU_FAILED, {0}, "has not copied staged results"));
+    Withdraw("hold-copies");
+  });
+}
+
+TEST_F(GpuFailureTest, AFaultFailsTheJobsOnThatGpuAndThenTheDaemonStartsAfresh) {
+  REQUIRE_SIMULATION();
+  const Milestone ready;
+  const Milestone faulted;
+  const Milestone over;
+  auto elsewhere = StartTrainers({.first_gpu = 1, .name = "elsewhere"}, [&](Trainer& me) {
+    ready.Reach();
+    over.Await();
+    ExpectASum(me);
+  });
+  auto bystanders = StartTrainers({.name = "bystanders"}, [&](Trainer& me) {
+    const auto data = me.cuda.Allocate(10, 1);
+    me.group.AllReduce(data).Wait();
+    ready.Reach();
+    faulted.Await();
+    EXPECT_THAT([&] { me.group.AllReduce(data).Wait(); },
+                FailsWith(GRADBUS_GPU_FAILED, {0, 1}, "has failed in gradbusd"));
+  });
+  ready.Await(4);
+  RunTrainers({.ranks = 1}, [&](Trainer& me) {
+    Inject("kernel-fault");
+    ExpectStreamReleasedWith(me, waiting,
+                             FailsWith(GRADBUS_GPU_FAILED, {0}, "(CUDA_ERROR_ILLEGAL_ADDRESS)"));
+  });
+  faulted.Reach();
+  Finish(bystanders);
+  over.Reach();
+  Finish(elsewhere);
+  EXPECT_EQ(daemon().Join(), 1);
+  EXPECT_THAT(DaemonLog(),
+              HasSubstr("exiting: GPU-a0a0a0a0-a0a0-a0a0-a0a0-a0a0a0a0a0a0 has failed"));
+  StartDaemon();
+  RunTrainers({}, ExpectASum);
+}
+
+TEST_F(GpuFailureTest, AKernelThatNeverEnds) {
+  REQUIRE_SIMULATION();
+  RestartDaemon({.flags = {"--gpu-timeout", "2"}});
+  RunTrainers({.ranks = 1}, [&](Trainer& me) {
+    Inject("hold-kernels");
+    ExpectStreamReleasedWith(me, waiting,
+                             FailsWith(GRADBUS_GPU_FAILED, {0}, "did not finish in time"));
+  });
+  EXPECT_EQ(daemon().Join(), 1);
+}
+
+class NcclFailureTest : public GpuFailureTest {
+ protected:
+  // Runs a job whose second operation meets `fault`, and then one that must succeed.
+  void ExpectRecoveryFrom(const std::string& fault, const std::string& text) {
+    const Milestone injected;
+    RunTrainers({2, 2}, [&](Trainer& me) {
+      if (me.rank() == 0) {
+        Inject(fault);
+        injected.Reach();
+      }
+      injected.Await();
+      ExpectStreamReleasedWith(me, waiting, FailsWith(GRADBUS_GPU_FAILED, {0, 1}, text));
+    });
+    Withdraw(fault);
+    RunTrainers({2, 2}, ExpectASum);
+    EXPECT_EQ(CommunicatorsMade(), 2);
+  }
+
+  void ExpectNoCommunicator(gradbus_status status, const std::string& text) {
+    std::list<Process> trainers;
+    for (int rank = 0; rank < 2; ++rank) {
+      trainers.emplace_back([&] {
+        Cuda cuda(rank % GpuCount());
+        Group group = Join(rank, 2);
+        EXPECT_THAT(WaitingFor(group.AllReduce(cuda.Allocate(1, 1))),
+                    FailsWith(status, {0, 1}, text));
+      });
+    }
+    Finish(trainers);
+  }
+};
+
+TEST_F(NcclFailureTest, AnErrorInACollective) {
+  REQUIRE_SIMULATION();
+  ExpectRecoveryFrom("nccl-error", "NCCL cannot finish a collective: unhandled system error");
+}
+
+TEST_F(NcclFailureTest, ACollectiveThatNeverEnds) {
+  REQUIRE_SIMULATION();
+  RestartDaemon({.flags = {"--gpu-timeout", "2"}});
+  ExpectRecoveryFrom("hold-nccl", "NCCL did not finish within 2 s");
+}
+
+TEST_F(NcclFailureTest, ACommunicatorThatCannotBeMade) {
+  REQUIRE_SIMULATION();
+  Inject("nccl-init-error");
+  ExpectNoCommunicator(GRADBUS_GPU_FAILED, "NCCL cannot make a communicator");
+  RunTrainers({2, 2}, ExpectASum);
+}
+
+TEST_F(NcclFailureTest, NoNccl) {
+  RestartDaemon({.flags = {"--always-nccl", "--nccl", "/no/such/libnccl.so"}});
+  ExpectNoCommunicator(GRADBUS_UNSUPPORTED,
+                       "need NCCL, which does not load (\"/no/such/libnccl.so");
+}
+
+TEST_F(NcclFailureTest, TheCommunicatorStaysWarmWhenATrainerIsKilled) {
+  RestartDaemon({.flags = {"--always-nccl"}});
+  const Job job = {3, std::min(GpuCount(), 3)};
+  auto trainers = StartStalled(FailsWith(GRADBUS_RANK_LOST, {2}, "died"), job);
+  trainers.back().Kill();
+  Finish(trainers);
+  RunTrainers(job, ExpectASum);
+  EXPECT_EQ(CommunicatorsMade(), 1);
+}
+
+TEST_F(NcclFailureTest, ACollectiveOutlivesItsJobAndWritesNothingOfIts) {
+  REQUIRE_SIMULATION();
+  const Milestone injected;
+  auto trainers = StartTrainers({2, 2}, [&](Trainer& me) {
+    if (me.rank() == 0) {
+      Inject("hold-nccl");
+      injected.Reach();
+    }
+    injected.Await();
+    ExpectStreamReleasedWith(me, waiting, FailsWith(GRADBUS_RANK_LOST, {1}, "died"));
+  });
+  AwaitReached("hold-nccl");
+  trainers.back().Kill();
+  Finish(trainers);
+  auto next = StartTrainers({2, 2}, ExpectASum);
+  // Meanwhile the same GPUs still serve ranks that need no NCCL.
+  RunTrainers({.name = "fused"}, ExpectASum);
+  Withdraw("hold-nccl");
+  Finish(next);
+  EXPECT_EQ(CommunicatorsMade(), 1);
+}
+
+}  // namespace
+}  // namespace gradbus::test

@@ -1,0 +1,105 @@
+#include "tests/gpu/fixture.h"
+
+#include <absl/strings/str_split.h>
+#include <unistd.h>
+
+#include <cstdlib>
+#include <filesystem>
+#include <fstream>
+#include <iostream>
+
+namespace gradbus::test {
+namespace {
+
+std::filesystem::path SimulatedDriver() {
+  return std::filesystem::absolute("tests/sim/libcuda.so.1");
+}
+
+}  // namespace
+
+bool GpuTest::Simulated() {
+  const char* choice = secure_getenv("GRADBUS_TEST_GPU");
+  return choice == nullptr || std::string_view(choice) != "real";
+}
+
+int GpuTest::GpuCount() {
+  static const int count = Simulated() ? 4 : Process([] {
+                                               int found = 0;
+                                               try {
+                                                 gpu::Driver::Load().cuDeviceGetCount(&found);
+                                               } catch (const Error& error) {
+                                                 std::cerr << error.what() << "\n";
+                                               }
+                                               _exit(found);
+                                             }).Join();
+  return count;
+}
+
+void GpuTest::SetUp() {
+  NodeTest::SetUp();
+  REQUIRE_GPUS(1);
+}
+
+void GpuTest::StartDaemon(const DaemonOptions& options) {
+  DaemonOptions completed = options;
+  if (Simulated()) {
+    setenv("GRADBUS_SIM_DIR", folder().c_str(), 1);  // NOLINT(concurrency-mt-unsafe)
+    // Later loads find it by its name.
+    ASSERT_NE(dlopen(SimulatedDriver().c_str(), RTLD_NOW), nullptr);
+    completed.environment.emplace("LD_LIBRARY_PATH", SimulatedDriver().parent_path());
+    completed.environment.emplace("GRADBUS_NCCL", SimulatedDriver());
+  }
+  NodeTest::StartDaemon(completed);
+}
+
+std::list<Process> GpuTest::StartTrainers(const Job& job, const Body& body) const {
+  std::list<Process> trainers;
+  for (int rank = 0; rank < job.ranks; ++rank) {
+    trainers.emplace_back([&] {
+      const Client client(socket());
+      Trainer trainer = {Cuda(job.first_gpu + (rank * job.gpus / job.ranks)), nullptr, client,
+                         client.Join(ticket(), rank, job.ranks, {.name = job.name})};
+      trainer.stream = trainer.cuda.NewStream();
+      trainer.group.AllReduce(trainer.cuda.Allocate(1, 0.0F), GRADBUS_SUM, trainer.stream).Wait();
+      // Opening a real GPU takes longer than a short timeout allows.
+      if (job.timeout.count() != 0) {
+        trainer.group =
+            client.Join(ticket(), rank, job.ranks, {.name = "hasty", .timeout = job.timeout});
+      }
+      body(trainer);
+    });
+  }
+  return trainers;
+}
+
+void GpuTest::Finish(std::list<Process>& trainers) {
+  for (Process& trainer : trainers) {
+    if (!trainer.running()) continue;
+    EXPECT_EQ(trainer.Join(), 0);
+  }
+}
+
+void GpuTest::RunTrainers(const Job& job, const Body& body) const {
+  std::list<Process> trainers = StartTrainers(job, body);
+  Finish(trainers);
+}
+
+void GpuTest::Inject(const std::string& fault) const {
+  std::ofstream(folder() + "/" + fault).flush();
+}
+
+void GpuTest::Withdraw(const std::string& fault) const {
+  std::filesystem::remove(folder() + "/" + fault);
+}
+
+void GpuTest::AwaitReached(const std::string& hold) const {
+  ASSERT_TRUE(
+      Eventually([&] { return std::filesystem::exists(folder() + "/" + hold + ".reached"); }));
+}
+
+int GpuTest::CommunicatorsMade() const {
+  const std::vector<std::string> parts = absl::StrSplit(DaemonLog(), "made a communicator");
+  return static_cast<int>(parts.size()) - 1;
+}
+
+}  // namespace gradbus::test

@@ -1,0 +1,193 @@
+// What operations on GPU memory compute.
+#include <fmt/format.h>
+
+#include "tests/gpu/fixture.h"
+#include "tests/support/trial.h"
+
+namespace gradbus::test {
+namespace {
+
+using testing::Each;
+
+// Arrays carved out of one allocation of each kind, as a framework's allocator would.
+class Arenas {
+ public:
+  explicit Arenas(Cuda& cuda) : cuda_(cuda) {
+    for (const Allocation kind : {Allocation::kPlain, Allocation::kVirtual, Allocation::kPool,
+                                  Allocation::kPrivateVirtual, Allocation::kManaged}) {
+      arenas_.push_back({cuda.AllocateBytes(8 * kPartBytes, kind)});
+    }
+  }
+
+  std::unique_ptr<Memory> Allocate(size_t bytes, Random& random) {
+    auto& [memory, used] = arenas_[Draw(random, Draw(random, 2) == 0 ? 4 : 1)];
+    // Now and then it straddles the next edge between two parts.
+    const size_t before_edge = ((used / kPartBytes + 1) * kPartBytes) - (bytes / 512 * 256);
+    if (Draw(random, 40) == 0) used = std::max(used, before_edge);
+    if (used + bytes > memory.size()) used = 0;
+    const auto carved = memory.subspan(used, bytes);
+    used += (bytes + 255) / 256 * 256;
+    return std::make_unique<Carved>(cuda_, carved);
+  }
+
+ private:
+  struct Arena {
+    std::span<std::byte> memory;
+    size_t used = 0;
+  };
+  struct Carved final : Memory {
+    Carved(Cuda& owner, std::span<std::byte> carved) : cuda(owner), memory(carved) {}
+    std::byte* data() override { return memory.data(); }
+    void Write(std::span<const std::byte> bytes) override { cuda.Write(memory, bytes); }
+    Bytes Read() const override { return cuda.Read(memory); }
+
+    Cuda& cuda;
+    std::span<std::byte> memory;
+  };
+
+  Cuda& cuda_;
+  std::vector<Arena> arenas_;
+};
+
+struct Layout {
+  int ranks;
+  int gpus;
+  bool nccl;
+  int share;  // Of four.
+};
+
+class LayoutTest : public GpuTest, public testing::WithParamInterface<Layout> {
+ protected:
+  void SetUp() override {
+    GpuTest::SetUp();
+    REQUIRE_GPUS(GetParam().gpus);
+    if (GetParam().nccl && GetParam().gpus == 1) RestartDaemon({.flags = {"--always-nccl"}});
+  }
+
+  void Run(const Body& body) {
+    RunTrainers({GetParam().ranks, GetParam().gpus}, body);
+    EXPECT_EQ(CommunicatorsMade(), GetParam().nccl ? 1 : 0);
+  }
+};
+
+TEST_P(LayoutTest, RandomOperationsEqualTheReferenceToTheBit) {
+  Run([](Trainer& me) {
+    Arenas arenas(me.cuda);
+    Random random(me.rank());
+    const std::array<CUstream, 3> streams = {nullptr, me.stream, me.cuda.NewStream()};
+    TrialSetting setting;
+    setting.allocate = [&](size_t bytes) { return arenas.Allocate(bytes, random); };
+    setting.offset = [&](size_t element_bytes) {
+      if (Draw(random, 5) != 0) return size_t{32};
+      return (1 + Draw(random, 9)) * (Draw(random, 2) == 0 ? 1 : element_bytes);
+    };
+    setting.stream = [&] { return streams.at(Draw(random, 2)); };
+    setting.exact_sums = GetParam().nccl;
+    RunTrials(me.group, setting, GetParam().share, 4);
+  });
+}
+
+// Many tiles to a block, and many rounds of the exchange memory.
+TEST_P(LayoutTest, TakesTensorsLargerThanAnyOfItsBuffers) {
+  Run([](Trainer& me) {
+    const size_t count = Simulated() ? 700'001 : 40'000'001;
+    const int ranks = me.group.world_size();
+    std::vector<float> values(count);
+    double squares = 0;
+    for (size_t i = 0; i < count; ++i) values[i] = static_cast<float>(i % 251);
+    const auto whole = me.cuda.Allocate(count, 0.0F, Allocation::kVirtual);
+    const auto chunk = me.cuda.Allocate(me.group.ChunkSize(count), 0.0F);
+    me.cuda.Write(whole, values);
+    me.group.AllReduce(whole, GRADBUS_SUM, me.stream);
+    const Fence scattered = me.group.ReduceScatter(whole, chunk, GRADBUS_SUM, me.stream);
+    me.group.AllGather(chunk, whole, me.stream).Wait();
+    for (float& value : values) {
+      value *= static_cast<float>(ranks * ranks);
+      squares += double{value} * value;
+    }
+    EXPECT_TRUE(me.cuda.Read(whole) == values);
+    EXPECT_EQ(scattered.Result().sum_of_squares, squares);
+  });
+}
+
+TEST_P(LayoutTest, TakesTheLongestListThatItPromises) {
+  Run([](Trainer& me) {
+    const auto values = me.cuda.Allocate(8192, 2.0F);
+    std::vector<gradbus_tensor> tensors;
+    for (float& value : values)
+      tensors.push_back({sizeof(gradbus_tensor), &value, &value, 1, 0, 0});
+    gradbus_op op = GRADBUS_OP_INIT;
+    op.kind = GRADBUS_ALL_REDUCE;
+    op.input_type = GRADBUS_FLOAT32;
+    op.reduction = GRADBUS_AVERAGE;
+    op.scale = me.group.world_size();
+    op.tensors = tensors.data();
+    op.tensor_count = tensors.size();
+    const double each = 2 * op.scale;
+    EXPECT_EQ(me.group.Submit(op).Result().sum_of_squares, 8192 * each * each);
+    EXPECT_THAT(me.cuda.Read(values), Each(each));
+  });
+}
+
+INSTANTIATE_TEST_SUITE_P(Gpus, LayoutTest,
+                         testing::Values(Layout{1, 1, false, 0}, Layout{2, 1, false, 1},
+                                         Layout{3, 1, false, 2}, Layout{5, 1, false, 3},
+                                         Layout{2, 1, true, 0}, Layout{2, 2, true, 1},
+                                         Layout{5, 2, true, 2}, Layout{4, 4, true, 3}),
+                         [](const auto& test) {
+                           return fmt::format("{}RanksOn{}{}", test.param.ranks, test.param.gpus,
+                                              test.param.nccl ? "ByNccl" : "Fused");
+                         });
+
+TEST_F(GpuTest, ReplicasAgreeToTheBitWhateverOrderNcclAddsIn) {
+  REQUIRE_GPUS(3);
+  RunTrainers({3, 3}, [](Trainer& me) {
+    Random random(me.rank());
+    std::vector<float> values(5000);
+    for (float& value : values) value = std::normal_distribution<float>()(random);
+    const auto gradients = me.cuda.Allocate(values.size(), 0.0F);
+    me.cuda.Write(gradients, values);
+    me.group.AllReduce(gradients).Wait();
+    const std::vector<float> mine = me.cuda.Read(gradients);
+    std::vector<float> first = mine;
+    me.group.Broadcast(first, 0).Wait();
+    EXPECT_EQ(mine, first);
+    EXPECT_NE(mine, values);
+  });
+}
+
+TEST_F(GpuTest, GroupsOnOverlappingGpusShareThemWithoutDeadlock) {
+  REQUIRE_GPUS(3);
+  const auto body = [](Trainer& me) {
+    const auto data = me.cuda.Allocate(100, me.rank());
+    for (int i = 0; i < 20; ++i) me.group.AllReduce(data, GRADBUS_MAX, me.stream);
+    me.group.Barrier().Wait();
+    EXPECT_THAT(me.cuda.Read(data), Each(me.group.world_size() - 1));
+  };
+  std::array jobs = {StartTrainers({2, 2, 0, "low"}, body), StartTrainers({2, 2, 1, "high"}, body),
+                     StartTrainers({2, 2, 0, "low again"}, body),
+                     StartTrainers({3, 3, 0, "all"}, body)};
+  for (auto& job : jobs) Finish(job);
+  EXPECT_EQ(CommunicatorsMade(), 3);
+}
+
+TEST_F(GpuTest, MoreGroupsThanTheDaemonHasStreamsAllGetTheirTurn) {
+  RunTrainers({.ranks = 1}, [&](Trainer& me) {
+    std::vector<Group> groups;
+    std::vector<Fence> fences;
+    const auto data = me.cuda.Allocate(9, 3);
+    for (size_t i = 0; i < data.size(); ++i) {
+      groups.push_back(me.client.Join(ticket(), 0, 1, {.name = std::to_string(i)}));
+      groups.back().AllReduce(data.subspan(i, 1), GRADBUS_SUM, me.stream).Wait();
+    }
+    me.cuda.Pause(me.stream);
+    for (size_t i = 0; i < data.size(); ++i) {
+      fences.push_back(groups[i].AllReduce(data.subspan(i, 1), GRADBUS_SUM, me.stream));
+    }
+    me.cuda.Resume();
+    for (const Fence& fence : fences) EXPECT_EQ(fence.Result().sum_of_squares, 9);
+  });
+}
+
+}  // namespace
+}  // namespace gradbus::test

@@ -1,0 +1,75 @@
+"""The simulated CUDA driver, for a rank's process. tests/sim describes it."""
+
+import ctypes
+from ctypes import byref, c_size_t, c_uint64, c_void_p
+
+import numpy as np
+
+from gradbus import _views
+from harness import ROOT
+
+DRIVER = ROOT / "build/test/libcuda.so.1"
+
+
+class Gpu:
+    def __init__(self, ordinal=0):
+        self.driver = ctypes.CDLL(str(DRIVER))
+        context, word = c_void_p(), c_void_p()
+        self.call("cuInit", 0)
+        self.call("cuDevicePrimaryCtxRetain", byref(context), ordinal)
+        self.call("cuCtxPushCurrent_v2", context)
+        self.call("cuMemHostAlloc", byref(word), c_size_t(8), 2)
+        self._resumed = c_uint64.from_address(word.value)
+        self._resumed.value = 0
+
+    def call(self, name, *arguments):
+        assert getattr(self.driver, name)(*arguments) == 0, name
+
+    def new_stream(self):
+        stream = c_void_p()
+        self.call("cuStreamCreateWithPriority", byref(stream), 1, 0)
+        return stream.value
+
+    def pause(self, stream):
+        address = c_uint64()
+        self.call("cuMemHostGetDevicePointer_v2", byref(address), byref(self._resumed), 0)
+        self.call("cuStreamWaitValue64_v2", c_void_p(stream), address, c_uint64(1), 0)
+
+    def resume(self):
+        self._resumed.value = 1
+
+    def is_idle(self, stream):
+        return self.driver.cuStreamQuery(c_void_p(stream)) == 0
+
+    def synchronize(self, stream):
+        self.call("cuStreamSynchronize", c_void_p(stream))
+
+    def array(self, values, *, pooled=False):
+        return GpuArray(self, np.array(values, "float32"), pooled)
+
+
+class GpuArray:
+    """Offers DLPack, as CuPy's and JAX's arrays do."""
+
+    def __init__(self, gpu, values, pooled):
+        self._gpu, self.like, self.asked_streams = gpu, values, []
+        address, size = c_uint64(), c_size_t(values.nbytes)
+        gpu.call("cuMemAllocAsync" if pooled else "cuMemAlloc_v2", byref(address), size, None)
+        gpu.call("cuMemcpyHtoD_v2", address, c_void_p(values.ctypes.data), size)
+        self.address = address.value
+
+    def read(self):
+        values = np.empty_like(self.like)
+        target, size = c_void_p(values.ctypes.data), c_size_t(values.nbytes)
+        self._gpu.call("cuMemcpyDtoH_v2", target, c_uint64(self.address), size)
+        return values.tolist()
+
+    def __dlpack_device__(self):
+        return 2, 0
+
+    def __dlpack__(self, *, stream):
+        self.asked_streams.append(stream)
+        capsule = self.like.__dlpack__()
+        tensor = _views._DLTensor.from_address(_views._capsule_pointer(capsule, b"dltensor"))
+        tensor.data, tensor.device_type = self.address, 2
+        return capsule

@@ -1,0 +1,31 @@
+load("@rules_cc//cc:defs.bzl", "cc_binary")
+
+# A simulated CUDA driver and NCCL, in one library. Tests put it where the real ones would be found,
+# so the product has no test hooks. It never ships and is never timed.
+cc_binary(
+    name = "libcuda.so.1",
+    testonly = True,
+    srcs = glob([
+        "*.cc",
+        "*.h",
+    ]),
+    linkopts = [
+        "-pthread",
+        "-Wl,-soname,libcuda.so.1",
+    ],
+    linkshared = True,
+    visibility = ["//tests:__subpackages__"],
+    deps = ["//daemon/engine/cuda:kernel_body"],
+)
+
+# The same under NCCL's name: symbols that are looked up in it are found in what it needs.
+cc_binary(
+    name = "libnccl.so.2",
+    testonly = True,
+    additional_linker_inputs = [":libcuda.so.1"],
+    linkopts = [
+        "-Wl,-soname,libnccl.so.2,--no-as-needed",
+        "$(location :libcuda.so.1)",
+    ],
+    linkshared = True,
+)

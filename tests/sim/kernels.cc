@@ -1,0 +1,98 @@
+// Modules and launches. Every thread of every block runs the real kernels' body, on the CPU.
+#include <bit>
+#include <cstring>
+#include <string_view>
+
+#include "daemon/engine/cuda/kernel_list.h"
+#include "tests/sim/sim.h"
+
+namespace cuda = gradbus::engine::cuda;
+
+// NOLINTBEGIN(readability-identifier-naming): cuda.h names these.
+struct CUfunc_st {
+  std::string_view symbol;
+  cuda::Tally (*run_thread)(const cuda::Launch&, uint32_t, uint32_t, uint32_t);
+};
+
+// How a fat binary begins.
+struct CUmod_st {
+  uint32_t magic;
+  uint16_t version;
+  uint16_t header_bytes;
+  uint64_t bytes;
+};
+// NOLINTEND(readability-identifier-naming)
+
+namespace gradbus::sim {
+namespace {
+
+#define SIM_FUNCTION(symbol, ...) CUfunc_st{#symbol, &cuda::RunThread<__VA_ARGS__>},
+using namespace gradbus::engine;        // NOLINT(google-build-using-namespace)
+using namespace gradbus::engine::cuda;  // NOLINT(google-build-using-namespace)
+constinit std::array functions = {GRADBUS_KERNELS(SIM_FUNCTION)};
+
+// Replaces each device address by the host's. Returns false if the kernel would stray.
+bool Translate(CUcontext context, Launch& launch, uint32_t blocks) {
+  const auto translate = [context](uint64_t& address, uint64_t bytes) {
+    address = std::bit_cast<uint64_t>(Reach(context, address, bytes));
+  };
+  translate(launch.tallies, blocks * sizeof(Tally));
+  for (size_t s = 0; s < launch.segments; ++s) {
+    uint64_t* segment = &launch.words.at(s * launch.stride());
+    for (uint32_t i = 0; i < launch.fan.addresses(); ++i) {
+      DataType type = launch.arithmetic.output_type;
+      if (i < launch.fan.sources + launch.fan.accumulators) type = launch.arithmetic.reduce_type;
+      if (i < launch.fan.sources) type = launch.arithmetic.input_type;
+      translate(segment[kAddresses + i], segment[kCount] * SizeOf(type));
+    }
+  }
+  return context->fault == CUDA_SUCCESS;
+}
+
+void RunGrid(CUcontext context, CUfunction function, Launch launch, uint32_t blocks) {
+  if (Injected("kernel-fault")) context->fault = CUDA_ERROR_ILLEGAL_ADDRESS;
+  if (!Translate(context, launch, blocks)) return;
+  // Backwards, since no order is promised.
+  for (uint32_t block = blocks; block-- > 0;) {
+    Tally tally;
+    for (uint32_t thread = kBlockThreads; thread-- > 0;) {
+      tally += function->run_thread(launch, block, blocks, thread);
+    }
+    ReportTally(launch, block, tally);
+  }
+}
+
+}  // namespace
+}  // namespace gradbus::sim
+
+using namespace gradbus::sim;  // NOLINT(google-build-using-namespace)
+
+CUresult cuModuleLoadData(CUmodule* module, const void* image) {
+  SIM_TRY(CheckContext());
+  *module = static_cast<CUmodule>(const_cast<void*>(image));
+  return (*module)->magic == 0xBA55ED50 ? CUDA_SUCCESS : CUDA_ERROR_INVALID_IMAGE;
+}
+
+CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* name) {
+  // The compiled module must have it too.
+  const std::string section = std::string(".text.") + name + '\0';
+  if (memmem(module, module->bytes, section.data(), section.size()) == nullptr) {
+    return CUDA_ERROR_NOT_FOUND;
+  }
+  *function = std::ranges::find(functions, name, &CUfunc_st::symbol);
+  return *function == functions.end() ? CUDA_ERROR_NOT_FOUND : CheckContext();
+}
+
+CUresult cuLaunchKernel(CUfunction function, unsigned blocks, unsigned grid_y, unsigned grid_z,
+                        unsigned threads, unsigned block_y, unsigned block_z, unsigned /*shared*/,
+                        CUstream stream, void** parameters, void** /*extra*/) {
+  if (blocks == 0 || grid_y * grid_z * block_y * block_z != 1 || threads != cuda::kBlockThreads) {
+    return CUDA_ERROR_INVALID_VALUE;
+  }
+  return Enqueue(stream,
+                 [=, launch = *static_cast<cuda::Launch*>(parameters[0])](CUcontext context) {
+                   if (Held("hold-kernels")) return false;
+                   RunGrid(context, function, launch, blocks);
+                   return true;
+                 });
+}
