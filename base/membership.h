@@ -12,7 +12,8 @@ namespace gradbus {
 
 // What a rank says when it joins, checked, and who it is.
 struct Membership {
-  std::string secret;  // From the ticket. It identifies the job, and is never shown.
+  std::string
+      secret;  // From the ticket or the launcher. It identifies the job, and is never shown.
   std::string job_name;
   std::string group_name;
   int rank = 0;

@@ -25,6 +25,40 @@ void CheckCast(const OpSpec& spec, DataType to) {
   }
 }
 
+void CheckSchedule(const OpSpec& spec) {
+  const Schedule& schedule = spec.schedule;
+  if (spec.kind != OpKind::kGradient) {
+    if (schedule == Schedule()) return;
+    Throw(kInvalid, "{} has no level and no flags; leave them at 0", spec.kind);
+  }
+  if (schedule.level < 1 || schedule.level > 3) {
+    Throw(kInvalid, "the level is {}; it must be 1, 2 or 3", schedule.level);
+  }
+  if (!IsFloat(spec.input_type) || !Adds(spec.reduction)) {
+    Throw(kInvalid, "gradients are floating-point and are summed or averaged, but got {} of {}",
+          spec.reduction, spec.input_type);
+  }
+  if (!schedule.accumulates && !schedule.syncs) {
+    Throw(kInvalid, "a gradient that is neither accumulated nor synced would be lost; do either");
+  }
+}
+
+void CheckShardSize(OpKind kind, const TensorShape& shape, size_t index, int world_size) {
+  if (shape.shard_size == 0 && kind != OpKind::kGradient) return;
+  if (kind != OpKind::kGradient && kind != OpKind::kAllGather) {
+    Throw(kInvalid, "tensor {}: {} has no shard size; leave it at 0", index, kind);
+  }
+  if (shape.shard_size == 0 || world_size % shape.shard_size != 0) {
+    Throw(kInvalid,
+          "tensor {}: the shard size is {}, which does not divide the {} ranks; choose one "
+          "that does",
+          index, static_cast<int32_t>(shape.shard_size), world_size);
+  }
+  if (shape.first_rank != 0) {
+    Throw(kInvalid, "tensor {}: shards begin at rank 0; leave first_rank at 0", index);
+  }
+}
+
 void CheckChunks(OpKind kind, const TensorShape& shape, size_t index, int world_size) {
   if (kind == OpKind::kAllReduce) {
     if (shape.chunk != 0 || shape.first_rank != 0) {
@@ -38,7 +72,8 @@ void CheckChunks(OpKind kind, const TensorShape& shape, size_t index, int world_
           kind == OpKind::kBroadcast ? "root" : "first rank",
           static_cast<int32_t>(shape.first_rank), world_size - 1);
   }
-  const uint64_t owners = kind == OpKind::kBroadcast ? 1 : world_size - shape.first_rank;
+  uint64_t owners = kind == OpKind::kBroadcast ? 1 : world_size - shape.first_rank;
+  if (shape.shard_size != 0) owners = shape.shard_size;
   if (shape.chunk > kMaxElementsPerOp || shape.chunk * owners < shape.count) {
     Throw(kInvalid, "tensor {}: {} chunks of {} elements cannot hold its {}; use chunks of {}",
           index, owners, shape.chunk, shape.count, (shape.count + owners - 1) / owners);
@@ -53,6 +88,7 @@ void CheckSpec(const OpSpec& spec) {
   CheckKnown(spec.input_type, "input type", "gradbus_dtype");
   CheckKnown(spec.reduce_type, "reduce type", "gradbus_dtype");
   CheckKnown(spec.output_type, "output type", "gradbus_dtype");
+  CheckSchedule(spec);
   CheckCast(spec, spec.reduce_type);
   CheckCast(spec, spec.output_type);
   if (!std::isfinite(spec.scale)) {
@@ -88,6 +124,7 @@ uint64_t CheckShapes(OpKind kind, std::span<const TensorShape> shapes, int world
             shapes[i].count, kMaxElementsPerOp);
     }
     total += shapes[i].count;
+    CheckShardSize(kind, shapes[i], i, world_size);
     CheckChunks(kind, shapes[i], i, world_size);
   }
   return total;

@@ -8,6 +8,10 @@
 //   reduce-scatter   whole        own chunk
 //   all-gather       own chunk    whole
 //   broadcast        own chunk    whole       (one chunk, owned by the root)
+//   gradient         whole        own chunk   (and an accumulator: whole at level 1, else own
+//   chunk)
+//
+// With a shard size S, the chunks repeat: rank r owns chunk r % S, as do its replicas.
 #pragma once
 
 #include <algorithm>
@@ -35,12 +39,23 @@ struct Range {
   bool operator==(const Range&) const = default;
 };
 
+// What a gradient reduction does this step. All zero for the other kinds.
+struct Schedule {
+  uint8_t level = 0;  // 1 to 3.
+  uint8_t accumulates = 0;
+  uint8_t syncs = 0;
+  uint8_t reserved = 0;
+
+  bool operator==(const Schedule&) const = default;
+};
+
 struct OpSpec {
   OpKind kind = OpKind::kBarrier;
   Reduction reduction = Reduction::kSum;
   DataType input_type = DataType::kFloat32;
   DataType reduce_type = DataType::kFloat32;  // Inputs are rounded to this first.
   DataType output_type = DataType::kFloat32;
+  Schedule schedule{};
   double scale = 1;
 
   bool operator==(const OpSpec&) const = default;
@@ -50,8 +65,10 @@ struct TensorShape {
   uint64_t count = 0;       // Elements of the full tensor.
   uint64_t chunk = 0;       // Elements to a chunk; 0 in an all-reduce. The last may be short.
   uint32_t first_rank = 0;  // The owner of the first chunk. Later ranks own the following ones.
+  uint32_t shard_size = 0;  // 0 if the chunks do not repeat; never so in a gradient reduction.
 
   Range ChunkOf(int rank) const {
+    if (shard_size != 0) rank %= static_cast<int>(shard_size);
     if (std::cmp_less(rank, first_rank)) return {};
     const uint64_t begin = std::min(count, (rank - first_rank) * chunk);
     return {begin, std::min(count, begin + chunk)};
@@ -60,12 +77,17 @@ struct TensorShape {
   bool operator==(const TensorShape&) const = default;
 };
 
-// The elements of the full tensor that `rank` hands in, and those it gets back.
-inline Range InputRange(OpKind kind, const TensorShape& shape, int rank) {
-  return IsReducing(kind) ? Range{0, shape.count} : shape.ChunkOf(rank);
+// The elements of the full tensor that `rank` hands in, accumulates, and gets back.
+inline Range InputRange(const OpSpec& spec, const TensorShape& shape, int rank) {
+  return IsReducing(spec.kind) ? Range{0, shape.count} : shape.ChunkOf(rank);
 }
-inline Range OutputRange(OpKind kind, const TensorShape& shape, int rank) {
-  return kind == OpKind::kReduceScatter ? shape.ChunkOf(rank) : Range{0, shape.count};
+inline Range AccumulatorRange(const OpSpec& spec, const TensorShape& shape, int rank) {
+  if (!spec.schedule.accumulates) return {};
+  return spec.schedule.level == 1 ? Range{0, shape.count} : shape.ChunkOf(rank);
+}
+inline Range OutputRange(const OpSpec& spec, const TensorShape& shape, int rank) {
+  if (spec.kind == OpKind::kGradient) return spec.schedule.syncs ? shape.ChunkOf(rank) : Range{};
+  return spec.kind == OpKind::kReduceScatter ? shape.ChunkOf(rank) : Range{0, shape.count};
 }
 
 // What an operation reports about its full result. Every rank gets the same.

@@ -18,6 +18,7 @@ namespace gradbus {
 struct TensorMemory {
   std::byte* input = nullptr;
   std::byte* output = nullptr;
+  std::byte* accumulator = nullptr;
 };
 
 // One rank's side of one operation. Everything in it has been checked.

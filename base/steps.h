@@ -25,12 +25,14 @@ class Steps {
       : staging_(staging),
         total_(total_elements),
         input_size_(SizeOf(spec.input_type)),
-        output_size_(SizeOf(spec.output_type)) {
+        output_size_(SizeOf(spec.output_type)),
+        accumulator_size_(spec.schedule.accumulates ? SizeOf(spec.reduce_type) : 0) {
     // A result replaces its input in the slot if it fits exactly, which halves the cache traffic.
     const bool shared = input_size_ == output_size_;
     const size_t element_bytes = shared ? input_size_ : input_size_ + output_size_;
-    length_ = staging.slot_bytes / element_bytes / kGranule * kGranule;
+    length_ = staging.slot_bytes / (element_bytes + accumulator_size_) / kGranule * kGranule;
     output_base_ = shared ? 0 : length_ * input_size_;
+    accumulator_base_ = length_ * element_bytes;
     count_ = (total_ + length_ - 1) / length_;
   }
 
@@ -49,6 +51,10 @@ class Steps {
   size_t OutputOffset(uint64_t step, uint64_t position) const {
     return SlotOffset(step) + output_base_ + ((position - (step * length_)) * output_size_);
   }
+  size_t AccumulatorOffset(uint64_t step, uint64_t position) const {
+    return SlotOffset(step) + accumulator_base_ +
+           ((position - (step * length_)) * accumulator_size_);
+  }
 
  private:
   // Steps begin on cache lines whatever the type.
@@ -60,8 +66,10 @@ class Steps {
   uint64_t total_ = 0;
   size_t input_size_ = 0;
   size_t output_size_ = 0;
+  size_t accumulator_size_ = 0;
   uint64_t length_ = 0;
   size_t output_base_ = 0;
+  size_t accumulator_base_ = 0;
   uint64_t count_ = 0;
 };
 

@@ -12,8 +12,8 @@ std::string_view format_as(DataType type) {
 }
 
 std::string_view format_as(OpKind kind) {
-  static constexpr std::array kNames = {"all-reduce", "reduce-scatter", "all-gather", "broadcast",
-                                        "barrier"};
+  static constexpr std::array kNames = {"all-reduce", "reduce-scatter", "all-gather",
+                                        "broadcast",  "barrier",        "gradient reduction"};
   return kNames.at(static_cast<size_t>(kind) - 1);
 }
 

@@ -22,7 +22,14 @@ enum class DataType : uint32_t {
   kUint64,
 };
 
-enum class OpKind : uint32_t { kAllReduce = 1, kReduceScatter, kAllGather, kBroadcast, kBarrier };
+enum class OpKind : uint32_t {
+  kAllReduce = 1,
+  kReduceScatter,
+  kAllGather,
+  kBroadcast,
+  kBarrier,
+  kGradient
+};
 
 enum class Reduction : uint32_t { kSum = 0, kAverage, kMin, kMax };
 
@@ -30,7 +37,7 @@ constexpr bool IsKnown(DataType type) {
   return type >= DataType::kFloat32 && type <= DataType::kUint64;
 }
 constexpr bool IsKnown(OpKind kind) {
-  return kind >= OpKind::kAllReduce && kind <= OpKind::kBarrier;
+  return kind >= OpKind::kAllReduce && kind <= OpKind::kGradient;
 }
 constexpr bool IsKnown(Reduction reduction) { return reduction <= Reduction::kMax; }
 
@@ -41,7 +48,7 @@ constexpr bool Adds(Reduction reduction) {
 }
 
 constexpr bool IsReducing(OpKind kind) {
-  return kind == OpKind::kAllReduce || kind == OpKind::kReduceScatter;
+  return kind == OpKind::kAllReduce || kind == OpKind::kReduceScatter || kind == OpKind::kGradient;
 }
 
 constexpr size_t SizeOf(DataType type) {

@@ -4,12 +4,15 @@ cc_binary(
     name = "gradbus",
     srcs = [
         "main.cc",
+        "run.cc",
+        "run.h",
         "status_text.cc",
         "status_text.h",
     ],
     visibility = ["//visibility:public"],
     deps = [
         "//base",
+        "//client",
         "//proto:control",
         "//shm:endpoint",
         "@conda//:abseil",

@@ -6,9 +6,12 @@
 #include <CLI/CLI.hpp>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "base/error.h"
+#include "base/limits.h"
 #include "base/version.h"
+#include "cli/run.h"
 #include "cli/status_text.h"
 #include "proto/control.grpc.pb.h"
 #include "shm/endpoint.h"
@@ -72,7 +75,7 @@ void PrintStatus(const std::optional<std::string>& socket, bool json) {
 }  // namespace gradbus::cli
 
 int main(int argc, char** argv) try {
-  CLI::App app("Shows what gradbusd is doing.", "gradbus");
+  CLI::App app("Starts jobs, and shows what gradbusd is doing.", "gradbus");
   app.ignore_case()->option_defaults()->ignore_case();
   app.set_version_flag("--version", gradbus::kVersion);
   app.failure_message(CLI::FailureMessage::help);
@@ -86,12 +89,27 @@ int main(int argc, char** argv) try {
   app.add_subcommand("status", "List jobs, groups and ranks, with their operations and bytes")
       ->footer("Takes --json and --socket PATH.")
       ->callback([&] { gradbus::cli::PrintStatus(socket, json); });
+  int ranks = 0;
+  int exit_code = 0;
+  CLI::App* run =
+      app.add_subcommand("run", "Run a command once for each rank; stop all if one fails");
+  run->fallthrough(false)->prefix_command()->usage(
+      "gradbus [--socket PATH] run -n RANKS COMMAND...");
+  run->add_option("-n,--ranks", ranks, "How many")
+      ->required()
+      ->check(CLI::Range(1, gradbus::kMaxWorldSize));
+  run->callback([&] {
+    std::vector<std::string> command = run->remaining();
+    if (!command.empty() && command[0] == "--") command.erase(command.begin());
+    if (command.empty() || command[0].starts_with('-')) throw CLI::RequiredError("A command");
+    exit_code = gradbus::cli::RunRanks(ranks, command, socket);
+  });
   try {
     app.parse(argc, argv);
   } catch (const CLI::ParseError& error) {
     return app.exit(error) == 0 ? 0 : 2;
   }
-  return 0;
+  return exit_code;
 } catch (const std::exception& error) {
   std::fprintf(stderr, "gradbus: %s\n", error.what());
   return 1;

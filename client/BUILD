@@ -20,6 +20,7 @@ cc_library(
     ],
     visibility = [
         "//bench:__subpackages__",
+        "//cli:__pkg__",
         "//tests:__subpackages__",
     ],
     deps = [

@@ -19,7 +19,7 @@ static_assert(Same(ErrorCode::kInvalidArgument, GRADBUS_INVALID_ARGUMENT) &&
               Same(ErrorCode::kGpuFailed, GRADBUS_GPU_FAILED));
 static_assert(Same(DataType::kFloat32, GRADBUS_FLOAT32) && Same(DataType::kUint64, GRADBUS_UINT64));
 static_assert(Same(OpKind::kAllReduce, GRADBUS_ALL_REDUCE) &&
-              Same(OpKind::kBarrier, GRADBUS_BARRIER));
+              Same(OpKind::kGradient, GRADBUS_REDUCE_GRADIENT));
 static_assert(Same(Reduction::kMax, GRADBUS_MAX));
 static_assert(RankList::kCapacity == GRADBUS_MAX_LISTED_RANKS);
 
@@ -165,8 +165,9 @@ gradbus_status gradbus_join_async(gradbus_client* client, const gradbus_group_op
   return Guarded([&] {
     Required(group, "group") = nullptr;
     Required(fence, "fence") = shm::kJoinSequence;
-    *group =
-        Usable(client).Join(ReadStruct<gradbus_group_options>(options, "gradbus_group_options"));
+    constexpr gradbus_group_options kDefaults = GRADBUS_GROUP_OPTIONS_INIT;
+    *group = Usable(client).Join(ReadStruct<gradbus_group_options>(
+        options != nullptr ? options : &kDefaults, "gradbus_group_options"));
   });
 }
 
@@ -178,6 +179,12 @@ gradbus_status gradbus_join(gradbus_client* client, const gradbus_group_options*
   status = gradbus_wait(*group, fence, GRADBUS_FOREVER);
   if (status != GRADBUS_OK) gradbus_leave(std::exchange(*group, nullptr));
   return status;
+}
+
+int gradbus_rank(const gradbus_group* group) { return group != nullptr ? group->group.rank() : -1; }
+
+int gradbus_world_size(const gradbus_group* group) {
+  return group != nullptr ? group->group.world_size() : -1;
 }
 
 gradbus_status gradbus_abort(gradbus_group* group, const char* reason) {

@@ -2,11 +2,13 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <cstdlib>
 #include <utility>
 
 #include "base/membership.h"
 #include "client/background_thread.h"
 #include "client/discovery.h"
+#include "client/launcher.h"
 #include "client/ticket.h"
 #include "shm/endpoint.h"
 
@@ -34,18 +36,37 @@ std::unique_ptr<Connection> Connect(const gradbus_client_options& options) {
   }
 }
 
-shm::Join JoinMessage(const gradbus_group_options& options, uint64_t daemon_address) {
-  CheckRank(options.rank, options.world_size);
+// Fills in the rank and the job.
+void Identify(const gradbus_group_options& options, const Connection& connection, shm::Join& join) {
+  const char* ticket = options.ticket != nullptr ? options.ticket : secure_getenv("GRADBUS_TICKET");
+  const bool has_ticket = ticket != nullptr && (ticket == options.ticket || *ticket != 0);
+  const bool has_rank = options.world_size != 0;
+  const Launch launch = has_ticket && has_rank ? Launch() : FindLaunch().value_or(Launch());
+  join.rank = has_rank ? options.rank : launch.rank;
+  join.world_size = has_rank ? options.world_size : launch.world_size;
+  CheckRank(join.rank, join.world_size);
+  const uint64_t address = connection.daemon().address;
+  if (has_ticket || (join.world_size == 1 && launch.job.empty())) {
+    const std::string text = has_ticket ? ticket : CreateTicket(address);
+    join.secret = decltype(join.secret)::Of(SecretOfTicket(text, address));
+  } else if (!launch.job.empty()) {
+    connection.Require(shm::kFeatureSharding, "rank without a ticket");
+    join.launch = decltype(join.launch)::Of(launch.job);
+  } else {
+    Throw(ErrorCode::kInvalidArgument,
+          "there is no ticket, and no launcher says which job this is; pass a ticket, or start the "
+          "ranks with gradbus run");
+  }
+}
+
+shm::Join JoinMessage(const gradbus_group_options& options, const Connection& connection) {
   const char* name = options.name != nullptr ? options.name : "world";
   const char* job = options.job_name != nullptr ? options.job_name : program_invocation_short_name;
   CheckNameLength(name, "group");
   CheckNameLength(job, "job");
   shm::Join join;
   join.timeout_ms = options.timeout_ms;
-  join.rank = options.rank;
-  join.world_size = options.world_size;
-  join.secret = decltype(join.secret)::Of(
-      SecretOfTicket(options.ticket != nullptr ? options.ticket : "", daemon_address));
+  Identify(options, connection, join);
   join.job_name = decltype(join.job_name)::Of(job);
   join.group_name = decltype(join.group_name)::Of(name);
   return join;
@@ -71,7 +92,7 @@ gradbus_client::~gradbus_client() {
 }
 
 gradbus_group* gradbus_client::Join(const gradbus_group_options& options) {
-  gradbus::shm::Join join = gradbus::client::JoinMessage(options, connection_->daemon().address);
+  gradbus::shm::Join join = gradbus::client::JoinMessage(options, *connection_);
   join.channel = ++last_channel_;
   auto owned = std::make_unique<gradbus_group>(*this, join);
   const std::scoped_lock lock(mutex_);

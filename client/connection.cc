@@ -64,6 +64,13 @@ bool Connection::Await(short events, Time deadline) const {  // NOLINT(google-ru
   return TEMP_FAILURE_RETRY(poll(&watched, 1, PollTimeout(deadline))) > 0;
 }
 
+void Connection::Require(uint64_t feature, std::string_view what) const {
+  if ((daemon_.features & feature) != 0) return;
+  Throw(ErrorCode::kUnsupported,
+        "gradbusd {:?} takes no {}, though libgradbus {} does; upgrade the daemon",
+        daemon_.version.str(), what, kVersion);
+}
+
 void Connection::Release(uint64_t buffer) {
   shm::Release release;
   release.buffer = buffer;

@@ -23,6 +23,8 @@ class Connection {
   Connection(std::string path, UniqueFd socket, Milliseconds patience);
 
   const shm::HelloReply& daemon() const { return daemon_; }
+  // Throws unless the daemon has the feature, which lets it take `what`.
+  void Require(uint64_t feature, std::string_view what) const;
   Milliseconds patience() const { return patience_; }
   bool forked() const { return fork_guard_.forked(); }
 

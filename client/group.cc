@@ -76,7 +76,9 @@ uint64_t Group::Submit(const gradbus_op* op) {
 }
 
 int Group::BeginDescribing(uint64_t sequence) {
-  CheckRoom(sequence, 1 + op_.tensors().size());
+  if (op_.sharded())
+    connection_.Require(shm::kFeatureSharding, "gradient reductions or shard sizes");
+  CheckRoom(sequence, shm::SlotsOf(op_.spec(), op_.tensors().size()));
   shm::OpDescriptor head;
   head.tensor_count = op_.tensors().size();
   head.spec = op_.spec();
@@ -103,8 +105,8 @@ void Group::SubmitOnHost(uint64_t sequence) {
     const OpSpec& spec = op_.spec();
     const Steps steps(spec, op_.total_elements(), channel_->geometry().staging);
     stage_here = steps.count() == 1 && stager_.oldest() == Stager::kNone;
-    stager_.Push({sequence, spec.kind, SizeOf(spec.input_type), SizeOf(spec.output_type), steps,
-                  position_ + 1, static_cast<uint32_t>(op_.tensors().size())});
+    stager_.Push(
+        {sequence, spec, steps, position_ + 1, static_cast<uint32_t>(op_.tensors().size())});
   }
   const bool empty = op_.total_elements() == 0 && op_.spec().kind != OpKind::kBarrier;
   Record(sequence, empty ? Memory::kNoElements : Memory::kOnHost);
@@ -129,7 +131,7 @@ void Group::SubmitOnGpu(uint64_t sequence, int ordinal) {
 }
 
 void Group::Record(uint64_t sequence, Memory memory) {
-  position_ += 1 + op_.tensors().size();
+  position_ += shm::SlotsOf(op_.spec(), op_.tensors().size());
   Recent(sequence) = {position_, memory};
   submitted_.store(sequence, std::memory_order_release);
 }
@@ -170,9 +172,15 @@ bool Group::DescribeHostTensors() {
   for (uint32_t i = 0; i < op_.tensors().size(); ++i) {
     const TensorShape& shape = op_.shapes()[i];
     auto descriptor = shm::TensorDescriptor::Of(shape);
-    stager_.tensor(position_ + 1 + i) = {shape, locate(op_.tensors()[i].input, descriptor.input),
-                                         locate(op_.tensors()[i].output, descriptor.output)};
+    const LocalTensor& tensor = op_.tensors()[i];
+    shm::AccumulatorDescriptor accumulator;
+    stager_.tensor(position_ + 1 + i) = {shape, locate(tensor.input, descriptor.input),
+                                         locate(tensor.output, descriptor.output),
+                                         locate(tensor.accumulator, accumulator.memory)};
     channel_->WriteSlot(position_ + 1 + i, descriptor);
+    if (op_.spec().schedule.accumulates) {
+      channel_->WriteSlot(position_ + 1 + op_.tensors().size() + i, accumulator);
+    }
   }
   // A tensor that overruns its allocation goes to the daemon, which refuses it to every rank. Its
   // count is wrong, so nothing is copied by it.

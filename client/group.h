@@ -30,6 +30,9 @@ class Group {
   // Leaves.
   ~Group();
 
+  int rank() const { return rank_; }
+  int world_size() const { return op_.world_size(); }
+
   // Returns the operation's fence. Unless it meets new GPU memory, it never allocates and never
   // waits for the daemon.
   uint64_t Submit(const gradbus_op* op);

@@ -25,6 +25,19 @@ void Measure(Side<Byte>& side, uint64_t bytes, const char* role, size_t index) {
   side = {bytes == 0 ? nullptr : side.data, bytes};
 }
 
+Schedule ScheduleOf(const gradbus_op& op) {
+  if ((op.flags & ~uint32_t{GRADBUS_ACCUMULATE | GRADBUS_NO_SYNC}) != 0) {
+    Throw(ErrorCode::kInvalidArgument,
+          "the flags are {}; they may hold GRADBUS_ACCUMULATE and GRADBUS_NO_SYNC", op.flags);
+  }
+  if (op.level > 3)
+    Throw(ErrorCode::kInvalidArgument, "the level is {}; it must be 1, 2 or 3", op.level);
+  if (op.kind != GRADBUS_REDUCE_GRADIENT && op.level == 0 && op.flags == 0) return {};
+  return {.level = static_cast<uint8_t>(std::max(op.level, 1U)),
+          .accumulates = (op.flags & GRADBUS_ACCUMULATE) != 0,
+          .syncs = (op.flags & GRADBUS_NO_SYNC) == 0};
+}
+
 OpSpec SpecOf(const gradbus_op& op) {
   const bool typeless = op.tensor_count == 0 && op.input_type == GRADBUS_SAME_TYPE;
   const uint32_t input_type = typeless ? uint32_t{GRADBUS_FLOAT32} : op.input_type;
@@ -36,6 +49,7 @@ OpSpec SpecOf(const gradbus_op& op) {
           .input_type = static_cast<DataType>(input_type),
           .reduce_type = or_input(op.reduce_type),
           .output_type = or_input(op.output_type),
+          .schedule = ScheduleOf(op),
           .scale = op.scale};
 }
 
@@ -49,7 +63,7 @@ void ThrowMixedMemory() {
 LocalOp::LocalOp(int rank, int world_size) : rank_(rank), world_size_(world_size) {
   shapes_.reserve(kMaxTensorsPerOp);
   tensors_.reserve(kMaxTensorsPerOp);
-  extents_.reserve(size_t{2} * kMaxTensorsPerOp);
+  extents_.reserve(size_t{3} * kMaxTensorsPerOp);
 }
 
 void LocalOp::Read(const gradbus_op* from) {
@@ -70,12 +84,21 @@ void LocalOp::Read(const gradbus_op* from) {
   for (size_t i = 0; i < op.tensor_count; ++i) {
     const auto tensor = ReadStruct<gradbus_tensor>(entry, "gradbus_tensor");
     entry += tensor.size;
+    if (tensor.accumulator != nullptr && !spec_.schedule.accumulates) {
+      Throw(ErrorCode::kInvalidArgument,
+            "tensor {} has an accumulator; set GRADBUS_ACCUMULATE, or leave it NULL", i);
+    }
     shapes_.push_back(ShapeOf(tensor, op.root));
     tensors_.push_back({.input = {static_cast<const std::byte*>(tensor.input)},
-                        .output = {static_cast<std::byte*>(tensor.output)}});
+                        .output = {static_cast<std::byte*>(tensor.output)},
+                        .accumulator = {static_cast<std::byte*>(tensor.accumulator)}});
   }
   total_elements_ = CheckShapes(spec_.kind, shapes_, world_size_);
   for (size_t i = 0; i < tensors_.size(); ++i) MeasureTensor(i);
+}
+
+bool LocalOp::sharded() const {
+  return spec_.kind == OpKind::kGradient || std::ranges::any_of(shapes_, &TensorShape::shard_size);
 }
 
 const void* LocalOp::AnyMemory() const {
@@ -92,12 +115,19 @@ TensorShape LocalOp::ShapeOf(const gradbus_tensor& tensor, int root) const {
       Throw(ErrorCode::kInvalidArgument,
             "a broadcast has no chunks; leave chunk and first_rank at 0, and set root");
     }
-    return {tensor.count, tensor.count, static_cast<uint32_t>(root)};
+    return {tensor.count, tensor.count, static_cast<uint32_t>(root),
+            static_cast<uint32_t>(tensor.shard_size)};
   }
-  TensorShape shape = {tensor.count, tensor.chunk, static_cast<uint32_t>(tensor.first_rank)};
+  TensorShape shape = {tensor.count, tensor.chunk, static_cast<uint32_t>(tensor.first_rank),
+                       static_cast<uint32_t>(tensor.shard_size)};
+  // Ranks that say the same in different words agree.
+  if (spec_.kind == OpKind::kGradient && tensor.shard_size == 0) shape.shard_size = world_size_;
+  if (spec_.kind == OpKind::kAllGather && tensor.shard_size == world_size_) shape.shard_size = 0;
   if (spec_.kind != OpKind::kAllReduce && shape.chunk == 0) {
     // CheckShapes() refuses a first rank that this clamps.
-    const uint64_t owners = world_size_ - std::clamp(tensor.first_rank, 0, world_size_ - 1);
+    const uint64_t owners = shape.shard_size != 0
+                                ? shape.shard_size
+                                : world_size_ - std::clamp(tensor.first_rank, 0, world_size_ - 1);
     shape.chunk = (shape.count + owners - 1) / owners;
   }
   return shape;
@@ -105,11 +135,14 @@ TensorShape LocalOp::ShapeOf(const gradbus_tensor& tensor, int root) const {
 
 void LocalOp::MeasureTensor(size_t index) {
   LocalTensor& tensor = tensors_[index];
-  const Range inputs = InputRange(spec_.kind, shapes_[index], rank_);
-  const Range outputs = OutputRange(spec_.kind, shapes_[index], rank_);
+  const Range inputs = InputRange(spec_, shapes_[index], rank_);
+  const Range outputs = OutputRange(spec_, shapes_[index], rank_);
   const size_t size = SizeOf(spec_.input_type);
   Measure(tensor.input, inputs.size() * size, "input", index);
   Measure(tensor.output, outputs.size() * SizeOf(spec_.output_type), "output", index);
+  Measure(tensor.accumulator,
+          AccumulatorRange(spec_, shapes_[index], rank_).size() * SizeOf(spec_.reduce_type),
+          "accumulator", index);
   tensor.in_place = !inputs.empty() && !outputs.empty() && size == SizeOf(spec_.output_type) &&
                     Address(tensor.input.data) - (inputs.begin * size) ==
                         Address(tensor.output.data) - (outputs.begin * size);
@@ -120,12 +153,15 @@ void LocalOp::CheckOverlap() {
   for (uint32_t i = 0; i < tensors_.size(); ++i) {
     const Range input = Addresses(tensors_[i].input);
     const Range output = Addresses(tensors_[i].output);
+    if (tensors_[i].accumulator.bytes != 0) {
+      extents_.push_back({Addresses(tensors_[i].accumulator), i, true, "accumulator"});
+    }
     if (tensors_[i].in_place) {
-      extents_.push_back({input.size() > output.size() ? input : output, i, true});
+      extents_.push_back({input.size() > output.size() ? input : output, i, true, "output"});
       continue;
     }
-    if (!input.empty()) extents_.push_back({input, i, false});
-    if (!output.empty()) extents_.push_back({output, i, true});
+    if (!input.empty()) extents_.push_back({input, i, false, "input"});
+    if (!output.empty()) extents_.push_back({output, i, true, "output"});
   }
   std::ranges::sort(extents_, {}, [](const Extent& extent) { return extent.addresses.begin; });
 
@@ -138,8 +174,7 @@ void LocalOp::CheckOverlap() {
       Throw(ErrorCode::kInvalidArgument,
             "the {} of tensor {} and the {} of tensor {} overlap by {} bytes; use separate memory, "
             "or work exactly in place",
-            rival.written ? "output" : "input", rival.tensor, extent.written ? "output" : "input",
-            extent.tensor, shared.size());
+            rival.role, rival.tensor, extent.role, extent.tensor, shared.size());
     }
     if (extent.addresses.end > furthest.addresses.end) furthest = extent;
     if (extent.written) furthest_written = extent;

@@ -19,6 +19,7 @@ struct Side {
 struct LocalTensor {
   Side<const std::byte> input;
   Side<std::byte> output;
+  Side<std::byte> accumulator;
   bool in_place = false;  // Each element's input and output share one address.
 };
 
@@ -36,6 +37,9 @@ class LocalOp {
 
   const OpSpec& spec() const { return spec_; }
   uint64_t timeout_ms() const { return timeout_ms_; }
+  int world_size() const { return world_size_; }
+  // Whether it has anything that a daemon without kFeatureSharding would misread.
+  bool sharded() const;
   void* stream() const { return stream_; }
   // Null if the operation has no elements.
   const void* AnyMemory() const;
@@ -48,6 +52,7 @@ class LocalOp {
     Range addresses;
     uint32_t tensor = 0;
     bool written = false;
+    const char* role = "";
   };
 
   TensorShape ShapeOf(const gradbus_tensor& tensor, int root) const;

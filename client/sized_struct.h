@@ -19,6 +19,8 @@ template <class T>
 inline constexpr size_t kFirstSize = sizeof(T);
 template <>
 inline constexpr size_t kFirstSize<gradbus_op> = offsetof(gradbus_op, stream);
+template <>
+inline constexpr size_t kFirstSize<gradbus_tensor> = offsetof(gradbus_tensor, accumulator);
 
 // Returns the size that the caller's struct states.
 template <class T>

@@ -73,24 +73,33 @@ void Stager::WalkStep(const StagedOp& op, Cursor& cursor, Copy copy) {
 
 void Stager::CopyIn(const StagedOp& op) {
   WalkStep(op, in_, [&](const StagedTensor& entry, Range held) {
-    const Range own = InputRange(op.kind, entry.shape, rank_);
-    const Range part = own.Intersect(held);
-    if (entry.input == nullptr || part.empty()) return;
-    std::memcpy(channel_.staging() + op.steps.InputOffset(in_.step, in_.tensor_start + part.begin),
-                entry.input + ((part.begin - own.begin) * op.input_size),
-                part.size() * op.input_size);
+    const auto copy = [&](const std::byte* memory, Range own, DataType type, auto offset) {
+      const Range part = own.Intersect(held);
+      if (memory == nullptr || part.empty()) return;
+      std::memcpy(channel_.staging() + (op.steps.*offset)(in_.step, in_.tensor_start + part.begin),
+                  memory + ((part.begin - own.begin) * SizeOf(type)), part.size() * SizeOf(type));
+    };
+    copy(entry.input, InputRange(op.spec, entry.shape, rank_), op.spec.input_type,
+         &Steps::InputOffset);
+    copy(entry.accumulator, AccumulatorRange(op.spec, entry.shape, rank_), op.spec.reduce_type,
+         &Steps::AccumulatorOffset);
   });
 }
 
 void Stager::CopyOut(const StagedOp& op) {
   WalkStep(op, out_, [&](const StagedTensor& entry, Range held) {
-    const Range own = OutputRange(op.kind, entry.shape, rank_);
-    const Range part = own.Intersect(held);
-    if (entry.output == nullptr || part.empty()) return;
-    std::memcpy(
-        entry.output + ((part.begin - own.begin) * op.output_size),
-        channel_.staging() + op.steps.OutputOffset(out_.step, out_.tensor_start + part.begin),
-        part.size() * op.output_size);
+    const auto copy = [&](std::byte* memory, Range own, DataType type, auto offset) {
+      const Range part = own.Intersect(held);
+      if (memory == nullptr || part.empty()) return;
+      std::memcpy(
+          memory + ((part.begin - own.begin) * SizeOf(type)),
+          channel_.staging() + (op.steps.*offset)(out_.step, out_.tensor_start + part.begin),
+          part.size() * SizeOf(type));
+    };
+    copy(entry.output, OutputRange(op.spec, entry.shape, rank_), op.spec.output_type,
+         &Steps::OutputOffset);
+    copy(entry.accumulator, AccumulatorRange(op.spec, entry.shape, rank_), op.spec.reduce_type,
+         &Steps::AccumulatorOffset);
   });
 }
 

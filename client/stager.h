@@ -18,13 +18,12 @@ struct StagedTensor {
   TensorShape shape;
   const std::byte* input = nullptr;
   std::byte* output = nullptr;
+  std::byte* accumulator = nullptr;
 };
 
 struct StagedOp {
   uint64_t sequence = 0;
-  OpKind kind = OpKind::kBarrier;
-  size_t input_size = 0;  // Of an element.
-  size_t output_size = 0;
+  OpSpec spec;
   Steps steps;
   uint64_t first_tensor = 0;  // Ring position.
   uint32_t tensor_count = 0;

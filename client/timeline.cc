@@ -78,8 +78,8 @@ bool Timeline::Poll(uint64_t sequence) {
   const bool succeeded = sequence <= last_success_;
   if (succeeded && sequence <= Finished()) return true;
   if (succeeded && !stream_given_up_) return false;
-  throw Error(succeeded ? *local_failure_
-                        : *failure_);  // NOLINT(bugprone-unchecked-optional-access)
+  // NOLINTNEXTLINE(bugprone-unchecked-optional-access)
+  throw Error(succeeded ? *local_failure_ : *failure_);
 }
 
 bool Timeline::Wait(uint64_t sequence, Milliseconds timeout) {

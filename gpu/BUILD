@@ -40,6 +40,7 @@ cc_test(
         "@conda//:libcuda_stub.so",
         "@conda//:libnccl.so.2",
     ],
+    tags = ["one-thread"],
     deps = [
         ":nccl",
         "@conda//:fmt",

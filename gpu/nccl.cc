@@ -8,10 +8,9 @@ Nccl::Nccl(const std::string& path) {
   constexpr const char* kFix = "start gradbusd with --nccl and the path of NCCL 2.18 or later";
   void* library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
   if (library == nullptr) {
+    const std::string_view cause = dlerror();  // NOLINT(concurrency-mt-unsafe): it is per thread.
     Throw(ErrorCode::kUnsupported,
-          "ranks on different GPUs need NCCL, which does not load ({:?}); {}",
-          std::string_view(dlerror()),
-          kFix);  // NOLINT(concurrency-mt-unsafe): one for each thread.
+          "ranks on different GPUs need NCCL, which does not load ({:?}); {}", cause, kFix);
   }
   GRADBUS_NCCL_FUNCTIONS(GRADBUS_FIND_FUNCTION)
   if (missing != nullptr) Throw(ErrorCode::kUnsupported, "{:?} lacks {}; {}", path, missing, kFix);

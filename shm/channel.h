@@ -5,7 +5,8 @@
 //   | ChannelHeader |      counters, signals and the failure record
 //   +---------------+  4096
 //   | ring          |      ring_slots x 64 bytes. An operation is one OpDescriptor, followed by
-//   |               |      one TensorDescriptor for each tensor
+//   |               |      one TensorDescriptor for each tensor and then, if it accumulates, by one
+//   |               |      AccumulatorDescriptor for each
 //   +---------------+
 //   | results       |      max_ops x 64 bytes; operation n reports in slot n % max_ops
 //   +---------------+
@@ -91,12 +92,12 @@ static_assert(offsetof(ChannelHeader, gate) == 2240);
 static_assert(sizeof(ChannelHeader) <= kHeaderBytes);
 static_assert(std::atomic<uint64_t>::is_always_lock_free);
 
-enum class SlotTag : uint32_t { kOp = 1, kTensor = 2 };
+enum class SlotTag : uint32_t { kOp = 1, kTensor = 2, kAccumulator = 3 };
 
 struct OpDescriptor {
   SlotTag tag = SlotTag::kOp;
   uint32_t tensor_count = 0;
-  OpSpec spec;
+  OpSpec spec;              // Older clients leave its schedule undefined.
   uint64_t timeout_ms = 0;  // 0 for the group's.
   // On a GPU, the client's stream writes the operation's number here once the inputs are ready.
   // Operations may come from different streams, so one counter would not do.
@@ -115,7 +116,7 @@ struct BufferRef {
 
 struct TensorDescriptor {
   static TensorDescriptor Of(const TensorShape& shape) {
-    return {SlotTag::kTensor, shape.first_rank, shape.count, shape.chunk, {}, {}};
+    return {SlotTag::kTensor, shape.first_rank, shape.count, shape.chunk, {}, {}, shape.shard_size};
   }
 
   SlotTag tag = SlotTag::kTensor;
@@ -124,8 +125,21 @@ struct TensorDescriptor {
   uint64_t chunk = 0;
   BufferRef input;  // Ignored if the rank hands in no element of this tensor; output likewise.
   BufferRef output;
-  uint64_t reserved = 0;
+  uint32_t shard_size = 0;
+  uint32_t reserved = 0;
 };
+
+struct AccumulatorDescriptor {
+  SlotTag tag = SlotTag::kAccumulator;
+  uint32_t unused = 0;
+  BufferRef memory;
+  std::array<uint64_t, 5> reserved{};
+};
+
+// Of an operation and its tensors.
+inline uint64_t SlotsOf(const OpSpec& spec, uint64_t tensors) {
+  return 1 + (spec.schedule.accumulates ? 2 * tensors : tensors);
+}
 
 struct alignas(kCacheLine) Result {
   double sum_of_squares = 0;
@@ -134,7 +148,7 @@ struct alignas(kCacheLine) Result {
 };
 
 static_assert(sizeof(OpDescriptor) == kCacheLine && sizeof(TensorDescriptor) == kCacheLine &&
-              sizeof(Result) == kCacheLine);
+              sizeof(AccumulatorDescriptor) == kCacheLine && sizeof(Result) == kCacheLine);
 
 // A mapped channel.
 class Channel {

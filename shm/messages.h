@@ -29,13 +29,15 @@ enum class MessageType : uint32_t {
 
 // The daemon knows ImportGpu, AwaitUnmapping, and the channel's `ready` and `gate`.
 inline constexpr uint64_t kFeatureGpu = 1;
+// It knows gradient reductions, shard sizes, and joining by launcher.
+inline constexpr uint64_t kFeatureSharding = 2;
 
 template <class Message, MessageType Type>
 struct MessageHeader {  // NOLINT(bugprone-crtp-constructor-accessibility): it must stay plain.
   static constexpr MessageType kType = Type;
 
   uint32_t size = sizeof(Message);
-  MessageType type = Type;
+  MessageType type = kType;
 };
 
 // The answer to everything but a hello that is accepted and a release.
@@ -92,6 +94,7 @@ struct Join : MessageHeader<Join, MessageType::kJoin> {
   Text<32> secret;
   Text<kMaxNameBytes + 1> job_name;
   Text<kMaxNameBytes + 1> group_name;
+  Text<64> launch;  // If set, it takes the secret's place among this user's clients.
 };
 
 // Fails the group for every rank.
@@ -107,7 +110,7 @@ struct Leave : MessageHeader<Leave, MessageType::kLeave> {
 
 static_assert(sizeof(Reply) == 2056 && sizeof(Hello) == 48 && sizeof(HelloReply) == 72);
 static_assert(sizeof(Import) == 16 && sizeof(Release) == 16 && sizeof(Leave) == 16);
-static_assert(sizeof(Join) == 576 && sizeof(Abort) == 272);
+static_assert(sizeof(Join) == 640 && sizeof(Abort) == 272);
 static_assert(sizeof(ImportGpu) == 120 && sizeof(AwaitUnmapping) == 8);
 
 }  // namespace gradbus::shm

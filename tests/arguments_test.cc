@@ -23,8 +23,8 @@ class ArgumentsTest : public NodeTest {
   void ExpectRefusal(const std::function<void(gradbus_op&, gradbus_tensor*)>& spoil,
                      const std::string& text, gradbus_status status = GRADBUS_INVALID_ARGUMENT) {
     std::array<gradbus_tensor, 2> tensors = {{
-        {sizeof(gradbus_tensor), At(0), At(100), 10, 0, 0},
-        {sizeof(gradbus_tensor), At(200), At(300), 10, 0, 0},
+        {sizeof(gradbus_tensor), At(0), At(100), 10, 0, 0, nullptr, 0},
+        {sizeof(gradbus_tensor), At(200), At(300), 10, 0, 0, nullptr, 0},
     }};
     gradbus_op op = GRADBUS_OP_INIT;
     op.kind = GRADBUS_ALL_REDUCE;
@@ -110,16 +110,47 @@ TEST_F(ArgumentsTest, NamesAnOverlap) {
 
 TEST_F(ArgumentsTest, TakesTheOperationOfTheFirstHeader) {
   memory[0] = 7;
-  const gradbus_tensor tensor = {sizeof(gradbus_tensor), At(0), At(1), 1, 0, 0};
+  const gradbus_tensor tensor = {48, At(0), At(1), 1, 0, 0, At(2), 77};
   gradbus_op op = GRADBUS_OP_INIT;
   op.size = 64;
   op.kind = GRADBUS_ALL_REDUCE;
   op.input_type = GRADBUS_FLOAT32;
   op.tensors = &tensor;
   op.tensor_count = 1;
-  op.stream = &op;  // Whatever follows the struct is not read.
+  op.stream = &op;  // Whatever follows either struct is not read.
   Join(0, 1, {.name = "alone"}).Submit(op).Wait();
   EXPECT_EQ(memory[1], 7);
+}
+
+TEST_F(ArgumentsTest, AGradientsArgumentsNameThemselves) {
+  const auto expect = [&](auto spoil, const char* text) {
+    ExpectRefusal(
+        [&](gradbus_op& op, gradbus_tensor* tensors) {
+          op.kind = GRADBUS_REDUCE_GRADIENT;
+          spoil(op, tensors);
+        },
+        text);
+  };
+  expect([](auto& op, auto*) { op.level = 260; }, "the level is 260; it must be 1, 2 or 3");
+  expect([](auto& op, auto*) { op.flags = 4; }, "the flags are 4");
+  expect([](auto& op, auto*) { op.flags = GRADBUS_NO_SYNC; }, "would be lost");
+  expect([](auto& op, auto*) { op.flags = GRADBUS_ACCUMULATE; }, "the accumulator is NULL");
+  expect([](auto& op, auto*) { op.reduction = GRADBUS_MAX; }, "but got max of float32");
+  expect([](auto& op, auto*) { op.input_type = GRADBUS_INT32; }, "but got sum of int32");
+  expect([](auto&, auto* t) { t[1].shard_size = 3; },
+         "the shard size is 3, which does not divide the 2");
+  expect([](auto&, auto* t) { t[1].shard_size = -1; }, "the shard size is -1");
+  expect([](auto&, auto* t) { t[1].first_rank = 1; }, "shards begin at rank 0");
+  expect([&](auto&, auto* t) { t[0].accumulator = At(50); }, "set GRADBUS_ACCUMULATE");
+  expect(
+      [&](auto& op, auto* t) {
+        op.flags = GRADBUS_ACCUMULATE;
+        t[0].accumulator = At(50);
+        t[1].accumulator = At(53);
+      },
+      "the accumulator of tensor 0 and the accumulator of tensor 1 overlap");
+  ExpectRefusal([](auto& op, auto*) { op.level = 2; }, "all-reduce has no level");
+  ExpectRefusal([](auto&, auto* t) { t[0].shard_size = 1; }, "all-reduce has no shard size");
 }
 
 TEST_F(ArgumentsTest, AStreamWithoutCudaIsRefused) {
@@ -131,8 +162,8 @@ TEST_F(ArgumentsTest, TakesANewerHeadersStructsUnlessTheyUseANewField) {
     gradbus_tensor known;
     uint64_t added;
   };
-  std::array<Newer, 2> tensors = {
-      {{{sizeof(Newer), At(0), At(1), 1, 0, 0}, 0}, {{sizeof(Newer), At(0), At(2), 1, 0, 0}, 0}}};
+  std::array<Newer, 2> tensors = {{{{sizeof(Newer), At(0), At(1), 1, 0, 0, nullptr, 0}, 0},
+                                   {{sizeof(Newer), At(0), At(2), 1, 0, 0, nullptr, 0}, 0}}};
   memory[0] = 7;
   gradbus_op op = GRADBUS_OP_INIT;
   op.kind = GRADBUS_ALL_REDUCE;

@@ -125,7 +125,8 @@ TEST_F(FailureTest, TheDeadlineNamesWhoFrozeWhileStaging) {
   Group group = client.Join(ticket(), 0, 2);
   frozen.AwaitFrozen();
   const Buffer<float> shared = client.Allocate<float>(data.size());
-  const gradbus_tensor tensor = {sizeof(tensor), shared.data(), shared.data(), data.size(), 0, 0};
+  const gradbus_tensor tensor = {
+      sizeof(tensor), shared.data(), shared.data(), data.size(), 0, 0, nullptr, 0};
   gradbus_op op = GRADBUS_OP_INIT;
   op.kind = GRADBUS_ALL_REDUCE;
   op.input_type = GRADBUS_FLOAT32;
@@ -181,6 +182,10 @@ TEST_F(FailureTest, AMismatchNamesBothRanksAndBothValuesAndWritesNothing) {
        "scale: rank 0 passed 1 but rank 1 passed 0.25"},
       {GRADBUS_ALL_REDUCE, [](auto& op, auto&) { op.tensor_count = 0; },
        "number of tensors: rank 0 passed 1 but rank 1 passed 0"},
+      {GRADBUS_REDUCE_GRADIENT, [](auto& op, auto&) { op.level = 3; },
+       "level: rank 0 passed 1 but rank 1 passed 3"},
+      {GRADBUS_REDUCE_GRADIENT, [](auto&, auto& tensor) { tensor.shard_size = 1; },
+       "shard size: rank 0 passed 2 but rank 1 passed 1"},
       {GRADBUS_BROADCAST, [](auto& op, auto&) { op.root = 1; },
        "root: rank 0 passed 0 but rank 1 passed 1"},
       {GRADBUS_REDUCE_SCATTER, [](auto&, auto& tensor) { tensor.chunk = 5; },
@@ -193,7 +198,7 @@ TEST_F(FailureTest, AMismatchNamesBothRanksAndBothValuesAndWritesNothing) {
     std::vector<Fence> fences;
     for (Rank& rank : ranks) {
       float* output = outputs.emplace_back(rank.client.Allocate<float>(8)).data();
-      gradbus_tensor tensor = {sizeof(tensor), input.data(), output, 8, 0, 0};
+      gradbus_tensor tensor = {sizeof(tensor), input.data(), output, 8, 0, 0, nullptr, 0};
       gradbus_op op = GRADBUS_OP_INIT;
       op.kind = test.kind;
       op.input_type = GRADBUS_FLOAT32;

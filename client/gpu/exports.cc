@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <bit>
 
-#include "base/version.h"
-
 namespace gradbus::client {
 namespace {
 
@@ -82,11 +80,7 @@ uint64_t Exports::ShareStaging(const gpu::Context& context, Range addresses) {
 
 uint64_t Exports::Share(const gpu::Context& context, std::span<const Extent> extents,
                         bool staging) {
-  if ((connection_.daemon().features & shm::kFeatureGpu) == 0) {
-    Throw(ErrorCode::kUnsupported,
-          "gradbusd {:?} takes no GPU memory, though libgradbus {} does; upgrade the daemon",
-          connection_.daemon().version.str(), kVersion);
-  }
+  connection_.Require(shm::kFeatureGpu, "GPU memory");
   ever_shared_ = true;
   const gpu::Driver& cu = *context.driver;
   shm::ImportGpu import;

@@ -13,6 +13,7 @@ StreamLink::StreamLink(std::shared_ptr<const shm::Channel> channel, Connection& 
       staging_(connection, gpus, context_),
       staged_(channel_->geometry().max_ops) {
   descriptors_.reserve(kMaxTensorsPerOp);
+  accumulators_.reserve(kMaxTensorsPerOp);
   const gpu::ContextScope scope(context_);
   const std::span<std::byte> area = channel_->stream_area();
   constexpr const char* kAction = "register the group's fences with CUDA";
@@ -50,13 +51,17 @@ void StreamLink::Describe(LocalOp& op, uint64_t first) {
   const gpu::ContextScope scope(context_);
   staging_.Clear();
   descriptors_.clear();
+  accumulators_.clear();
   bool fits = true;
   for (size_t i = 0; i < op.tensors().size(); ++i) {
-    const auto& [input, output, in_place] = op.tensors()[i];
+    const auto& [input, output, accumulator, in_place] = op.tensors()[i];
     shm::TensorDescriptor& descriptor =
         descriptors_.emplace_back(shm::TensorDescriptor::Of(op.shapes()[i]));
     descriptor.input = Locate(input.data, input.bytes, op.spec().input_type, false, fits);
     descriptor.output = Locate(output.data, output.bytes, op.spec().output_type, true, fits);
+    if (!op.spec().schedule.accumulates) continue;
+    accumulators_.emplace_back().memory =
+        Locate(accumulator.data, accumulator.bytes, op.spec().reduce_type, true, fits);
   }
   CheckStream(static_cast<CUstream>(op.stream()));
   // A tensor that overruns its allocation goes to the daemon, which refuses it to every rank.
@@ -67,6 +72,10 @@ void StreamLink::Describe(LocalOp& op, uint64_t first) {
     for (shm::BufferRef* ref : {&descriptor.input, &descriptor.output}) {
       if (ref->buffer == shm::kStagedBuffer) ref->buffer = staging;
     }
+    channel_->WriteSlot(first++, descriptor);
+  }
+  for (shm::AccumulatorDescriptor& descriptor : accumulators_) {
+    if (descriptor.memory.buffer == shm::kStagedBuffer) descriptor.memory.buffer = staging;
     channel_->WriteSlot(first++, descriptor);
   }
 }

@@ -51,6 +51,7 @@ class StreamLink {
   CUdeviceptr registered_ = 0;  // Where streams see the channel.
   StagingArea staging_;
   std::vector<shm::TensorDescriptor> descriptors_;
+  std::vector<shm::AccumulatorDescriptor> accumulators_;
   std::vector<bool> staged_;  // Of the recent operations.
   uint64_t last_staged_ = 0;
 };

@@ -103,7 +103,9 @@ typedef uint64_t gradbus_fence;
 
 typedef struct gradbus_group_options {
   size_t size;
-  const char* ticket;
+  const char* ticket; /* NULL means $GRADBUS_TICKET or, without that, the launcher's job. */
+  /* A world size of 0 takes both from the launcher: gradbus run, torchrun, msrun, Open MPI's mpirun
+   * or Slurm's srun. Without one, the process is the only rank. */
   int32_t rank;
   int32_t world_size;
   const char* name;     /* Tells the groups of one job apart. NULL means "world". */
@@ -113,7 +115,7 @@ typedef struct gradbus_group_options {
 } gradbus_group_options;
 #define GRADBUS_GROUP_OPTIONS_INIT {sizeof(gradbus_group_options), NULL, 0, 0, NULL, NULL, 0}
 
-/* Returns once all ranks have joined. */
+/* Returns once all ranks have joined. `options` may be NULL. */
 gradbus_status gradbus_join(gradbus_client* client, const gradbus_group_options* options,
                             gradbus_group** group);
 
@@ -121,6 +123,10 @@ gradbus_status gradbus_join(gradbus_client* client, const gradbus_group_options*
  * right away. Leave it even if the fence fails. */
 gradbus_status gradbus_join_async(gradbus_client* client, const gradbus_group_options* options,
                                   gradbus_group** group, gradbus_fence* fence);
+
+/* -1 for NULL. */
+int gradbus_rank(const gradbus_group* group);
+int gradbus_world_size(const gradbus_group* group);
 
 /* Ends every rank's present and future waits with an error that quotes `reason`. */
 gradbus_status gradbus_abort(gradbus_group* group, const char* reason);
@@ -152,8 +158,16 @@ typedef enum gradbus_kind {
   GRADBUS_REDUCE_SCATTER = 2, /* Whole tensor in, own chunk out. */
   GRADBUS_ALL_GATHER = 3,     /* Own chunk in, whole tensor out. */
   GRADBUS_BROADCAST = 4,      /* Whole tensor in on the root, whole tensor out. */
-  GRADBUS_BARRIER = 5
+  GRADBUS_BARRIER = 5,
+  /* Whole gradient in, own chunk of the sum over all ranks out, for any shard size. */
+  GRADBUS_REDUCE_GRADIENT = 6
 } gradbus_kind;
+
+typedef enum gradbus_gradient_flag {
+  /* Adds the gradient to its accumulator, and reduces that. Only the caller ever zeroes it. */
+  GRADBUS_ACCUMULATE = 1,
+  GRADBUS_NO_SYNC = 2 /* Only accumulates. The output is ignored. */
+} gradbus_gradient_flag;
 
 typedef enum gradbus_reduction {
   GRADBUS_SUM = 0,
@@ -171,12 +185,17 @@ typedef struct gradbus_tensor {
   const void* input;
   void* output;
   uint64_t count; /* Elements of the whole tensor. */
-  /* For reduce-scatter and all-gather: rank first_rank + i owns `chunk` elements from i * chunk, or
-   * as many as are left. 0 means the smallest chunk that covers the tensor. */
+  /* For reduce-scatter, all-gather and gradients: rank first_rank + i owns `chunk` elements from i
+   * * chunk, or as many as are left. 0 means the smallest chunk that covers the tensor. */
   uint64_t chunk;
   int32_t first_rank;
+  /* With GRADBUS_ACCUMULATE, in the reduce type: at level 1 a whole tensor, else own chunk. */
+  void* accumulator;
+  /* For gradients and all-gather: the chunks repeat every so many ranks, and each such shard group
+   * gathers its own. It divides the world size. 1 replicates; 0 means the world size. */
+  int32_t shard_size;
 } gradbus_tensor;
-#define GRADBUS_TENSOR_INIT {sizeof(gradbus_tensor), NULL, NULL, 0, 0, 0}
+#define GRADBUS_TENSOR_INIT {sizeof(gradbus_tensor), NULL, NULL, 0, 0, 0, NULL, 0}
 
 /* Ranks must agree on everything here but the pointers, the timeout and the stream. */
 typedef struct gradbus_op {
@@ -195,8 +214,10 @@ typedef struct gradbus_op {
    * has run. The stream's later work does not wait; see gradbus_stream_wait. NULL, as in the
    * shorthands below, is the default stream. */
   void* stream;
+  uint32_t level; /* Of a gradient: 1, 2 or 3. 0 means 1. */
+  uint32_t flags; /* Of a gradient: gradbus_gradient_flag values, or-ed. */
 } gradbus_op;
-#define GRADBUS_OP_INIT {sizeof(gradbus_op), 0, 0, 0, 0, 0, 0, 1.0, NULL, 0, 0, NULL}
+#define GRADBUS_OP_INIT {sizeof(gradbus_op), 0, 0, 0, 0, 0, 0, 1.0, NULL, 0, 0, NULL, 0, 0}
 
 /* Queues an operation and returns at once, without allocating. A group's operations run in the
  * order of submission, so one may read what an earlier one writes. `op` and its array are copied.

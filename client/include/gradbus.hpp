@@ -127,8 +127,8 @@ class Buffer {
 
 class Group {
  public:
-  int rank() const { return rank_; }
-  int world_size() const { return world_size_; }
+  int rank() const { return gradbus_rank(get()); }
+  int world_size() const { return gradbus_world_size(get()); }
   gradbus_group* get() const { return group_.get(); }
 
   // The general form: lists, casts, scales and uneven chunks.
@@ -175,10 +175,14 @@ class Group {
     return Submit(op);
   }
 
-  // How many of a tensor's `count` elements this rank owns.
-  size_t ChunkSize(size_t count) const {
-    const size_t chunk = (count + world_size_ - 1) / world_size_;
-    return std::min(chunk, count - std::min(count, chunk * rank_));
+  // Where this rank's chunk of a tensor of `count` elements begins, and how many it has.
+  size_t ChunkBegin(size_t count, int shard_size = 0) const {
+    const size_t shards = shard_size > 0 ? shard_size : world_size();
+    return std::min(count, (count + shards - 1) / shards * (rank() % shards));
+  }
+  size_t ChunkSize(size_t count, int shard_size = 0) const {
+    const size_t shards = shard_size > 0 ? shard_size : world_size();
+    return std::min((count + shards - 1) / shards, count - ChunkBegin(count, shard_size));
   }
 
   void Abort(const std::string& reason) { Check(gradbus_abort(group_.get(), reason.c_str())); }
@@ -190,12 +194,11 @@ class Group {
     std::shared_ptr<gradbus_client> client;
   };
 
-  Group(std::unique_ptr<gradbus_group, Leave> group, int rank, int world_size)
-      : group_(std::move(group)), rank_(rank), world_size_(world_size) {}
+  explicit Group(std::unique_ptr<gradbus_group, Leave> group) : group_(std::move(group)) {}
 
   void CheckSize(const char* what, size_t size, size_t expected) const {
     if (size == expected) return;
-    throw std::invalid_argument("rank " + std::to_string(rank_) + ": the " + what + " has " +
+    throw std::invalid_argument("rank " + std::to_string(rank()) + ": the " + what + " has " +
                                 std::to_string(size) + " elements, but must have " +
                                 std::to_string(expected));
   }
@@ -220,8 +223,6 @@ class Group {
   }
 
   std::unique_ptr<gradbus_group, Leave> group_;
-  int rank_;
-  int world_size_;
 };
 
 // Empty and zero fields take the defaults of gradbus_group_options.
@@ -269,7 +270,7 @@ class Client {
   Group Join(const std::string& ticket, int rank, int world_size,
              const GroupOptions& options = {}) const {
     gradbus_group_options raw = GRADBUS_GROUP_OPTIONS_INIT;
-    raw.ticket = ticket.c_str();
+    raw.ticket = OrNull(ticket);
     raw.rank = rank;
     raw.world_size = world_size;
     raw.name = OrNull(options.name);
@@ -277,8 +278,10 @@ class Client {
     raw.timeout_ms = options.timeout.count();
     gradbus_group* group = nullptr;
     Check(gradbus_join(get(), &raw, &group));
-    return {{group, {client_}}, rank, world_size};
+    return Group({group, {client_}});
   }
+  // As the rank that the launcher says.
+  Group Join(const GroupOptions& options = {}) const { return Join("", 0, 0, options); }
 
  private:
   static const char* OrNull(const std::string& text) {

@@ -25,15 +25,34 @@ Piece Plan::FirstPiece(Range positions) const {
       .elements = {positions.begin - *start, std::min(shape.count, positions.end - *start)},
       .position = positions.begin,
       .sources = everyone,
+      .accumulators = {},
       .destinations = everyone,
   };
   if (spec_.kind == OpKind::kAllReduce) return piece;
 
   const int owner = shape.OwnerOf(piece.elements.begin);
   piece.elements = piece.elements.Intersect(shape.ChunkOf(owner));
-  Ranks& narrowed = spec_.kind == OpKind::kReduceScatter ? piece.destinations : piece.sources;
-  narrowed = {static_cast<uint32_t>(owner), 1};
+  const uint32_t shard_size = shape.shard_size != 0 ? shape.shard_size : world_size_;
+  const Ranks replicas = {static_cast<uint32_t>(owner), world_size_ / shard_size, shard_size};
+  if (!IsReducing(spec_.kind)) {
+    piece.sources = {replicas.first, 1};
+    piece.destinations = {0, shard_size};
+    return piece;
+  }
+  // A reduce-scatter within each shard group and an all-reduce among the replicas, as one.
+  piece.destinations = replicas;
+  if (spec_.schedule.accumulates)
+    piece.accumulators = spec_.schedule.level == 1 ? everyone : replicas;
+  if (spec_.kind == OpKind::kGradient && !spec_.schedule.syncs) piece.destinations = {};
   return piece;
+}
+
+bool Plan::MoveToNextShardGroup(Piece& piece) const {
+  if (IsReducing(spec_.kind)) return false;
+  piece.sources.first += piece.destinations.count;
+  piece.destinations.first += piece.destinations.count;
+  piece.measured = false;
+  return piece.destinations.first < world_size_;
 }
 
 }  // namespace gradbus::plan

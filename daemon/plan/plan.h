@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <span>
+#include <utility>
 #include <vector>
 
 #include "base/operation.h"
@@ -31,14 +32,21 @@ struct Ranks {
 };
 
 // Consecutive elements of one tensor that come from the same ranks and go to the same ranks.
+// Accumulators make it two stages: each adds up its equal run of the sources, and the result is
+// their sum.
 struct Piece {
+  Ranks SourcesOf(uint32_t accumulator) const {
+    const uint32_t run = sources.count / accumulators.count;
+    return {sources.first + (accumulator * run), run};
+  }
+
   uint32_t tensor = 0;
   Range elements;         // In the full tensor.
   uint64_t position = 0;  // Of the first element, in the full tensors laid end to end.
   Ranks sources;
-  Ranks destinations;
-
-  bool operator==(const Piece&) const = default;
+  Ranks accumulators;
+  Ranks destinations;    // None in a step without sync.
+  bool measured = true;  // Of the shard groups that each gather the same elements, the first is.
 };
 
 class Plan {
@@ -48,6 +56,7 @@ class Plan {
              StagingGeometry staging);
 
   const OpSpec& spec() const { return spec_; }
+  uint32_t world_size() const { return world_size_; }
   const Steps& steps() const { return steps_; }
   uint64_t total_elements() const { return starts_.back(); }
 
@@ -55,25 +64,32 @@ class Plan {
   template <class Visitor>
   void ForEachPiece(Range positions, Visitor visit) const {
     while (!positions.empty()) {
-      const Piece piece = FirstPiece(positions);
-      visit(piece);
+      Piece piece = FirstPiece(positions);
+      do {
+        visit(std::as_const(piece));
+      } while (MoveToNextShardGroup(piece));
       positions.begin += piece.elements.size();
     }
   }
 
-  // How far into `rank`'s own input or output of the piece's tensor the piece begins, in bytes.
+  // How far into `rank`'s own side of the piece's tensor the piece begins, in bytes.
   uint64_t InputOffset(const Piece& piece, int rank) const {
-    const Range held = InputRange(spec_.kind, shapes_[piece.tensor], rank);
+    const Range held = InputRange(spec_, shapes_[piece.tensor], rank);
     return (piece.elements.begin - held.begin) * SizeOf(spec_.input_type);
   }
+  uint64_t AccumulatorOffset(const Piece& piece, int rank) const {
+    const Range held = AccumulatorRange(spec_, shapes_[piece.tensor], rank);
+    return (piece.elements.begin - held.begin) * SizeOf(spec_.reduce_type);
+  }
   uint64_t OutputOffset(const Piece& piece, int rank) const {
-    const Range held = OutputRange(spec_.kind, shapes_[piece.tensor], rank);
+    const Range held = OutputRange(spec_, shapes_[piece.tensor], rank);
     return (piece.elements.begin - held.begin) * SizeOf(spec_.output_type);
   }
 
  private:
   // The longest piece that begins at `positions.begin` and stays within the non-empty `positions`.
   Piece FirstPiece(Range positions) const;
+  bool MoveToNextShardGroup(Piece& piece) const;
 
   OpSpec spec_;
   std::span<const TensorShape> shapes_;

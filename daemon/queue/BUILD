@@ -24,6 +24,7 @@ cc_library(
 cc_test(
     name = "queue_test",
     srcs = ["queue_test.cc"],
+    tags = ["one-thread"],
     deps = [
         ":queue",
         "@conda//:fmt",

@@ -8,12 +8,12 @@
 namespace gradbus::queue {
 
 Group::Group(const Membership& founder, StagingGeometry staging, plan::Executors executors,
-             FailureObserver on_failure)
+             uint64_t job, FailureObserver on_failure)
     : name_(founder.group_name),
       world_size_(founder.world_size),
       staging_(staging),
-      host_lane_(executors.host.OpenLane()),
-      gpu_lane_(executors.gpu.OpenLane()),
+      host_lane_(executors.host.OpenLane(job)),
+      gpu_lane_(executors.gpu.OpenLane(job)),
       on_failure_(std::move(on_failure)),
       members_(world_size_),
       requests_(world_size_) {}

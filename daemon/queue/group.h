@@ -26,7 +26,7 @@ using FailureObserver = std::function<void(const Error&)>;
 // Borrows each rank's port from Add() until Remove().
 class Group {
  public:
-  Group(const Membership& founder, StagingGeometry staging, plan::Executors executors,
+  Group(const Membership& founder, StagingGeometry staging, plan::Executors executors, uint64_t job,
         FailureObserver on_failure);
 
   const std::string& name() const { return name_; }

@@ -32,6 +32,12 @@ std::optional<std::string> FindMismatch(int rank_a, const Request& a, int rank_b
   if (x.output_type != y.output_type) return differ("output type", x.output_type, y.output_type);
   if (x.reduction != y.reduction) return differ("reduction", x.reduction, y.reduction);
   if (x.scale != y.scale) return differ("scale", x.scale, y.scale);
+  if (x.schedule.level != y.schedule.level)
+    return differ("level", x.schedule.level, y.schedule.level);
+  if (x.schedule.accumulates != y.schedule.accumulates) {
+    return differ("accumulation", x.schedule.accumulates != 0, y.schedule.accumulates != 0);
+  }
+  if (x.schedule != y.schedule) return differ("sync", x.schedule.syncs != 0, y.schedule.syncs != 0);
   if (a.shapes.size() != b.shapes.size()) {
     return differ("number of tensors", a.shapes.size(), b.shapes.size());
   }
@@ -41,6 +47,8 @@ std::optional<std::string> FindMismatch(int rank_a, const Request& a, int rank_b
   const std::string which =
       a.shapes.size() == 1 ? "" : fmt::format(" of tensor {}", p - a.shapes.begin());
   if (p->count != q->count) return differ("element count" + which, p->count, q->count);
+  if (p->shard_size != q->shard_size)
+    return differ("shard size" + which, p->shard_size, q->shard_size);
   if (p->chunk != q->chunk) return differ("chunk size" + which, p->chunk, q->chunk);
   return differ((x.kind == OpKind::kBroadcast ? "root" : "first rank") + which, p->first_rank,
                 q->first_rank);

@@ -18,7 +18,7 @@ void Queue::Add(const Membership& membership, RankPort& port, Time now) {
   });
   if (group == job->groups.end()) {
     group = job->groups.emplace(
-        group, membership, staging_, executors_,
+        group, membership, staging_, executors_, job->id,
         [this, job](const Error& error) { on_failure_(job->id, job->name, error); });
   }
   // A new group takes its founder, so a refusal leaves no empty group behind.

@@ -57,7 +57,7 @@ struct FakeEngine final : plan::Executor {
     void Cancel() override { engine.on_cancel(); }
     FakeEngine& engine;
   };
-  std::unique_ptr<plan::Lane> OpenLane() override { return std::make_unique<Lane>(*this); }
+  std::unique_ptr<plan::Lane> OpenLane(uint64_t) override { return std::make_unique<Lane>(*this); }
 
   std::vector<Range> slices;
   bool stalled = false;

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <bit>
 #include <utility>
 
 namespace gradbus::session {
@@ -26,9 +27,10 @@ const Request* RankChannel::Next() {
   const uint64_t available = channel_.header().published.load() - position_;
   if (available == 0) return nullptr;
 
-  const auto op = channel_.ReadSlot<shm::OpDescriptor>(position_);
+  auto op = channel_.ReadSlot<shm::OpDescriptor>(position_);
+  if (op.spec.kind != OpKind::kGradient) op.spec.schedule = {};
   if (op.tag != shm::SlotTag::kOp || available > channel_.geometry().ring_slots ||
-      op.tensor_count >= available) {
+      shm::SlotsOf(op.spec, op.tensor_count) > available) {
     ThrowCorruptRing(position_);
   }
   op_position_ = position_++;
@@ -43,7 +45,7 @@ const Request* RankChannel::Next() {
     const auto& tensor =
         descriptors_.emplace_back(channel_.ReadSlot<shm::TensorDescriptor>(position_));
     if (tensor.tag != shm::SlotTag::kTensor) ThrowCorruptRing(position_);
-    request_.shapes.push_back({tensor.count, tensor.chunk, tensor.first_rank});
+    request_.shapes.push_back({tensor.count, tensor.chunk, tensor.first_rank, tensor.shard_size});
   }
   CheckShapes(op.spec.kind, request_.shapes, world_size_);
 
@@ -53,11 +55,18 @@ const Request* RankChannel::Next() {
   placed_ = false;
   request_.memory.clear();
   for (uint32_t i = 0; i < op.tensor_count; ++i) {
-    const uint64_t inputs = InputRange(op.spec.kind, request_.shapes[i], rank_).size();
-    const uint64_t outputs = OutputRange(op.spec.kind, request_.shapes[i], rank_).size();
+    const uint64_t inputs = InputRange(op.spec, request_.shapes[i], rank_).size();
+    const uint64_t outputs = OutputRange(op.spec, request_.shapes[i], rank_).size();
     request_.memory.push_back(
         {Resolve({descriptors_[i].input, inputs, op.spec.input_type, "input", i}),
          Resolve({descriptors_[i].output, outputs, op.spec.output_type, "output", i})});
+    if (!op.spec.schedule.accumulates) continue;
+    const auto slot = channel_.ReadSlot<shm::AccumulatorDescriptor>(position_);
+    if (slot.tag != shm::SlotTag::kAccumulator) ThrowCorruptRing(position_);
+    ++position_;
+    const uint64_t held = AccumulatorRange(op.spec, request_.shapes[i], rank_).size();
+    request_.memory.back().accumulator =
+        Resolve({slot.memory, held, op.spec.reduce_type, "accumulator", i});
   }
   return &request_;
 }
@@ -164,8 +173,11 @@ void RankChannel::KeepIfNamed(uint64_t buffer, const std::shared_ptr<const Mappi
                                              channel_.geometry().ring_slots);
   for (uint64_t end = position_ + unread; end != position_; --end) {
     const auto slot = channel_.ReadSlot<shm::TensorDescriptor>(end - 1);
-    if (slot.tag == shm::SlotTag::kTensor &&
-        (slot.input.buffer == buffer || slot.output.buffer == buffer)) {
+    const bool named = slot.tag == shm::SlotTag::kAccumulator
+                           ? std::bit_cast<shm::AccumulatorDescriptor>(slot).memory.buffer == buffer
+                           : slot.tag == shm::SlotTag::kTensor &&
+                                 (slot.input.buffer == buffer || slot.output.buffer == buffer);
+    if (named) {
       kept_[buffer] = {mapping, end};
       return;
     }

@@ -49,7 +49,7 @@ class RankChannel final : public RankPort {
   struct Side {
     shm::BufferRef ref;
     uint64_t elements = 0;
-    DataType type{};
+    DataType type = DataType::kFloat32;
     const char* role = "";
     uint32_t tensor = 0;
   };

@@ -16,7 +16,7 @@ namespace {
 
 constexpr uint32_t kRingSlots = 32768;
 constexpr uint32_t kMaxUnfinishedOps = 16384;
-static_assert(kRingSlots > kMaxTensorsPerOp);
+static_assert(kRingSlots > 2 * kMaxTensorsPerOp);
 
 std::string CheckedName(std::string name, const char* what) {
   CheckNameLength(name, what);
@@ -112,7 +112,7 @@ bool Session::Greet(shm::Packet& packet) {
   process_ = std::move(packet.fd);
   shm::HelloReply reply;
   reply.version = decltype(reply.version)::Of(kVersion);
-  reply.features = shm::kFeatureGpu;
+  reply.features = shm::kFeatureGpu | shm::kFeatureSharding;
   reply.address = address_;
   reply.geometry = geometry_;
   return shm::Send(socket(), reply, doorbell()) == shm::Transfer::kDone;
@@ -209,8 +209,10 @@ void Session::Join(const shm::Join& message, int file) {
     Throw(ErrorCode::kInvalidArgument, "channel number {} is taken", message.channel);
   }
   CheckRank(message.rank, message.world_size);
+  const std::string launch = message.launch.str();
   const Membership membership = {
-      .secret = message.secret.str(),
+      .secret = launch.empty() ? "ticket " + message.secret.str()
+                               : fmt::format("user {} {}", peer_.uid, launch),
       .job_name = CheckedName(message.job_name.str(), "job"),
       .group_name = CheckedName(message.group_name.str(), "group"),
       .rank = message.rank,

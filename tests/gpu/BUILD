@@ -11,11 +11,13 @@ cc_library(
 # Runs on the simulated driver, or with GRADBUS_TEST_GPU=real on the machine's.
 cc_test(
     name = "gpu_test",
+    timeout = "long",
     srcs = glob(["*_test.cc"]) + [
         "fixture.cc",
         "fixture.h",
     ],
     data = ["//tests/sim:libcuda.so.1"],
+    shard_count = 2,
     deps = [
         ":cuda",
         "//tests/support:node",

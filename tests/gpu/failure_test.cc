@@ -10,7 +10,7 @@ using namespace std::chrono_literals;  // NOLINT(google-build-using-namespace)
 
 // Has the stream wait for an all-reduce, as a trainer does that never waits on the host.
 template <class Matcher>
-void ExpectStreamReleasedWith(Trainer& me, const Milestone& waiting, Matcher failure,
+void ExpectStreamReleasedWith(Trainer& me, const Milestone& waiting, const Matcher& failure,
                               Allocation kind = Allocation::kPlain) {
   const auto data = me.cuda.Allocate(1000, 1, kind);
   const auto step = [&] { me.group.AllReduce(data, GRADBUS_SUM, me.stream).WaitOn(me.stream); };
@@ -35,7 +35,7 @@ class GpuFailureTest : public GpuTest {
  protected:
   // The last of three ranks stays away while the others' streams wait, one of them staged.
   template <class Matcher>
-  std::list<Process> StartStalled(Matcher failure, Job job = {.ranks = 3}) {
+  std::list<Process> StartStalled(const Matcher& failure, const Job& job = {.ranks = 3}) {
     auto trainers = StartTrainers(job, [&](Trainer& me) {
       if (me.rank() == 2) Linger();
       ExpectStreamReleasedWith(me, waiting, failure,

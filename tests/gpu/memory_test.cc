@@ -27,7 +27,7 @@ TEST_F(GpuTest, AnAddressThatIsFreedAndAllocatedAgainMeansTheNewMemory) {
   RunTrainers({}, [&](Trainer& me) {
     CUdeviceptr first = 0;
     for (int round = 1; round <= 4; ++round) {
-      const auto data = me.cuda.Allocate(kPartBytes, round);
+      const auto data = me.cuda.Allocate(size_t{1} << 21, round);
       if (round == 1) first = AddressOf(data);
       EXPECT_EQ(AddressOf(data), first) << "the driver did not reuse the address";
       ExpectNoCopy(me, data, looked, round);

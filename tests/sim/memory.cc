@@ -55,7 +55,7 @@ class Space {
   CUdeviceptr Reserve(uint64_t bytes) {
     if (state_.arena == 0) {
       void* arena = mmap(nullptr, kGpuBytes + kGranule, PROT_NONE, kAnonymous, -1, 0);
-      state_.arena = ((std::bit_cast<uint64_t>(arena) / kGranule + 1) * kGranule) | kDeviceBit;
+      state_.arena = (((std::bit_cast<uint64_t>(arena) / kGranule) + 1) * kGranule) | kDeviceBit;
     }
     bytes = (bytes + kGranule - 1) / kGranule * kGranule;
     CUdeviceptr start = state_.arena;

@@ -260,7 +260,8 @@ ncclResult_t ncclCommAbort(ncclComm_t comm) {
 
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* state) {
   const std::scoped_lock lock(TheState().mutex);
-  if (comm->polls_left != 0 && --comm->polls_left == 0) TakeEffect(comm);
+  if (comm->polls_left == 1) TakeEffect(comm);
+  if (comm->polls_left != 0) --comm->polls_left;
   *state = comm->polls_left != 0 ? ncclInProgress : comm->error;
   return ncclSuccess;
 }

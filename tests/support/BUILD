@@ -34,7 +34,11 @@ cc_library(
 
 cc_library(
     name = "trial",
-    srcs = ["trial.cc"],
+    srcs = [
+        "story.cc",
+        "story.h",
+        "trial.cc",
+    ],
     hdrs = ["trial.h"],
     deps = [
         ":node",

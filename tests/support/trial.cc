@@ -4,10 +4,11 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
-#include <cmath>
 #include <deque>
 #include <list>
 #include <string>
+
+#include "tests/support/story.h"
 
 namespace gradbus::test {
 namespace {
@@ -36,53 +37,6 @@ class Array {
   std::unique_ptr<Memory> memory_;
 };
 
-// Small whole numbers, and now and then an infinity or a NaN.
-Bytes ExactlySummable(DataType type, size_t count, Random& random) {
-  std::vector<double> values(count);
-  for (double& value : values) value = static_cast<double>(Draw(random, 16)) - 8;
-  if (count != 0 && Draw(random, 9) == 0) {
-    values[Draw(random, count - 1)] = Draw(random, 1) == 0 ? INFINITY : NAN;
-  }
-  return Encode(type, values);
-}
-
-// One tensor as every rank imagines it, from the seed they share.
-struct Story {
-  gradbus_tensor tensor = GRADBUS_TENSOR_INIT;
-  std::vector<Range> chunks;  // In elements, by rank.
-  std::vector<Bytes> inputs;  // By rank.
-  Expected expected;          // The full result.
-};
-
-Story Imagine(const OpSpec& spec, int root, int world_size, bool exact_sums, Random& random) {
-  Story story;
-  gradbus_tensor& tensor = story.tensor;
-  tensor.count = Draw(random, std::array{0, 9, 300, 300, 3000, 12000}.at(Draw(random, 5)));
-  uint64_t first = root;
-  uint64_t chunk = tensor.count;
-  if (spec.kind == OpKind::kReduceScatter || spec.kind == OpKind::kAllGather) {
-    first = tensor.first_rank = Draw(random, 2) == 0 ? Draw(random, world_size - 1) : 0;
-    chunk = (tensor.count + world_size - first - 1) / (world_size - first);
-    if (Draw(random, 2) == 0) tensor.chunk = chunk += Draw(random, tensor.count);
-  }
-  uint64_t next = 0;
-  for (uint64_t rank = 0; std::cmp_less(rank, world_size); ++rank) {
-    const uint64_t size = rank < first ? 0 : std::min(chunk, tensor.count - next);
-    story.chunks.push_back({next, next + size});
-    next += size;
-    const uint64_t count = IsReducing(spec.kind) ? tensor.count : size;
-    story.inputs.push_back(exact_sums ? ExactlySummable(spec.input_type, count, random)
-                                      : RandomElements(spec.input_type, count, random));
-    if (IsReducing(spec.kind)) continue;
-    const Expected part = Reference(spec, {&story.inputs.back(), 1}, static_cast<int>(rank));
-    story.expected.result.insert(story.expected.result.end(), part.result.begin(),
-                                 part.result.end());
-    story.expected.stats += part.stats;
-  }
-  if (IsReducing(spec.kind)) story.expected = Reference(spec, story.inputs);
-  return story;
-}
-
 // One rank's part in one operation: it submits on construction.
 class Trial {
  public:
@@ -90,13 +44,11 @@ class Trial {
       : label_(fmt::format("{} {} of {} via {} to {}, rank {}", spec.kind, spec.reduction,
                            spec.input_type, spec.reduce_type, spec.output_type, group.rank())) {
     const int root = spec.kind == OpKind::kBroadcast ? Draw(shared, group.world_size() - 1) : 0;
-    const bool exact_sums = setting.exact_sums && IsReducing(spec.kind) && Adds(spec.reduction) &&
-                            IsFloat(spec.input_type);
     std::vector<gradbus_tensor> tensors(Draw(shared, 2) == 0 ? Draw(shared, 5) : 1);
     for (gradbus_tensor& tensor : tensors) {
-      const Story story = Imagine(spec, root, group.world_size(), exact_sums, shared);
+      const Story story = Imagine(spec, root, group.world_size(), setting.exact_sums, shared);
       tensor = Place(story, spec, group.rank(), setting, own);
-      stats_ += story.expected.stats;
+      stats_ += story.stats;
       count_ += tensor.count;
     }
     gradbus_op op = GRADBUS_OP_INIT;
@@ -107,6 +59,9 @@ class Trial {
     op.output_type = static_cast<uint32_t>(spec.output_type);
     op.scale = spec.scale;
     op.root = root;
+    op.level = spec.schedule.level;
+    if (spec.schedule.accumulates)
+      op.flags = GRADBUS_ACCUMULATE | (spec.schedule.syncs ? 0 : GRADBUS_NO_SYNC);
     op.tensors = tensors.data();
     op.tensor_count = tensors.size();
     op.stream = setting.stream();
@@ -132,24 +87,30 @@ class Trial {
     const size_t in_size = SizeOf(spec.input_type);
     const size_t out_size = SizeOf(spec.output_type);
     const Range whole = {0, story.tensor.count};
-    const Range in = IsReducing(spec.kind) ? whole : story.chunks[rank];
-    const Range out = spec.kind == OpKind::kReduceScatter ? story.chunks[rank] : whole;
+    const Range in = story.inputs[rank].elements;
+    const Range out = story.outputs[rank].elements;
     const bool in_place = in_size == out_size && Draw(own, 1) == 0;
     Array& input = arrays_.emplace_back(setting, (in_place ? whole : in).size() * in_size, in_size);
     Array& output =
         in_place ? input : arrays_.emplace_back(setting, out.size() * out_size, out_size);
     const size_t in_offset = in_place ? in.begin * in_size : 0;
     const size_t out_offset = in_place ? out.begin * out_size : 0;
-    input.Expect(in_offset, story.inputs[rank]);
+    input.Expect(in_offset, story.inputs[rank].before);
     input.WriteExpected();
     output.WriteExpected();
-    output.Expect(
-        out_offset,
-        std::span(story.expected.result).subspan(out.begin * out_size, out.size() * out_size));
+    output.Expect(out_offset, story.outputs[rank].after);
 
     gradbus_tensor tensor = story.tensor;
     tensor.input = in.empty() ? nullptr : input.At(in_offset);
     tensor.output = out.empty() ? nullptr : output.At(out_offset);
+    if (const Holding& held = story.accumulators[rank]; !held.elements.empty()) {
+      Array& accumulator =
+          arrays_.emplace_back(setting, held.before.size(), SizeOf(spec.reduce_type));
+      accumulator.Expect(0, held.before);
+      accumulator.WriteExpected();
+      accumulator.Expect(0, held.after);
+      tensor.accumulator = accumulator.At(0);
+    }
     return tensor;
   }
 
@@ -168,6 +129,13 @@ std::vector<OpSpec> SpecsFor(int share, int shares, Random& random) {
     if (Draw(random, 1) == 0) spec.kind = OpKind::kReduceScatter;
     if (IsFloat(spec.input_type) && Draw(random, 1) == 0) spec.scale = 0.37;
     specs.push_back(spec);
+    if (!IsFloat(spec.input_type) || !Adds(spec.reduction)) continue;
+    spec.kind = OpKind::kGradient;
+    const auto level = static_cast<uint8_t>(1 + Draw(random, 2));
+    for (const Schedule schedule :
+         {Schedule{level, 0, 1}, Schedule{level, 1, 0}, Schedule{level, 1, 1}}) {
+      specs.emplace_back(spec).schedule = schedule;
+    }
   }
   for (const OpSpec& spec : every) {
     if (spec.reduction != Reduction::kSum || spec.reduce_type != spec.input_type) continue;

@@ -62,6 +62,7 @@ cc_library(
         "exchange.cc",
         "import.cc",
         "launcher.cc",
+        "route.cc",
         "switchboard.cc",
     ] + glob(
         ["*.h"],
@@ -73,6 +74,7 @@ cc_library(
         ":kernel_body",
         ":module",
         "//base",
+        "//daemon/engine:numerics",
         "//daemon/plan",
         "//gpu:driver",
         "//gpu:nccl",

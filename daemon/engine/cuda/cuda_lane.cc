@@ -2,54 +2,126 @@
 
 #include <algorithm>
 #include <array>
-#include <bit>
-#include <utility>
+#include <numeric>
+
+#include "daemon/engine/cuda/exchange.h"
 
 namespace gradbus::engine::cuda {
+namespace {
+
+constexpr auto kEveryRank = [] {
+  std::array<int, kMaxRanksPerGpu> ranks{};
+  std::iota(ranks.begin(), ranks.end(), 0);
+  return ranks;
+}();
+
+// For a leg that stays on one GPU.
+void AddMoves(const Leg& leg, std::span<const int> source_ranks, Launcher& launcher) {
+  std::vector<CUdeviceptr> addresses;
+  for (const Move& move : leg.moves) {
+    addresses.clear();
+    for (const Place& source : move.sources) addresses.push_back(source.address);
+    for (const Place& destination : move.destinations) addresses.push_back(destination.address);
+    launcher.Add({move.count, leg.FanOf(move.sources.size(), move.destinations.size()), addresses,
+                  PlaceOf(move.sources[0].rank, source_ranks), move.measured});
+  }
+}
+
+}  // namespace
 
 void CudaLane::Start(const plan::Plan& plan, std::span<const Request* const> ranks,
                      Range /*steps*/) {
-  plan_ = &plan;
-  ranks_ = ranks;
+  addresses_ = {&plan, ranks};
   CheckDevices();
-  if (RanksOn(DeviceOf(0)).count() == ranks.size() && !options_.always_nccl) return;
-  exchange_.emplace(board_, options_.exchange_bytes, ArithmeticOfPlan(),
-                    IsReducing(plan.spec().kind), Moves());
+  if (RanksOn(DeviceOf(0)).count() == ranks.size() && !options_.always_nccl) {
+    fused_.emplace(DeviceOf(0), ArithmeticOf(plan), std::span(kEveryRank).first(ranks.size()),
+                   [this](Launcher& launcher) { AddPieces(launcher); });
+  } else {
+    stages_ = Route(addresses_);
+    stage_ = 0;
+  }
 }
 
 bool CudaLane::TryFinish(OpStats& stats) {
   try {
-    if (!exchange_) return AdvanceFused(stats);
-    if (!exchange_->Advance(stats)) return false;
-    exchange_.reset();
-    return true;
+    if (!(fused_ ? fused_->Advance(stats) : AdvanceRoute(stats))) return false;
   } catch (const Error& error) {
     Blame(error);
   }
+  Cancel();
+  return true;
 }
 
 void CudaLane::Cancel() {
-  exchange_.reset();
-  if (launcher_ == nullptr) return;
-  launcher_->Drain();
-  DeviceOf(0).Return(std::exchange(launcher_, nullptr));
+  fused_.reset();
+  legs_.clear();
+  stages_.clear();
+}
+
+void CudaLane::AddPieces(Launcher& launcher) const {
+  std::array<CUdeviceptr, size_t{3} * kMaxRanksPerGpu> words;
+  addresses_.plan->ForEachPiece(
+      {0, addresses_.plan->total_elements()}, [&](const plan::Piece& piece) {
+        size_t used = 0;
+        for (const int rank : piece.sources) words.at(used++) = addresses_.Input(piece, rank);
+        for (const int rank : piece.accumulators)
+          words.at(used++) = addresses_.Accumulator(piece, rank);
+        for (const int rank : piece.destinations) words.at(used++) = addresses_.Output(piece, rank);
+        launcher.Add(
+            {.count = piece.elements.size(),
+             .fan = {piece.sources.count, piece.accumulators.count, piece.destinations.count},
+             .addresses = std::span(words).first(used),
+             .first_source = piece.sources.first,
+             .measured = piece.measured});
+      });
+}
+
+void CudaLane::StartLeg(const Leg& leg) {
+  RunningLeg& running = legs_.emplace_back();
+  if (leg.gpus.size() > 1 || options_.always_nccl) {
+    running.task = std::make_unique<Exchange>(board_, devices_, options_.exchange_bytes, leg,
+                                              plan::Urgency{job_, addresses_.plan->spec().kind});
+    return;
+  }
+  running.source_ranks = leg.SourceRanks(leg.gpus[0]);
+  running.task = std::make_unique<FusedPass>(
+      *devices_[leg.gpus[0]], leg.arithmetic, running.source_ranks,
+      [&](Launcher& launcher) { AddMoves(leg, running.source_ranks, launcher); });
+}
+
+bool CudaLane::AdvanceRoute(OpStats& stats) {
+  for (; stage_ < stages_.size(); ++stage_) {
+    if (legs_.empty()) {
+      for (const Leg& leg : stages_[stage_]) StartLeg(leg);
+    }
+    for (RunningLeg& leg : legs_) {
+      if (leg.task && leg.task->Advance(leg.stats)) leg.task.reset();
+    }
+    if (std::ranges::any_of(legs_, [](const RunningLeg& leg) { return leg.task != nullptr; })) {
+      return false;
+    }
+    for (const RunningLeg& leg : legs_) stats += leg.stats;
+    legs_.clear();
+  }
+  return true;
 }
 
 RankSet CudaLane::RanksOn(const Device& device) const {
   RankSet ranks;
-  for (size_t rank = 0; rank < ranks_.size(); ++rank) ranks[rank] = &DeviceOf(rank) == &device;
+  for (size_t rank = 0; rank < addresses_.ranks.size(); ++rank)
+    ranks[rank] = &DeviceOf(rank) == &device;
   return ranks;
 }
 
 void CudaLane::CheckDevices() const {
-  for (size_t rank = 0; rank < ranks_.size(); ++rank) {
+  for (size_t rank = 0; rank < addresses_.ranks.size(); ++rank) {
     const Device& device = DeviceOf(rank);
     if (const auto& fault = device.fault()) {
       const RankSet ranks = RanksOn(device);
       throw Error(fault->code(), fmt::format("{}: {}", DescribeRanks(ranks), fault->what()),
                   RankList::Of(ranks));
     }
-    if (ranks_.size() > kMaxRanksPerGpu && RanksOn(device).count() > kMaxRanksPerGpu) {
+    if (addresses_.ranks.size() > kMaxRanksPerGpu && RanksOn(device).count() > kMaxRanksPerGpu) {
       throw Error(ErrorCode::kResourceExhausted,
                   fmt::format("more than {} ranks share {}; spread them over more GPUs",
                               kMaxRanksPerGpu, device.context().uuid),
@@ -61,82 +133,13 @@ void CudaLane::CheckDevices() const {
 // Names the ranks of the GPU that has failed. If none has, it could be any of them.
 void CudaLane::Blame(const Error& error) const {
   RankSet everyone;
-  for (size_t rank = 0; rank < ranks_.size(); ++rank) {
+  for (size_t rank = 0; rank < addresses_.ranks.size(); ++rank) {
     DeviceOf(rank).Diagnose();
     everyone.set(rank);
   }
   CheckDevices();
   throw Error(error.code(), fmt::format("{}: {}", DescribeRanks(everyone), error.what()),
               RankList::Of(everyone));
-}
-
-Arithmetic CudaLane::ArithmeticOfPlan() const {
-  const OpSpec& spec = plan_->spec();
-  return {
-      .input_type = spec.input_type,
-      .reduce_type = spec.reduce_type,
-      .output_type = spec.output_type,
-      .reduction = spec.reduction,
-      .factor = Factor(spec.reduction, spec.scale, ranks_.size()),
-      .divisor = spec.reduction == Reduction::kAverage ? static_cast<uint32_t>(ranks_.size()) : 1,
-      .verbatim = !IsReducing(spec.kind) && spec.input_type == spec.output_type};
-}
-
-CUdeviceptr CudaLane::Input(const plan::Piece& piece, int rank) const {
-  return std::bit_cast<CUdeviceptr>(ranks_[rank]->memory[piece.tensor].input) +
-         plan_->InputOffset(piece, rank);
-}
-
-CUdeviceptr CudaLane::Output(const plan::Piece& piece, int rank) const {
-  return std::bit_cast<CUdeviceptr>(ranks_[rank]->memory[piece.tensor].output) +
-         plan_->OutputOffset(piece, rank);
-}
-
-std::vector<Move> CudaLane::Moves() const {
-  std::vector<Move> moves;
-  plan_->ForEachPiece({0, plan_->total_elements()}, [&](const plan::Piece& piece) {
-    Move& move = moves.emplace_back(piece.elements.size());
-    for (const int rank : piece.sources) {
-      move.sources.push_back({rank, &DeviceOf(rank), Input(piece, rank)});
-    }
-    for (const int rank : piece.destinations) {
-      move.destinations.push_back({rank, &DeviceOf(rank), Output(piece, rank)});
-    }
-  });
-  return moves;
-}
-
-void CudaLane::LaunchFused() {
-  std::array<CUdeviceptr, size_t{3} * kMaxRanksPerGpu> addresses;
-  launcher_->Begin(ArithmeticOfPlan());
-  plan_->ForEachPiece({0, plan_->total_elements()}, [&](const plan::Piece& piece) {
-    size_t used = 0;
-    for (const int rank : piece.sources) addresses.at(used++) = Input(piece, rank);
-    for (const int rank : piece.destinations) addresses.at(used++) = Output(piece, rank);
-    launcher_->Add({.count = piece.elements.size(),
-                    .fan = {piece.sources.count, 0, piece.destinations.count},
-                    .addresses = std::span(addresses).first(used),
-                    .first_source = piece.sources.first,
-                    .measured = true});
-  });
-  launcher_->End();
-}
-
-bool CudaLane::AdvanceFused(OpStats& stats) {
-  if (launcher_ == nullptr) {
-    launcher_ = DeviceOf(0).Borrow();
-    if (launcher_ != nullptr) LaunchFused();
-    return false;
-  }
-  const std::optional<Tally> tally = launcher_->TryFinish();
-  if (!tally) return false;
-  DeviceOf(0).Return(std::exchange(launcher_, nullptr));
-  stats.sum_of_squares += tally->sum_of_squares;
-  stats.nonfinite_count += tally->nonfinite_count;
-  for (uint32_t rank = 0; rank < ranks_.size(); ++rank) {
-    if (tally->Blames(rank)) stats.nonfinite_ranks.set(rank);
-  }
-  return true;
 }
 
 }  // namespace gradbus::engine::cuda

@@ -50,4 +50,7 @@ class Device {
   std::optional<Error> fault_;
 };
 
+// The open GPUs by number; null for the others.
+using Devices = std::vector<Device*>;
+
 }  // namespace gradbus::engine::cuda

@@ -6,43 +6,47 @@
 namespace gradbus::engine::cuda {
 namespace {
 
-bool AllOnOneGpu(const std::vector<Place>& places) {
-  return std::ranges::all_of(places,
-                             [&](const Place& place) { return place.device == places[0].device; });
-}
-
-// Appends the addresses of element `first` at those places that are on `device`.
-uint32_t AppendAddresses(const std::vector<Place>& places, const Device* device, uint64_t first,
-                         DataType type, std::vector<CUdeviceptr>& addresses) {
+// Appends the addresses of element `first` at those places that are on `gpu`.
+uint32_t AppendAddresses(const std::vector<Place>& places, int gpu, uint64_t first, DataType type,
+                         std::vector<CUdeviceptr>& addresses) {
   const size_t before = addresses.size();
   for (const Place& place : places) {
-    if (place.device == device) addresses.push_back(place.address + (first * SizeOf(type)));
+    if (place.gpu == gpu) addresses.push_back(place.address + (first * SizeOf(type)));
   }
   return addresses.size() - before;
 }
 
 }  // namespace
 
-Exchange::Exchange(Switchboard& board, uint64_t memory_bytes, const Arithmetic& arithmetic,
-                   bool reduces, std::vector<Move> moves)
+Exchange::Exchange(Switchboard& board, const Devices& devices, uint64_t memory_bytes,
+                   const Leg& leg, plan::Urgency urgency)
     : board_(board),
       memory_bytes_(memory_bytes),
-      arithmetic_(arithmetic),
-      reduces_(reduces),
-      wire_type_(reduces ? arithmetic.reduce_type : arithmetic.output_type),
-      gathers_partials_(reduces && !(Adds(arithmetic.reduction) && NcclCanAdd(wire_type_))),
-      moves_(std::move(moves)) {
-  FindStations();
+      leg_(leg),
+      urgency_(urgency),
+      reduces_(leg.role != Role::kCopy),
+      wire_type_(reduces_ ? leg.arithmetic.reduce_type : leg.arithmetic.output_type),
+      gathers_partials_(reduces_ && !(Adds(leg.arithmetic.reduction) && NcclCanAdd(wire_type_))),
+      backlog_(leg.gpus.size()) {
+  for (const int gpu : leg.gpus) {
+    devices_.push_back(devices[gpu]);
+    stations_.push_back({devices[gpu], gpu, RegionOf(gpu), leg.SourceRanks(gpu)});
+  }
+  // Among equal partial results, that of the lowest rank then wins.
+  const std::vector<Place>& sources = leg.moves[0].sources;
+  std::ranges::stable_sort(stations_, {}, [&](const Station& station) {
+    return std::ranges::find(sources, station.gpu, &Place::gpu);
+  });
+
   if (!reduces_ || gathers_partials_) {
     kind_ = OpKind::kAllGather;
-  } else if (std::ranges::all_of(moves_, AllOnOneGpu, &Move::destinations)) {
+  } else if (leg.scatters) {
     kind_ = OpKind::kReduceScatter;
   }
-  backlog_.resize(devices_.size());
-  for (const Move& move : moves_) {
+  for (const Move& move : leg.moves) {
     int region = 0;
-    if (!reduces_) region = RegionOf(move.sources[0].device);
-    if (kind_ == OpKind::kReduceScatter) region = RegionOf(move.destinations[0].device);
+    if (!reduces_) region = RegionOf(move.sources[0].gpu);
+    if (kind_ == OpKind::kReduceScatter) region = RegionOf(move.destinations[0].gpu);
     backlog_[region].push_back({&move, {0, move.count}, region});
   }
 }
@@ -53,27 +57,8 @@ Exchange::~Exchange() {
   }
 }
 
-void Exchange::FindStations() {
-  const auto station_of = [&](const Place& place) -> Station& {
-    const auto found = std::ranges::find(stations_, place.device, &Station::device);
-    if (found != stations_.end()) return *found;
-    devices_.push_back(place.device);
-    return stations_.emplace_back(place.device);
-  };
-  for (const Move& move : moves_) {
-    for (const Place& source : move.sources) {
-      std::vector<int>& ranks = station_of(source).source_ranks;
-      const auto next = std::ranges::lower_bound(ranks, source.rank);
-      if (next == ranks.end() || *next != source.rank) ranks.insert(next, source.rank);
-    }
-    for (const Place& destination : move.destinations) station_of(destination);
-  }
-  std::ranges::sort(devices_, {}, [](const Device* device) { return device->context().ordinal; });
-  for (Station& station : stations_) station.region = RegionOf(station.device);
-}
-
-int Exchange::RegionOf(const Device* device) const {
-  return std::ranges::find(devices_, device) - devices_.begin();
+int Exchange::RegionOf(int gpu) const {
+  return std::ranges::find(leg_.gpus, gpu) - leg_.gpus.begin();
 }
 
 bool Exchange::Advance(OpStats& stats) {
@@ -112,8 +97,8 @@ bool Exchange::TakeTurn() {
   }
   if (!communicator_) communicator_ = board_.CommunicatorFor(devices_);
   if (!communicator_->ever_connected()) return false;
-  if (!turn_) turn_.emplace(board_, *communicator_);
-  return turn_->HasCome();
+  if (!turn_) turn_.emplace(board_, *communicator_, urgency_);
+  return turn_->Take();
 }
 
 void Exchange::PlanRound() {
@@ -148,7 +133,7 @@ CUdeviceptr Exchange::Address(const Station& station, int region, const Load& lo
 }
 
 void Exchange::Pack(Station& station) {
-  Arithmetic packing = arithmetic_;
+  Arithmetic packing = leg_.arithmetic;
   packing.output_type = wire_type_;
   packing.factor = 1;
   packing.divisor = 1;
@@ -158,19 +143,19 @@ void Exchange::Pack(Station& station) {
   std::vector<CUdeviceptr> addresses;
   for (const Load& load : round_) {
     addresses.clear();
-    const uint32_t sources = AppendAddresses(load.move->sources, station.device,
-                                             load.elements.begin, packing.input_type, addresses);
+    const uint32_t sources = AppendAddresses(load.move->sources, station.gpu, load.elements.begin,
+                                             packing.input_type, addresses);
     if (sources == 0) continue;
     addresses.push_back(Address(station, gathers_partials_ ? station.region : load.region, load));
-    const int rank = std::ranges::find(load.move->sources, station.device, &Place::device)->rank;
-    const auto first = std::ranges::find(station.source_ranks, rank) - station.source_ranks.begin();
-    launcher.Add({load.elements.size(), {sources, 0, 1}, addresses, static_cast<uint32_t>(first)});
+    const int rank = std::ranges::find(load.move->sources, station.gpu, &Place::gpu)->rank;
+    launcher.Add(
+        {load.elements.size(), {sources, 0, 1}, addresses, PlaceOf(rank, station.source_ranks)});
   }
   launcher.End();
 }
 
 void Exchange::Unpack(Station& station) {
-  Arithmetic unpacking = arithmetic_;
+  Arithmetic unpacking = leg_.arithmetic;
   unpacking.input_type = unpacking.reduce_type = wire_type_;
   unpacking.verbatim = !reduces_;
   Launcher& launcher = station.device->exchange_launcher();
@@ -185,13 +170,14 @@ void Exchange::Unpack(Station& station) {
     } else {
       addresses.push_back(Address(station, load.region, load));
     }
-    Fan fan = {.sources = static_cast<uint32_t>(addresses.size())};
-    fan.destinations = AppendAddresses(load.move->destinations, station.device, load.elements.begin,
-                                       unpacking.output_type, addresses);
-    if (fan.destinations == 0) continue;
+    const uint32_t sources = addresses.size();
+    const uint32_t destinations =
+        AppendAddresses(load.move->destinations, station.gpu, load.elements.begin,
+                        unpacking.output_type, addresses);
+    if (destinations == 0) continue;
     // Of the GPUs that get a result, one measures it.
-    launcher.Add({load.elements.size(), fan, addresses, 0,
-                  load.move->destinations[0].device == station.device});
+    launcher.Add({load.elements.size(), leg_.FanOf(sources, destinations), addresses, 0,
+                  load.move->measured && load.move->destinations[0].gpu == station.gpu});
   }
   launcher.End();
 }
@@ -203,12 +189,8 @@ bool Exchange::KernelsHaveFinished(OpStats& stats, bool blame) {
     const std::optional<Tally> tally = station.device->exchange_launcher().TryFinish();
     if (!tally) return false;
     station.running = false;
-    stats.sum_of_squares += tally->sum_of_squares;
-    stats.nonfinite_count += tally->nonfinite_count;
-    const std::vector<int>& ranks = station.source_ranks;
-    for (uint32_t source = 0; blame && source < ranks.size(); ++source) {
-      if (tally->Blames(source)) stats.nonfinite_ranks.set(ranks[source]);
-    }
+    Count(*tally, std::span(station.source_ranks).first(blame ? station.source_ranks.size() : 0),
+          stats);
   }
   return true;
 }

@@ -9,25 +9,13 @@
 #include "base/operation.h"
 #include "daemon/engine/cuda/communicator.h"
 #include "daemon/engine/cuda/device.h"
+#include "daemon/engine/cuda/route.h"
 #include "daemon/engine/cuda/switchboard.h"
+#include "daemon/engine/cuda/task.h"
 
 namespace gradbus::engine::cuda {
 
-// Where a rank holds a move's first element.
-struct Place {
-  int rank = 0;
-  Device* device = nullptr;
-  CUdeviceptr address = 0;
-};
-
-// Consecutive elements that are reduced, or copied from one source, to every destination.
-struct Move {
-  uint64_t count = 0;
-  std::vector<Place> sources;  // In rank order.
-  std::vector<Place> destinations;
-};
-
-// Carries moves between GPUs, in rounds of as much as the exchange memory holds:
+// Carries a leg's moves between its GPUs, in rounds of as much as the exchange memory holds:
 //
 //   pack     on each GPU, a kernel reduces that GPU's ranks into the exchange memory
 //   cross    one call of NCCL
@@ -36,18 +24,17 @@ struct Move {
 // NCCL adds what it can. For min, max and 16-bit integers it gathers the GPUs' partial results
 // instead, and unpacking reduces them by gradbus's own rules. Nothing is unpacked until NCCL has
 // reported success. Only the event loop calls it.
-class Exchange {
+class Exchange final : public Task {
  public:
-  // If `reduces`, every GPU must have a source of every move. Borrows `board`.
-  Exchange(Switchboard& board, uint64_t memory_bytes, const Arithmetic& arithmetic, bool reduces,
-           std::vector<Move> moves);
+  // Borrows `board` and `leg`.
+  Exchange(Switchboard& board, const Devices& devices, uint64_t memory_bytes, const Leg& leg,
+           plan::Urgency urgency);
   Exchange(const Exchange&) = delete;
   Exchange& operator=(const Exchange&) = delete;
   // Waits for its kernels, but leaves a collective to finish by itself.
-  ~Exchange();
+  ~Exchange() override;
 
-  // Returns whether all is delivered, and adds what it saw to `stats`. Throws if it failed.
-  bool Advance(OpStats& stats);
+  bool Advance(OpStats& stats) override;
 
  private:
   enum class Phase : uint8_t { kWaiting, kCrossing, kUnpacking };
@@ -55,9 +42,10 @@ class Exchange {
   // One GPU's part.
   struct Station {
     Device* device = nullptr;
+    int gpu = 0;
     int region = 0;
-    std::vector<int> source_ranks;  // In order. Kernels blame them by their place here.
-    bool running = false;           // Its launcher has a batch of this exchange.
+    std::vector<int> source_ranks;
+    bool running = false;  // Its launcher has a batch of this exchange.
   };
 
   // What a round carries of a move.
@@ -68,8 +56,7 @@ class Exchange {
     uint64_t offset = 0;  // In the region.
   };
 
-  void FindStations();
-  int RegionOf(const Device* device) const;
+  int RegionOf(int gpu) const;
   bool TakeTurn();
   void PlanRound();
   void Pack(Station& station);
@@ -79,14 +66,14 @@ class Exchange {
 
   Switchboard& board_;
   const uint64_t memory_bytes_;
-  const Arithmetic arithmetic_;
+  const Leg& leg_;
+  const plan::Urgency urgency_;
   const bool reduces_;
   const DataType wire_type_;
   const bool gathers_partials_;
-  const std::vector<Move> moves_;
 
   std::vector<Device*> devices_;   // By region.
-  std::vector<Station> stations_;  // By their lowest source rank.
+  std::vector<Station> stations_;  // In the order of the first move's sources.
   OpKind kind_ = OpKind::kAllReduce;
   std::vector<std::deque<Load>> backlog_;  // By region.
 

@@ -182,10 +182,12 @@ struct FloatKernel {
   static constexpr bool kGeneral = std::is_same_v<In, AnyFloat>;
   // A GPU needs more than 32 KiB in flight on each multiprocessor to reach its bandwidth. This
   // gives it 48 to 64, which is as much as the registers hold.
-  static constexpr size_t kElements = kGeneral ? 8 : Accumulates || sizeof(In) == 4 ? 16 : 24;
-  static constexpr size_t kWidth = kGeneral      ? 2
-                                   : Accumulates ? 4
-                                                 : kVectorBytes / std::max(sizeof(In), sizeof(Out));
+  static constexpr size_t kUsualElements = Accumulates || sizeof(In) == 4 ? 16 : 24;
+  static constexpr size_t kElements = kGeneral ? 8 : kUsualElements;
+  // The widest type fills a vector. An accumulator may be float32 whatever the others are.
+  static constexpr size_t kWidest =
+      std::max({sizeof(In), sizeof(Out), size_t{Accumulates ? 4 : 1}});
+  static constexpr size_t kWidth = kVectorBytes / (kGeneral ? sizeof(double) : kWidest);
 
   template <class Access>
   static GRADBUS_KERNEL_CODE void Run(const Launch& launch, const uint64_t* segment, Access access,

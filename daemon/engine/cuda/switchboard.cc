@@ -11,18 +11,29 @@ bool ShareAGpu(const Communicator& a, const Communicator& b) {
 
 }  // namespace
 
-Switchboard::Turn::Turn(Switchboard& board, const Communicator& communicator)
-    : board_(board), place_(board.line_.insert(board.line_.end(), &communicator)) {}
+Switchboard::Turn::Turn(Switchboard& board, const Communicator& communicator, plan::Urgency urgency)
+    : board_(board), communicator_(communicator), urgency_(urgency) {
+  const auto yields = [&](const Turn* other) {
+    return !other->taken_ && urgency.Overtakes(other->urgency_);
+  };
+  place_ = board.line_.insert(std::ranges::find_if(board.line_, yields), this);
+}
 
 Switchboard::Turn::~Turn() { board_.line_.erase(place_); }
 
-bool Switchboard::Turn::HasCome() const {
-  const Communicator& mine = **place_;
+bool Switchboard::Turn::Take() {
+  const auto in_the_way = [&](const Turn* other) {
+    return ShareAGpu(communicator_, other->communicator_);
+  };
+  const auto holds = [&](const Turn* other) { return other->taken_ && in_the_way(other); };
   // A collective outlives the turn of a group that failed meanwhile.
-  const auto running = [&](const auto& other) { return other->busy() && ShareAGpu(mine, *other); };
-  const auto ahead = [&](const Communicator* other) { return ShareAGpu(mine, *other); };
-  return std::none_of(board_.line_.begin(), place_, ahead) &&
-         std::ranges::none_of(board_.communicators_, running);
+  const auto running = [&](const auto& other) {
+    return other->busy() && ShareAGpu(communicator_, *other);
+  };
+  taken_ = std::none_of(board_.line_.begin(), place_, in_the_way) &&
+           std::ranges::none_of(board_.line_, holds) &&
+           std::ranges::none_of(board_.communicators_, running);
+  return taken_;
 }
 
 Switchboard::~Switchboard() {

@@ -7,6 +7,7 @@
 #include "daemon/engine/cuda/chores.h"
 #include "daemon/engine/cuda/communicator.h"
 #include "daemon/engine/cuda/options.h"
+#include "daemon/plan/executor.h"
 
 namespace gradbus::engine::cuda {
 
@@ -20,17 +21,21 @@ class Switchboard {
   // A place in the line, for as long as it lives.
   class Turn {
    public:
-    Turn(Switchboard& board, const Communicator& communicator);
+    Turn(Switchboard& board, const Communicator& communicator, plan::Urgency urgency);
     Turn(const Turn&) = delete;
     Turn& operator=(const Turn&) = delete;
     ~Turn();
 
-    // Whether the GPUs are this turn's. It waits only for those who want one of the same GPUs.
-    bool HasCome() const;
+    // Returns whether the GPUs are this turn's. It waits only for those who want one of the same
+    // GPUs.
+    bool Take();
 
    private:
     Switchboard& board_;
-    std::list<const Communicator*>::iterator place_;
+    const Communicator& communicator_;
+    const plan::Urgency urgency_;
+    bool taken_ = false;
+    std::list<const Turn*>::iterator place_;
   };
 
   // Borrows both.
@@ -49,7 +54,7 @@ class Switchboard {
   const Options& options_;
   Chores& chores_;
   std::vector<std::shared_ptr<Communicator>> communicators_;
-  std::list<const Communicator*> line_;
+  std::list<const Turn*> line_;
 };
 
 }  // namespace gradbus::engine::cuda

@@ -28,7 +28,7 @@ template <class T>
 struct alignas(std::min<size_t>(sizeof(T), kVectorBytes)) Words {
   using Word = std::conditional_t<sizeof(T) % 4 == 0, uint32_t,
                                   std::conditional_t<sizeof(T) == 2, uint16_t, uint8_t>>;
-  std::array<Word, sizeof(T) / sizeof(Word)> words;
+  std::array<Word, sizeof(T) / sizeof(Word)> words;  // NOLINT(bugprone-sizeof-expression)
 };
 
 template <class T>
@@ -86,7 +86,8 @@ struct ScalarAccess {
     GRADBUS_UNROLL
     for (uint32_t i = 0; i < Elements; ++i) {
       if (i * kBlockThreads >= left) continue;
-      values[i] = std::bit_cast<T>(*At<T>(base + ((first + (i * kBlockThreads)) * sizeof(T))));
+      values[i] =
+          std::bit_cast<T>(*At<T>(base + ((first + (size_t{i} * kBlockThreads)) * sizeof(T))));
     }
     return values;
   }
@@ -96,7 +97,7 @@ struct ScalarAccess {
     GRADBUS_UNROLL
     for (uint32_t i = 0; i < Elements; ++i) {
       if (i * kBlockThreads >= left) continue;
-      *At<T>(base + ((first + (i * kBlockThreads)) * sizeof(T))) =
+      *At<T>(base + ((first + (size_t{i} * kBlockThreads)) * sizeof(T))) =
           std::bit_cast<Words<T>>(values[i]);
     }
   }

@@ -43,6 +43,7 @@ cc_library(
     deps = [
         ":kernel",
         "//base",
+        "//daemon/engine:numerics",
         "//daemon/plan",
     ],
 )
@@ -50,6 +51,7 @@ cc_library(
 cc_test(
     name = "kernel_test",
     srcs = ["kernel_test.cc"],
+    tags = ["one-thread"],
     deps = [
         ":kernel",
         "//tests/support:reference",
@@ -61,8 +63,20 @@ cc_test(
 cc_test(
     name = "cpu_budget_test",
     srcs = ["cpu_budget_test.cc"],
+    tags = ["one-thread"],
     deps = [
         ":cpu_budget",
+        "@conda//:gtest",
+    ],
+)
+
+cc_test(
+    name = "host_engine_test",
+    srcs = ["host_engine_test.cc"],
+    tags = ["one-thread"],
+    deps = [
+        ":host",
+        "@conda//:fmt",
         "@conda//:gtest",
     ],
 )

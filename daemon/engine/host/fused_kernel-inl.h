@@ -66,11 +66,11 @@ HWY_INLINE Floats RoundInput(DataType type, Floats value) {
 template <class In, class Out>
 inline constexpr bool kEvenOdd = std::is_same_v<In, BFloat16> && std::is_same_v<Out, BFloat16>;
 
-template <class In, class Out>
+template <class In, bool EvenOdd>
 HWY_INLINE void LoadPair(const std::byte* from, Floats& a, Floats& b) {
   const FloatTag f;
   const std::byte* second = from + (hn::Lanes(f) * sizeof(In));
-  if constexpr (kEvenOdd<In, Out>) {
+  if constexpr (EvenOdd) {
     const Words both = LoadVector(WordTag(), from);
     a = hn::BitCast(f, hn::ShiftLeft<16>(both));
     b = hn::BitCast(f, hn::And(both, hn::Set(WordTag(), 0xFFFF0000)));
@@ -131,9 +131,13 @@ HWY_INLINE Doubles AddSquares(Doubles sum, Floats value) {
   return hn::MulAdd(high, high, hn::MulAdd(low, low, sum));
 }
 
+HWY_INLINE void PrefetchAhead(const std::byte* from, size_t bytes) {
+  for (size_t line = 0; line < bytes; line += 64) hwy::Prefetch(from + kPrefetchDistance + line);
+}
+
 // Works from element `begin`, and returns where it stopped: short of the end, or before a block
 // whose result is not finite. That block is untouched, so its inputs can still be examined.
-template <class In, class Out>
+template <class In, class Out, bool Accumulates>
 size_t SumWhileFinite(const KernelArgs& args, size_t begin, OpStats& stats) {
   const size_t lanes = hn::Lanes(FloatTag());
   const size_t block = 4 * lanes;
@@ -148,11 +152,9 @@ size_t SumWhileFinite(const KernelArgs& args, size_t begin, OpStats& stats) {
 
   const auto load = [&](const std::byte* from, Floats& a, Floats& b, Floats& c, Floats& d)
                         HWY_ATTR {
-                          for (size_t line = 0; line < block * sizeof(In); line += 64) {
-                            hwy::Prefetch(from + kPrefetchDistance + line);
-                          }
-                          LoadPair<In, Out>(from, a, b);
-                          LoadPair<In, Out>(from + (2 * lanes * sizeof(In)), c, d);
+                          PrefetchAhead(from, block * sizeof(In));
+                          LoadPair<In, kEvenOdd<In, Out>>(from, a, b);
+                          LoadPair<In, kEvenOdd<In, Out>>(from + (2 * lanes * sizeof(In)), c, d);
                           if (HWY_LIKELY(!rounds)) return;
                           a = RoundInput(reduce_type, a);
                           b = RoundInput(reduce_type, b);
@@ -176,10 +178,22 @@ size_t SumWhileFinite(const KernelArgs& args, size_t begin, OpStats& stats) {
       c = hn::Add(c, g);
       d = hn::Add(d, h);
     }
-    a = hn::Mul(a, factor);
-    b = hn::Mul(b, factor);
-    c = hn::Mul(c, factor);
-    d = hn::Mul(d, factor);
+    if constexpr (Accumulates) {
+      const std::byte* held = destinations[0] + (i * sizeof(Out));
+      PrefetchAhead(held, block * sizeof(Out));
+      Floats e, f, g, h;  // NOLINT(readability-isolate-declaration)
+      LoadPair<Out, kEvenOdd<In, Out>>(held, e, f);
+      LoadPair<Out, kEvenOdd<In, Out>>(held + (2 * lanes * sizeof(Out)), g, h);
+      a = hn::Add(e, a);
+      b = hn::Add(f, b);
+      c = hn::Add(g, c);
+      d = hn::Add(h, d);
+    } else {
+      a = hn::Mul(a, factor);
+      b = hn::Mul(b, factor);
+      c = hn::Mul(c, factor);
+      d = hn::Mul(d, factor);
+    }
     if (HWY_UNLIKELY(!AllFit<Out>(a, b, c, d))) break;
 
     const size_t vector_bytes = lanes * sizeof(float);
@@ -200,6 +214,7 @@ size_t SumWhileFinite(const KernelArgs& args, size_t begin, OpStats& stats) {
         StoreVector(second, to + vector_bytes);
       }
     }
+    if constexpr (Accumulates) continue;
     squares_a = AddSquares(squares_a, a);
     squares_b = AddSquares(squares_b, b);
     squares_c = AddSquares(squares_c, c);
@@ -213,7 +228,7 @@ size_t SumWhileFinite(const KernelArgs& args, size_t begin, OpStats& stats) {
 using FusedKernel = size_t (*)(const KernelArgs&, size_t, OpStats&);
 
 // Null if only the general kernel can run `spec`.
-inline FusedKernel FindFusedKernel(const OpSpec& spec) {
+inline FusedKernel FindFusedKernel(const OpSpec& spec, bool accumulates) {
   FusedKernel kernel = nullptr;
   if (!Adds(spec.reduction) || !IsFloat(spec.input_type) ||
       spec.reduce_type == DataType::kFloat64) {
@@ -228,7 +243,7 @@ inline FusedKernel FindFusedKernel(const OpSpec& spec) {
   VisitFloat(spec.input_type, [&]<class In>(In) {
     VisitFloat(spec.output_type, [&]<class Out>(Out) {
       if constexpr (!std::is_same_v<In, double> && !std::is_same_v<Out, double>) {
-        kernel = &SumWhileFinite<In, Out>;
+        kernel = accumulates ? &SumWhileFinite<In, Out, true> : &SumWhileFinite<In, Out, false>;
       }
     });
   });

@@ -133,6 +133,13 @@ void FloatTile(const KernelArgs& args, size_t begin, size_t count, OpStats& stat
            count);
     }
   });
+  if (args.accumulates) {
+    alignas(64) Tile<Reduce> held;
+    std::memcpy(held.data(), args.destinations[0] + (begin * sizeof(Reduce)),
+                count * sizeof(Reduce));
+    for (size_t i = 0; i < count; ++i) held[i] = Narrow<Reduce>(Widen(held[i]) + sums[i]);
+    return Deliver(args, begin, count, held);
+  }
   VisitFloat(args.spec.output_type, [&]<class Out>(Out) HWY_ATTR {
     FinishFloatTile<Out>(args, begin, count, sums, stats);
   });

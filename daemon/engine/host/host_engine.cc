@@ -14,12 +14,13 @@ namespace gradbus::engine {
 
 class HostEngine::HostLane final : public plan::Lane {
  public:
-  explicit HostLane(HostEngine& engine) : engine_(engine) {}
+  HostLane(HostEngine& engine, uint64_t job) : urgency{job}, engine_(engine) {}
 
   uint64_t max_slice() const override { return kMaxSliceSteps; }
 
   void Start(const plan::Plan& plan, std::span<const Request* const> ranks, Range steps) override {
     plan_ = &plan;
+    urgency.kind = plan.spec().kind;
     ranks_ = ranks;
     slice_ = steps;
     unfinished_.store(steps.size(), std::memory_order_relaxed);
@@ -48,6 +49,7 @@ class HostEngine::HostLane final : public plan::Lane {
   }
 
   Range unclaimed;  // Guarded by the engine's mutex.
+  plan::Urgency urgency;
 
  private:
   static constexpr uint64_t kMaxSliceSteps = 256;
@@ -74,7 +76,9 @@ HostEngine::~HostEngine() {
   for (std::thread& helper : helpers_) helper.join();
 }
 
-std::unique_ptr<plan::Lane> HostEngine::OpenLane() { return std::make_unique<HostLane>(*this); }
+std::unique_ptr<plan::Lane> HostEngine::OpenLane(uint64_t job) {
+  return std::make_unique<HostLane>(*this, job);
+}
 
 bool HostEngine::Help() { return RunOneStep(/*notify=*/false); }
 
@@ -114,6 +118,9 @@ bool HostEngine::RunOneStep(bool notify) {
   std::unique_lock lock(mutex_);
   if (runnable_.empty()) return false;
   HostLane* lane = runnable_[turn_++ % runnable_.size()];
+  for (HostLane* other : runnable_) {
+    if (other->urgency.Overtakes(lane->urgency)) lane = other;
+  }
   const uint64_t step = lane->unclaimed.begin++;
   if (lane->unclaimed.empty()) {
     std::erase(runnable_, lane);

@@ -23,7 +23,7 @@ class HostEngine final : public plan::Executor {
   HostEngine(int threads, std::function<void()> on_slice_done);
   ~HostEngine() override;
 
-  std::unique_ptr<plan::Lane> OpenLane() override;
+  std::unique_ptr<plan::Lane> OpenLane(uint64_t job) override;
 
   // Runs one step on the calling thread, and returns whether there was one.
   bool Help();

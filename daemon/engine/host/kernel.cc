@@ -17,7 +17,7 @@ namespace gradbus::engine::HWY_NAMESPACE {
 namespace {
 
 void Run(const KernelArgs& args, OpStats& stats) {
-  const FusedKernel fused = FindFusedKernel(args.spec);
+  const FusedKernel fused = FindFusedKernel(args.spec, args.accumulates);
   size_t done = 0;
   while (done < args.count) {
     if (fused != nullptr) done = fused(args, done, stats);

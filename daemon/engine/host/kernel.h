@@ -15,6 +15,8 @@ struct KernelArgs {
   std::span<std::byte* const> destinations;
   int first_source_rank = 0;
   size_t count = 0;
+  // The sum is added to what the one destination holds, in the reduce type. It is not measured.
+  bool accumulates = false;
 };
 
 // Writes the results and adds what it saw to `stats`. The results do not depend on the processor.

@@ -87,7 +87,7 @@ class KernelTest : public testing::TestWithParam<int64_t> {
 };
 
 OpSpec Sum(DataType input, DataType reduce, DataType output, double scale = 1) {
-  return {OpKind::kAllReduce, Reduction::kSum, input, reduce, output, scale};
+  return {OpKind::kAllReduce, Reduction::kSum, input, reduce, output, {}, scale};
 }
 
 TEST_P(KernelTest, EveryTypeAndReductionEqualsTheReference) {

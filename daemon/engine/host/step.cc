@@ -1,38 +1,104 @@
 #include "daemon/engine/host/step.h"
 
+#include <algorithm>
 #include <array>
 
 #include "base/limits.h"
 #include "daemon/engine/host/kernel.h"
+#include "daemon/engine/numerics.h"
 
 namespace gradbus::engine {
+namespace {
+
+// The accumulators of so many elements are still in the cache when the second stage reads them,
+// so both stages together are one pass over memory.
+constexpr uint64_t kFusedElements = 4096;
+
+// The memory of one piece, which it works through from the front.
+class PieceRunner {
+ public:
+  PieceRunner(const plan::Plan& plan, std::span<const Request* const> ranks, uint64_t step,
+              const plan::Piece& piece)
+      : plan_(plan), piece_(piece) {
+    const Steps& steps = plan.steps();
+    const auto find = [&](plan::Ranks holders, auto side, auto offset, size_t staged_at, auto* to) {
+      for (const int rank : holders) {
+        std::byte* memory = ranks[rank]->memory[piece.tensor].*side;
+        *to++ = memory != nullptr ? memory + (plan.*offset)(piece, rank)
+                                  : ranks[rank]->staging + staged_at;
+      }
+    };
+    find(piece.sources, &TensorMemory::input, &plan::Plan::InputOffset,
+         steps.InputOffset(step, piece.position), sources_.data());
+    find(piece.accumulators, &TensorMemory::accumulator, &plan::Plan::AccumulatorOffset,
+         steps.AccumulatorOffset(step, piece.position), accumulators_.data());
+    find(piece.destinations, &TensorMemory::output, &plan::Plan::OutputOffset,
+         steps.OutputOffset(step, piece.position), destinations_.data());
+  }
+
+  void Run(OpStats& stats) {
+    if (piece_.accumulators.count == 0) {
+      OpStats seen;
+      RunKernel({plan_.spec(), sources(), destinations(), static_cast<int>(piece_.sources.first),
+                 piece_.elements.size()},
+                piece_.measured ? stats : seen);
+      stats.nonfinite_ranks |= seen.nonfinite_ranks;
+      return;
+    }
+    const bool syncs = piece_.destinations.count != 0;
+    for (uint64_t left = piece_.elements.size(); left != 0;) {
+      const uint64_t count = syncs ? std::min(left, kFusedElements) : left;
+      Accumulate(count, stats);
+      if (syncs) Deliver(count, stats);
+      for (const std::byte*& source : sources()) source += count * SizeOf(plan_.spec().input_type);
+      for (std::byte*& held : accumulators()) held += count * SizeOf(plan_.spec().reduce_type);
+      for (std::byte*& output : destinations()) output += count * SizeOf(plan_.spec().output_type);
+      left -= count;
+    }
+  }
+
+ private:
+  std::span<const std::byte*> sources() { return {sources_.data(), piece_.sources.count}; }
+  std::span<std::byte*> accumulators() { return {accumulators_.data(), piece_.accumulators.count}; }
+  std::span<std::byte*> destinations() { return {destinations_.data(), piece_.destinations.count}; }
+
+  void Accumulate(uint64_t count, OpStats& stats) {
+    OpSpec spec = plan_.spec();
+    spec.output_type = spec.reduce_type;
+    for (uint32_t a = 0; a < piece_.accumulators.count; ++a) {
+      const plan::Ranks run = piece_.SourcesOf(a);
+      RunKernel({spec, sources().subspan(run.first, run.count), accumulators().subspan(a, 1),
+                 static_cast<int>(run.first), count, /*accumulates=*/true},
+                stats);
+    }
+  }
+
+  void Deliver(uint64_t count, OpStats& stats) {
+    OpSpec spec = plan_.spec();
+    spec.input_type = spec.reduce_type;
+    // An average is over the ranks, not over the accumulators.
+    spec.scale = Factor(spec.reduction, spec.scale, plan_.world_size());
+    spec.reduction = Reduction::kSum;
+    // What an accumulator holds, no rank has handed in now.
+    const RankSet blamed = stats.nonfinite_ranks;
+    RunKernel({spec, {accumulators_.data(), piece_.accumulators.count}, destinations(), 0, count},
+              stats);
+    stats.nonfinite_ranks = blamed;
+  }
+
+  const plan::Plan& plan_;
+  const plan::Piece& piece_;
+  std::array<const std::byte*, kMaxWorldSize> sources_;
+  std::array<std::byte*, kMaxWorldSize> accumulators_;
+  std::array<std::byte*, kMaxWorldSize> destinations_;
+};
+
+}  // namespace
 
 OpStats RunStep(const plan::Plan& plan, std::span<const Request* const> ranks, uint64_t step) {
-  const OpSpec& spec = plan.spec();
-  const Steps& steps = plan.steps();
-  std::array<const std::byte*, kMaxWorldSize> sources;
-  std::array<std::byte*, kMaxWorldSize> destinations;
   OpStats stats;
-  plan.ForEachPiece(steps.Positions(step), [&](const plan::Piece& piece) {
-    const std::byte** source = sources.data();
-    for (const int rank : piece.sources) {
-      const std::byte* input = ranks[rank]->memory[piece.tensor].input;
-      *source++ = input != nullptr ? input + plan.InputOffset(piece, rank)
-                                   : ranks[rank]->staging + steps.InputOffset(step, piece.position);
-    }
-    std::byte** destination = destinations.data();
-    for (const int rank : piece.destinations) {
-      std::byte* output = ranks[rank]->memory[piece.tensor].output;
-      *destination++ = output != nullptr
-                           ? output + plan.OutputOffset(piece, rank)
-                           : ranks[rank]->staging + steps.OutputOffset(step, piece.position);
-    }
-    RunKernel({.spec = spec,
-               .sources = {sources.data(), source},
-               .destinations = {destinations.data(), destination},
-               .first_source_rank = static_cast<int>(piece.sources.first),
-               .count = piece.elements.size()},
-              stats);
+  plan.ForEachPiece(plan.steps().Positions(step), [&](const plan::Piece& piece) {
+    PieceRunner(plan, ranks, step, piece).Run(stats);
   });
   return stats;
 }

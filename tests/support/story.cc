@@ -1,0 +1,165 @@
+#include "tests/support/story.h"
+
+#include <algorithm>
+#include <cmath>
+
+namespace gradbus::test {
+namespace {
+
+// Small whole numbers, and now and then an infinity or a NaN.
+Bytes ExactlySummable(DataType type, size_t count, Random& random) {
+  std::vector<double> values(count);
+  for (double& value : values) value = static_cast<double>(Draw(random, 16)) - 8;
+  if (count != 0 && Draw(random, 9) == 0) {
+    values[Draw(random, count - 1)] = Draw(random, 1) == 0 ? INFINITY : NAN;
+  }
+  return Encode(type, values);
+}
+
+Bytes Slice(const Bytes& whole, Range elements, DataType type) {
+  return {whole.begin() + (elements.begin * SizeOf(type)),
+          whole.begin() + (elements.end * SizeOf(type))};
+}
+
+void Append(Bytes& bytes, const Bytes& more) {
+  bytes.insert(bytes.end(), more.begin(), more.end());
+}
+
+class Author {
+ public:
+  Author(const OpSpec& spec, int world_size, bool exact_sums, Random& random)
+      : spec_(spec),
+        ranks_(world_size),
+        shard_size_(world_size),
+        random_(random),
+        exact_(exact_sums && IsReducing(spec.kind) && Adds(spec.reduction) &&
+               IsFloat(spec.input_type)) {}
+
+  Story Write(int root) && {
+    DrawChunks(root);
+    const Range whole = {0, story_.tensor.count};
+    story_.accumulators.resize(ranks_);
+    story_.outputs.resize(ranks_);
+    for (int rank = 0; rank < ranks_; ++rank) {
+      const Range held = IsReducing(spec_.kind) ? whole : chunks_[rank];
+      const Bytes values = Values(spec_.input_type, held.size());
+      story_.inputs.push_back({held, values, values});
+    }
+    if (!IsReducing(spec_.kind)) {
+      Gather();
+    } else if (!spec_.schedule.accumulates) {
+      Deliver(Reference(spec_, Inputs(0, ranks_)));
+    } else {
+      Accumulate();
+    }
+    return std::move(story_);
+  }
+
+ private:
+  Bytes Values(DataType type, size_t count) {
+    return exact_ ? ExactlySummable(type, count, random_) : RandomElements(type, count, random_);
+  }
+
+  std::vector<Bytes> Inputs(int first, int count) const {
+    std::vector<Bytes> inputs;
+    for (int rank = first; rank < first + count; ++rank)
+      inputs.push_back(story_.inputs[rank].before);
+    return inputs;
+  }
+
+  void DrawChunks(int root) {
+    gradbus_tensor& tensor = story_.tensor;
+    tensor.count = Draw(random_, std::array{0, 9, 300, 300, 3000, 12000}.at(Draw(random_, 5)));
+    int first = root;
+    uint64_t chunk = tensor.count;
+    if (spec_.kind != OpKind::kAllReduce && spec_.kind != OpKind::kBroadcast) {
+      if (spec_.kind == OpKind::kGradient ||
+          (spec_.kind == OpKind::kAllGather && Draw(random_, 1) == 0)) {
+        do {
+          shard_size_ = 1 + Draw(random_, ranks_ - 1);
+        } while (ranks_ % shard_size_ != 0);
+        tensor.shard_size = shard_size_ == ranks_ && Draw(random_, 1) == 0 ? 0 : shard_size_;
+      } else if (Draw(random_, 2) == 0) {
+        first = tensor.first_rank = Draw(random_, ranks_ - 1);
+      }
+      chunk = (tensor.count + shard_size_ - first - 1) / (shard_size_ - first);
+      if (Draw(random_, 2) == 0) tensor.chunk = chunk += Draw(random_, tensor.count);
+    }
+    uint64_t next = 0;
+    for (int rank = 0; rank < ranks_; ++rank) {
+      if (rank % shard_size_ == 0) next = 0;
+      const uint64_t size = rank < first ? 0 : std::min(chunk, tensor.count - next);
+      chunks_.push_back({next, next + size});
+      next += size;
+    }
+  }
+
+  void Gather() {
+    for (int first = 0; first < ranks_; first += shard_size_) {
+      Bytes whole;
+      for (int rank = first; rank < first + shard_size_; ++rank) {
+        const Expected part = Reference(spec_, Inputs(rank, 1), rank);
+        Append(whole, part.result);
+        story_.stats += first == 0 ? part.stats : OpStats{0, 0, part.stats.nonfinite_ranks};
+      }
+      std::fill_n(&story_.outputs[first], shard_size_,
+                  Holding{{0, story_.tensor.count}, {}, whole});
+    }
+  }
+
+  void Deliver(const Expected& expected) {
+    story_.stats += expected.stats;
+    for (int rank = 0; rank < ranks_; ++rank) {
+      const Range held =
+          spec_.kind == OpKind::kAllReduce ? Range{0, story_.tensor.count} : chunks_[rank];
+      story_.outputs[rank] = {held, {}, Slice(expected.result, held, spec_.output_type)};
+    }
+  }
+
+  // At level 1 each rank has a whole accumulator. Otherwise each shard group has one between them.
+  void Accumulate() {
+    const DataType type = spec_.reduce_type;
+    const DataType wide = type == DataType::kFloat64 ? type : DataType::kFloat32;
+    const auto sum = [](DataType from, DataType via, DataType to) {
+      return OpSpec{OpKind::kAllReduce, Reduction::kSum, from, via, to};
+    };
+    const int run = spec_.schedule.level == 1 ? 1 : shard_size_;
+    std::vector<Bytes> totals;
+    for (int first = 0; first < ranks_; first += run) {
+      const Bytes before = Values(type, story_.tensor.count);
+      const Expected added =
+          Reference(sum(spec_.input_type, type, wide), Inputs(first, run), first);
+      story_.stats.nonfinite_ranks |= added.stats.nonfinite_ranks;
+      const std::array terms = {Reference(sum(type, type, wide), {&before, 1}).result,
+                                added.result};
+      totals.push_back(Reference(sum(wide, wide, type), terms).result);
+      for (int rank = first; rank < first + run; ++rank) {
+        const Range held = run == 1 ? Range{0, story_.tensor.count} : chunks_[rank];
+        story_.accumulators[rank] = {held, Slice(before, held, type),
+                                     Slice(totals.back(), held, type)};
+      }
+    }
+    if (!spec_.schedule.syncs) return;
+    OpSpec last = sum(type, type, spec_.output_type);
+    last.scale = spec_.reduction == Reduction::kAverage ? spec_.scale / ranks_ : spec_.scale;
+    Expected expected = Reference(last, totals);
+    expected.stats.nonfinite_ranks.reset();
+    Deliver(expected);
+  }
+
+  const OpSpec& spec_;
+  const int ranks_;
+  int shard_size_;
+  Random& random_;
+  const bool exact_;
+  std::vector<Range> chunks_;  // By rank.
+  Story story_;
+};
+
+}  // namespace
+
+Story Imagine(const OpSpec& spec, int root, int world_size, bool exact_sums, Random& random) {
+  return Author(spec, world_size, exact_sums, random).Write(root);
+}
+
+}  // namespace gradbus::test

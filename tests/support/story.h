@@ -1,0 +1,30 @@
+// One tensor of a random operation, as every rank imagines it from the seed they share.
+#pragma once
+
+#include <vector>
+
+#include "gradbus.h"
+#include "tests/support/reference.h"
+
+namespace gradbus::test {
+
+// One rank's part of one side of a tensor.
+struct Holding {
+  Range elements;  // In the full tensor.
+  Bytes before;
+  Bytes after;
+};
+
+struct Story {
+  gradbus_tensor tensor = GRADBUS_TENSOR_INIT;
+  // By rank.
+  std::vector<Holding> inputs;
+  std::vector<Holding> accumulators;
+  std::vector<Holding> outputs;
+  OpStats stats;
+};
+
+// With `exact_sums`, floating-point sums get values for which no order or rounding matters.
+Story Imagine(const OpSpec& spec, int root, int world_size, bool exact_sums, Random& random);
+
+}  // namespace gradbus::test
