@@ -8,8 +8,13 @@ dependencies:
   - ml_dtypes=0.5.4
   - mypy=1.20.0
   - numpy=2.5.4
+  - pip
   - pytest=9.1.1
   - pytest-timeout=2.4.0
   - python=3.12
   - pytorch-cpu=2.13.0
   - ruff=0.16.9
+  - transformers=5.17.0
+  - pip:
+      - jax==0.10.2
+      - mindspore==2.10.0

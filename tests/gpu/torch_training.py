@@ -15,7 +15,7 @@ from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.nn.parallel import DistributedDataParallel
 
-import gradbus.torch  # noqa: F401
+import gradbus.torch
 
 
 def staged_bytes():
@@ -65,10 +65,21 @@ def check_streams_and_allocator(device):
                 torch.cuda.empty_cache()
 
 
-def train(model, device, group, hook=None):
+def replicated(model, group, hook=None):
     wrapped = DistributedDataParallel(copy.deepcopy(model), process_group=group, bucket_cap_mb=1)
     if hook:
         wrapped.register_comm_hook(group, hook)
+    return wrapped
+
+
+def sharded(model, level):
+    model = copy.deepcopy(model)
+    for module in (model[2], model):
+        gradbus.torch.hsdp(module, optimizer_level=level, grad_scale=1 / dist.get_world_size())
+    return model
+
+
+def train(wrapped, device):
     optimizer = torch.optim.Adam(wrapped.parameters(), lr=1e-3)
     generator = torch.Generator().manual_seed(dist.get_rank())
     losses = []
@@ -97,16 +108,18 @@ def main():
 
     layers = [nn.Linear(64, 700), nn.ReLU(), nn.Linear(700, 700), nn.ReLU(), nn.Linear(700, 1)]
     model = nn.Sequential(*layers).to(device)
-    expected = train(model, device, gloo)
+    expected = train(replicated(model, gloo), device)
     before = staged_bytes()
-    assert train(model, device, None) == expected
-    assert train(model, device, None, default_hooks.allreduce_hook) == expected
+    assert train(replicated(model, None), device) == expected
+    assert train(replicated(model, None, default_hooks.allreduce_hook), device) == expected
+    for level in ("level1", "level3"):
+        torch.testing.assert_close(
+            train(sharded(model, level), device), expected, rtol=1e-4, atol=0
+        )
     assert expected[-1] < expected[0] / 4
     if dist.get_rank() == 0:
-        staged = staged_bytes() - before
-        print(
-            f"DDP equals Gloo: loss {expected[0]:.2f} to {expected[-1]:.2f}; {staged} bytes staged"
-        )
+        print(f"DDP and hsdp() equal Gloo: loss {expected[0]:.2f} to {expected[-1]:.2f}")
+        print(f"{staged_bytes() - before} bytes were staged")
     dist.barrier()
     dist.destroy_process_group()
 

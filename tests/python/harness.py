@@ -100,3 +100,16 @@ def run_group(world_size, body, **options):
             return body(group)
 
     return run_processes(world_size, join)
+
+
+def run_job(world_size, body):
+    """Calls `body(rank)` in one process for each rank, in the environment of `gradbus run`."""
+    ticket = gradbus.Client().ticket()
+
+    def launched(rank):
+        os.environ.update(
+            GRADBUS_TICKET=ticket, GRADBUS_RANK=str(rank), GRADBUS_WORLD_SIZE=str(world_size)
+        )
+        return body(rank)
+
+    return run_processes(world_size, launched)

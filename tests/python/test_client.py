@@ -43,6 +43,29 @@ class OnlyOldDLPack(OnlyDLPack):
         self.__dlpack__ = lambda stream=None: data.__dlpack__()
 
 
+def test_gradients_are_accumulated_and_reduced_within_shard_groups(daemon):
+    def body(group):
+        gradient = np.full((3, 2), group.rank + 1, "float16")
+        rows = len(gradient[group.chunk(3, shard_size=2)])
+        held, own, whole = np.zeros((rows, 2), "f"), np.empty((rows, 2), "f"), np.empty((3, 2), "d")
+        options = {"shard_size": 2, "level": 2, "accumulators": held, "reduce_dtype": "float32"}
+        for spoiled, text in (
+            ({"shard_size": 3}, "shard_size is 3; it must divide the world size, 4"),
+            ({"level": 0}, "level is 0"),
+            ({"level": 1}, "accumulator 0 has . elements, but must have 6"),
+            ({"reduce_dtype": None}, "accumulator 0 must be a writable, contiguous float16"),
+            ({"accumulators": None}, "would be lost"),
+        ):
+            with pytest.raises(gradbus.InvalidArgumentError, match=text):
+                group.reduce_gradients(gradient, None, **{**options, **spoiled})
+        group.reduce_gradients(gradient, None, **options)
+        result = group.reduce_gradients(gradient, own, scale=0.5, **options).result()
+        group.all_gather(own, whole, shard_size=2).wait()
+        return held[0, 0], whole.tolist(), result.sum_of_squares
+
+    assert run_group(4, body) == [(held, [[10, 10]] * 3, 600) for held in (6, 6, 14, 14)]
+
+
 def test_sums_equal_numpys_to_the_bit():
     def body(group):
         random = np.random.default_rng(1)

@@ -275,7 +275,7 @@ def test_the_bundles_training_run(daemon, device):
     ]
     done = run(*launcher, "--nproc-per-node=2", ROOT / "tests/gpu/torch_training.py", device)
     assert done.returncode == 0, done.stderr
-    assert "DDP equals Gloo" in done.stdout
+    assert "DDP and hsdp() equal Gloo" in done.stdout
 
 
 def test_every_contender_of_the_benchmark_runs_and_checks_its_result(simulation, monkeypatch):

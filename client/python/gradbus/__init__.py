@@ -10,7 +10,7 @@ It takes any DLPack or buffer-protocol array and imports no framework. For PyTor
 `torch.distributed`, import `gradbus.torch`.
 """
 
-from gradbus._client import Client, connect
+from gradbus._client import Client, connect, world
 from gradbus._errors import (
     AbortedError,
     DaemonLostError,
@@ -48,4 +48,5 @@ __all__ = [
     "UnsupportedError",
     "__version__",
     "connect",
+    "world",
 ]

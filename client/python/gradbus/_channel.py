@@ -29,6 +29,8 @@ class Request(NamedTuple):
     reduce_type: int = 0
     scale: float = 1.0
     root: int = 0
+    level: int = 0
+    flags: int = 0
 
 
 class Part(NamedTuple):
@@ -39,6 +41,8 @@ class Part(NamedTuple):
     elements: int
     chunk: int = 0
     first_rank: int = 0
+    shard_size: int = 0
+    accumulator: View | None = None  # Contiguous.
 
 
 @dataclass(slots=True)
@@ -91,7 +95,7 @@ class Channel:
             self._make_way(parts, request.stream)
         entry = _InFlight(0, parts, [], [])
         tensors = array("B")
-        for source, target, elements, chunk, first_rank in parts:
+        for source, target, elements, chunk, first_rank, shard_size, accumulator in parts:
             in_place = source is target
             if source and not source.contiguous:
                 source = source.packed()
@@ -101,11 +105,18 @@ class Channel:
                 entry.write_backs.append((target, copy))
                 target = copy
             addresses = source.address if source else 0, target.address if target else 0
-            tensors.frombytes(TENSOR.pack(TENSOR.size, *addresses, elements, chunk, first_rank))
-        kind, timeout_ms, stream, reduction, reduce_type, scale, root = request
+            rest = (
+                elements,
+                chunk,
+                first_rank,
+                accumulator.address if accumulator else 0,
+                shard_size,
+            )
+            tensors.frombytes(TENSOR.pack(TENSOR.size, *addresses, *rest))
+        kind, timeout_ms, stream, reduction, reduce_type, scale, root, level, flags = request
         op = OP.pack(
             *(OP.size, kind, reduction, input_type, reduce_type, output_type, root, scale),
-            *(tensors.buffer_info()[0], len(parts), timeout_ms, stream),
+            *(tensors.buffer_info()[0], len(parts), timeout_ms, stream, level, flags),
         )
         fence = array("Q", (0,))
         with self._lock:

@@ -1,4 +1,5 @@
 import ctypes
+import functools
 import math
 import operator
 import os
@@ -61,20 +62,30 @@ class Client:
 
     def join(
         self,
-        ticket: str | bytes,
-        rank: int,
-        world_size: int,
+        ticket: str | bytes | None = None,
+        rank: int | None = None,
+        world_size: int | None = None,
         *,
         name: str = "world",
         job_name: str | None = None,
         timeout: float | None = None,
     ) -> Group:
-        """Returns once all ranks have joined. `timeout` also bounds each of the operations."""
+        """Returns once all ranks have joined. `timeout` also bounds each of the operations.
+
+        What is left out comes from the launcher: gradbus run, torchrun, msrun, mpirun or srun.
+        """
+        if (rank is None) != (world_size is None) or world_size == 0:
+            raise InvalidArgumentError(
+                f"rank is {rank} and world_size is {world_size}; pass both or neither, and a world "
+                "size of 1 or more"
+            )
+        if rank is None and os.environ.get("MS_ROLE") == "MS_SCHED":
+            raise SystemExit  # msrun runs the script once more, as a scheduler that nobody needs.
         options = _native.GroupOptions(
             ctypes.sizeof(_native.GroupOptions),
-            to_text(ticket, "ticket"),
-            to_int32(rank, "rank"),
-            to_int32(world_size, "world_size"),
+            None if ticket is None else to_text(ticket, "ticket"),
+            to_int32(rank or 0, "rank"),
+            to_int32(world_size or 0, "world_size"),
             to_text(name, "name"),
             to_text(Path(sys.argv[0]).name if job_name is None else job_name, "job_name"),
             to_milliseconds(timeout),
@@ -87,7 +98,7 @@ class Client:
         except BaseException:
             channel.close()
             raise
-        return Group(channel, name, options.rank, options.world_size)
+        return Group(channel, name, lib.gradbus_rank(handle), lib.gradbus_world_size(handle))
 
     def allocate(self, nbytes: int) -> memoryview:
         """Zeroed bytes that the daemon reduces where they lie. They go with their last user."""
@@ -135,3 +146,13 @@ def connect(socket: Socket = None) -> Client:
     if client is None:
         client = _shared[_key(socket)] = Client(socket)
     return client
+
+
+def world() -> Group:
+    """The group of all the ranks that the launcher started. The first call joins it."""
+    return _world_of(connect())
+
+
+@functools.lru_cache(maxsize=1)
+def _world_of(client: Client) -> Group:
+    return client.join()

@@ -10,6 +10,10 @@ class DType(NamedTuple):
     code: int  # Its gradbus_dtype.
     size: int
 
+    @property
+    def is_float(self) -> bool:
+        return "float" in self.name
+
 
 DTYPES = {
     name: DType(name, code, size)

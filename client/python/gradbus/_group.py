@@ -15,6 +15,8 @@ _REDUCTIONS = {"sum": 0, "average": 1, "min": 2, "max": 3}
 
 # An array that supports DLPack or the buffer protocol, or a list or tuple of them.
 Arrays = Any
+# One for all arrays, or one for each. None is the world size.
+ShardSizes = int | Sequence[int] | None
 
 
 def _listed(arrays: Arrays) -> Sequence[Any]:
@@ -80,17 +82,67 @@ class Group:
         out: Arrays,
         *,
         owners: Sequence[int] | None = None,
+        shard_size: ShardSizes = None,
         timeout: float | None = None,
         stream: object = None,
     ) -> Fence:
         """Fills `out` from every rank's rows of it (see `chunk`).
 
         With `owners`, all of `out[i]` comes from rank `owners[i]`; the others pass None as input.
+        With `shard_size`, each run of so many ranks gathers among itself.
         """
         request = Request(_native.ALL_GATHER, to_milliseconds(timeout), to_stream(stream))
         return self._submit(
-            request, self._chunked_parts(out, arrays, owners, request.stream, gather=True)
+            request,
+            self._chunked_parts(
+                out, arrays, owners, request.stream, gather=True, shard_size=shard_size
+            ),
         )
+
+    def reduce_gradients(
+        self,
+        gradients: Arrays,
+        out: Arrays,
+        *,
+        shard_size: ShardSizes = None,
+        level: int = 1,
+        accumulators: Arrays = None,
+        op: str = "sum",
+        scale: float = 1.0,
+        reduce_dtype: object = None,
+        timeout: float | None = None,
+        stream: object = None,
+    ) -> Fence:
+        """Sums over all ranks, and leaves this rank's rows (see `chunk`) in `out`.
+
+        With `accumulators`, it adds to them and reduces those; `out=None` then only accumulates.
+        They are of the reduce type, and whole at level 1, but this rank's rows at levels 2 and 3.
+        """
+        if level not in (1, 2, 3):
+            raise self._refusal(f"level is {level!r}; it must be 1, 2 or 3")
+        request = self._reducing(_native.REDUCE_GRADIENT, timeout, stream, op, scale, reduce_dtype)
+        flags = (0 if accumulators is None else _native.ACCUMULATE) | (
+            _native.NO_SYNC if out is None else 0
+        )
+        request = request._replace(level=level, flags=flags)
+        wholes = [view_of(gradient, request.stream) for gradient in _listed(gradients)]
+        shard_size = self.world_size if shard_size is None else shard_size
+        parts = self._chunked_parts(
+            wholes, out, None, request.stream, gather=False, shard_size=shard_size
+        )
+        if accumulators is not None:
+            for index, (whole, held) in enumerate(
+                self._paired(wholes, accumulators, request.stream)
+            ):
+                own = self._own_elements(whole, parts[index].shard_size)
+                self._check_size("accumulator", index, held, whole.count if level == 1 else own)
+                dtype = whole.dtype if reduce_dtype is None else dtype_of(reduce_dtype)
+                if held and (held.dtype is not dtype or held.readonly or not held.contiguous):
+                    raise self._refusal(
+                        f"accumulator {index} must be a writable, contiguous {dtype.name} array"
+                    )
+                parts[index] = parts[index]._replace(accumulator=held)
+        return self._submit(request, parts)
 
     def broadcast(
         self,
@@ -113,10 +165,11 @@ class Group:
     def barrier(self, *, timeout: float | None = None) -> Fence:
         return self._submit(Request(_native.BARRIER, to_milliseconds(timeout)), ())
 
-    def chunk(self, rows: int) -> slice:
+    def chunk(self, rows: int, shard_size: int | None = None) -> slice:
         """This rank's share of `rows` rows. The last ranks' shares may be short or empty."""
-        size = -(-rows // self.world_size)
-        return slice(min(rows, self.rank * size), min(rows, (self.rank + 1) * size))
+        shards = shard_size or self.world_size
+        size, index = -(-rows // shards), self.rank % shards
+        return slice(min(rows, index * size), min(rows, (index + 1) * size))
 
     def abort(self, reason: str) -> None:
         """Ends every rank's present and future waits with an error that quotes `reason`."""
@@ -191,6 +244,23 @@ class Group:
             parts.append(Part(source, target, source.count))
         return parts
 
+    def _own_elements(self, whole: View, shard_size: int) -> int:
+        rows = whole.shape[0] if whole.shape else 1
+        mine = self.chunk(rows, shard_size)
+        return len(range(rows)[mine]) * (whole.count // max(rows, 1))
+
+    def _shard_sizes(self, shard_size: ShardSizes, arrays: int) -> list[int]:
+        """0 stands for none."""
+        if shard_size is None:
+            return [0] * arrays
+        sizes = list(shard_size) if isinstance(shard_size, Sequence) else [shard_size] * arrays
+        if len(sizes) != arrays or any(size < 1 or self.world_size % size for size in sizes):
+            raise self._refusal(
+                f"shard_size is {shard_size}; it must divide the world size, {self.world_size}, or "
+                f"list such a number for each of the {arrays} arrays"
+            )
+        return sizes
+
     def _chunked_parts(
         self,
         wholes: Arrays,
@@ -199,23 +269,28 @@ class Group:
         stream: int,
         *,
         gather: bool,
+        shard_size: ShardSizes = None,
     ) -> list[Part]:
-        pairs = self._paired(wholes, chunks, stream)
+        """With a shard size and no `chunks`, it is gradients that are only accumulated."""
+        absent = chunks is None and shard_size is not None and not gather
+        pairs = self._paired(wholes, [None] * len(wholes) if absent else chunks, stream)
         if owners is not None and len(owners) != len(pairs):
             raise self._refusal(f"{len(pairs)} arrays have {len(owners)} owners; pass one for each")
+        if owners is not None and shard_size is not None:
+            raise self._refusal("owners and shard_size both say who holds what; pass one of them")
         parts = []
-        for index, (whole, own) in enumerate(pairs):
+        for index, size in enumerate(self._shard_sizes(shard_size, len(pairs))):
+            whole, own = pairs[index]
             if owners is None:
-                rows = whole.shape[0] if whole.shape else 1
-                row, mine = whole.count // max(rows, 1), self.chunk(rows)
-                chunk, first_rank = -(-rows // self.world_size) * row, 0
-                expected = (mine.stop - mine.start) * row
+                rows = max(whole.shape[0], 1) if whole.shape else 1
+                chunk, first_rank = -(-rows // (size or self.world_size)) * (whole.count // rows), 0
+                expected = 0 if absent else self._own_elements(whole, size)
             else:
                 chunk, first_rank = whole.count, to_int32(owners[index], "an owner")
                 expected = whole.count if first_rank == self.rank else 0
             self._check_size("input" if gather else "output", index, own, expected)
             source, target = (own, whole) if gather else (whole, own)
-            parts.append(Part(source, target, whole.count, chunk, first_rank))
+            parts.append(Part(source, target, whole.count, chunk, first_rank, size))
         return parts
 
     def _common_type(self, so_far: DType | None, view: View) -> DType:

@@ -22,7 +22,8 @@ from pathlib import Path
 from gradbus._errors import BY_STATUS, GradbusError, InvalidArgumentError
 
 OK, PENDING = 0, 1
-ALL_REDUCE, REDUCE_SCATTER, ALL_GATHER, BROADCAST, BARRIER = range(1, 6)
+ALL_REDUCE, REDUCE_SCATTER, ALL_GATHER, BROADCAST, BARRIER, REDUCE_GRADIENT = range(1, 7)
+ACCUMULATE, NO_SYNC = 1, 2
 MAX_LISTED_RANKS = 16
 TICKET_SIZE = 256
 FOREVER = 2**64 - 1
@@ -45,8 +46,8 @@ class GroupOptions(Structure):
 
 
 # gradbus_tensor and gradbus_op. Packing one is several times faster than filling a Structure.
-TENSOR = struct.Struct("NPPQQi0P")
-OP = struct.Struct("N5IidPNQP")
+TENSOR = struct.Struct("NPPQQiPi0P")
+OP = struct.Struct("N5IidPNQPII")
 
 
 class Result(Structure):
@@ -80,6 +81,8 @@ def _load() -> ctypes.CDLL:
         ("unshare", c_int, handle, c_void_p),
         ("ticket_create", c_int, handle, c_char_p),
         ("join_async", c_int, handle, POINTER(GroupOptions), POINTER(handle), POINTER(fence)),
+        ("rank", c_int, handle),
+        ("world_size", c_int, handle),
         ("abort", c_int, handle, c_char_p),
         ("leave", None, handle),
         ("submit", c_int, handle, c_char_p, c_void_p),

@@ -237,6 +237,10 @@ def _from_dlpack(array: Any, stream: int) -> View:
     return view
 
 
+def view_of_bytes(memory: memoryview, dtype: DType, shape: tuple[int, ...]) -> View:
+    return _StridedView(memory, _from_buffer(memory).address, dtype, shape)
+
+
 def view_of(array: Any, stream: int = 0) -> View:
     if isinstance(array, View):
         return array

@@ -8,9 +8,28 @@ import torch.distributed
 
 from gradbus.torch._backend import BACKEND, ProcessGroup, create_process_group
 from gradbus.torch._buckets import allocate_buckets_in_gradbus_memory
+from gradbus.torch._hsdp import hsdp, hsdp_sync_stream
+from gradbus.torch._norms import clip_grad_norm_, has_nonfinite_grads
+from gradbus.torch._state import (
+    full_optimizer_state_dict,
+    full_state_dict,
+    load_full_optimizer_state_dict,
+    load_full_state_dict,
+)
 from gradbus.torch._tensors import empty
 
-__all__ = ["ProcessGroup", "empty"]
+__all__ = [
+    "ProcessGroup",
+    "clip_grad_norm_",
+    "empty",
+    "full_optimizer_state_dict",
+    "full_state_dict",
+    "has_nonfinite_grads",
+    "hsdp",
+    "hsdp_sync_stream",
+    "load_full_optimizer_state_dict",
+    "load_full_state_dict",
+]
 
 torch.distributed.Backend.register_backend(
     BACKEND, create_process_group, extended_api=True, devices=["cpu", "cuda"]

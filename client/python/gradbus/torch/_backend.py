@@ -78,6 +78,7 @@ class ProcessGroup(dist.ProcessGroup):
     ) -> None:
         super().__init__(rank, world_size)  # type: ignore[arg-type, call-arg]
         self.ticket = ticket
+        self.timeout = timeout
         self.group = connect().join(
             ticket, rank, world_size, name=name, timeout=timeout.total_seconds()
         )
@@ -223,13 +224,15 @@ class ProcessGroup(dist.ProcessGroup):
                 )
 
 
+def agree_on_ticket(store: Any) -> str:
+    if isinstance(world := dist.group.WORLD, ProcessGroup):
+        return world.ticket  # One job, however many subgroups.
+    # The first rank's offer stands. So does an earlier attempt's, which is still good.
+    return str(store.compare_set("gradbus/ticket", "", connect().ticket()).decode())
+
+
 def create_process_group(options: Any, _backend_options: object) -> ProcessGroup:
-    world = dist.group.WORLD
-    if isinstance(world, ProcessGroup):
-        ticket = world.ticket  # One job, however many subgroups.
-    else:
-        # The first rank's offer stands. So does an earlier attempt's, which is still good.
-        ticket = options.store.compare_set("gradbus/ticket", "", connect().ticket()).decode()
+    ticket = agree_on_ticket(options.store)
     return ProcessGroup(
         ticket, options.group_id, options.group_rank, options.group_size, options.timeout
     )

@@ -22,7 +22,7 @@ class CudaStreams:
         self.device = device
         # Futures wait here, so that no stream of the trainer's is held until it asks to be.
         self.waiting = torch.cuda.Stream(device, priority=-1)
-        _unshare_before_emptying_cache(device)
+        unshare_before_emptying_cache(device)
 
 
 class CudaWork(Work):
@@ -60,7 +60,7 @@ class CudaWork(Work):
 
 
 @functools.cache
-def _unshare_before_emptying_cache(device: torch.device) -> None:
+def unshare_before_emptying_cache(device: torch.device) -> None:
     """CUDA wants the daemon to let go of memory before it is freed."""
     empty_cache = torch._C._cuda_emptyCache
 

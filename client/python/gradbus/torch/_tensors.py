@@ -34,7 +34,7 @@ class TensorView(View):
 
     __slots__ = ("_storage", "_tensor")
 
-    def __init__(self, tensor: torch.Tensor) -> None:
+    def __init__(self, tensor: torch.Tensor, *, rows: bool = False) -> None:
         self.on_gpu = tensor.is_cuda
         if not (self.on_gpu or tensor.is_cpu) or tensor.layout is not torch.strided:
             raise UnsupportedError(
@@ -55,8 +55,8 @@ class TensorView(View):
             tensor.dtype.to_real(), DTYPES["uint8"]
         )
         self.count = tensor.nbytes // self.dtype.size
-        # Without rows, so that chunks are equal runs of elements, as c10d has them.
-        self.shape = (self.count,)
+        # Without rows, chunks are equal runs of elements, as c10d has them.
+        self.shape = tuple(tensor.shape) if rows else (self.count,)
 
     def bounds(self) -> tuple[int, int]:
         if self.contiguous or self.count == 0:

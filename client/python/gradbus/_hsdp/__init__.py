@@ -1,0 +1,1 @@
+"""What every framework's `hsdp()` shares. Nothing here imports a framework."""

@@ -1,0 +1,136 @@
+"""The groups of a sharded job, and the operations that it runs on them."""
+
+import itertools
+import json
+from array import array
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+from gradbus._client import connect
+from gradbus._errors import MismatchError
+from gradbus._fence import Fence
+from gradbus._hsdp.layout import Layout, batches
+from gradbus._hsdp.options import Options
+
+_CACHE_LINE = 64
+_ARGUMENTS = {
+    "threshold_bytes": "threshold (in bytes)",
+    "level": "optimizer_level",
+    "accumulates": "enable_grad_accumulation",
+    "scale": "grad_scale",
+    "bucket_bytes": "comm_fusion and bucket_size (in bytes)",
+}
+_job_numbers = itertools.count()
+
+
+def carve(sizes: Sequence[int]) -> list[memoryview]:
+    """Zeroed gradbus memory of these sizes in bytes, in one allocation."""
+    starts = [0, *itertools.accumulate(-(-size // _CACHE_LINE) * _CACHE_LINE for size in sizes)]
+    memory = connect().allocate(starts[-1])
+    return [memory[start : start + size] for start, size in zip(starts, sizes, strict=False)]
+
+
+def _difference(first: dict[str, str], other: dict[str, str]) -> tuple[str, str, str] | None:
+    for subject in {**first, **other}:
+        if first.get(subject) != other.get(subject):
+            return subject, first.get(subject, "none"), other.get(subject, "none")
+    for number, (ours, theirs) in enumerate(zip(first, other, strict=True)):
+        if ours != theirs:
+            return f"what comes in place {number}", ours, theirs
+    return None
+
+
+class Job:
+    """Order is per group, so gathers have a group of their own and never queue behind gradients."""
+
+    def __init__(
+        self,
+        ticket: str | None = None,
+        rank: int | None = None,
+        world_size: int | None = None,
+        timeout: float | None = None,
+    ) -> None:
+        number = next(_job_numbers)
+        self.gradients, self.parameters = (
+            connect().join(ticket, rank, world_size, name=f"hsdp {number} {role}", timeout=timeout)
+            for role in ("gradients", "parameters")
+        )
+        self.world_size = self.gradients.world_size
+        self.reductions = 0
+
+    def agree(self, options: Options, parameters: Sequence[tuple[Layout, bool]]) -> None:
+        """Raises on every rank unless all have these options and (layout, trainable) pairs."""
+        facts = {
+            f"parameter {layout.name!r}": f"{layout.dtype.name} {list(layout.shape)}"
+            f"{'' if trainable else ', frozen'}"
+            for layout, trainable in parameters
+        }
+        for field, value in asdict(options).items():
+            shown = value.name if field == "reduce_dtype" and value else value
+            facts[_ARGUMENTS.get(field, field)] = str(shown)
+        for layout, _ in parameters:
+            facts[f"the shard size of {layout.name!r}"] = str(layout.shard_size)
+        first, *others = map(json.loads, self._everyones(json.dumps(facts).encode()))
+        for rank, other in enumerate(others, start=1):
+            if found := _difference(first, other):
+                raise MismatchError(
+                    f"hsdp(): ranks disagree on {found[0]}: rank 0 has {found[1]} but rank {rank} "
+                    f"has {found[2]}; build the same model with the same arguments on every rank",
+                    (0, rank),
+                )
+
+    def broadcast(
+        self, layouts: Sequence[Layout], wholes: Sequence[Any], stream: object = None
+    ) -> None:
+        """Gives every rank the first one's values."""
+        for batch in batches(layouts):
+            self.parameters.broadcast([wholes[index] for index in batch], stream=stream).wait()
+
+    def gather(
+        self,
+        layouts: Sequence[Layout],
+        chunks: Sequence[Any],
+        wholes: Sequence[Any],
+        stream: object = None,
+    ) -> list[Fence]:
+        return [
+            self.parameters.all_gather(
+                [chunks[index] for index in batch],
+                [wholes[index] for index in batch],
+                shard_size=[layouts[index].shard_size for index in batch],
+                stream=stream,
+            )
+            for batch in batches(layouts)
+        ]
+
+    def reduce(
+        self,
+        options: Options,
+        layouts: Sequence[Layout],
+        gradients: Sequence[Any],
+        accumulators: Sequence[Any],
+        chunks: Sequence[Any] | None,
+        stream: object = None,
+    ) -> Fence:
+        """One of `batches`. Without `chunks` it only accumulates."""
+        self.reductions += 1
+        return self.gradients.reduce_gradients(
+            gradients,
+            chunks,
+            shard_size=[layout.shard_size for layout in layouts],
+            level=options.level,
+            accumulators=accumulators if options.accumulates else None,
+            scale=options.scale,
+            reduce_dtype=options.reduce_dtype.name if options.reduce_dtype else None,
+            stream=stream,
+        )
+
+    def _everyones(self, text: bytes) -> list[bytearray]:
+        sizes = array("q", [0] * self.world_size)
+        self.parameters.all_gather(array("q", [len(text)]), sizes).wait()
+        texts = [bytearray(size) for size in sizes]
+        ranks = range(self.world_size)
+        own = [text if rank == self.parameters.rank else None for rank in ranks]
+        self.parameters.all_gather(own, texts, owners=ranks).wait()
+        return texts

@@ -1,0 +1,79 @@
+"""Which part of each parameter a rank holds, and which gradients travel together."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from gradbus._dtypes import DType
+from gradbus._errors import UnsupportedError
+from gradbus._group import Group
+from gradbus._hsdp.options import Options, checked_shard_size
+
+_MOST_TENSORS = 8192  # Of one operation.
+
+
+@dataclass(frozen=True)
+class Layout:
+    name: str
+    shape: tuple[int, ...]
+    dtype: DType
+    shard_size: int
+    rows: slice  # This rank's.
+
+    @property
+    def sharded(self) -> bool:
+        return self.shard_size > 1
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.size
+
+    @property
+    def chunk_shape(self) -> tuple[int, ...]:
+        return (self.rows.stop - self.rows.start, *self.shape[1:]) if self.sharded else self.shape
+
+    def accumulator(self, options: Options) -> tuple[tuple[int, ...], DType]:
+        shape = self.shape if options.level == 1 else self.chunk_shape
+        return shape, options.reduce_dtype or self.dtype
+
+
+def lay_out(
+    name: str,
+    parameter: object,
+    shape: Sequence[int],
+    dtype: DType,
+    options: Options,
+    group: Group,
+    *,
+    empty_chunks: bool = True,
+) -> Layout:
+    """Without `empty_chunks`, a parameter that would leave some rank none is replicated."""
+    size = options.shard_size
+    if (own := getattr(parameter, "hsdp_shard_size", None)) is not None:
+        size = checked_shard_size(f"hsdp_shard_size of {name!r}", own, group.world_size)
+    rows = shape[0] if shape else 1
+    if not shape or math.prod(shape) * dtype.size < options.threshold_bytes:
+        size = 1
+    if not empty_chunks and -(-rows // size) * (size - 1) >= rows:
+        size = 1
+    return Layout(name, tuple(shape), dtype, size, group.chunk(rows, size))
+
+
+def batches(layouts: Sequence[Layout], most_bytes: float = math.inf) -> list[list[int]]:
+    """Indices of parameters that one operation can take, in the order in which they fill up."""
+    closed: list[list[int]] = []
+    filling: dict[DType, tuple[list[int], int]] = {}
+    for index, layout in enumerate(layouts):
+        batch, nbytes = filling.pop(layout.dtype, ([], 0))
+        if batch and (nbytes + max(layout.nbytes, 1) > most_bytes or len(batch) == _MOST_TENSORS):
+            closed.append(batch)
+            batch, nbytes = [], 0
+        batch.append(index)
+        filling[layout.dtype] = batch, nbytes + layout.nbytes
+    return sorted(closed + [batch for batch, _ in filling.values()], key=lambda batch: batch[-1])
+
+
+def unsupported_type(name: str, dtype: object) -> UnsupportedError:
+    return UnsupportedError(
+        f"parameter {name!r} is of type {dtype}; hsdp() takes floating-point and integer parameters"
+    )

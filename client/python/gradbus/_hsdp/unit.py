@@ -1,0 +1,97 @@
+"""The methods that `hsdp()` gives a module, whatever the framework."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from typing import Any
+
+from gradbus._errors import InvalidArgumentError
+from gradbus._hsdp.options import checked_flag, refusal
+
+_ATTRIBUTE = "_gradbus_unit"
+_METHODS = (
+    "prefetch",
+    "set_backward_prefetch_cells",
+    "set_forward_prefetch_cells",
+    "set_requires_grad_sync",
+    "shard",
+    "unshard",
+    "zero_grads",
+)
+
+
+def unit_of(module: object) -> Any:
+    return getattr(module, "__dict__", {}).get(_ATTRIBUTE)
+
+
+def check_unmanaged(module: object, base: type) -> None:
+    """What the framework's `base` class has under one of the methods' names may be hidden."""
+    kind = type(module).__name__
+    if unit_of(module) is not None:
+        raise InvalidArgumentError(f"hsdp() was already applied to this {kind}; apply it once")
+    for name in _METHODS:
+        if hasattr(module, name) and not hasattr(base, name):
+            raise InvalidArgumentError(
+                f"this {kind} has an attribute {name!r}, which hsdp() would hide; rename it"
+            )
+
+
+class Unit(ABC):
+    """One module that `hsdp()` was applied to."""
+
+    def __init__(self, module: object) -> None:
+        self.syncs = False  # Without accumulation every step syncs, whatever this says.
+        self.forward_prefetch: list[Any] = []
+        self.backward_prefetch: list[Any] = []
+        vars(module).update({_ATTRIBUTE: self}, **{name: getattr(self, name) for name in _METHODS})
+
+    def set_requires_grad_sync(self, requires_grad_sync: bool) -> None:
+        """With accumulation, says whether the next backward passes deliver gradients."""
+        checked_flag("requires_grad_sync", requires_grad_sync)
+        for unit in self._with_nested():
+            unit.syncs = requires_grad_sync
+
+    def zero_grads(self) -> None:
+        """Clears gradients and accumulators, here and in nested modules."""
+        for unit in self._with_nested():
+            unit._zero_own_grads()
+
+    def set_forward_prefetch_cells(self, cells: list[Any]) -> None:
+        """These start to gather when this module's forward pass begins."""
+        self.forward_prefetch = self._units(cells)
+
+    def set_backward_prefetch_cells(self, cells: list[Any]) -> None:
+        """These start to gather when this module's backward pass begins."""
+        self.backward_prefetch = self._units(cells)
+
+    @abstractmethod
+    def prefetch(self) -> None:
+        """Starts to gather this module's own parameters, and does not wait."""
+
+    @abstractmethod
+    def unshard(self) -> None:
+        """Makes this module's own parameters whole, to be read, until `shard` or forward."""
+
+    @abstractmethod
+    def shard(self) -> None:
+        """Undoes `unshard` and `prefetch`."""
+
+    @abstractmethod
+    def _modules(self) -> Iterable[object]:
+        """This module and all within it."""
+
+    @abstractmethod
+    def _zero_own_grads(self) -> None: ...
+
+    def _with_nested(self) -> list["Unit"]:
+        return [unit for unit in map(unit_of, self._modules()) if unit is not None]
+
+    @staticmethod
+    def _units(cells: Any) -> list[Any]:
+        if not isinstance(cells, Iterable) or isinstance(cells, str):
+            raise refusal("cells", type(cells), "a list of modules")
+        units = []
+        for index, cell in enumerate(cells):
+            if unit_of(cell) is None:
+                raise refusal(f"cells[{index}]", type(cell), "a module that hsdp() was applied to")
+            units.append(unit_of(cell))
+        return units

@@ -1,0 +1,120 @@
+"""Collectives on pytrees of JAX arrays, inside `jit` and outside.
+
+    gradients = gradbus.jax.all_reduce(gradients, op="average")
+
+They run in program order. `group` is a `gradbus.Group`; by default `gradbus.world()`. Leaves of one
+type travel in one operation.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+from jax.experimental import io_callback
+
+from gradbus._client import world
+from gradbus._errors import InvalidArgumentError
+from gradbus._fence import Fence
+from gradbus._group import Group
+
+__all__ = ["all_gather", "all_reduce", "reduce_scatter"]
+
+Tree = TypeVar("Tree")
+_Shape = tuple[int, ...]
+_Submit = Callable[[list[Any], list[Any]], Fence]
+
+
+def all_reduce(
+    tree: Tree,
+    *,
+    op: str = "sum",
+    scale: float = 1.0,
+    reduce_dtype: object = None,
+    group: Group | None = None,
+) -> Tree:
+    """Reduces by "sum", "average", "min" or "max"."""
+    ranks = group or world()
+
+    def submit(inputs: list[Any], outputs: list[Any]) -> Fence:
+        return ranks.all_reduce(inputs, outputs, op=op, scale=scale, reduce_dtype=reduce_dtype)
+
+    return _run(tree, [np.shape(leaf) for leaf in jax.tree.leaves(tree)], submit)
+
+
+def reduce_scatter(
+    tree: Tree,
+    *,
+    op: str = "sum",
+    scale: float = 1.0,
+    reduce_dtype: object = None,
+    group: Group | None = None,
+) -> Tree:
+    """Reduces, and returns this rank's rows of each leaf (see `gradbus.Group.chunk`)."""
+    ranks = group or world()
+
+    def submit(inputs: list[Any], outputs: list[Any]) -> Fence:
+        return ranks.reduce_scatter(inputs, outputs, op=op, scale=scale, reduce_dtype=reduce_dtype)
+
+    shapes = []
+    for rows, *rest in _shapes_with_rows(tree):
+        mine = ranks.chunk(rows)
+        shapes.append((mine.stop - mine.start, *rest))
+    return _run(tree, shapes, submit)
+
+
+def all_gather(tree: Tree, *, like: Any = None, group: Group | None = None) -> Tree:
+    """Joins every rank's rows of each leaf.
+
+    If ranks hold unequal numbers of rows, `like` is a pytree of whatever has the whole shapes.
+    """
+    ranks = group or world()
+    shapes = [(rows * ranks.world_size, *rest) for rows, *rest in _shapes_with_rows(tree)]
+    if like is not None:
+        given: Any = jax.tree.structure(like)
+        if given != jax.tree.structure(tree):
+            raise InvalidArgumentError(f"like is {given}; it must be {jax.tree.structure(tree)}")
+        shapes = _shapes_with_rows(like)
+    return _run(tree, shapes, ranks.all_gather)
+
+
+def _shapes_with_rows(tree: Any) -> list[_Shape]:
+    for path, leaf in jax.tree.leaves_with_path(tree):
+        if not np.shape(leaf):
+            raise InvalidArgumentError(
+                f"leaf {jax.tree_util.keystr(path)!r} is a scalar and has no rows; use all_reduce"
+            )
+    return [np.shape(leaf) for leaf in jax.tree.leaves(tree)]
+
+
+def _run(tree: Tree, shapes: Sequence[_Shape], submit: _Submit) -> Tree:
+    leaves, structure = jax.tree.flatten(tree)
+    leaves = [jax.numpy.asarray(leaf) for leaf in leaves]
+
+    def exchange(*arrays: Any) -> list[Any]:
+        inputs = [np.asarray(array) for array in arrays]
+        outputs = [
+            np.empty(shape, array.dtype) for shape, array in zip(shapes, inputs, strict=True)
+        ]
+        fences = [
+            submit(
+                *([array for array in side if array.dtype == dtype] for side in (inputs, outputs))
+            )
+            for dtype in dict.fromkeys(array.dtype for array in inputs)
+        ]
+        for fence in fences:
+            fence.wait()
+        return outputs
+
+    # Under jit even a constant is traced, or it would be exchanged only once, at compile time.
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in (*leaves, jax.numpy.zeros(()))):
+        types = [
+            jax.ShapeDtypeStruct(s, leaf.dtype) for s, leaf in zip(shapes, leaves, strict=True)
+        ]
+        results = io_callback(exchange, types, *leaves, ordered=True)
+    else:
+        # Compiled functions run ahead of Python, and their collectives come first.
+        jax.effects_barrier()
+        results = jax.device_put(exchange(*leaves))
+    result: Tree = jax.tree.unflatten(structure, results)
+    return result

@@ -1,0 +1,9 @@
+"""Hybrid sharded data parallel for MindSpore on the CPU, in PyNative mode and in graph mode.
+
+import gradbus.mindspore
+net = gradbus.mindspore.hsdp(net, optimizer_level="level2")
+"""
+
+from gradbus.mindspore._hsdp import full_state_dict, hsdp, hsdp_sync_stream
+
+__all__ = ["full_state_dict", "hsdp", "hsdp_sync_stream"]

@@ -1,0 +1,330 @@
+"""Hybrid sharded data parallel for a Cell."""
+
+import functools
+import weakref
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeVar
+
+import mindspore as ms
+import numpy as np
+from mindspore import nn
+from mindspore.common.api import _pynative_executor  # runtime.synchronize() refuses the CPU.
+
+from gradbus._dtypes import DTYPES
+from gradbus._errors import UnsupportedError
+from gradbus._fence import Fence
+from gradbus._hsdp.job import Job
+from gradbus._hsdp.layout import Layout, lay_out, unsupported_type
+from gradbus._hsdp.options import Options, parse_options, refusal
+from gradbus._hsdp.unit import Unit, check_unmanaged
+from gradbus.mindspore._shards import Shard
+
+Cell = TypeVar("Cell")
+_ATTRIBUTE = "_gradbus_shard"
+_job = functools.cache(Job)
+
+
+def hsdp_sync_stream() -> None:
+    """Waits for what MindSpore has queued. The gradients that it returns need no such call."""
+    _pynative_executor.sync()
+
+
+def _shard_of(parameter: object) -> Shard | None:
+    shard: Shard | None = vars(parameter).get(_ATTRIBUTE)
+    return shard
+
+
+def _layout(name: str, parameter: Any, options: Options) -> Layout:
+    dtype = DTYPES.get(str(parameter.dtype).lower())
+    if dtype is None:
+        raise unsupported_type(name, parameter.dtype)
+    if dtype.name == "bfloat16":
+        raise UnsupportedError(
+            f"parameter {name!r} is bfloat16, which MindSpore's CPU build cannot compute with; "
+            "keep it in float32, and pass reduce_dtype=mindspore.bfloat16"
+        )
+    # MindSpore's optimizers refuse a parameter without elements.
+    return lay_out(
+        name, parameter, parameter.shape, dtype, options, _job().gradients, empty_chunks=False
+    )
+
+
+def _tensors_in(value: Any) -> list[Any]:
+    if isinstance(value, ms.Tensor):
+        return [value]
+    if isinstance(value, (list, tuple)):
+        parts: Iterable[Any] = value
+    elif isinstance(value, Mapping):
+        parts = value.values()
+    else:
+        parts = [getattr(value, name) for name in getattr(value, "__dataclass_fields__", ())]
+    return [tensor for part in parts for tensor in _tensors_in(part)]
+
+
+def _gather_into(shards: list[Shard], wholes: list[Any]) -> list[Fence]:
+    """A replicated parameter gathers from a shard group of one, which is a copy."""
+    chunks = [shard.chunk.asnumpy() for shard in shards]
+    return _job().gather(
+        [shard.layout for shard in shards], chunks, [each.asnumpy() for each in wholes]
+    )
+
+
+class _Refill:
+    """Frees whole parameters, whose tensors the graph has saved, and gathers them again."""
+
+    def __init__(self, wholes: dict[Shard, Any]) -> None:
+        self._wholes = wholes
+        self._fences: list[Fence] = []
+        for whole in wholes.values():
+            whole.untyped_storage().resize_(0)
+
+    def begin(self) -> None:
+        wholes, self._wholes = self._wholes, {}
+        for shard, whole in wholes.items():
+            whole.untyped_storage().resize_(shard.layout.nbytes)
+        self._fences += _gather_into(list(wholes), list(wholes.values()))
+
+    def finish(self) -> None:
+        while self._fences:
+            self._fences.pop().wait()
+
+
+class _Slot(property):
+    """A cell's attribute. The graph compiler reads `fget`, and Python calls `__get__`."""
+
+    def __init__(self, shard: Shard) -> None:
+        gather, chunk = shard.in_graph, shard.chunk
+
+        def gathered(self: object) -> Any:
+            return gather(chunk)  # type: ignore[misc]
+
+        def replicated(self: object) -> Any:
+            return chunk
+
+        super().__init__(gathered if shard.layout.sharded else replicated)
+        self._shard = shard
+
+    def __get__(self, cell: object, owner: type | None = None) -> Any:
+        if cell is None:
+            return self
+        return self._shard.chunk if self._shard.held is None else self._shard.held()[self._shard]
+
+
+def _extend(cell: Any, members: Mapping[str, Any]) -> None:
+    """Gives a cell a class of its own. The compiler sees no property that is only inherited."""
+    kind = type(cell)
+    slots = {name: member for name, member in vars(kind).items() if isinstance(member, _Slot)}
+    cell.__class__ = type(kind.__name__, (kind,), {**slots, **members})
+
+
+class _Wholes(ms._Function):  # type: ignore[misc]
+    """Ties a call's whole parameters to their chunks, so that all get a gradient if any does."""
+
+    @staticmethod
+    def forward(context: Any, shards: list[Shard], wholes: list[Any], *chunks: Any) -> Any:
+        context.shards = shards
+        return tuple(wholes)
+
+    @staticmethod
+    def backward(context: Any, *gradients: Any) -> Any:
+        zeros = [
+            ms.Tensor(shard.put_aside(gradient.asnumpy()))
+            for shard, gradient in zip(context.shards, gradients, strict=True)
+        ]
+        return None, None, *zeros
+
+
+class CellUnit(Unit):
+    def __init__(self, cell: Any, options: Options) -> None:
+        own = {name: each for name, each in cell.parameters_and_names() if _shard_of(each) is None}
+        layouts = [_layout(name, each, options) for name, each in own.items()]
+        _job().agree(options, [(layout, own[layout.name].requires_grad) for layout in layouts])
+        values = [np.array(each.init_data().asnumpy()) for each in own.values()]
+        _job().broadcast(layouts, values)
+
+        super().__init__(cell)
+        self._cell = cell
+        self._frees = options.level == 3
+        self._own = []
+        for layout, value in zip(layouts, values, strict=True):
+            self._own.append(Shard(self, _job(), options, layout, own[layout.name], value))
+            vars(own[layout.name])[_ATTRIBUTE] = self._own[-1]
+        self._shards = self._claim_slots()  # With the tied parameters of other units.
+        self._prefetched: tuple[list[Any], list[Fence]] | None = None
+        self._prefetched_at = 0
+        self._unsharded: list[Any] | None = None
+        self._last_refill: Callable[[], _Refill | None] = lambda: None
+        self._intercept_calls()
+
+    def set_requires_grad_sync(self, requires_grad_sync: bool) -> None:
+        """Operators read the flag as they run, so nothing is compiled again."""
+        _pynative_executor.sync()
+        super().set_requires_grad_sync(requires_grad_sync)
+
+    def prefetch(self) -> None:
+        _pynative_executor.sync()
+        # Once gradients have been reduced, an optimizer may have changed the chunks.
+        current = self._prefetched is not None and self._prefetched_at == _job().reductions
+        if not current and self._unsharded is None:
+            self._prefetched_at = _job().reductions
+            wholes = [
+                ms.Tensor(np.empty(shard.layout.shape, shard.layout.dtype.name))
+                for shard in self._shards
+            ]
+            self._prefetched = wholes, _gather_into(self._shards, wholes)
+
+    def unshard(self) -> None:
+        if self._unsharded is None:
+            self._unsharded = self._take_wholes()
+            self._hold(dict(zip(self._shards, self._unsharded, strict=True)).copy)
+
+    def shard(self) -> None:
+        self._prefetched = None
+        if self._unsharded is not None:
+            self._unsharded = None
+            self._hold(None)
+
+    def _hold(self, wholes: Callable[[], dict[Shard, Any]] | None) -> None:
+        for shard in self._shards:
+            shard.held = wholes
+
+    def _claim_slots(self) -> list[Shard]:
+        shards: dict[Shard, None] = {}
+        for _, cell in self._cell.cells_and_names():
+            slots = {}
+            for name, parameter in cell._params.items():
+                shard = None if parameter is None else _shard_of(parameter)
+                if shard is not None and not isinstance(getattr(type(cell), name, None), _Slot):
+                    slots[name] = _Slot(shard)
+                    shards[shard] = None
+            if slots:
+                _extend(cell, slots)
+        return list(shards)
+
+    def _intercept_calls(self) -> None:
+        """Unlike a hook, `__call__` stays out of compiled graphs."""
+        kind = type(self._cell)
+
+        def call(cell: Any, *arguments: Any, **options: Any) -> Any:
+            run = functools.partial(kind.__call__, cell, *arguments, **options)
+            return run() if ms.get_context("mode") == ms.GRAPH_MODE else self._run_eagerly(run)
+
+        _extend(self._cell, {"__call__": call})
+
+    def _take_wholes(self) -> list[Any]:
+        self.prefetch()
+        assert self._prefetched is not None
+        (wholes, fences), self._prefetched = self._prefetched, None
+        for fence in fences:
+            fence.wait()
+        return wholes
+
+    def _run_eagerly(self, run: Any) -> Any:
+        wholes, self._unsharded = self._unsharded, None
+        outer = [None if wholes else shard.held for shard in self._shards]
+        wholes = wholes or self._take_wholes()
+        for unit in self.forward_prefetch:
+            unit.prefetch()
+
+        # On first use, since MindSpore may begin to record only inside the call.
+        @functools.cache
+        def tied() -> dict[Shard, Any]:
+            # Given the parameter itself, MindSpore would expect a gradient of its first shape.
+            chunks = [shard.chunk.view(shard.chunk.shape) for shard in self._shards]
+            return dict(
+                zip(self._shards, _Wholes.apply(self._shards, wholes, *chunks), strict=True)
+            )
+
+        self._hold(tied)
+        try:
+            output = run()
+        finally:
+            for shard, held in zip(self._shards, outer, strict=True):
+                shard.held = held
+        if self._frees:
+            self._free_until_backward(wholes, _tensors_in(output))
+        return output
+
+    def _free_until_backward(self, wholes: list[Any], outputs: list[Any]) -> None:
+        """MindSpore lets go of the wholes by itself, once no node of the graph has them saved."""
+        _pynative_executor.sync()
+        returned = {output.untyped_storage().data_ptr() for output in outputs}
+        outputs = [output for output in outputs if output._requires_grad]
+        freed = {
+            shard: whole
+            for shard, whole in zip(self._shards, wholes, strict=True)
+            if shard.layout.sharded and whole.untyped_storage().data_ptr() not in returned
+        }
+        if not outputs or not freed:
+            return
+        refill = _Refill(freed)
+        self._last_refill = weakref.ref(refill)
+
+        def before_backward(gradient: Any) -> Any:
+            refill.begin()
+            for unit in self.backward_prefetch:
+                if (ahead := unit._last_refill()) is not None:
+                    ahead.begin()
+            refill.finish()
+            return gradient
+
+        for output in outputs:
+            output.register_hook(before_backward)
+
+    def _modules(self) -> Iterable[object]:
+        return (cell for _, cell in self._cell.cells_and_names())
+
+    def _zero_own_grads(self) -> None:
+        _pynative_executor.sync()
+        for shard in self._own:
+            shard.zero()
+
+
+def hsdp(
+    cell: Cell,
+    shard_size: int = -1,
+    threshold: int = 64,
+    optimizer_level: str = "level1",
+    enable_grad_accumulation: bool = False,
+    grad_scale: float = 1.0,
+    reduce_dtype: object = None,
+    comm_async: bool = False,
+    comm_fusion: bool = False,
+    bucket_size: int = -1,
+) -> Cell:
+    """Shards the parameters that no nested `hsdp()` has, from rank 0's values, and returns `cell`.
+
+    Every rank must call it, before it makes the optimizer. docs/hsdp.md describes the arguments
+    and the cell's new methods.
+    """
+    if not isinstance(cell, nn.Cell):
+        raise refusal("cell", type(cell), "a mindspore.nn.Cell")
+    if (device := ms.get_context("device_target")) != "CPU":
+        raise UnsupportedError(
+            f"the device is {device}, but gradbus.mindspore runs on the CPU only"
+        )
+    check_unmanaged(cell, nn.Cell)
+    options = parse_options(
+        _job().world_size,
+        shard_size,
+        threshold,
+        optimizer_level,
+        enable_grad_accumulation,
+        grad_scale,
+        reduce_dtype,
+        comm_async,
+        comm_fusion,
+        bucket_size,
+    )
+    CellUnit(cell, options)
+    return cell
+
+
+def full_state_dict(cell: Any) -> dict[str, Any]:
+    """Whole parameters by name, for `mindspore.save_checkpoint`. Every rank must call it."""
+    state = {}
+    for name, parameter in cell.parameters_and_names():
+        shard, values = _shard_of(parameter), parameter.asnumpy()
+        whole = values.copy() if shard is None else shard.gather(values)
+        state[name] = ms.Parameter(ms.Tensor(whole), name=name)
+    return state
