@@ -1,4 +1,4 @@
-"""Measures all-reduce on gradbus, Gloo and Open MPI in one run. See docs/performance.md."""
+"""Measures gradbus beside Gloo, Open MPI and FSDP2 in one run. See docs/performance.md."""
 
 import argparse
 import itertools
@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import footprint
+import hsdp
 import report
 from cases import SIZES, Case, Times, size_name
 from contenders import Contenders, Setting
@@ -21,6 +22,7 @@ from contenders import Contenders, Setting
 _PILOT_SECONDS = 0.03
 _ROUND_SECONDS = 0.2
 _MOST_SAMPLES = 1500
+_MOST_TRAINING_ROUNDS = 2
 
 
 def _size(text: str) -> int:
@@ -36,6 +38,8 @@ def _arguments() -> argparse.Namespace:
         parser.add_argument(name, type=Path, required=True, help=argparse.SUPPRESS)
     types = ["float32", "bfloat16"]
     parser.add_argument("--output", type=Path, required=True, help="default: build/bench")
+    parts = ["all-reduce", "hsdp"]
+    parser.add_argument("--parts", type=str.lower, nargs="+", default=parts, choices=parts)
     parser.add_argument("--sizes", type=_size, nargs="+", default=SIZES, help="such as 25MiB")
     parser.add_argument("--ranks", type=int, nargs="+", default=[2, 4], choices=[2, 4, 8])
     parser.add_argument("--types", type=str.lower, nargs="+", default=types, choices=types)
@@ -96,8 +100,7 @@ def _cases(ranks: int, types: Sequence[str], sizes: Sequence[int]) -> list[Case]
     return [Case(ranks, dtype, nbytes) for dtype in types for nbytes in sizes]
 
 
-def main() -> None:
-    arguments = _arguments()
+def _all_reduce(arguments: argparse.Namespace) -> None:
     details: dict[Case, dict[str, dict[str, Any]]] = {}
     with tempfile.TemporaryDirectory() as folder, _daemon(Path(folder)) as daemon:
         costs = footprint.measure(daemon["pid"], Path(folder))
@@ -121,12 +124,27 @@ def main() -> None:
         "footprint": costs._asdict(),
         "targets": [verdict._asdict() for verdict in verdicts],
     }
-    arguments.output.mkdir(parents=True, exist_ok=True)
     (arguments.output / "results.json").write_text(json.dumps(results, indent=1) + "\n")
     (arguments.output / "results.md").write_text(tables, encoding="utf-8")
     report.chart(times, machine, arguments.output / "chart.svg")
     print(f"\nAll-reduce on {machine}\n\n{tables}")
     print(f"results.json, results.md and chart.svg are in {arguments.output}")
+
+
+def _hsdp(arguments: argparse.Namespace) -> None:
+    with tempfile.TemporaryDirectory() as folder, _daemon(Path(folder)) as daemon:
+        tables = hsdp.measure(min(arguments.rounds, _MOST_TRAINING_ROUNDS))
+    (arguments.output / "hsdp.md").write_text(tables, encoding="utf-8")
+    print(f"\nSharded training on {_machine(daemon)}\n\n{tables}\nhsdp.md is in {arguments.output}")
+
+
+def main() -> None:
+    arguments = _arguments()
+    arguments.output.mkdir(parents=True, exist_ok=True)
+    if "all-reduce" in arguments.parts:
+        _all_reduce(arguments)
+    if "hsdp" in arguments.parts:
+        _hsdp(arguments)
 
 
 if __name__ == "__main__":
