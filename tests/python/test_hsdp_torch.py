@@ -61,6 +61,19 @@ class Positions(nn.Module):
         return self.table[: hidden.shape[1]]
 
 
+class Routed(Block):
+    """Keeps a loss aside after its output is computed, as a mixture of experts may."""
+
+    def __init__(self):
+        super().__init__()
+        self.router = nn.LayerNorm(8)
+
+    def forward(self, hidden):
+        output = super().forward(hidden)
+        self.balance = self.router(hidden)[..., 0].mean()
+        return output
+
+
 def checkpointed(reentrant):
     return Language(call=lambda block, hidden: checkpoint(block, hidden, use_reentrant=reentrant))
 
@@ -83,6 +96,9 @@ MODELS = {
     ),
     "returns its parameter": lambda: Language(
         [Positions(), Block(), Positions()], lambda block, hidden: hidden * block(hidden)
+    ),
+    "loss kept aside": lambda: Language(
+        [Routed() for _ in range(3)], lambda block, hidden: block(hidden) + block.balance
     ),
     "checkpoint around": lambda: checkpointed(False),
     "reentrant checkpoint around": lambda: checkpointed(True),
@@ -136,6 +152,23 @@ def test_under_autocast():
     def body(rank):
         shard = functools.partial(shard_blocks, level="level3", world_size=2)
         assert_trains_like_one_process(build("called twice"), shard, rank, 2, 2, run)
+
+    run_job(2, body)
+
+
+def test_with_a_gradient_penalty():
+    def run(net, rank, step):
+        hidden = torch.randn(2, 8, generator=torch.Generator().manual_seed(10 * rank + step))
+        output = net(hidden.requires_grad_())
+        (slope,) = torch.autograd.grad(output.sum(), hidden, create_graph=True)
+        return output.mean() + slope.square().mean()
+
+    def shard(model):
+        for module in (*model, model):
+            hsdp(module, threshold=0, optimizer_level="level3", grad_scale=0.5)
+
+    def body(rank):
+        assert_trains_like_one_process(nn.Sequential(*build().blocks), shard, rank, 2, 2, run)
 
     run_job(2, body)
 
@@ -451,7 +484,9 @@ def test_distilgpt2_fine_tunes_at_level_3_along_the_curve_of_one_process():
         for module in (*model.transformer.h, model):
             hsdp(module, optimizer_level="level3", grad_scale=0.5)
         assert model.lm_head.weight.shape == (25129 - rank, 768)
-        return train(model, batches[:, rank : rank + 1], gradbus.torch.clip_grad_norm_)
+        losses = train(model, batches[:, rank : rank + 1], gradbus.torch.clip_grad_norm_)
+        assert whole_bytes(model) == whole_bytes(model.transformer.h[0]) == 0
+        return losses
 
     (expected,) = run_processes(1, alone)
     if isinstance(expected, str):

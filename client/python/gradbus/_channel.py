@@ -44,6 +44,10 @@ class Part(NamedTuple):
     shard_size: int = 0
     accumulator: View | None = None  # Contiguous.
 
+    @property
+    def written(self) -> tuple[View | None, View | None]:
+        return self.output, self.accumulator
+
 
 @dataclass(slots=True)
 class _InFlight:
@@ -201,12 +205,12 @@ class Channel:
         with self._lock:
             while self._in_flight and self.wait(self._in_flight[0].fence, 0):
                 pass
-        views = [view for part in parts for view in (part.input, part.output) if view]
+        views = [view for part in parts for view in (part.input, *part.written) if view]
         packed = [view for view in views if not view.contiguous]
         if not packed and not self._write_backs_due:
             return
         for earlier in reversed(self._snapshot()):
-            outputs = [part.output for part in earlier.parts if part.output]
+            outputs = [view for part in earlier.parts for view in part.written if view]
             if any(old.overlaps(new) for old in outputs for new in packed) or any(
                 old.overlaps(new) for old, _ in earlier.write_backs for new in views
             ):

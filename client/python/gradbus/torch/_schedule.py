@@ -8,7 +8,7 @@ the output of one call, it is done with every call that began after that one end
 import itertools
 from array import array
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 import torch
@@ -38,6 +38,7 @@ class Call:
     unit: Scheduled
     begin: int
     step: int | None  # None if activation checkpointing made it during a backward pass.
+    first_node: int = field(default_factory=torch._C._autograd._get_sequence_nr)
     end: int = 0
     has_children: bool = False
     opened_in: int = -1  # The step whose backward pass last reached it.
@@ -88,6 +89,7 @@ class Schedule:
             return
         call = self._running.pop()
         call.end = next(self._ticks)
+        newest = torch._C._autograd._get_sequence_nr() - 1
         # A view that is later changed in place loses its own node, but not its base's.
         nodes = {
             node: None
@@ -97,10 +99,12 @@ class Schedule:
         }
         for node in nodes:
             node.register_prehook(lambda _: self._open_call(call))
+        # A loss that the module keeps aside, say, would be reached before any of these hooks.
+        unseen = newest >= call.first_node and all(node._sequence_nr() < newest for node in nodes)
         for owner in unit.owners:
             owner.weights.keep_if_viewed_by(outputs or ())
-            if outputs == [] and torch.is_grad_enabled():
-                owner.weights.frees = False  # Nothing would say when backward needs them.
+            if unseen and outputs is not None and torch.is_grad_enabled():
+                owner.weights.frees = False
             owner.weights.release()
             if nodes and call.step is not None:
                 self._awaited[owner] = self._awaited.get(owner, 0) + 1
@@ -157,6 +161,8 @@ class Schedule:
         self._open.append(call)
         for owner in unit.owners:
             self._due[owner] = None
+            if torch.is_grad_enabled():  # With create_graph, this pass saves the wholes in turn.
+                owner.weights.frees = False
             if call.step == self._step:
                 self._awaited[owner] -= 1
         # No other unit's buckets can come between those of one that has no children.
