@@ -76,8 +76,7 @@ uint64_t Group::Submit(const gradbus_op* op) {
 }
 
 int Group::BeginDescribing(uint64_t sequence) {
-  if (op_.sharded())
-    connection_.Require(shm::kFeatureSharding, "gradient reductions or shard sizes");
+  if (op_.sharded()) connection_.Require(shm::kFeatureSharding, "gradients or shard sizes");
   CheckRoom(sequence, shm::SlotsOf(op_.spec(), op_.tensors().size()));
   shm::OpDescriptor head;
   head.tensor_count = op_.tensors().size();
@@ -120,14 +119,15 @@ void Group::SubmitOnGpu(uint64_t sequence, int ordinal) {
   const auto held = gpus_.exports().Hold();
   streams_->Describe(op_, position_ + 1);
   try {
-    streams_->Enqueue(op_, sequence, position_);
+    streams_->Announce(op_, sequence, position_);
+    Record(sequence, Memory::kOnGpu);
+    Publish();
+    streams_->CopyBack(op_, sequence);
   } catch (const Error& error) {
-    // The stream may already wait for an operation that will never be published.
+    // The stream holds a part of the operation, which cannot be taken back.
     Abort(error.what());
     throw;
   }
-  Record(sequence, Memory::kOnGpu);
-  Publish();
 }
 
 void Group::Record(uint64_t sequence, Memory memory) {

@@ -102,7 +102,7 @@ shm::BufferRef StreamLink::Locate(const void* data, uint64_t bytes, DataType typ
                    : shm::BufferRef{shm::kStagedBuffer, staging_.Add(addresses, written)};
 }
 
-void StreamLink::Enqueue(const LocalOp& op, uint64_t sequence, uint64_t position) {
+void StreamLink::Announce(const LocalOp& op, uint64_t sequence, uint64_t position) {
   const gpu::ContextScope scope(context_);
   auto* stream = static_cast<CUstream>(op.stream());
   const shm::ChannelHeader& header = channel_->header();
@@ -116,7 +116,13 @@ void StreamLink::Enqueue(const LocalOp& op, uint64_t sequence, uint64_t position
     Write(stream, &header.gpu_staging, 2 * sequence);
   }
   Write(stream, &channel_->ready(position), sequence);
-  if (!staged) return;
+}
+
+void StreamLink::CopyBack(const LocalOp& op, uint64_t sequence) {
+  if (staging_.empty()) return;
+  const gpu::ContextScope scope(context_);
+  auto* stream = static_cast<CUstream>(op.stream());
+  const shm::ChannelHeader& header = channel_->header();
   WaitFor(stream, header.gate, sequence);
   staging_.CopyOut(stream);
   Write(stream, &header.gpu_staging, (2 * sequence) + 1);

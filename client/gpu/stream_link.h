@@ -31,8 +31,10 @@ class StreamLink {
   // was queued. Hold the exports until the operation is published.
   void Describe(LocalOp& op, uint64_t first);
   // Has the stream announce the operation just described, whose own descriptor is at `position`.
-  // If that throws, the stream may hold a part of it.
-  void Enqueue(const LocalOp& op, uint64_t sequence, uint64_t position);
+  void Announce(const LocalOp& op, uint64_t sequence, uint64_t position);
+  // Call this once it is published. It makes the stream wait for the operation, and the driver may
+  // hold up any call while another thread waits for that stream.
+  void CopyBack(const LocalOp& op, uint64_t sequence);
 
   // Holds the stream's later work until that operation on the GPU is done or has failed.
   void Wait(void* stream, uint64_t sequence);
