@@ -116,10 +116,9 @@ def build(name="plain"):
 
 
 def whole_bytes(module):
-    """What a unit's whole parameters take up now."""
-    return sum(
-        shard.whole.untyped_storage().nbytes() for shard in module._gradbus_unit.weights.shards
-    )
+    """What the wholes of a unit's sharded parameters take up now."""
+    shards = module._gradbus_unit.weights.shards
+    return sum(each.whole.untyped_storage().nbytes() for each in shards if each.layout.sharded)
 
 
 @pytest.mark.parametrize("name", MODELS)
