@@ -17,3 +17,12 @@ cc_library(
 
 # The CUDA kernels read this too.
 exports_files(["types.h"])
+
+filegroup(
+    name = "sources",
+    srcs = glob([
+        "*.cc",
+        "*.h",
+    ]),
+    visibility = ["//tests/fuzz:__pkg__"],
+)

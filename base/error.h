@@ -30,21 +30,29 @@ enum class ErrorCode : uint32_t {
   kGpuFailed = 13,
 };
 
+// What a failure may have left partly written. These equal the values of gradbus_touched.
+inline constexpr uint32_t kTouchedOutputs = 1;
+inline constexpr uint32_t kTouchedAccumulators = 2;
+inline constexpr uint32_t kTouchedEarlier = 4;
+
 class Error : public std::exception {
  public:
-  Error(ErrorCode code, std::string message, RankList ranks = {})
-      : code_(code), message_(std::move(message)), ranks_(ranks) {}
+  Error(ErrorCode code, std::string message, RankList ranks = {}, uint32_t touched = 0)
+      : code_(code), message_(std::move(message)), ranks_(ranks), touched_(touched) {}
 
   const char* what() const noexcept override { return message_.c_str(); }
   ErrorCode code() const { return code_; }
   const std::string& message() const { return message_; }
   // The ranks at fault, if any.
   const RankList& ranks() const { return ranks_; }
+  // Only the client library sets this.
+  uint32_t touched() const { return touched_; }
 
  private:
   ErrorCode code_;
   std::string message_;
   RankList ranks_;
+  uint32_t touched_;
 };
 
 // Users' text goes through "{:?}", which quotes it and escapes whatever is not printable.

@@ -12,11 +12,14 @@ inline constexpr size_t kMaxNameBytes = 255;
 inline constexpr uint32_t kMaxTensorsPerOp = 8192;
 // Keeps every byte count and offset far from overflowing 64 bits.
 inline constexpr uint64_t kMaxElementsPerOp = uint64_t{1} << 48;
-inline constexpr size_t kMaxSessions = 4096;
 inline constexpr size_t kMaxGroupsPerSession = 1024;
 inline constexpr size_t kMaxBuffersPerSession = 16384;
 // Of a virtual-memory range on a GPU. A tensor that spans more is staged.
 inline constexpr size_t kMaxPartsPerBuffer = 4096;
+
+// A job's share of the engines, on the scale of a cgroup's cpu.weight.
+inline constexpr uint32_t kDefaultWeight = 100;
+inline constexpr uint32_t kMaxWeight = 10000;
 
 inline constexpr std::chrono::milliseconds kDefaultTimeout = std::chrono::minutes(30);
 // Longer timeouts are cut to this, so that adding one to a clock cannot overflow.

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -10,10 +11,18 @@
 
 namespace gradbus {
 
+// What a rank of a group's earlier generation says when it comes back.
+struct Comeback {
+  uint32_t generation = 0;  // The one that it was in.
+  bool shrink = false;      // The group goes on without its lost ranks.
+  RankSet lost;             // As far as this rank knows.
+  Milliseconds timeout{};   // For the others to come.
+};
+
 // What a rank says when it joins, checked, and who it is.
 struct Membership {
-  std::string
-      secret;  // From the ticket or the launcher. It identifies the job, and is never shown.
+  // From the ticket or the launcher. It identifies the job, and is never shown.
+  std::string secret;
   std::string job_name;
   std::string group_name;
   int rank = 0;
@@ -21,6 +30,16 @@ struct Membership {
   Milliseconds timeout{};
   int pid = 0;  // 0 if the process is outside the daemon's PID namespace.
   uint32_t uid = 0;
+  uint64_t client = 0;  // The daemon's number for the session.
+  uint32_t weight = kDefaultWeight;
+  std::optional<Comeback> comeback = std::nullopt;
+};
+
+// Where a rank stands in a group that has formed.
+struct Seat {
+  int32_t rank = 0;
+  int32_t world_size = 0;
+  uint32_t generation = 0;  // From 1.
 };
 
 inline void CheckRank(int rank, int world_size) {
@@ -31,6 +50,12 @@ inline void CheckRank(int rank, int world_size) {
   if (rank < 0 || rank >= world_size) {
     Throw(ErrorCode::kInvalidArgument, "the rank is {}, but a world size of {} has ranks 0 to {}",
           rank, world_size, world_size - 1);
+  }
+}
+
+inline void CheckWeight(uint32_t weight) {
+  if (weight < 1 || weight > kMaxWeight) {
+    Throw(ErrorCode::kInvalidArgument, "the weight is {}; it must be 1 to {}", weight, kMaxWeight);
   }
 }
 

@@ -37,6 +37,9 @@ class RankPort {
  public:
   virtual ~RankPort() = default;
 
+  // Signals the first fence, which stands for the join.
+  virtual void Admit(const Seat& seat) = 0;
+
   // The rank's next operation, or null if it has submitted none. The request and the memory it
   // names stay valid until Complete() or Fail(). Throws if the rank submitted something invalid.
   virtual const Request* Next() = 0;
@@ -47,16 +50,40 @@ class RankPort {
   // Whether the rank's stream has come to the current operation, which is on a GPU.
   virtual bool StreamArrived() const = 0;
 
+  // Call this before the current operation writes anything. If it returns false, the rank has
+  // given up on the daemon and takes its buffers to be untouched.
+  virtual bool Begin() = 0;
+
   // How many steps of the current operation the rank has staged. Not to be trusted.
   virtual uint64_t StagedSteps() const = 0;
   // Hands back the staging slots of the current operation's first `steps` steps.
   virtual void FinishSteps(uint64_t steps) = 0;
 
-  // Signals the next fence. The first one stands for the join.
+  // Signals the next fence.
   virtual void Complete(const OpStats& stats) = 0;
   // Ends every present and future wait. The daemon touches the rank's buffers no more.
   virtual void Fail(const Error& error) = 0;
+
+  // While this is set, nobody polls the port, so the rank rings for whatever it submits or stages.
+  virtual void SetAsleep(bool asleep) = 0;
+  // Where the rank says that it last submitted. It may be any number.
+  virtual int cpu() const = 0;
 };
+
+// Why a rank is in its group no more.
+struct Departure {
+  enum class Kind : uint8_t {
+    kLeft,    // By its own call.
+    kLost,    // Its session has ended.
+    kGaveUp,  // It took the daemon for frozen, and may come back.
+  };
+
+  Kind kind = Kind::kLost;
+  std::string_view cause;  // Continues "rank 2 (pid 7) ...". It lasts as long as the process.
+};
+
+inline constexpr Departure kGaveUp = {Departure::Kind::kGaveUp,
+                                      "gave up on gradbusd, which had stopped answering; rejoin"};
 
 // The queue, as sessions see it.
 class Roster {
@@ -64,11 +91,13 @@ class Roster {
   virtual ~Roster() = default;
 
   // Seats the rank, and borrows `port` until Remove(). Throws if the rank does not fit its group.
-  virtual void Add(const Membership& membership, RankPort& port, Time now) = 0;
-  // Fails the group if it is not over yet; `cause` continues "rank 2 (pid 7) ...". Afterwards
-  // nothing touches the port or its memory.
-  virtual void Remove(RankPort& port, std::string_view cause, bool orderly) = 0;
-  virtual void Abort(RankPort& port, std::string_view reason) = 0;
+  // A rank that comes back passes its seat in the earlier generation, if it still has one here.
+  virtual void Add(const Membership& membership, RankPort& port, RankPort* earlier, Time now) = 0;
+  // Fails the group if it is running. Afterwards nothing touches the port or its memory.
+  virtual void Remove(RankPort& port, const Departure& departure, Time now) = 0;
+  virtual void Abort(RankPort& port, std::string_view reason, Time now) = 0;
+  // The rank has rung while its port was asleep.
+  virtual void Wake(RankPort& port, Time now) = 0;
 };
 
 }  // namespace gradbus

@@ -17,6 +17,22 @@ RankList RankList::Of(const RankSet& set) {
   return list;
 }
 
+RankSet RankList::Listed() const {
+  RankSet set;
+  for (uint32_t i = 0; i < std::min(count, kCapacity); ++i) {
+    if (lowest[i] < kMaxWorldSize) set.set(lowest[i]);
+  }
+  return set;
+}
+
+std::vector<int> Members(const RankSet& set) {
+  std::vector<int> members;
+  for (int rank = 0; rank < kMaxWorldSize; ++rank) {
+    if (set[rank]) members.push_back(rank);
+  }
+  return members;
+}
+
 std::string DescribeRanks(const RankSet& set) {
   const RankList list = RankList::Of(set);
   const uint32_t shown = std::min(list.count, RankList::kCapacity);

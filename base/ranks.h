@@ -5,6 +5,7 @@
 #include <bitset>
 #include <cstdint>
 #include <string>
+#include <vector>
 
 #include "base/limits.h"
 
@@ -14,15 +15,22 @@ using RankSet = std::bitset<kMaxWorldSize>;
 
 inline RankSet OnlyRank(int rank) { return RankSet().set(rank); }
 
+inline RankSet AllRanks(int world_size) { return ~RankSet() >> (kMaxWorldSize - world_size); }
+
 // The form in which a set reaches clients: its size, and its lowest members.
 struct RankList {
   static constexpr uint32_t kCapacity = 16;
 
   static RankList Of(const RankSet& set);
+  // The members that it lists. It may come from a client.
+  RankSet Listed() const;
 
   uint32_t count = 0;  // May exceed kCapacity.
   std::array<uint16_t, kCapacity> lowest{};
 };
+
+// In order.
+std::vector<int> Members(const RankSet& set);
 
 // "rank 3", or "ranks 0, 2, 5".
 std::string DescribeRanks(const RankSet& set);

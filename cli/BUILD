@@ -2,13 +2,10 @@ load("@rules_cc//cc:defs.bzl", "cc_binary")
 
 cc_binary(
     name = "gradbus",
-    srcs = [
-        "main.cc",
-        "run.cc",
-        "run.h",
-        "status_text.cc",
-        "status_text.h",
-    ],
+    srcs = glob([
+        "*.cc",
+        "*.h",
+    ]),
     visibility = ["//visibility:public"],
     deps = [
         "//base",

@@ -13,6 +13,7 @@
 #include "base/version.h"
 #include "cli/run.h"
 #include "cli/status_text.h"
+#include "cli/why_text.h"
 #include "proto/control.grpc.pb.h"
 #include "shm/endpoint.h"
 
@@ -45,30 +46,63 @@ Daemon FindDaemon(const std::optional<std::string>& chosen) {
   return {socket, std::move(dialed.socket)};
 }
 
-void PrintStatus(const std::optional<std::string>& socket, bool json) {
-  Daemon daemon = FindDaemon(socket);
+// Calls `method` of the control service.
+template <class Request, class Response>
+Response Ask(Daemon& daemon,
+             grpc::Status (v1::Control::Stub::*method)(grpc::ClientContext*, const Request&,
+                                                       Response*),
+             const Request& request) {
   fcntl(daemon.connection.get(), F_SETFL, O_NONBLOCK);
+  grpc::ChannelArguments arguments;
+  arguments.SetMaxReceiveMessageSize(-1);
   const auto stub = v1::Control::NewStub(
-      grpc::CreateInsecureChannelFromFd("gradbusd", daemon.connection.Release()));
+      grpc::CreateCustomInsecureChannelFromFd("gradbusd", daemon.connection.Release(), arguments));
   grpc::ClientContext context;
   context.set_deadline(std::chrono::system_clock::now() + kCallTimeout);
-  v1::GetStatusResponse status;
-  if (const grpc::Status call = stub->GetStatus(&context, {}, &status); !call.ok()) {
+  Response response;
+  const grpc::Status call = (*stub.*method)(&context, request, &response);
+  if (call.error_code() == grpc::StatusCode::UNIMPLEMENTED) {
+    Throw(ErrorCode::kUnsupported,
+          "gradbusd at {:?} is older than gradbus {}, and lacks this command; upgrade it",
+          daemon.socket, kVersion);
+  }
+  if (!call.ok()) {
     Throw(ErrorCode::kDaemonLost,
-          "gradbusd at {:?} gave no status ({}); check whether its process is stopped",
+          "gradbusd at {:?} gave no answer ({}); check whether its process is stopped",
           daemon.socket, call.error_message());
   }
-  if (!json) return fmt::print("{}", StatusText(status, daemon.socket));
+  return response;
+}
 
+std::string JsonText(const google::protobuf::Message& message) {
   google::protobuf::json::PrintOptions options;
   options.add_whitespace = true;
   options.always_print_fields_with_no_presence = true;
   options.preserve_proto_field_names = true;
   options.unquote_int64_if_possible = true;
   std::string text;
-  const absl::Status printed = google::protobuf::json::MessageToJsonString(status, &text, options);
+  const absl::Status printed = google::protobuf::json::MessageToJsonString(message, &text, options);
   if (!printed.ok()) Throw(ErrorCode::kInternal, "cannot write JSON: {}", printed.ToString());
-  fmt::print("{}", text);
+  return text;
+}
+
+void PrintStatus(const std::optional<std::string>& socket, bool json) {
+  Daemon daemon = FindDaemon(socket);
+  const auto status = Ask(daemon, &v1::Control::Stub::GetStatus, v1::GetStatusRequest());
+  fmt::print("{}", json ? JsonText(status) : StatusText(status, daemon.socket));
+}
+
+void PrintWhy(const std::optional<std::string>& socket, const std::string& job, bool json) {
+  Daemon daemon = FindDaemon(socket);
+  v1::DiagnoseRequest request;
+  request.set_job(job);
+  request.set_history(json);
+  const auto diagnosis = Ask(daemon, &v1::Control::Stub::Diagnose, request);
+  if (!job.empty() && diagnosis.groups().empty()) {
+    Throw(ErrorCode::kInvalidArgument,
+          "no job has the name or number {:?}; gradbus status lists them", job);
+  }
+  fmt::print("{}", json ? JsonText(diagnosis) : WhyText(diagnosis));
 }
 
 }  // namespace
@@ -89,6 +123,11 @@ int main(int argc, char** argv) try {
   app.add_subcommand("status", "List jobs, groups and ranks, with their operations and bytes")
       ->footer("Takes --json and --socket PATH.")
       ->callback([&] { gradbus::cli::PrintStatus(socket, json); });
+  std::string job;
+  app.add_subcommand("why", "Say whom stalled groups wait for, who straggles, and what has failed")
+      ->footer("Takes --json, which adds the latest operations, and --socket PATH.")
+      ->callback([&] { gradbus::cli::PrintWhy(socket, job, json); })
+      ->add_option("job", job, "A job's name or number; by default all");
   int ranks = 0;
   int exit_code = 0;
   CLI::App* run =

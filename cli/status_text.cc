@@ -4,23 +4,10 @@
 #include <absl/time/time.h>
 #include <fmt/format.h>
 
-#include <array>
-#include <bit>
-#include <cmath>
+#include "cli/text.h"
 
 namespace gradbus::cli {
 namespace {
-
-std::string Bytes(uint64_t bytes) {
-  if (bytes < 1024) return fmt::format("{} B", bytes);
-  constexpr std::array kUnits = {"KiB", "MiB", "GiB", "TiB", "PiB", "EiB"};
-  const int power = (std::bit_width(bytes) - 1) / 10;
-  return fmt::format("{:.1f} {}", std::ldexp(bytes, -10 * power), kUnits.at(power - 1));
-}
-
-std::string Counted(uint64_t count, const char* noun) {
-  return fmt::format("{} {}{}", count, noun, count == 1 ? "" : "s");
-}
 
 std::string Counts(const v1::Counts& counts) {
   return fmt::format("{}, {}", Counted(counts.operations(), "operation"), Bytes(counts.bytes()));
@@ -28,10 +15,12 @@ std::string Counts(const v1::Counts& counts) {
 
 std::string GroupText(const v1::Group& group) {
   std::string text =
-      fmt::format("  group {:?}: {}, {} of {}, {}\n", group.name(),
+      fmt::format("  {}: {}, {} of {}, {}\n", GroupTitle(group),
                   absl::AsciiStrToLower(v1::Group::State_Name(group.state())), group.ranks_size(),
                   Counted(group.world_size(), "rank"), Counts(group.counts()));
   if (group.state() == v1::Group::FAILED) text += fmt::format("    {}\n", group.error());
+  if (group.has_first_nonfinite())
+    text += fmt::format("    {}\n", NonFiniteText(group.first_nonfinite()));
   for (const v1::Rank& rank : group.ranks()) {
     text += fmt::format("    rank {}: pid {}, uid {}, {}{} staged{}\n", rank.rank(), rank.pid(),
                         rank.uid(), rank.gpu().empty() ? "" : rank.gpu() + ", ",
@@ -58,7 +47,9 @@ std::string StatusText(const v1::GetStatusResponse& status, const std::string& s
     text += Counted(daemon.communicators(), "NCCL communicator") + "\n";
   }
   for (const v1::Job& job : status.jobs()) {
-    text += fmt::format("\njob {} {:?}: {}\n", job.id(), job.name(), Counts(job.counts()));
+    text +=
+        fmt::format("\njob {} {:?}: {}{}\n", job.id(), job.name(), Counts(job.counts()),
+                    job.weight() == kDefaultWeight ? "" : fmt::format(", weight {}", job.weight()));
     for (const v1::Group& group : job.groups()) text += GroupText(group);
   }
   return text;

@@ -1,31 +1,68 @@
 #include "client/allocator.h"
 
+#include <sys/resource.h>
+
 #include <algorithm>
 #include <utility>
 
 namespace gradbus::client {
+namespace {
+
+// It leaves the trainer most of its descriptors, and numbers low enough for select().
+size_t MostKeptFiles() {
+  rlimit limit{};
+  getrlimit(RLIMIT_NOFILE, &limit);
+  return std::min<rlim_t>(limit.rlim_cur / 4, 512);
+}
+
+}  // namespace
+
+uint64_t Allocator::Share(const UniqueFd& file) {
+  shm::Import import;
+  import.buffer = connection_->NewBufferNumber();
+  connection_->Call(import, connection_->patience(), file.get());
+  return import.buffer;
+}
 
 void* Allocator::Allocate(size_t bytes) {
-  const UniqueFd file = shm::Segment::CreateFile("gradbus-buffer", std::max<size_t>(bytes, 1));
-  Allocation allocation = {connection_.NewBufferNumber(), shm::Segment(file.get())};
-  shm::Import import;
-  import.buffer = allocation.buffer;
-  connection_.Call(import, connection_.patience(), file.get());
+  UniqueFd file = shm::Segment::CreateFile("gradbus-buffer", std::max<size_t>(bytes, 1));
+  Allocation allocation = {shm::kStagedBuffer, shm::Segment(file.get()), {}};
+  const std::shared_lock connected(connection_mutex_);
+  allocation.buffer = Share(file);
   void* memory = allocation.segment.data();
+  const size_t most_kept = MostKeptFiles();
   const std::scoped_lock lock(mutex_);
+  if (kept_files_ < most_kept) {
+    ++kept_files_;
+    allocation.file = std::move(file);
+  }
   allocations_.emplace(reinterpret_cast<uintptr_t>(memory), std::move(allocation));
   return memory;
 }
 
+void Allocator::Reconnect(std::shared_ptr<Connection> connection) {
+  const std::scoped_lock lock(connection_mutex_, mutex_);
+  connection_ = std::move(connection);
+  for (auto& [address, allocation] : allocations_) {
+    allocation.buffer = shm::kStagedBuffer;
+    try {
+      if (allocation.file) allocation.buffer = Share(allocation.file);
+    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): a lost daemon shows in the next call.
+    }
+  }
+}
+
 void Allocator::Free(void* memory) {
+  const std::shared_lock connected(connection_mutex_);
   std::unique_lock lock(mutex_);
   const auto freed = allocations_.extract(reinterpret_cast<uintptr_t>(memory));
+  if (freed && freed.mapped().file) --kept_files_;
   lock.unlock();
   if (!freed) {
     Throw(ErrorCode::kInvalidArgument,
           "{} is no allocation of this client's; pass what gradbus_alloc returned, once", memory);
   }
-  connection_.Release(freed.mapped().buffer);
+  if (freed.mapped().buffer != shm::kStagedBuffer) connection_->Release(freed.mapped().buffer);
 }
 
 Allocator::Location Allocator::Locate(const void* address, uint64_t bytes) const {
@@ -35,7 +72,7 @@ Allocator::Location Allocator::Locate(const void* address, uint64_t bytes) const
   const auto& [start, allocation] = *--found;
   const uint64_t offset = reinterpret_cast<uintptr_t>(address) - start;
   // An address just past the end belongs to the allocation too, and is out of range.
-  if (offset >= allocation.segment.extent()) return {};
+  if (offset >= allocation.segment.extent() || allocation.buffer == shm::kStagedBuffer) return {};
   return {{allocation.buffer, offset}, offset + bytes <= allocation.segment.size()};
 }
 

@@ -2,7 +2,10 @@
 
 #include <cstdint>
 #include <map>
+#include <memory>
 #include <mutex>
+#include <shared_mutex>
+#include <utility>
 
 #include "client/connection.h"
 #include "shm/channel.h"
@@ -19,11 +22,13 @@ class Allocator {
     bool fits = true;
   };
 
-  // Borrows `connection`, which must outlive it.
-  explicit Allocator(Connection& connection) : connection_(connection) {}
+  explicit Allocator(std::shared_ptr<Connection> connection) : connection_(std::move(connection)) {}
 
   void* Allocate(size_t bytes);
   void Free(void* memory);
+
+  // Shares the allocations with another daemon. Those that it cannot share are staged from now on.
+  void Reconnect(std::shared_ptr<Connection> connection);
 
   // Never allocates, and never waits for the daemon.
   Location Locate(const void* address, uint64_t bytes) const;
@@ -32,10 +37,15 @@ class Allocator {
   struct Allocation {
     uint64_t buffer = 0;
     shm::Segment segment;
+    UniqueFd file;  // For the next daemon, if the process can spare the descriptor.
   };
 
-  Connection& connection_;
+  uint64_t Share(const UniqueFd& file);
+
+  std::shared_mutex connection_mutex_;  // Keeps Reconnect() away from Allocate() and Free().
+  std::shared_ptr<Connection> connection_;
   mutable std::mutex mutex_;
+  size_t kept_files_ = 0;
   std::map<uintptr_t, Allocation> allocations_;  // By address.
 };
 

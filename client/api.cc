@@ -7,6 +7,7 @@
 
 #include "base/version.h"
 #include "client/client.h"
+#include "client/group_handle.h"
 #include "client/include/gradbus.h"
 #include "client/sized_struct.h"
 #include "client/ticket.h"
@@ -21,18 +22,24 @@ static_assert(Same(DataType::kFloat32, GRADBUS_FLOAT32) && Same(DataType::kUint6
 static_assert(Same(OpKind::kAllReduce, GRADBUS_ALL_REDUCE) &&
               Same(OpKind::kGradient, GRADBUS_REDUCE_GRADIENT));
 static_assert(Same(Reduction::kMax, GRADBUS_MAX));
+static_assert(Same(kTouchedOutputs, GRADBUS_TOUCHED_OUTPUTS) &&
+              Same(kTouchedAccumulators, GRADBUS_TOUCHED_ACCUMULATORS) &&
+              Same(kTouchedEarlier, GRADBUS_TOUCHED_EARLIER));
 static_assert(RankList::kCapacity == GRADBUS_MAX_LISTED_RANKS);
 
 // Fixed in size, so that recording "out of memory" needs none.
 struct LastError {
   std::array<char, sizeof(shm::WireError)> message{};
   RankList ranks;
+  uint32_t touched = 0;
 };
 thread_local LastError last_error;
 
-gradbus_status Record(ErrorCode code, const char* message, const RankList& ranks = {}) {
+gradbus_status Record(ErrorCode code, const char* message, const RankList& ranks = {},
+                      uint32_t touched = 0) {
   std::snprintf(last_error.message.data(), last_error.message.size(), "%s", message);
   last_error.ranks = ranks;
+  last_error.touched = touched;
   return static_cast<gradbus_status>(code);
 }
 
@@ -47,7 +54,7 @@ gradbus_status Guarded(Body body) {
       return body() ? GRADBUS_OK : GRADBUS_PENDING;
     }
   } catch (const Error& error) {
-    return Record(error.code(), error.what(), error.ranks());
+    return Record(error.code(), error.what(), error.ranks(), error.touched());
   } catch (const std::bad_alloc&) {
     return Record(ErrorCode::kResourceExhausted, "out of memory; free some, or raise the limit");
   } catch (const std::system_error&) {
@@ -65,16 +72,16 @@ T& Required(T* pointer, const char* name) {
 }
 
 gradbus_client& Usable(gradbus_client* client) {
-  if (Required(client, "client").connection().forked()) {
+  if (Required(client, "client").forked()) {
     Throw(ErrorCode::kInvalidArgument,
           "this handle belongs to the process that forked this one; connect again in the child");
   }
   return *client;
 }
 
-Group& Usable(gradbus_group* group) {
-  Usable(&Required(group, "group").client);
-  return group->group;
+gradbus_group& Usable(gradbus_group* group) {
+  Usable(&Required(group, "group").client());
+  return *group;
 }
 
 size_t ListRanks(const RankList& list, int* ranks) {
@@ -114,6 +121,8 @@ size_t gradbus_last_error_ranks(int* ranks) {
   return ranks == nullptr ? 0 : ListRanks(last_error.ranks, ranks);
 }
 
+uint32_t gradbus_last_error_touched() { return last_error.touched; }
+
 const char* gradbus_version() { return kVersion; }
 
 gradbus_status gradbus_connect(const gradbus_client_options* options, gradbus_client** client) {
@@ -127,12 +136,16 @@ gradbus_status gradbus_connect(const gradbus_client_options* options, gradbus_cl
 
 gradbus_status gradbus_client_check(gradbus_client* client) {
   return Guarded([&] {
-    if (auto loss = Usable(client).connection().AwaitLoss(Milliseconds(0))) throw Error(*loss);
+    if (auto loss = Usable(client).connection()->AwaitLoss(Milliseconds(0))) throw Error(*loss);
   });
 }
 
+gradbus_status gradbus_reconnect(gradbus_client* client) {
+  return Guarded([&] { Usable(client).Reconnect(); });
+}
+
 void gradbus_disconnect(gradbus_client* client) {
-  if (client != nullptr && !client->connection().forked()) delete client;
+  if (client != nullptr && !client->forked()) delete client;
 }
 
 gradbus_status gradbus_alloc(gradbus_client* client, size_t bytes, void** memory) {
@@ -155,7 +168,7 @@ gradbus_status gradbus_unshare(gradbus_client* client, const void* memory) {
 
 gradbus_status gradbus_ticket_create(gradbus_client* client, char* ticket) {
   return Guarded([&] {
-    const std::string text = CreateTicket(Usable(client).connection().daemon().address);
+    const std::string text = CreateTicket(Usable(client).connection()->daemon().address);
     std::memcpy(&Required(ticket, "ticket"), text.c_str(), text.size() + 1);
   });
 }
@@ -181,10 +194,25 @@ gradbus_status gradbus_join(gradbus_client* client, const gradbus_group_options*
   return status;
 }
 
-int gradbus_rank(const gradbus_group* group) { return group != nullptr ? group->group.rank() : -1; }
+int gradbus_rank(const gradbus_group* group) { return group != nullptr ? group->seat().rank : -1; }
 
 int gradbus_world_size(const gradbus_group* group) {
-  return group != nullptr ? group->group.world_size() : -1;
+  return group != nullptr ? group->seat().world_size : -1;
+}
+
+uint32_t gradbus_generation(const gradbus_group* group) {
+  return group != nullptr ? group->seat().generation : 0;
+}
+
+gradbus_status gradbus_rejoin(gradbus_group* group, const gradbus_rejoin_options* options,
+                              uint64_t wait_ms) {
+  return Guarded([&] {
+    constexpr gradbus_rejoin_options kDefaults = GRADBUS_REJOIN_OPTIONS_INIT;
+    return Usable(group).Rejoin(
+        ReadStruct<gradbus_rejoin_options>(options != nullptr ? options : &kDefaults,
+                                           "gradbus_rejoin_options"),
+        BoundedTimeout(wait_ms));
+  });
 }
 
 gradbus_status gradbus_abort(gradbus_group* group, const char* reason) {
@@ -192,7 +220,7 @@ gradbus_status gradbus_abort(gradbus_group* group, const char* reason) {
 }
 
 void gradbus_leave(gradbus_group* group) {
-  if (group != nullptr && !group->client.connection().forked()) group->client.Leave(group);
+  if (group != nullptr && !group->client().forked()) group->client().Leave(group);
 }
 
 gradbus_status gradbus_submit(gradbus_group* group, const gradbus_op* op, gradbus_fence* fence) {

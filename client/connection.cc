@@ -12,7 +12,7 @@
 namespace gradbus::client {
 namespace {
 
-constexpr const char* kGone = "has exited or was killed; start it again and join anew";
+constexpr const char* kGone = "has exited or was killed; start it again and rejoin";
 
 // There is none before Linux 5.3, or where seccomp forbids it. The socket then has to do.
 UniqueFd OwnPidfd() {
@@ -22,11 +22,13 @@ UniqueFd OwnPidfd() {
 
 }  // namespace
 
-Connection::Connection(std::string path, UniqueFd socket, Milliseconds patience)
+Connection::Connection(std::string path, UniqueFd socket, Milliseconds patience,
+                       Milliseconds first_patience)
     : path_(std::move(path)), patience_(patience), socket_(std::move(socket)) {
   shm::Hello hello;
   hello.version = decltype(hello.version)::Of(kVersion);
-  shm::Packet reply = Exchange(std::as_bytes(std::span(&hello, 1)), OwnPidfd().get(), patience_);
+  shm::Packet reply =
+      Exchange(std::as_bytes(std::span(&hello, 1)), OwnPidfd().get(), first_patience);
   if (reply.fd_dropped) ThrowSystemError(EMFILE, "receive the daemon's doorbell");
   if (reply.type() != shm::MessageType::kHelloReply || !reply.fd) {
     Throw(ErrorCode::kDaemonUnavailable,
@@ -40,13 +42,26 @@ Connection::Connection(std::string path, UniqueFd socket, Milliseconds patience)
 shm::Packet Connection::Exchange(std::span<const std::byte> message, int fd,
                                  Milliseconds patience) {
   const std::scoped_lock lock(exchange_mutex_);
-  Send(message, fd, patience);
-  if (!Await(POLLIN, Clock::now() + patience)) throw GiveUp(patience);
-  shm::Packet packet;
-  if (shm::Receive(socket_.get(), packet) != shm::Transfer::kDone) throw Lose(kGone);
-  if (packet.type() == shm::MessageType::kReply) {
-    const shm::WireError error = packet.As<shm::Reply>().error;
+  Ask(message, fd, patience);
+  std::optional<shm::Packet> packet = AwaitReply(Clock::now() + patience);
+  if (!packet) throw GiveUp(patience);
+  if (packet->type() == shm::MessageType::kReply) {
+    const shm::WireError error = packet->As<shm::Reply>().error;
     if (error.code != ErrorCode::kOk) throw error.ToError();
+  }
+  return std::move(*packet);
+}
+
+void Connection::Ask(std::span<const std::byte> message, int fd, Milliseconds patience) {
+  Send(message, fd, patience);
+  ++unanswered_;
+}
+
+std::optional<shm::Packet> Connection::AwaitReply(Time deadline) {
+  shm::Packet packet;
+  for (; unanswered_ != 0; --unanswered_) {
+    if (!Await(POLLIN, deadline)) return std::nullopt;
+    if (shm::Receive(socket_.get(), packet) != shm::Transfer::kDone) throw Lose(kGone);
   }
   return packet;
 }
@@ -65,7 +80,7 @@ bool Connection::Await(short events, Time deadline) const {  // NOLINT(google-ru
 }
 
 void Connection::Require(uint64_t feature, std::string_view what) const {
-  if ((daemon_.features & feature) != 0) return;
+  if (Has(feature)) return;
   Throw(ErrorCode::kUnsupported,
         "gradbusd {:?} takes no {}, though libgradbus {} does; upgrade the daemon",
         daemon_.version.str(), what, kVersion);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <atomic>
+#include <functional>
 #include <mutex>
 #include <optional>
 #include <span>
@@ -19,19 +20,31 @@ namespace gradbus::client {
 // Once the daemon is lost it stays lost: the socket is shut, and every call throws the same error.
 class Connection {
  public:
-  // `patience` is how long the daemon may stay silent.
-  Connection(std::string path, UniqueFd socket, Milliseconds patience);
+  // `patience` is how long the daemon may stay silent, and `first_patience` how long after the
+  // hello.
+  Connection(std::string path, UniqueFd socket, Milliseconds patience, Milliseconds first_patience);
 
   const shm::HelloReply& daemon() const { return daemon_; }
+  bool Has(uint64_t feature) const { return (daemon_.features & feature) != 0; }
   // Throws unless the daemon has the feature, which lets it take `what`.
   void Require(uint64_t feature, std::string_view what) const;
   Milliseconds patience() const { return patience_; }
-  bool forked() const { return fork_guard_.forked(); }
 
   // Sends `message`, waits for the reply, and throws the error in it.
   template <class Message>
   void Call(const Message& message, Milliseconds patience, int fd = -1) {
     Exchange(std::as_bytes(std::span(&message, 1)), fd, patience);
+  }
+
+  // Sends `message`, and ignores the reply. If that takes longer than `haste` and `may_go` agrees,
+  // it does not even wait for it.
+  template <class Message>
+  void CallInHaste(const Message& message, Milliseconds haste, const std::function<bool()>& may_go,
+                   Milliseconds patience) {
+    const std::scoped_lock lock(exchange_mutex_);
+    Ask(std::as_bytes(std::span(&message, 1)), -1, patience);
+    if (AwaitReply(Clock::now() + haste) || may_go()) return;
+    if (!AwaitReply(Clock::now() + patience)) throw GiveUp(patience);
   }
 
   uint64_t NewBufferNumber() { return ++last_buffer_; }
@@ -52,6 +65,9 @@ class Connection {
 
  private:
   shm::Packet Exchange(std::span<const std::byte> message, int fd, Milliseconds patience);
+  void Ask(std::span<const std::byte> message, int fd, Milliseconds patience);
+  // The reply to the latest question, unless the deadline passes.
+  std::optional<shm::Packet> AwaitReply(Time deadline);
   void Send(std::span<const std::byte> message, int fd, Milliseconds patience);
   bool Await(short events, Time deadline) const;  // NOLINT(google-runtime-int): as in pollfd.
   // Returns the first cause.
@@ -60,12 +76,13 @@ class Connection {
   const std::string path_;
   const Milliseconds patience_;
   UniqueFd socket_;
-  const ForkGuard fork_guard_{socket_};
+  const ForkGuard fork_guard_{&socket_};
   UniqueFd doorbell_;
   shm::HelloReply daemon_;
 
   std::atomic<uint64_t> last_buffer_ = shm::kStagedBuffer;
   std::mutex exchange_mutex_;
+  uint64_t unanswered_ = 0;
   std::mutex loss_mutex_;
   std::optional<Error> loss_;
 };

@@ -118,6 +118,8 @@ class StartLock {
   UniqueFd folder_;
 };
 
+}  // namespace
+
 FoundDaemon FindPrivateDaemon() {
   const std::string path = shm::PrivateSocket();
   const auto dial = [&] {
@@ -140,8 +142,6 @@ FoundDaemon FindPrivateDaemon() {
   if (!dialed.socket) throw shm::DialError(path, dialed.error);
   return {path, std::move(dialed.socket), true};
 }
-
-}  // namespace
 
 FoundDaemon FindDaemon(const std::optional<std::string>& chosen) {
   const std::optional<std::string> only = chosen ? chosen : shm::SocketFromEnvironment();

@@ -17,5 +17,7 @@ struct FoundDaemon {
 // Tries `chosen`, else $GRADBUS_SOCKET, and then no other. Without either it tries the system's
 // daemon, then this user's private one, which it starts if need be.
 FoundDaemon FindDaemon(const std::optional<std::string>& chosen);
+// Tries this user's private daemon only.
+FoundDaemon FindPrivateDaemon();
 
 }  // namespace gradbus::client

@@ -21,7 +21,7 @@ Registry& TheRegistry() {
 
 }  // namespace
 
-ForkGuard::ForkGuard(UniqueFd& socket) : socket_(socket) {
+ForkGuard::ForkGuard(UniqueFd* socket) : socket_(socket) {
   [[maybe_unused]] static const int installed = pthread_atfork(
       [] { TheRegistry().mutex.lock(); }, [] { TheRegistry().mutex.unlock(); }, AfterForkInChild);
   const std::scoped_lock lock(TheRegistry().mutex);
@@ -36,7 +36,7 @@ ForkGuard::~ForkGuard() {
 void ForkGuard::AfterForkInChild() {
   for (ForkGuard* guard : TheRegistry().guards) {
     guard->forked_ = true;
-    guard->socket_.Reset();
+    if (guard->socket_ != nullptr) guard->socket_->Reset();
   }
   TheRegistry().mutex.unlock();
 }

@@ -8,8 +8,8 @@ namespace gradbus::client {
 // open or speak in its name.
 class ForkGuard {
  public:
-  // Borrows `socket`, which must outlive it.
-  explicit ForkGuard(UniqueFd& socket);
+  // Borrows `socket`, which must outlive it. Without one it only notices the fork.
+  explicit ForkGuard(UniqueFd* socket = nullptr);
   ForkGuard(const ForkGuard&) = delete;
   ForkGuard& operator=(const ForkGuard&) = delete;
   ~ForkGuard();
@@ -21,7 +21,7 @@ class ForkGuard {
  private:
   static void AfterForkInChild();
 
-  UniqueFd& socket_;
+  UniqueFd* const socket_;
   bool forked_ = false;
 };
 

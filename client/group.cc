@@ -11,6 +11,8 @@ namespace {
 
 // A short timeout for operations must not make a busy machine look like a frozen daemon.
 constexpr Milliseconds kLeastPatience{2000};
+// A frozen daemon holds up a trainer's exit no longer than this, unless it is writing its buffers.
+constexpr Milliseconds kLeaveHaste{1000};
 
 Milliseconds PatienceOf(const Connection& connection, const shm::Join& join) {
   if (join.timeout_ms == 0) return connection.patience();
@@ -32,6 +34,7 @@ Group::Group(Connection& connection, const Allocator& allocator, Gpus& gpus, con
       number_(join.channel),
       name_(join.group_name.str()),
       rank_(join.rank),
+      asked_world_size_(join.world_size),
       patience_(PatienceOf(connection, join)),
       channel_(std::make_shared<shm::Channel>(file.get(), connection.daemon().geometry)),
       stager_(*channel_, connection, join.rank),
@@ -45,7 +48,11 @@ Group::~Group() {
   shm::Leave leave;
   leave.channel = number_;
   try {
-    connection_.Call(leave, patience_);
+    const auto idle = [this] {
+      const uint64_t completed = channel_->header().completed.load();
+      return connection_.Has(shm::kFeatureRecovery) && timeline_.Revoke() <= completed;
+    };
+    connection_.CallInHaste(leave, kLeaveHaste, idle, patience_);
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): without a daemon, it has left.
   }
   timeline_.ReleaseStreams();
@@ -57,16 +64,58 @@ auto Group::AsThisRank(Body body) {
     return body();
   } catch (const Error& error) {
     throw Error(
-        error.code(), fmt::format("rank {} of group {:?}: {}", rank_, name_, error.what()),
+        error.code(), fmt::format("rank {} of group {:?}: {}", rank_.load(), name_, error.what()),
         error.code() == ErrorCode::kDaemonLost ? RankList() : RankList::Of(OnlyRank(rank_)));
   }
+}
+
+template <class Body>
+auto Group::WithAftermath(uint64_t sequence, Body body) {
+  try {
+    return body();
+  } catch (const Error& failure) {
+    throw AftermathOf(failure).ErrorOf(sequence);
+  }
+}
+
+Aftermath Group::AftermathOf(const Error& failure) {
+  Aftermath aftermath = {failure, timeline_.LastSuccess(), 0,
+                         submitted_.load(std::memory_order_acquire)};
+  const uint64_t first = aftermath.last_success + 1;
+  const bool started = !connection_.Has(shm::kFeatureRecovery) || timeline_.Started(first);
+  if (started && first <= aftermath.last_submitted) aftermath.touched = Recent(first).writes;
+  return aftermath;
+}
+
+std::optional<Error> Group::Failure() { return timeline_.Failure(); }
+
+std::optional<Aftermath> Group::Conclude() {
+  const std::optional<Error> failure = timeline_.Failure();
+  if (!failure || timeline_.CopyingBack()) return std::nullopt;
+  // Waits for a submission that has not seen the failure.
+  const std::scoped_lock lock(submit_mutex_);
+  return AftermathOf(*failure);
+}
+
+Seat Group::seat() const {
+  const shm::ChannelHeader& header = channel_->header();
+  if (header.completed.load(std::memory_order_acquire) < shm::kJoinSequence)
+    return {rank_, asked_world_size_, 0};
+  return connection_.Has(shm::kFeatureRecovery) ? header.seat : Seat{rank_, asked_world_size_, 1};
+}
+
+void Group::TakeSeat() {
+  const Seat given = seat();
+  rank_ = given.rank;
+  op_.SetSeat(given);
+  stager_.SetRank(rank_);
 }
 
 uint64_t Group::Submit(const gradbus_op* op) {
   const std::scoped_lock lock(submit_mutex_);
   const uint64_t sequence = submitted_.load(std::memory_order_relaxed) + 1;
   // Throws if the group has failed, and finishes a small operation that nobody waited for.
-  timeline_.Poll(sequence);
+  WithAftermath(sequence, [&] { timeline_.Poll(sequence); });
   AsThisRank([&] {
     op_.Read(op);
     const int gpu = BeginDescribing(sequence);
@@ -132,7 +181,12 @@ void Group::SubmitOnGpu(uint64_t sequence, int ordinal) {
 
 void Group::Record(uint64_t sequence, Memory memory) {
   position_ += shm::SlotsOf(op_.spec(), op_.tensors().size());
-  Recent(sequence) = {position_, memory};
+  uint32_t writes = 0;
+  for (const LocalTensor& tensor : op_.tensors()) {
+    if (tensor.output.bytes != 0) writes |= kTouchedOutputs;
+    if (tensor.accumulator.bytes != 0) writes |= kTouchedAccumulators;
+  }
+  Recent(sequence) = {position_, memory, writes};
   submitted_.store(sequence, std::memory_order_release);
 }
 
@@ -206,13 +260,13 @@ void Group::CheckFence(uint64_t fence) const {
 
 bool Group::Wait(uint64_t fence, Milliseconds timeout) {
   CheckFence(fence);
-  return timeline_.Wait(fence, timeout);
+  return WithAftermath(fence, [&] { return timeline_.Wait(fence, timeout); });
 }
 
 void Group::StreamWait(uint64_t fence, void* stream) {
   CheckFence(fence);
   const std::scoped_lock lock(submit_mutex_);
-  const bool done = timeline_.Poll(fence);
+  const bool done = WithAftermath(fence, [&] { return timeline_.Poll(fence); });
   if (submitted_ - fence >= recent_.size()) return;
   AsThisRank([&] {
     if (Recent(fence).memory == Memory::kOnHost) {
@@ -263,13 +317,13 @@ void Group::CheckDaemon(Milliseconds interval) {
       {ErrorCode::kGpuFailed,
        fmt::format("rank {} of group {:?}: its stream has not copied staged results back in {} s; "
                    "look for an earlier CUDA error in this process",
-                   rank_, name_, Seconds(patience_)),
+                   rank_.load(), name_, Seconds(patience_)),
        RankList::Of(OnlyRank(rank_))});
 }
 
 void Group::OnDaemonLost(const Error& cause) {
   timeline_.FailLocally(
-      {cause.code(), fmt::format("rank {} of group {:?}: {}", rank_, name_, cause.what())});
+      {cause.code(), fmt::format("rank {} of group {:?}: {}", rank_.load(), name_, cause.what())});
 }
 
 }  // namespace gradbus::client

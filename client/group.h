@@ -9,6 +9,7 @@
 #include <string_view>
 #include <vector>
 
+#include "client/aftermath.h"
 #include "client/allocator.h"
 #include "client/connection.h"
 #include "client/gpu/gpus.h"
@@ -21,7 +22,8 @@
 
 namespace gradbus::client {
 
-// One rank's membership of a group: the client's end of a channel. Any thread may call it.
+// One rank's membership of one generation of a group: the client's end of a channel. Any thread may
+// call it.
 class Group {
  public:
   // Announces the rank to the daemon; fence shm::kJoinSequence says when the others are there.
@@ -30,8 +32,18 @@ class Group {
   // Leaves.
   ~Group();
 
-  int rank() const { return rank_; }
-  int world_size() const { return op_.world_size(); }
+  // Its generation is 0 until the join is done.
+  Seat seat() const;
+  // Adopts the rank that the daemon gave it. Call this before anyone else can reach the group.
+  void TakeSeat();
+  // What the daemon of `connection` knows it by, or 0.
+  uint64_t NumberOn(const Connection& connection) const {
+    return &connection == &connection_ ? number_ : 0;
+  }
+
+  std::optional<Error> Failure();
+  // Nothing until it has failed, and its streams have copied back what had succeeded.
+  std::optional<Aftermath> Conclude();
 
   // Returns the operation's fence. Unless it meets new GPU memory, it never allocates and never
   // waits for the daemon.
@@ -44,7 +56,7 @@ class Group {
   // Nothing while the operation is pending.
   std::optional<shm::Result> ResultOf(uint64_t fence);
 
-  // Only the client's watchdog calls these. It calls CheckDaemon() once every `interval`.
+  // Only the session calls these, one at a time. It calls CheckDaemon() once every `interval`.
   void CheckDaemon(Milliseconds interval);
   void OnDaemonLost(const Error& cause);
 
@@ -56,11 +68,16 @@ class Group {
   struct RecentOp {
     uint64_t ring_end = 0;            // The position after it.
     Memory memory = Memory::kOnHost;  // A barrier counts as on the host.
+    uint32_t writes = 0;              // In the flags of Error::touched().
   };
 
   // Runs `body`, and has any error of it name this rank.
   template <class Body>
   auto AsThisRank(Body body);
+  // Runs `body`, which asks the timeline about `sequence`, and has a failure say what it touched.
+  template <class Body>
+  auto WithAftermath(uint64_t sequence, Body body);
+  Aftermath AftermathOf(const Error& failure);
   void CheckRoom(uint64_t sequence, uint64_t slots);
   // Writes the operation's own descriptor, and returns the GPU that its memory lies on.
   int BeginDescribing(uint64_t sequence);
@@ -78,10 +95,11 @@ class Group {
   Gpus& gpus_;
   const uint64_t number_;
   const std::string name_;
-  const int rank_;
+  std::atomic<int> rank_;  // The watchdog may read it while TakeSeat() runs.
+  const int asked_world_size_;
   const Milliseconds patience_;  // With a silent daemon.
-  const std::shared_ptr<const shm::Channel>
-      channel_;  // Streams may use it after the group has gone.
+  // Streams may use it after the group has gone.
+  const std::shared_ptr<const shm::Channel> channel_;
   Stager stager_;
   Timeline timeline_;
 

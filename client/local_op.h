@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <vector>
 
+#include "base/membership.h"
 #include "base/operation.h"
 #include "client/include/gradbus.h"
 
@@ -30,6 +31,11 @@ class LocalOp {
  public:
   LocalOp(int rank, int world_size);
 
+  void SetSeat(const Seat& seat) {
+    rank_ = seat.rank;
+    world_size_ = seat.world_size;
+  }
+
   // Throws if the operation is invalid.
   void Read(const gradbus_op* from);
   // Throws if an output overlaps anything but its own input, in place.
@@ -37,7 +43,6 @@ class LocalOp {
 
   const OpSpec& spec() const { return spec_; }
   uint64_t timeout_ms() const { return timeout_ms_; }
-  int world_size() const { return world_size_; }
   // Whether it has anything that a daemon without kFeatureSharding would misread.
   bool sharded() const;
   void* stream() const { return stream_; }
@@ -58,8 +63,8 @@ class LocalOp {
   TensorShape ShapeOf(const gradbus_tensor& tensor, int root) const;
   void MeasureTensor(size_t index);
 
-  const int rank_;
-  const int world_size_;
+  int rank_;
+  int world_size_;
   OpSpec spec_;
   uint64_t timeout_ms_ = 0;
   void* stream_ = nullptr;

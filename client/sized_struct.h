@@ -21,6 +21,8 @@ template <>
 inline constexpr size_t kFirstSize<gradbus_op> = offsetof(gradbus_op, stream);
 template <>
 inline constexpr size_t kFirstSize<gradbus_tensor> = offsetof(gradbus_tensor, accumulator);
+template <>
+inline constexpr size_t kFirstSize<gradbus_group_options> = offsetof(gradbus_group_options, weight);
 
 // Returns the size that the caller's struct states.
 template <class T>

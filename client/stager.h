@@ -41,6 +41,9 @@ class Stager {
   // Borrows `channel` and `connection`, which must outlive it.
   Stager(const shm::Channel& channel, const Connection& connection, int rank);
 
+  // Only before the first Push().
+  void SetRank(int rank) { rank_ = rank; }
+
   // The submitter fills the entries of its ring positions, then pushes the operation.
   StagedTensor& tensor(uint64_t position) { return tensors_[position & (tensors_.size() - 1)]; }
   void Push(const StagedOp& op);
@@ -69,7 +72,7 @@ class Stager {
 
   const shm::Channel& channel_;
   const Connection& connection_;
-  const int rank_;
+  int rank_;
   std::vector<StagedTensor> tensors_;
 
   // Never held during a copy, so that submitting does not wait for one.

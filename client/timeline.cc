@@ -107,12 +107,29 @@ void Timeline::Settle() {
     }
     stager_.Stop();
     last_success_ = Delivered();
+    last_started_ = header_.started.load();
     failure_ = header_.failed.load(std::memory_order_acquire) != 0 ? header_.failure.ToError()
                                                                    : local_failure_;
   });
 }
 
+std::optional<Error> Timeline::Failure() {
+  if (!failed()) return std::nullopt;
+  Settle();
+  return failure_;
+}
+
+uint64_t Timeline::LastSuccess() const {
+  return stream_given_up_ ? std::min(last_success_, Finished()) : last_success_;
+}
+
+uint64_t Timeline::Revoke() {
+  header_.revoked.store(1);
+  return header_.started.load();
+}
+
 void Timeline::FailLocally(Error error) {
+  Revoke();
   if (!failed_locally_) local_failure_ = std::move(error);
   failed_locally_ = true;
   ReleaseStreams();

@@ -41,6 +41,13 @@ class Timeline {
   bool Poll(uint64_t sequence);
   bool Wait(uint64_t sequence, Milliseconds timeout);
 
+  // Why it has failed, if so. From then on the next two give their final answers.
+  std::optional<Error> Failure();
+  uint64_t LastSuccess() const;
+  bool Started(uint64_t sequence) const { return sequence <= last_started_; }
+  // Forbids the daemon to start another operation, and returns the last one that it may have.
+  uint64_t Revoke();
+
   // Has the thread see everything up to `sequence` through.
   void Delegate(uint64_t sequence);
   UniqueFd OpenDescriptor(uint64_t sequence);
@@ -74,6 +81,7 @@ class Timeline {
   // Fixed when a failure is first seen, so that no fence changes its answer afterwards.
   std::once_flag settled_;
   uint64_t last_success_ = 0;
+  uint64_t last_started_ = 0;
   std::optional<Error> failure_;
 
   std::mutex mutex_;

@@ -19,7 +19,6 @@ cc_binary(
         "//daemon/session",
         "//proto:control",
         "//shm:endpoint",
-        "@conda//:abseil",
         "@conda//:cli11",
         "@conda//:spdlog",
     ],

@@ -37,8 +37,22 @@ struct Flags {
   std::string nccl = "libnccl.so.2";
   bool always_nccl = false;
   double gpu_timeout_seconds = 120;
+  session::Quotas quotas = session::Quotas::Defaults();
   bool is_private = false;
 };
+
+void DefineQuotaFlags(CLI::App& app, session::Amounts& quotas) {
+  for (const session::ResourceName& name : session::kResources) {
+    CLI::Option* option =
+        app.add_option(name.flag, quotas[name.resource], fmt::format("The most {}", name.noun))
+            ->group("Quotas of each user")
+            ->capture_default_str();
+    if (std::string_view(name.flag).ends_with("bytes")) {
+      option->transform(CLI::AsSizeValue(/*kb_is_1000=*/true).description(""))->type_name("SIZE");
+    }
+    option->check(CLI::Range(int64_t{1}, INT64_MAX).description(""));
+  }
+}
 
 void DefineFlags(CLI::App& app, Flags& flags) {
   app.option_defaults()->ignore_case();
@@ -73,6 +87,7 @@ void DefineFlags(CLI::App& app, Flags& flags) {
   app.add_flag("--private", flags.is_private,
                "Serve this user alone, in the background, and exit when idle")
       ->excludes(socket);
+  DefineQuotaFlags(app, flags.quotas.per_user);
 }
 
 uint64_t DaemonAddress(const std::string& socket) {
@@ -86,7 +101,6 @@ void Serve(const Flags& flags) {
     ForgetParent();
     shm::CheckPrivateFolder();
   }
-  RaiseFileLimit();
   const UniqueFd signals = CatchStopSignals();
 
   const std::string socket =
@@ -106,6 +120,7 @@ void Serve(const Flags& flags) {
       flags.threads != 0 ? flags.threads : std::min(engine::UsableCpus(), kMostThreadsByDefault);
   options.greeting = {DaemonAddress(socket),
                       {kStagingSlots, static_cast<uint32_t>(flags.chunk_bytes)}};
+  options.quotas = flags.quotas;
   options.cuda = {
       .nccl_library = flags.nccl,
       .always_nccl = flags.always_nccl,
@@ -133,6 +148,8 @@ void Serve(const Flags& flags) {
 
 int main(int argc, char** argv) try {
   CLI::App app("Reduces the gradients of every training process on this node.", "gradbusd");
+  // The default quotas follow from it.
+  gradbus::RaiseFileLimit();
   gradbus::Flags flags;
   gradbus::DefineFlags(app, flags);
   try {

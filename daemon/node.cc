@@ -1,5 +1,6 @@
 #include "daemon/node.h"
 
+#include <malloc.h>
 #include <sched.h>
 #include <spdlog/spdlog.h>
 #include <sys/signalfd.h>
@@ -8,21 +9,17 @@
 #include <thread>
 #include <utility>
 
-#include "base/limits.h"
 #include "base/spin.h"
+#include "daemon/diagnosis.h"
 #include "daemon/engine/host/kernel.h"
 #include "daemon/session/refusal.h"
-#include "daemon/status_report.h"
+#include "shm/endpoint.h"
 
 namespace gradbus {
 namespace {
 
-// How often a busy loop spends a system call on its sockets.
-constexpr auto kSocketInterval = std::chrono::microseconds(250);
-
-void LogFailure(uint64_t job_id, std::string_view job_name, const Error& error) {
-  spdlog::warn("job {} {:?}: {}", job_id, job_name, error.what());
-}
+// How often a busy loop spends a system call on its doorbells and sockets.
+constexpr auto kPollInterval = std::chrono::microseconds(100);
 
 // Streams and kernels ring no doorbell. The longer they take, the less a late look matters.
 void Nap(Clock::duration quiet) {
@@ -40,34 +37,50 @@ void Nap(Clock::duration quiet) {
 Node::Node(const NodeOptions& options, session::Listener& sessions, session::Listener& control,
            int signals)
     : options_(options),
+      ledger_(options.quotas),
       host_(options.threads, [this] { mailbox_.Wake(); }),
       cuda_(engine::CudaEngine::Create(options.cuda, [this] { mailbox_.Wake(); })),
-      queue_({host_, *cuda_}, options.greeting.staging, LogFailure),
-      control_([this](v1::GetStatusResponse& report) { return ReportStatus(report); }) {
+      queue_({host_, *cuda_}, options.greeting.staging,
+             [this](const plan::Tenant& tenant, std::string_view job_name, const Error& error) {
+               log_.Warn(tenant.user,
+                         fmt::format("job {} {:?}: {}", tenant.job, job_name, error.what()));
+             }),
+      control_({.status =
+                    [this](v1::GetStatusResponse& report) {
+                      const auto status = Snapshot(queue::Detail::kSummary);
+                      if (status) FillStatusReport(*status, report);
+                      return status.has_value();
+                    },
+                .diagnosis =
+                    [this](const v1::DiagnoseRequest& request, v1::DiagnoseResponse& report) {
+                      const auto status = Snapshot(queue::Detail::kHistory);
+                      if (status) FillDiagnosis(status->queue, status->now, request, report);
+                      return status.has_value();
+                    }}) {
+  watches_.emplace_back(poller_, sockets_.fd(), false, [this] { sockets_.Poll(Time()); });
   watches_.emplace_back(poller_, mailbox_.fd(), true, [this] { mailbox_.RunTasks(); });
   watches_.emplace_back(poller_, signals, false, [this, signals] { OnSignal(signals); });
-  watches_.emplace_back(poller_, sessions.fd(), false, [this, &sessions] {
+  watches_.emplace_back(sockets_, sessions.fd(), false, [this, &sessions] {
     if (UniqueFd socket = sessions.Accept()) Admit(std::move(socket));
   });
-  watches_.emplace_back(poller_, control.fd(), false, [this, &control] {
+  watches_.emplace_back(sockets_, control.fd(), false, [this, &control] {
     if (UniqueFd socket = control.Accept()) control_.Serve(std::move(socket));
   });
 }
 
 Node::~Node() {
   mailbox_.Close();
-  queue_.Stop("gradbusd was told to stop; start it again and join anew");
+  queue_.Stop("gradbusd was told to stop; start it again and rejoin", Clock::now());
 }
 
 void Node::Run() {
   Time last_work = Clock::now();
   Time last_poll = last_work;
   while (!stopping_) {
-    const Time now = Clock::now();
-    // Sockets come first, so that a daemon that was frozen learns who gave up before it writes.
-    if (now - last_poll >= kSocketInterval) {
+    Time now = Clock::now();
+    if (now - last_poll >= kPollInterval) {
+      if (poller_.Poll(now)) last_work = now = Clock::now();
       last_poll = now;
-      if (poller_.Poll(now)) last_work = now;
     }
     bool advanced = cuda_->Advance();
     advanced |= queue_.Advance(now);
@@ -88,22 +101,22 @@ void Node::Run() {
 
 bool Node::FindOwnCore(Time now) {
   cpu_set_t taken{};
-  for (const Client& client : clients_) client.session.AddCpus(taken);
+  queue_.ForEachCpu([&](int cpu) {
+    if (cpu >= 0 && cpu < CPU_SETSIZE) CPU_SET(cpu, &taken);
+  });
   return placement_.Avoid(taken, now);
 }
 
 void Node::Sleep() {
   if (const auto fault = cuda_->Fault(); fault && !queue_.HasLiveGroup()) throw Error(*fault);
-  for (Client& client : clients_) client.session.SetAsleep(true);
-  // Whatever was published before the flags went up rang no doorbell.
-  if (!queue_.Advance(Clock::now())) {
-    const bool woken = poller_.Poll(std::min(queue_.NextDeadline(), IdleDeadline()));
-    if (!woken && Clock::now() >= IdleDeadline()) {
-      spdlog::info("no client is left; exiting");
-      stopping_ = true;
-    }
+  if (queue_.Doze(Clock::now())) return;
+  // Otherwise the heap would stay as large as the busiest moment made it.
+  if (clients_.empty()) malloc_trim(0);
+  const bool woken = poller_.Poll(std::min(queue_.NextDeadline(), IdleDeadline()));
+  if (!woken && Clock::now() >= IdleDeadline()) {
+    spdlog::info("no client is left; exiting");
+    stopping_ = true;
   }
-  for (Client& client : clients_) client.session.SetAsleep(false);
 }
 
 Time Node::IdleDeadline() const {
@@ -111,38 +124,35 @@ Time Node::IdleDeadline() const {
 }
 
 void Node::Admit(UniqueFd socket) {
-  if (clients_.size() >= kMaxSessions) {
-    session::Refuse(socket.get(),
-                    {ErrorCode::kResourceExhausted,
-                     fmt::format("gradbusd serves at most {} clients; share one client in each "
-                                 "process, or stop a job",
-                                 kMaxSessions)});
-    return;
-  }
+  uint32_t user = 0;
   try {
+    user = shm::PeerCredentials(socket.get()).uid;
     // Joins the others only once nothing can fail any more.
     Clients admitted;
     const auto client =
-        admitted.emplace(admitted.end(), std::move(socket), options_.greeting, queue_, *cuda_);
-    client->socket_watch.emplace(poller_, client->session.socket(), false,
+        admitted.emplace(admitted.end(), socket, ++admitted_,
+                         session::Services{options_.greeting, queue_, *cuda_, ledger_, unmapper_});
+    client->socket_watch.emplace(sockets_, client->session.socket(), false,
                                  [this, client] { Serve(client); });
     client->doorbell_watch.emplace(poller_, client->session.doorbell(), true,
                                    [client] { client->session.OnDoorbell(); });
     clients_.splice(clients_.end(), admitted);
   } catch (const Error& error) {
-    spdlog::warn("turned a client away: {}", error.what());
+    if (socket) session::Refuse(socket.get(), error);
+    log_.Warn(user, fmt::format("turned a client away: {}", error.what()));
   }
 }
 
 void Node::Serve(Clients::iterator client) {
   try {
-    if (!client->session.Serve()) return Dismiss(client);
+    // Unread messages are dropped, so that a session is over before its client's next one begins.
+    if (sockets_.hung_up() || !client->session.Serve()) return Dismiss(client);
     if (client->session.process() >= 0 && !client->process_watch) {
-      client->process_watch.emplace(poller_, client->session.process(), false,
+      client->process_watch.emplace(sockets_, client->session.process(), false,
                                     [this, client] { Dismiss(client); });
     }
   } catch (const Error& error) {
-    spdlog::warn("dropped a client: {}", error.what());
+    log_.Warn(client->session.user(), fmt::format("dropped a client: {}", error.what()));
     Dismiss(client);
   }
 }
@@ -159,14 +169,19 @@ void Node::OnSignal(int signals) {
   stopping_ = true;
 }
 
-bool Node::ReportStatus(v1::GetStatusResponse& report) {
-  NodeStatus status;
-  const bool running = mailbox_.Call([&] {
-    status = {Clock::now() - started_, options_.threads, engine::KernelTarget(),
-              clients_.size(),         queue_.Status(),  cuda_->Status()};
+std::optional<NodeStatus> Node::Snapshot(queue::Detail detail) {
+  std::optional<NodeStatus> status;
+  mailbox_.Call([&] {
+    const Time now = Clock::now();
+    status = {now,
+              now - started_,
+              options_.threads,
+              engine::KernelTarget(),
+              clients_.size(),
+              queue_.Status(detail),
+              cuda_->Status()};
   });
-  if (running) FillStatusReport(status, report);
-  return running;
+  return status;
 }
 
 }  // namespace gradbus

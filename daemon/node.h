@@ -15,12 +15,15 @@
 #include "daemon/queue/queue.h"
 #include "daemon/session/listener.h"
 #include "daemon/session/session.h"
+#include "daemon/status_report.h"
+#include "daemon/user_log.h"
 
 namespace gradbus {
 
 struct NodeOptions {
   int threads = 1;
   session::Greeting greeting;
+  session::Quotas quotas;
   engine::cuda::Options cuda;
   std::optional<Milliseconds> idle_exit;  // How long to outlive the last client.
 };
@@ -38,8 +41,8 @@ class Node {
 
  private:
   struct Client {
-    Client(UniqueFd socket, const session::Greeting& greeting, Roster& roster, GpuImporter& gpus)
-        : session(std::move(socket), greeting, roster, gpus) {}
+    Client(UniqueFd& socket, uint64_t number, const session::Services& services)
+        : session(socket, number, services) {}
 
     session::Session session;
     std::optional<Poller::Watch> socket_watch;
@@ -54,17 +57,25 @@ class Node {
   bool FindOwnCore(Time now);
   void Sleep();
   void OnSignal(int signals);
-  bool ReportStatus(v1::GetStatusResponse& report);
+  // Nothing if the daemon is stopping. Other threads call this.
+  std::optional<NodeStatus> Snapshot(queue::Detail detail);
   Time IdleDeadline() const;
 
   const NodeOptions options_;
   const Time started_ = Clock::now();
   Time last_client_left_ = started_;
   bool stopping_ = false;
+  uint64_t admitted_ = 0;
   Placement placement_;
+  UserLog log_;
 
   // Each of these uses those above it.
-  Poller poller_;
+  Poller poller_{64};
+  // Messages take far longer than doorbells. In a poller of their own, which is one of the other's
+  // descriptors, a flood of them delays no operation by more than a few.
+  Poller sockets_{8};
+  session::Ledger ledger_;
+  session::Unmapper unmapper_;
   Mailbox mailbox_;
   engine::HostEngine host_;
   const std::unique_ptr<engine::CudaEngine> cuda_;

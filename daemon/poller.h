@@ -1,9 +1,8 @@
 #pragma once
 
-#include <absl/container/flat_hash_map.h>
-
 #include <cstdint>
 #include <functional>
+#include <unordered_map>
 
 #include "base/clock.h"
 #include "base/unique_fd.h"
@@ -31,14 +30,22 @@ class Poller {
     const std::function<void()> on_readable_;
   };
 
-  Poller();
+  // One Poll() calls back at most `batch` times, which is 64 at most. The others' turns come next.
+  explicit Poller(int batch);
+
+  // Readable while Poll() would call back.
+  int fd() const { return epoll_.get(); }
+  // Whether the other end has closed the socket that is being called back for.
+  bool hung_up() const { return hung_up_; }
 
   // Waits until something is readable or `deadline` passes, and returns whether anything was.
   bool Poll(Time deadline);
 
  private:
+  const int batch_;
   UniqueFd epoll_;
-  absl::flat_hash_map<uint64_t, Watch*> watches_;
+  bool hung_up_ = false;
+  std::unordered_map<uint64_t, Watch*> watches_;
   uint64_t last_id_ = 0;
 };
 

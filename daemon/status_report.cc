@@ -29,20 +29,10 @@ v1::Group::State ToProto(queue::GroupState state) {
   return v1::Group::STATE_UNSPECIFIED;
 }
 
-void Fill(const queue::GroupStatus& group, const engine::CudaStatus& cuda, v1::Group& report) {
-  report.set_name(group.name);
-  report.set_world_size(group.world_size);
-  report.set_state(ToProto(group.state));
-  report.set_error(group.error);
-  Fill(group.counts, *report.mutable_counts());
-  for (const queue::RankStatus& rank : group.ranks) {
-    v1::Rank& entry = *report.add_ranks();
-    entry.set_rank(rank.rank);
-    entry.set_pid(rank.pid);
-    entry.set_uid(rank.uid);
-    entry.set_waiting(rank.waiting);
-    entry.set_staged_bytes(rank.staged_bytes);
-    const auto gpu = std::ranges::find(cuda.gpus, rank.gpu, &engine::GpuStatus::number);
+void FillGpus(const queue::GroupStatus& group, const engine::CudaStatus& cuda, v1::Group& report) {
+  for (v1::Rank& entry : *report.mutable_ranks()) {
+    const int number = std::ranges::find(group.ranks, entry.rank(), &queue::RankStatus::rank)->gpu;
+    const auto gpu = std::ranges::find(cuda.gpus, number, &engine::GpuStatus::number);
     if (gpu != cuda.gpus.end()) entry.set_gpu(format_as(gpu->uuid));
   }
 }
@@ -56,6 +46,30 @@ void Fill(const engine::GpuStatus& gpu, v1::Gpu& report) {
 }
 
 }  // namespace
+
+void FillGroupReport(const queue::GroupStatus& group, Time now, v1::Group& report) {
+  report.set_name(group.name);
+  report.set_generation(group.generation);
+  report.set_world_size(group.world_size);
+  report.set_state(ToProto(group.state));
+  report.set_error(group.error);
+  Fill(group.counts, *report.mutable_counts());
+  for (const queue::RankStatus& rank : group.ranks) {
+    if (rank.departure) continue;
+    v1::Rank& entry = *report.add_ranks();
+    entry.set_rank(rank.rank);
+    entry.set_pid(rank.pid);
+    entry.set_uid(rank.uid);
+    entry.set_waiting(rank.waiting);
+    entry.set_staged_bytes(rank.staged_bytes);
+  }
+  if (const auto& first = group.first_nonfinite) {
+    v1::NonFinite& entry = *report.mutable_first_nonfinite();
+    entry.set_operation(first->operation);
+    for (const int rank : Members(first->ranks)) entry.add_ranks(rank);
+    entry.set_seconds_ago(Seconds(now - first->when));
+  }
+}
 
 void FillStatusReport(const NodeStatus& status, v1::GetStatusResponse& report) {
   v1::Daemon& daemon = *report.mutable_daemon();
@@ -73,8 +87,12 @@ void FillStatusReport(const NodeStatus& status, v1::GetStatusResponse& report) {
     entry.set_id(job.id);
     entry.set_name(job.name);
     Fill(job.counts, *entry.mutable_counts());
-    for (const queue::GroupStatus& group : job.groups)
-      Fill(group, status.cuda, *entry.add_groups());
+    entry.set_weight(job.weight);
+    for (const queue::GroupStatus& group : job.groups) {
+      v1::Group& group_report = *entry.add_groups();
+      FillGroupReport(group, status.now, group_report);
+      FillGpus(group, status.cuda, group_report);
+    }
   }
 }
 

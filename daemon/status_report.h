@@ -8,7 +8,12 @@
 
 namespace gradbus {
 
+namespace v1 {
+class Group;
+}
+
 struct NodeStatus {
+  Time now;
   Clock::duration uptime{};
   int threads = 0;
   const char* simd = "";
@@ -17,6 +22,8 @@ struct NodeStatus {
   engine::CudaStatus cuda;
 };
 
+// Without the ranks' GPUs.
+void FillGroupReport(const queue::GroupStatus& group, Time now, v1::Group& report);
 void FillStatusReport(const NodeStatus& status, v1::GetStatusResponse& report);
 
 }  // namespace gradbus

@@ -40,3 +40,12 @@ cc_library(
     ],
     deps = ["//base"],
 )
+
+filegroup(
+    name = "sources",
+    srcs = glob([
+        "*.cc",
+        "*.h",
+    ]),
+    visibility = ["//tests/fuzz:__pkg__"],
+)

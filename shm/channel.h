@@ -30,6 +30,7 @@
 #include <cstdint>
 #include <span>
 
+#include "base/membership.h"
 #include "base/operation.h"
 #include "base/ranks.h"
 #include "base/steps.h"
@@ -68,7 +69,7 @@ struct ChannelHeader {
   // A hint: this operation waits for no other rank, and the daemon runs on another core.
   std::atomic<uint64_t> imminent;
 
-  // The daemon sets this, looks at the client's counters once more, and sleeps. The client
+  // The daemon sets this, looks at the client's counters once more, and stops polling. The client
   // advances a counter, then rings the doorbell if this is set. Both sides use sequentially
   // consistent accesses, so at least one of them sees the other's write.
   alignas(kCacheLine) std::atomic<uint32_t> daemon_asleep;
@@ -82,6 +83,16 @@ struct ChannelHeader {
   // Written by the client's streams, for the client: 2n while operation n is staged on a GPU, and
   // 2n + 1 once its results are copied back.
   alignas(kCacheLine) std::atomic<uint64_t> gpu_staging;
+
+  // The daemon sets `started` to an operation's number, reads `revoked`, and only then writes that
+  // operation's buffers. A client that gives up on the daemon sets `revoked`, then reads `started`.
+  // Both are sequentially consistent, so no later operation is ever written, even by a daemon that
+  // was frozen and thaws.
+  alignas(kCacheLine) std::atomic<uint64_t> started;
+  std::atomic<uint32_t> revoked;
+
+  // Written by the daemon before it completes the join.
+  Seat seat;
 };
 static_assert(offsetof(ChannelHeader, completed) == 64);
 static_assert(offsetof(ChannelHeader, failed) == 104);
@@ -89,6 +100,7 @@ static_assert(offsetof(ChannelHeader, imminent) == 112);
 static_assert(offsetof(ChannelHeader, daemon_asleep) == 128);
 static_assert(offsetof(ChannelHeader, failure) == 192);
 static_assert(offsetof(ChannelHeader, gate) == 2240);
+static_assert(offsetof(ChannelHeader, started) == 2368 && offsetof(ChannelHeader, seat) == 2380);
 static_assert(sizeof(ChannelHeader) <= kHeaderBytes);
 static_assert(std::atomic<uint64_t>::is_always_lock_free);
 

@@ -31,6 +31,8 @@ enum class MessageType : uint32_t {
 inline constexpr uint64_t kFeatureGpu = 1;
 // It knows gradient reductions, shard sizes, and joining by launcher.
 inline constexpr uint64_t kFeatureSharding = 2;
+// It knows weights, generations, and the channel's `started`, `revoked` and `seat`.
+inline constexpr uint64_t kFeatureRecovery = 4;
 
 template <class Message, MessageType Type>
 struct MessageHeader {  // NOLINT(bugprone-crtp-constructor-accessibility): it must stay plain.
@@ -94,7 +96,15 @@ struct Join : MessageHeader<Join, MessageType::kJoin> {
   Text<32> secret;
   Text<kMaxNameBytes + 1> job_name;
   Text<kMaxNameBytes + 1> group_name;
-  Text<64> launch;  // If set, it takes the secret's place among this user's clients.
+  Text<64> launch;      // If set, it takes the secret's place among this user's clients.
+  uint32_t weight = 0;  // 0 for the default.
+
+  // These are for a rank that comes back. Its rank and world size are those that it had.
+  uint32_t generation = 0;       // The one that it was in.
+  uint64_t earlier_channel = 0;  // 0 if that belonged to another session.
+  uint64_t comeback_timeout_ms = 0;
+  uint32_t shrink = 0;
+  RankList lost;
 };
 
 // Fails the group for every rank.
@@ -110,7 +120,7 @@ struct Leave : MessageHeader<Leave, MessageType::kLeave> {
 
 static_assert(sizeof(Reply) == 2056 && sizeof(Hello) == 48 && sizeof(HelloReply) == 72);
 static_assert(sizeof(Import) == 16 && sizeof(Release) == 16 && sizeof(Leave) == 16);
-static_assert(sizeof(Join) == 640 && sizeof(Abort) == 272);
+static_assert(sizeof(Join) == 704 && sizeof(Abort) == 272);
 static_assert(sizeof(ImportGpu) == 120 && sizeof(AwaitUnmapping) == 8);
 
 }  // namespace gradbus::shm

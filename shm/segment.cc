@@ -31,9 +31,7 @@ class MappableFile {
 
 // The kernel would not refuse such a memfd: it would fill it until the OOM killer strikes.
 void CheckMachineCouldHold(size_t bytes) {
-  struct sysinfo machine{};
-  if (sysinfo(&machine) != 0) return;
-  const uint64_t total = (uint64_t{machine.totalram} + machine.totalswap) * machine.mem_unit;
+  const uint64_t total = MachineMemoryBytes();
   if (bytes > total) {
     Throw(ErrorCode::kResourceExhausted,
           "cannot allocate {} bytes: the machine has {} bytes of memory; ask for less", bytes,
@@ -42,6 +40,12 @@ void CheckMachineCouldHold(size_t bytes) {
 }
 
 }  // namespace
+
+uint64_t MachineMemoryBytes() {
+  struct sysinfo machine{};
+  if (sysinfo(&machine) != 0) return UINT64_MAX;
+  return (uint64_t{machine.totalram} + machine.totalswap) * machine.mem_unit;
+}
 
 UniqueFd Segment::CreateFile(const char* name, size_t bytes) {
   CheckMachineCouldHold(bytes);

@@ -2,10 +2,14 @@
 
 #include <boost/interprocess/mapped_region.hpp>
 #include <cstddef>
+#include <cstdint>
 
 #include "base/unique_fd.h"
 
 namespace gradbus::shm {
+
+// With its swap space.
+uint64_t MachineMemoryBytes();
 
 // One process's mapping of a memfd. The memory lives until the last process unmaps it, so neither
 // side can pull it from under the other, by choice or by dying.

@@ -11,10 +11,9 @@ load("@rules_cc//cc:defs.bzl", "cc_test")
         "arguments_test": [],
         "failure_test": [],
         "fence_test": [],
+        "isolation_test": ["//tests/support:raw_client"],
         "operations_test": ["//tests/support:trial"],
-        "protocol_test": [
-            "//shm",
-            "//shm:endpoint",
-        ],
+        "protocol_test": ["//tests/support:raw_client"],
+        "recovery_test": [],
     }.items()
 ]

@@ -1,71 +1,14 @@
-// A hand-made client that does what the library never would.
-#include <fcntl.h>
-#include <poll.h>
-#include <sys/eventfd.h>
+// Messages and descriptors that the library would never send.
 #include <sys/mman.h>
 #include <sys/resource.h>
 
-#include <filesystem>
-
-#include "shm/endpoint.h"
-#include "shm/socket.h"
 #include "tests/support/node_test_fixture.h"
+#include "tests/support/raw_client.h"
 
 namespace gradbus::test {
 namespace {
 
 using testing::HasSubstr;
-
-class RawClient {
- public:
-  explicit RawClient(const std::string& path) : socket_(shm::Dial(path, SOCK_SEQPACKET).socket) {}
-
-  // Sends the first `bytes` of `message`.
-  template <class Message>
-  shm::Packet Exchange(const Message& message, int fd = -1, size_t bytes = sizeof(Message)) {
-    shm::SendBytes(socket_.get(), std::as_bytes(std::span(&message, 1)).first(bytes), fd);
-    pollfd readable = {.fd = socket_.get(), .events = POLLIN, .revents = 0};
-    EXPECT_EQ(poll(&readable, 1, 60'000), 1);
-    shm::Packet packet;
-    EXPECT_EQ(shm::Receive(socket_.get(), packet), shm::Transfer::kDone);
-    return packet;
-  }
-
-  template <class Message>
-  std::string ErrorFrom(const Message& message, int fd = -1) {
-    return Exchange(message, fd).template As<shm::Reply>().error.message.str();
-  }
-
-  void Greet() {
-    shm::Hello hello;
-    hello.version = decltype(hello.version)::Of("9.9.9");
-    shm::Packet reply = Exchange(hello);
-    geometry_ = reply.As<shm::HelloReply>().geometry;
-    doorbell_ = std::move(reply.fd);
-  }
-
-  // Becomes rank 1 of 2 in "world".
-  shm::Channel Join(const std::string& ticket) {
-    const UniqueFd file = shm::Segment::CreateFile("channel", shm::Channel::Bytes(geometry_));
-    shm::Join join;
-    join.rank = 1;
-    join.world_size = 2;
-    join.secret = decltype(join.secret)::Of(ticket.substr(ticket.rfind('-') + 1));
-    join.group_name = decltype(join.group_name)::Of("world");
-    EXPECT_EQ(ErrorFrom(join, file.get()), "");
-    return {file.get(), geometry_};
-  }
-
-  void Publish(const shm::Channel& channel, uint64_t slots) const {
-    channel.header().published = slots;
-    eventfd_write(doorbell_.get(), 1);
-  }
-
- private:
-  UniqueFd socket_;
-  UniqueFd doorbell_;
-  shm::ChannelGeometry geometry_;
-};
 
 using ProtocolTest = NodeTest;
 

@@ -80,25 +80,25 @@ uint64_t Exports::ShareStaging(const gpu::Context& context, Range addresses) {
 
 uint64_t Exports::Share(const gpu::Context& context, std::span<const Extent> extents,
                         bool staging) {
-  connection_.Require(shm::kFeatureGpu, "GPU memory");
+  connection_->Require(shm::kFeatureGpu, "GPU memory");
   ever_shared_ = true;
   const gpu::Driver& cu = *context.driver;
   shm::ImportGpu import;
-  import.buffer = connection_.NewBufferNumber();
+  import.buffer = connection_->NewBufferNumber();
   import.gpu = context.uuid;
   import.staging = staging ? 1 : 0;
   if (extents[0].identity.sharing == Sharing::kByHandle) {
     CUipcMemHandle handle{};
     CheckExported(cu, cu.cuIpcGetMemHandle(&handle, extents[0].addresses.begin));
     import.handle = std::bit_cast<IpcHandle>(handle);
-    connection_.Call(import, connection_.patience());
+    connection_->Call(import, connection_->patience());
     return import.buffer;
   }
   import.parts = extents.size();
   for (const Extent& extent : extents) {
     import.bytes = extent.addresses.size();
-    connection_.Call(import, connection_.patience(),
-                     ExportByDescriptor(cu, extent.addresses.begin).get());
+    connection_->Call(import, connection_->patience(),
+                      ExportByDescriptor(cu, extent.addresses.begin).get());
     ++import.part;
   }
   return import.buffer;
@@ -108,7 +108,7 @@ template <class Predicate>
 void Exports::ReleaseIf(Predicate predicate) {
   std::erase_if(exports_, [&](const auto& entry) {
     if (std::ranges::none_of(entry.second.extents, predicate)) return false;
-    if (entry.second.buffer != shm::kStagedBuffer) connection_.Release(entry.second.buffer);
+    if (entry.second.buffer != shm::kStagedBuffer) connection_->Release(entry.second.buffer);
     return true;
   });
 }
@@ -124,14 +124,22 @@ void Exports::Sweep() {
   ReleaseFreed();
 }
 
+void Exports::Reconnect(std::shared_ptr<Connection> connection) {
+  const std::scoped_lock lock(submitting_, mutex_);
+  connection_ = std::move(connection);
+  exports_.clear();
+}
+
 void Exports::Unshare(uintptr_t address) {
+  std::shared_ptr<Connection> connection;
   {
     const std::scoped_lock lock(submitting_, mutex_);
     if (!ever_shared_) return;
     ReleaseIf(
         [&](const Extent& extent) { return address == 0 || extent.addresses.Holds(address); });
+    connection = connection_;
   }
-  connection_.Call(shm::AwaitUnmapping(), connection_.patience());
+  connection->Call(shm::AwaitUnmapping(), connection->patience());
 }
 
 }  // namespace gradbus::client

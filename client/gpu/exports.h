@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <map>
+#include <memory>
 #include <mutex>
 #include <shared_mutex>
 #include <span>
@@ -33,8 +34,10 @@ class Exports {
     bool operator==(const Extent&) const = default;
   };
 
-  // Borrows `connection`, which must outlive it.
-  explicit Exports(Connection& connection) : connection_(connection) {}
+  explicit Exports(std::shared_ptr<Connection> connection) : connection_(std::move(connection)) {}
+
+  // Forgets what the last daemon had mapped.
+  void Reconnect(std::shared_ptr<Connection> connection);
 
   // Keeps Unshare() away from Locate() until the operation is published.
   std::shared_lock<std::shared_mutex> Hold() { return std::shared_lock(submitting_); }
@@ -62,7 +65,7 @@ class Exports {
   void ReleaseIf(Predicate predicate);
   void ReleaseFreed();
 
-  Connection& connection_;
+  std::shared_ptr<Connection> connection_;
   std::shared_mutex submitting_;
   std::mutex mutex_;
   // By their first and last address. Tensors that span different mappings of a range have an

@@ -20,8 +20,7 @@ namespace gradbus::client {
 // watchdog, which releases them.
 class Gpus {
  public:
-  // Borrows `connection`, which must outlive it.
-  explicit Gpus(Connection& connection) : exports_(connection) {}
+  explicit Gpus(std::shared_ptr<Connection> connection) : exports_(std::move(connection)) {}
   // Waits for what was retired.
   ~Gpus();
 

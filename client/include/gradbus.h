@@ -29,7 +29,7 @@ typedef enum gradbus_status {
   GRADBUS_RANK_LOST = 5,          /* A rank died, exited or left. */
   GRADBUS_DEADLINE_EXCEEDED = 6,  /* A rank did not arrive in time. */
   GRADBUS_DAEMON_UNAVAILABLE = 7, /* No daemon could be reached. */
-  GRADBUS_DAEMON_LOST = 8,        /* The daemon exited or froze. Connect again. */
+  GRADBUS_DAEMON_LOST = 8,        /* The daemon exited or froze. See gradbus_rejoin. */
   GRADBUS_ABORTED = 9,            /* A rank called gradbus_abort. */
   GRADBUS_RESOURCE_EXHAUSTED = 10,
   GRADBUS_UNSUPPORTED = 11,
@@ -45,6 +45,18 @@ const char* gradbus_last_error(void);
 
 /* Lists the ranks at fault in this thread's last error, and returns how many it listed. */
 size_t gradbus_last_error_ranks(int ranks[GRADBUS_MAX_LISTED_RANKS]);
+
+/* What a failure may have left partly written. */
+typedef enum gradbus_touched {
+  GRADBUS_TOUCHED_OUTPUTS = 1,      /* Of the operation that the error is about. */
+  GRADBUS_TOUCHED_ACCUMULATORS = 2, /* Likewise. */
+  GRADBUS_TOUCHED_EARLIER =
+      4 /* Nothing of this operation, but of an earlier one that failed too. */
+} gradbus_touched;
+
+/* Those flags for this thread's last error, or-ed. With 0, every failed operation up to that one
+ * has left this rank's buffers exactly as they were. */
+uint32_t gradbus_last_error_touched(void);
 
 /* The library's version, such as "0.1.0". */
 const char* gradbus_version(void);
@@ -69,6 +81,10 @@ gradbus_status gradbus_connect(const gradbus_client_options* options, gradbus_cl
 
 /* GRADBUS_OK unless the daemon is known to be lost. */
 gradbus_status gradbus_client_check(gradbus_client* client);
+
+/* If the daemon is lost, connects to its successor and shares the client's memory with it. Joining
+ * and rejoining do this themselves. */
+gradbus_status gradbus_reconnect(gradbus_client* client);
 
 /* Leaves the client's groups and frees its memory. NULL is allowed. */
 void gradbus_disconnect(gradbus_client* client);
@@ -112,8 +128,11 @@ typedef struct gradbus_group_options {
   const char* job_name; /* Only a label, for status and logs. NULL means the program's name. */
   /* How long the join, and each operation, waits for the other ranks. 0 means 30 minutes. */
   uint64_t timeout_ms;
+  /* The job's share of the daemon beside the user's other jobs, from 1 to 10000. The first rank to
+   * join sets it. 0 means $GRADBUS_WEIGHT or, without that, 100. */
+  uint32_t weight;
 } gradbus_group_options;
-#define GRADBUS_GROUP_OPTIONS_INIT {sizeof(gradbus_group_options), NULL, 0, 0, NULL, NULL, 0}
+#define GRADBUS_GROUP_OPTIONS_INIT {sizeof(gradbus_group_options), NULL, 0, 0, NULL, NULL, 0, 0}
 
 /* Returns once all ranks have joined. `options` may be NULL. */
 gradbus_status gradbus_join(gradbus_client* client, const gradbus_group_options* options,
@@ -127,6 +146,34 @@ gradbus_status gradbus_join_async(gradbus_client* client, const gradbus_group_op
 /* -1 for NULL. */
 int gradbus_rank(const gradbus_group* group);
 int gradbus_world_size(const gradbus_group* group);
+/* The same on every rank. It begins at 1, and grows when the group re-forms. 0 until the join is
+ * done, and for NULL. */
+uint32_t gradbus_generation(const gradbus_group* group);
+
+typedef enum gradbus_rejoin_flag {
+  /* Goes on without the ranks that died, left or missed the deadline. The others keep their order,
+   * and are numbered from 0. */
+  GRADBUS_SHRINK = 1
+} gradbus_rejoin_flag;
+
+typedef struct gradbus_rejoin_options {
+  size_t size;
+  uint32_t flags; /* gradbus_rejoin_flag values, or-ed. Ranks must agree on them. */
+  /* How long to wait for a daemon, and for the other ranks. 0 means the group's timeout. */
+  uint64_t timeout_ms;
+} gradbus_rejoin_options;
+#define GRADBUS_REJOIN_OPTIONS_INIT {sizeof(gradbus_rejoin_options), 0, 0}
+
+/* Re-forms the group under a new generation, after any failure, the daemon's included. Every
+ * survivor calls it. Unless the group shrinks, a new process takes each lost rank's place with
+ * gradbus_join. A group that has not failed fails first.
+ *
+ * Once it returns GRADBUS_OK the handle takes operations again, nothing of an earlier generation
+ * writes any more, and earlier fences keep their answers. After `wait_ms` it returns
+ * GRADBUS_PENDING; call it again to go on with the same attempt. After an error, a call makes a new
+ * attempt. `options` may be NULL. */
+gradbus_status gradbus_rejoin(gradbus_group* group, const gradbus_rejoin_options* options,
+                              uint64_t wait_ms);
 
 /* Ends every rank's present and future waits with an error that quotes `reason`. */
 gradbus_status gradbus_abort(gradbus_group* group, const char* reason);
@@ -240,8 +287,8 @@ gradbus_status gradbus_barrier(gradbus_group* group, gradbus_fence* fence);
 
 /* ---- Fences ---- */
 
-/* GRADBUS_OK, GRADBUS_PENDING, or why the operation failed. A failure is final for the group: its
- * later operations fail too, and the ranks must leave and join again. */
+/* GRADBUS_OK, GRADBUS_PENDING, or why the operation failed. The group's later operations fail too,
+ * until gradbus_rejoin. */
 gradbus_status gradbus_test(gradbus_group* group, gradbus_fence fence);
 
 /* Even so the wait ends, at the latest at the operation's own deadline. */

@@ -30,16 +30,20 @@ class Exception : public std::runtime_error {
   explicit Exception(gradbus_status status)
       : std::runtime_error(gradbus_last_error()),
         status_(status),
-        rank_count_(gradbus_last_error_ranks(ranks_.data())) {}
+        rank_count_(gradbus_last_error_ranks(ranks_.data())),
+        touched_(gradbus_last_error_touched()) {}
 
   gradbus_status status() const { return status_; }
   // The ranks at fault.
   std::span<const int> ranks() const { return {ranks_.data(), rank_count_}; }
+  // gradbus_touched values, or-ed.
+  uint32_t touched() const { return touched_; }
 
  private:
   gradbus_status status_;
   std::array<int, GRADBUS_MAX_LISTED_RANKS> ranks_{};
   size_t rank_count_;
+  uint32_t touched_;
 };
 
 // Throws for an error. Otherwise returns whether the call is done rather than pending.
@@ -125,10 +129,17 @@ class Buffer {
   size_t size_;
 };
 
+// Zero takes the default of gradbus_rejoin_options.
+struct RejoinOptions {
+  bool shrink = false;
+  std::chrono::milliseconds timeout{};
+};
+
 class Group {
  public:
   int rank() const { return gradbus_rank(get()); }
   int world_size() const { return gradbus_world_size(get()); }
+  uint32_t generation() const { return gradbus_generation(get()); }
   gradbus_group* get() const { return group_.get(); }
 
   // The general form: lists, casts, scales and uneven chunks.
@@ -187,6 +198,14 @@ class Group {
 
   void Abort(const std::string& reason) { Check(gradbus_abort(group_.get(), reason.c_str())); }
 
+  // Re-forms the group after a failure. Shrinking changes rank() and world_size().
+  void Rejoin(const RejoinOptions& options = {}) {
+    gradbus_rejoin_options raw = GRADBUS_REJOIN_OPTIONS_INIT;
+    if (options.shrink) raw.flags = GRADBUS_SHRINK;
+    raw.timeout_ms = options.timeout.count();
+    Check(gradbus_rejoin(group_.get(), &raw, GRADBUS_FOREVER));
+  }
+
  private:
   friend class Client;
   struct Leave {
@@ -232,6 +251,7 @@ struct GroupOptions {
   std::string job_name{};
   // NOLINTEND(readability-redundant-member-init)
   std::chrono::milliseconds timeout{};
+  uint32_t weight = 0;
 };
 
 // Copies share one session.
@@ -276,6 +296,7 @@ class Client {
     raw.name = OrNull(options.name);
     raw.job_name = OrNull(options.job_name);
     raw.timeout_ms = options.timeout.count();
+    raw.weight = options.weight;
     gradbus_group* group = nullptr;
     Check(gradbus_join(get(), &raw, &group));
     return Group({group, {client_}});

@@ -13,8 +13,8 @@ namespace gradbus::control {
 
 class Server::Service final : public v1::Control::Service {
  public:
-  explicit Service(StatusSource status)
-      : status_(std::move(status)),
+  explicit Service(Sources sources)
+      : sources_(std::move(sources)),
         server_(grpc::ServerBuilder().RegisterService(this).BuildAndStart()) {
     if (server_ == nullptr) Throw(ErrorCode::kInternal, "cannot start the gRPC server");
   }
@@ -26,16 +26,25 @@ class Server::Service final : public v1::Control::Service {
 
   grpc::Status GetStatus(grpc::ServerContext* /*context*/, const v1::GetStatusRequest* /*request*/,
                          v1::GetStatusResponse* response) override {
-    if (!status_(*response)) return {grpc::StatusCode::UNAVAILABLE, "the daemon is stopping"};
-    return grpc::Status::OK;
+    return Outcome(sources_.status(*response));
+  }
+
+  grpc::Status Diagnose(grpc::ServerContext* /*context*/, const v1::DiagnoseRequest* request,
+                        v1::DiagnoseResponse* response) override {
+    return Outcome(sources_.diagnosis(*request, *response));
   }
 
  private:
-  const StatusSource status_;
+  static grpc::Status Outcome(bool answered) {
+    return answered ? grpc::Status::OK
+                    : grpc::Status(grpc::StatusCode::UNAVAILABLE, "the daemon is stopping");
+  }
+
+  const Sources sources_;
   const std::unique_ptr<grpc::Server> server_;
 };
 
-Server::Server(StatusSource status) : service_(std::make_unique<Service>(std::move(status))) {}
+Server::Server(Sources sources) : service_(std::make_unique<Service>(std::move(sources))) {}
 
 Server::~Server() = default;
 

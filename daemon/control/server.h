@@ -6,8 +6,10 @@
 #include "base/unique_fd.h"
 
 namespace gradbus::v1 {
+class DiagnoseRequest;
+class DiagnoseResponse;
 class GetStatusResponse;
-}
+}  // namespace gradbus::v1
 
 namespace gradbus::control {
 
@@ -15,10 +17,13 @@ namespace gradbus::control {
 // and hands them over.
 class Server {
  public:
-  // Called on gRPC's threads. Returns false if the daemon is stopping.
-  using StatusSource = std::function<bool(v1::GetStatusResponse&)>;
+  // These are called on gRPC's threads, and return false if the daemon is stopping.
+  struct Sources {
+    std::function<bool(v1::GetStatusResponse&)> status;
+    std::function<bool(const v1::DiagnoseRequest&, v1::DiagnoseResponse&)> diagnosis;
+  };
 
-  explicit Server(StatusSource status);
+  explicit Server(Sources sources);
   // Waits for the calls in progress.
   ~Server();
 

@@ -9,5 +9,8 @@ cc_library(
 
 exports_files(
     ["numerics.h"],
-    visibility = ["//daemon/engine/cuda:__pkg__"],
+    visibility = [
+        "//daemon/engine/cuda:__pkg__",
+        "//tests/fuzz:__pkg__",
+    ],
 )

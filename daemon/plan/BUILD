@@ -2,9 +2,13 @@ load("@rules_cc//cc:defs.bzl", "cc_library")
 
 cc_library(
     name = "plan",
-    srcs = ["plan.cc"],
+    srcs = [
+        "fair_share.cc",
+        "plan.cc",
+    ],
     hdrs = [
         "executor.h",
+        "fair_share.h",
         "plan.h",
     ],
     visibility = [
@@ -12,4 +16,13 @@ cc_library(
         "//daemon/queue:__pkg__",
     ],
     deps = ["//base"],
+)
+
+filegroup(
+    name = "sources",
+    srcs = glob([
+        "*.cc",
+        "*.h",
+    ]),
+    visibility = ["//tests/fuzz:__pkg__"],
 )

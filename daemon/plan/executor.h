@@ -6,20 +6,10 @@
 
 #include "base/operation.h"
 #include "base/rank_port.h"
+#include "daemon/plan/fair_share.h"
 #include "daemon/plan/plan.h"
 
 namespace gradbus::plan {
-
-// A trainer waits for its parameters, but not for its gradients. So within a job, a gather goes
-// first.
-struct Urgency {
-  bool Overtakes(const Urgency& other) const {
-    return job == other.job && kind == OpKind::kAllGather && other.kind == OpKind::kGradient;
-  }
-
-  uint64_t job = 0;
-  OpKind kind = OpKind::kBarrier;
-};
 
 // Runs one group's work, one slice at a time. Lanes share their engine fairly and never wait for
 // each other. Only the daemon's event loop calls a lane.
@@ -49,7 +39,7 @@ class Executor {
   virtual ~Executor() = default;
 
   // The lane must not outlive the executor.
-  virtual std::unique_ptr<Lane> OpenLane(uint64_t job) = 0;
+  virtual std::unique_ptr<Lane> OpenLane(const Tenant& tenant, int world_size) = 0;
 };
 
 struct Executors {

@@ -14,6 +14,15 @@ void Plan::Reset(const OpSpec& spec, std::span<const TensorShape> shapes, int wo
   steps_ = Steps(spec, total_elements(), staging);
 }
 
+double Plan::TrafficOf(uint64_t elements) const {
+  // Setting up a tensor takes about as long as streaming this much.
+  constexpr double kTensorBytes = 512;
+  const double tensors = static_cast<double>(elements) / total_elements() * shapes_.size();
+  const double element_bytes = SizeOf(spec_.input_type) + SizeOf(spec_.output_type) +
+                               (spec_.schedule.accumulates ? 2 * SizeOf(spec_.reduce_type) : 0);
+  return world_size_ * ((elements * element_bytes) + (tensors * kTensorBytes));
+}
+
 Piece Plan::FirstPiece(Range positions) const {
   // The last tensor that starts here or earlier, which passes over the empty ones.
   const auto start = std::ranges::upper_bound(starts_, positions.begin) - 1;

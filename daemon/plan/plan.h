@@ -59,6 +59,8 @@ class Plan {
   uint32_t world_size() const { return world_size_; }
   const Steps& steps() const { return steps_; }
   uint64_t total_elements() const { return starts_.back(); }
+  // Roughly the bytes that the work on so many elements reads and writes.
+  double TrafficOf(uint64_t elements) const;
 
   // Calls `visit` with each piece of `positions`, in order.
   template <class Visitor>

@@ -7,27 +7,44 @@ cc_library(
         "mismatch.cc",
         "mismatch.h",
         "queue.cc",
+        "recorder.cc",
+        "roll.cc",
+        "stragglers.cc",
     ],
     hdrs = [
         "group.h",
         "queue.h",
+        "recorder.h",
+        "roll.h",
         "status.h",
+        "stragglers.h",
     ],
     visibility = ["//daemon:__pkg__"],
     deps = [
         "//base",
         "//daemon/plan",
-        "@conda//:abseil",
     ],
 )
 
 cc_test(
     name = "queue_test",
-    srcs = ["queue_test.cc"],
+    srcs = glob(["*_test.cc"]) + ["fakes.h"],
     tags = ["one-thread"],
     deps = [
         ":queue",
         "@conda//:fmt",
         "@conda//:gtest",
     ],
+)
+
+filegroup(
+    name = "sources",
+    srcs = glob(
+        [
+            "*.cc",
+            "*.h",
+        ],
+        exclude = ["*_test.cc"],
+    ),
+    visibility = ["//tests/fuzz:__pkg__"],
 )

@@ -7,93 +7,106 @@
 
 namespace gradbus::queue {
 
-Group::Group(const Membership& founder, StagingGeometry staging, plan::Executors executors,
-             uint64_t job, FailureObserver on_failure)
+Group::Group(const Membership& founder, uint32_t after, Setting setting, Time now)
     : name_(founder.group_name),
-      world_size_(founder.world_size),
-      staging_(staging),
-      host_lane_(executors.host.OpenLane(job)),
-      gpu_lane_(executors.gpu.OpenLane(job)),
-      on_failure_(std::move(on_failure)),
-      members_(world_size_),
-      requests_(world_size_) {}
+      setting_(std::move(setting)),
+      founded_(now),
+      roll_(founder.world_size, after) {}
 
 void Group::Add(const Membership& membership, RankPort& port, Time now) {
-  const int rank = membership.rank;
-  std::string conflict;
-  RankSet culprits = OnlyRank(rank);
-  if (membership.world_size != world_size_) {
-    const int other = RankList::Of(present_).lowest[0];
-    culprits.set(other);
-    conflict = fmt::format(
-        "ranks disagree on the world size: rank {} passed {} but rank {} passed {}; pass the same "
-        "on every rank",
-        other, world_size_, rank, membership.world_size);
-  } else if (present_[rank]) {
-    conflict = fmt::format("pids {} and {} both claim rank {}; give each process its own rank",
-                           members_[rank].pid, membership.pid, rank);
+  try {
+    roll_.Add(membership, port);
+  } catch (const Error& conflict) {
+    if (!formed_ && !roll_.reforming() && !membership.comeback) Fail(conflict, now);
+    throw Error(conflict.code(), fmt::format("joining group {:?}: {}", name_, conflict.what()),
+                conflict.ranks());
   }
-  if (!conflict.empty()) {
-    if (!formed_) Fail(ErrorCode::kMismatch, culprits, conflict);
-    throw Error(ErrorCode::kMismatch, fmt::format("joining group {:?}: {}", name_, conflict),
-                RankList::Of(culprits));
-  }
+  SetDeadline(now, membership.comeback ? membership.comeback->timeout : membership.timeout);
+  if (roll_.awaited().none()) Form();
+}
 
-  members_[rank] = {
-      .port = &port, .pid = membership.pid, .uid = membership.uid, .timeout = membership.timeout};
-  present_.set(rank);
-  SetDeadline(now, membership.timeout);
-  if (std::cmp_less(present_.count(), world_size_)) return;
+void Group::Form() {
+  roll_.CloseRanks();
+  const int world_size = roll_.world_size();
   formed_ = true;
   deadline_ = kNever;
-  for (const Member& member : members_) member.port->Complete({});
+  requests_.resize(world_size);
+  host_lane_ = setting_.executors.host.OpenLane(setting_.tenant, world_size);
+  gpu_lane_ = setting_.executors.gpu.OpenLane(setting_.tenant, world_size);
+  for (int rank = 0; rank < world_size; ++rank) {
+    roll_[rank].port->Admit({rank, world_size, roll_.generation()});
+  }
 }
 
-void Group::Remove(int rank, std::string_view cause, bool orderly) {
-  Fail(ErrorCode::kRankLost, OnlyRank(rank), fmt::format("{} {}", DescribeRank(rank), cause),
-       /*quiet=*/orderly && formed_ && arrived_ == 0);
-  members_[rank].port = nullptr;
-  present_.reset(rank);
+void Group::Remove(const RankPort& port, const Departure& departure, Time now) {
+  const int rank = roll_.RankOf(port);
+  if (!roll_.reforming()) {
+    const bool gave_up = departure.kind == Departure::Kind::kGaveUp;
+    Fail(Blame(gave_up ? ErrorCode::kDaemonLost : ErrorCode::kRankLost, rank, departure.cause), now,
+         /*quiet=*/departure.kind == Departure::Kind::kLeft && formed_ && arrived_ == 0);
+  }
+  roll_.Remove(rank, departure);
 }
 
-void Group::Abort(int rank, std::string_view reason) {
-  Fail(ErrorCode::kAborted, OnlyRank(rank),
-       fmt::format("{} aborted the group: {:?}", DescribeRank(rank), reason));
+void Group::Abort(const RankPort& port, std::string_view cause, Time now) {
+  Fail(Blame(ErrorCode::kAborted, roll_.RankOf(port), cause), now);
+}
+
+void Group::SetAsleep(bool asleep) const {
+  for (int rank = 0; rank < roll_.world_size(); ++rank) {
+    if (roll_[rank].port != nullptr) roll_[rank].port->SetAsleep(asleep);
+  }
 }
 
 bool Group::Advance(Time now) {
-  if (!formed_ || failed()) {
-    if (now < deadline_) return false;
-    MissDeadline();
+  if (failed()) return false;
+  if (!formed_ && (roll_.awaited().none() || (now >= deadline_ && roll_.HasQuorum()))) {
+    Form();
     return true;
   }
-  bool progressed = arrived_ < world_size_ && CollectRequests(now);
   try {
-    if (arrived_ == world_size_) progressed |= RunSlices(now);
+    if (formed_ && AdvanceOperation(now)) return true;
   } catch (const Error& error) {
-    Fail(error);
+    Fail(error, now);
     return true;
   }
-  if (progressed || now < deadline_) return progressed;
-  MissDeadline();
+  if (now < deadline_) return false;
+  MissDeadline(now);
+  return true;
+}
+
+bool Group::AdvanceOperation(Time now) {
+  // The next slice starts in the same turn, or a job would lose its place between any two.
+  bool progressed = !slice_.empty() && FinishSlice(now);
+  if (!slice_.empty()) return false;
+  if (!matched()) progressed |= CollectRequests(now);
+  if (!matched()) return progressed;
+  if (plan_.steps().count() == 0) {
+    Complete(now);
+    return true;
+  }
+  if (!StartSlice(now)) return progressed;
+  FinishSlice(now);
   return true;
 }
 
 bool Group::CollectRequests(Time now) {
   bool progressed = false;
-  for (int rank = 0; rank < world_size_ && !failed(); ++rank) {
+  for (int rank = 0; rank < roll_.world_size(); ++rank) {
     if (requests_[rank] != nullptr) continue;
+    const Request* request = nullptr;
     try {
-      const Request* request = members_[rank].port->Next();
-      if (request == nullptr) continue;
-      Admit(rank, *request, now);
+      request = roll_[rank].port->Next();
     } catch (const Error& error) {
-      Fail(error.code(), OnlyRank(rank), fmt::format("{}: {}", DescribeRank(rank), error.what()));
+      throw Error(error.code(), fmt::format("{}: {}", roll_.Describe(rank), error.what()),
+                  RankList::Of(OnlyRank(rank)));
     }
+    if (request == nullptr) continue;
+    Admit(rank, *request, now);
     progressed = true;
   }
-  if (progressed && !failed() && arrived_ == world_size_ - 1) {
-    members_[std::ranges::find(requests_, nullptr) - requests_.begin()].port->ExpectLast();
+  if (progressed && arrived_ == roll_.world_size() - 1) {
+    roll_[std::ranges::find(requests_, nullptr) - requests_.begin()].port->ExpectLast();
   }
   return progressed;
 }
@@ -101,60 +114,78 @@ bool Group::CollectRequests(Time now) {
 void Group::Admit(int rank, const Request& request, Time now) {
   if (arrived_ == 0) {
     first_rank_ = rank;
-  } else if (auto mismatch = FindMismatch(first_rank_, *requests_[first_rank_], rank, request)) {
-    Fail(ErrorCode::kMismatch, OnlyRank(first_rank_) | OnlyRank(rank),
-         *mismatch + "; submit the same operations in the same order on every rank");
-    return;
+    recorder_.Open(request.spec.kind, roll_.world_size(), now);
   }
+  OpRecord& record = recorder_.current();
+  if (request.gpu == kHost) record.arrivals[rank] = now;
   requests_[rank] = &request;
-  if (request.gpu != kHost) members_[rank].gpu = request.gpu;
-  SetDeadline(now, request.timeout.count() != 0 ? request.timeout : members_[rank].timeout);
-  if (++arrived_ < world_size_) return;
-  plan_.Reset(requests_[0]->spec, requests_[0]->shapes, world_size_, staging_);
+  if (auto mismatch = FindMismatch(first_rank_, *requests_[first_rank_], rank, request)) {
+    throw Error(ErrorCode::kMismatch,
+                *mismatch + "; submit the same operations in the same order on every rank",
+                RankList::Of(OnlyRank(first_rank_) | OnlyRank(rank)));
+  }
+  if (request.gpu != kHost) roll_[rank].gpu = request.gpu;
+  SetDeadline(now, request.timeout.count() != 0 ? request.timeout : roll_[rank].timeout);
+  if (++arrived_ < roll_.world_size()) return;
+  plan_.Reset(requests_[0]->spec, requests_[0]->shapes, roll_.world_size(), setting_.staging);
+  record.bytes = plan_.total_elements() * SizeOf(plan_.spec().input_type);
   lane_ = (request.gpu == kHost ? host_lane_ : gpu_lane_).get();
   finished_steps_ = 0;
   stats_ = {};
 }
 
-bool Group::RunSlices(Time now) {
-  bool progressed = false;
-  if (slice_.empty() && finished_steps_ < plan_.steps().count()) {
-    uint64_t end = std::min(plan_.steps().count(), finished_steps_ + lane_->max_slice());
-    for (int rank = 0; rank < world_size_; ++rank) end = std::min(end, ReadySteps(rank));
-    if (end == finished_steps_) return false;
-    slice_ = {finished_steps_, end};
-    // Deadlines bound the wait for ranks. The engine's work ends by itself.
-    deadline_ = kNever;
-    lane_->Start(plan_, requests_, slice_);
-    progressed = true;
+void Group::NoteStreams(Time now) {
+  for (int rank = 0; rank < roll_.world_size(); ++rank) {
+    Time& arrival = recorder_.current().arrivals[rank];
+    if (arrival == kNever && roll_[rank].port->StreamArrived()) arrival = now;
   }
-  if (!slice_.empty()) {
-    if (!lane_->TryFinish(stats_)) return progressed;
-    finished_steps_ = slice_.end;
-    slice_ = {};
-    for (int rank = 0; rank < world_size_; ++rank) {
-      if (requests_[rank]->staging != nullptr) members_[rank].port->FinishSteps(finished_steps_);
+}
+
+bool Group::StartSlice(Time now) {
+  if (waits_for_gpu()) NoteStreams(now);
+  uint64_t end = std::min(plan_.steps().count(), finished_steps_ + lane_->max_slice());
+  for (int rank = 0; rank < roll_.world_size(); ++rank) end = std::min(end, ReadySteps(rank));
+  if (end == finished_steps_) return false;
+  if (finished_steps_ == 0) {
+    for (int rank = 0; rank < roll_.world_size(); ++rank) {
+      if (!roll_[rank].port->Begin()) throw Blame(ErrorCode::kDaemonLost, rank, kGaveUp.cause);
     }
-    deadline_ = now + timeout_;
   }
-  if (finished_steps_ == plan_.steps().count()) Complete();
+  slice_ = {finished_steps_, end};
+  slice_started_ = now;
+  // Deadlines bound the wait for ranks. The engine's work ends by itself.
+  deadline_ = kNever;
+  lane_->Start(plan_, requests_, slice_);
+  return true;
+}
+
+bool Group::FinishSlice(Time now) {
+  if (!lane_->TryFinish(stats_)) return false;
+  recorder_.current().engine += now - slice_started_;
+  finished_steps_ = slice_.end;
+  slice_ = {};
+  for (int rank = 0; rank < roll_.world_size(); ++rank) {
+    if (requests_[rank]->staging != nullptr) roll_[rank].port->FinishSteps(finished_steps_);
+  }
+  deadline_ = now + timeout_;
+  if (finished_steps_ == plan_.steps().count()) Complete(now);
   return true;
 }
 
 uint64_t Group::ReadySteps(int rank) const {
-  if (requests_[rank]->gpu != kHost && !members_[rank].port->StreamArrived())
-    return finished_steps_;
+  if (recorder_.current().arrivals[rank] == kNever) return finished_steps_;
   if (requests_[rank]->staging == nullptr) return plan_.steps().count();
   // Taking at most half of the slots leaves the rank the other half to work on meanwhile.
-  return std::clamp(members_[rank].port->StagedSteps(), finished_steps_,
-                    finished_steps_ + (staging_.slots / 2));
+  return std::clamp(roll_[rank].port->StagedSteps(), finished_steps_,
+                    finished_steps_ + (setting_.staging.slots / 2));
 }
 
-void Group::Complete() {
-  counts_ += {1, plan_.total_elements() * SizeOf(plan_.spec().input_type)};
-  for (int rank = 0; rank < world_size_; ++rank) {
-    members_[rank].staged_bytes += std::exchange(requests_[rank], nullptr)->staged_bytes;
-    members_[rank].port->Complete(stats_);
+void Group::Complete(Time now) {
+  counts_ += {1, recorder_.current().bytes};
+  recorder_.Close(plan_.spec(), stats_, now);
+  for (int rank = 0; rank < roll_.world_size(); ++rank) {
+    roll_[rank].staged_bytes += std::exchange(requests_[rank], nullptr)->staged_bytes;
+    roll_[rank].port->Complete(stats_);
   }
   arrived_ = 0;
   deadline_ = kNever;
@@ -166,72 +197,91 @@ void Group::SetDeadline(Time now, Milliseconds timeout) {
   timeout_ = timeout;
 }
 
-void Group::MissDeadline() {
-  const bool matched = arrived_ == world_size_;
-  RankSet late;
-  for (int rank = 0; rank < world_size_; ++rank) {
-    if (matched) {
-      late[rank] = ReadySteps(rank) == finished_steps_;
-    } else {
-      late[rank] = formed_ ? requests_[rank] == nullptr : !present_[rank];
-    }
-  }
+void Group::MissDeadline(Time now) {
+  const RankSet late = CurrentStall().value_or(Stall()).awaited;
   const char* verb = "join";
-  const char* advice = "start every rank, with the same ticket and group name";
+  const char* advice = roll_.reforming() ? "have every survivor rejoin, and replace the others"
+                                         : "start every rank, with the same ticket and group name";
   if (formed_) {
-    verb = matched ? "hand over its data" : "arrive";
+    verb = matched() ? "hand over its data" : "arrive";
     advice = waits_for_gpu() ? "look for a stream that is stuck in earlier work"
                              : "look for a stuck or stopped process";
   }
-  Fail(ErrorCode::kDeadlineExceeded, late,
-       fmt::format("{} did not {} within {} s; {}, or raise the timeout", DescribeRanks(late), verb,
-                   Seconds(timeout_), advice));
+  Fail({ErrorCode::kDeadlineExceeded,
+        fmt::format("{} did not {} within {} s; {}, or raise the timeout", DescribeRanks(late),
+                    verb, Seconds(timeout_), advice),
+        RankList::Of(late)},
+       now);
+  roll_.Condemn(late);
 }
 
-void Group::Fail(const Error& cause, bool quiet) {
+Error Group::Blame(ErrorCode code, int rank, std::string_view cause) const {
+  return {code, fmt::format("{} {}", roll_.Describe(rank), cause), RankList::Of(OnlyRank(rank))};
+}
+
+void Group::Fail(const Error& cause, Time now, bool quiet) {
   if (failed()) return;
+  last_stall_ = CurrentStall();
   // A rank may reuse its buffers as soon as it sees the failure, so the engine stops first.
   if (!slice_.empty()) lane_->Cancel();
   slice_ = {};
   const Error& error = failure_.emplace(
       cause.code(), fmt::format("{}: {}", DescribePlace(), cause.what()), cause.ranks());
+  failed_at_ = now;
   closing_ = quiet;
   std::ranges::fill(requests_, nullptr);
   arrived_ = 0;
   deadline_ = kNever;
-  for (const Member& member : members_) {
-    if (member.port != nullptr) member.port->Fail(error);
+  for (int rank = 0; rank < roll_.world_size(); ++rank) {
+    if (roll_[rank].port != nullptr) roll_[rank].port->Fail(error);
   }
-  if (!quiet) on_failure_(error);
+  if (!quiet) setting_.on_failure(error);
 }
 
-std::string Group::DescribeRank(int rank) const {
-  if (members_[rank].pid == 0) return fmt::format("rank {}", rank);
-  return fmt::format("rank {} (pid {})", rank, members_[rank].pid);
+std::optional<Stall> Group::CurrentStall() const {
+  if (!formed_) return Stall{.since = founded_, .awaited = roll_.awaited()};
+  if (arrived_ == 0) return std::nullopt;
+  const OpRecord& record = recorder_.current();
+  Stall stall = {Stall::Stage::kArriving, record.number, record.kind, record.opened, {}};
+  if (matched()) stall.stage = slice_.empty() ? Stall::Stage::kHandingOver : Stall::Stage::kRunning;
+  for (int rank = 0; rank < roll_.world_size() && slice_.empty(); ++rank) {
+    stall.awaited[rank] =
+        matched() ? ReadySteps(rank) == finished_steps_ : requests_[rank] == nullptr;
+  }
+  return stall;
 }
 
 std::string Group::DescribePlace() const {
-  if (!formed_) return fmt::format("joining group {:?}", name_);
-  const std::string kind =
-      arrived_ == 0 ? "" : fmt::format(" ({})", requests_[first_rank_]->spec.kind);
-  return fmt::format("operation {}{} of group {:?}", counts_.operations + 1, kind, name_);
+  const std::string generation =
+      roll_.generation() == 1 ? "" : fmt::format(", generation {}", roll_.generation());
+  if (!formed_) return fmt::format("joining group {:?}{}", name_, generation);
+  const std::string kind = arrived_ == 0 ? "" : fmt::format(" ({})", recorder_.current().kind);
+  return fmt::format("operation {}{} of group {:?}{}", counts_.operations + 1, kind, name_,
+                     generation);
 }
 
-GroupStatus Group::Status() const {
+GroupStatus Group::Status(Detail detail) const {
   GroupStatus status;
   status.name = name_;
-  status.world_size = world_size_;
+  status.generation = roll_.generation();
+  status.world_size = roll_.world_size();
   status.counts = counts_;
   status.state = formed_ ? GroupState::kReady : GroupState::kForming;
+  status.stall = failure_ ? last_stall_ : CurrentStall();
+  status.first_nonfinite = recorder_.first_nonfinite();
+  if (detail == Detail::kHistory) status.history = recorder_.History();
   if (failure_) {
     status.state = closing_ ? GroupState::kClosing : GroupState::kFailed;
     status.error = failure_->message();
+    status.culprits = failure_->ranks().Listed();
+    status.failed_at = failed_at_;
   }
-  for (int rank = 0; rank < world_size_; ++rank) {
-    if (!present_[rank]) continue;
-    const Member& member = members_[rank];
-    status.ranks.push_back({rank, member.pid, member.uid, requests_[rank] != nullptr,
-                            member.staged_bytes, member.gpu});
+  for (int rank = 0; rank < roll_.world_size(); ++rank) {
+    const Roll::Member& member = roll_[rank];
+    if (member.port == nullptr && !member.departure) continue;
+    status.ranks.push_back({rank, member.pid, member.uid, member.client,
+                            formed_ && requests_[rank] != nullptr, member.staged_bytes, member.gpu,
+                            member.departure});
   }
   return status;
 }

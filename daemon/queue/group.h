@@ -13,6 +13,8 @@
 #include "base/rank_port.h"
 #include "daemon/plan/executor.h"
 #include "daemon/plan/plan.h"
+#include "daemon/queue/recorder.h"
+#include "daemon/queue/roll.h"
 #include "daemon/queue/status.h"
 
 namespace gradbus::queue {
@@ -20,71 +22,83 @@ namespace gradbus::queue {
 // Hears of each failure that ends somebody's wait or could hide a fault; not of orderly endings.
 using FailureObserver = std::function<void(const Error&)>;
 
-// One group of ranks. It matches their operations one at a time, in order, and runs each on a
-// lane once all agree. The first failure is final: it ends every wait, and the ranks join anew.
+// One generation of a group of ranks. It matches their operations one at a time, in order, and runs
+// each on a lane once all agree. The first failure is final: it ends every wait, and the next
+// generation is another object.
 //
 // Borrows each rank's port from Add() until Remove().
 class Group {
  public:
-  Group(const Membership& founder, StagingGeometry staging, plan::Executors executors, uint64_t job,
-        FailureObserver on_failure);
+  struct Setting {
+    StagingGeometry staging;
+    plan::Executors executors;
+    plan::Tenant tenant;
+    FailureObserver on_failure;
+  };
+
+  // It follows generation `after`, or 0.
+  Group(const Membership& founder, uint32_t after, Setting setting, Time now);
 
   const std::string& name() const { return name_; }
-  bool empty() const { return present_.none(); }
+  const Roll& roll() const { return roll_; }
+  bool formed() const { return formed_; }
   bool failed() const { return failure_.has_value(); }
+  // Whether somebody may want to know what became of it.
+  bool remarkable() const { return (failed() && !closing_) || recorder_.first_nonfinite(); }
   const Counts& counts() const { return counts_; }
-  // Streams and kernels ring no doorbell, so such a group needs its turns unasked.
-  bool waits_for_gpu() const { return arrived_ == world_size_ && lane_ == gpu_lane_.get(); }
   Time deadline() const { return deadline_; }
-  GroupStatus Status() const;
+  GroupStatus Status(Detail detail) const;
 
-  // Throws if the rank does not fit. While the group is forming nobody can tell who is right, so
-  // that fails the group too.
+  // Streams and kernels ring no doorbell, so such a group needs its turns unasked.
+  bool waits_for_gpu() const { return matched() && lane_ == gpu_lane_.get(); }
+  // Whether nothing can happen to it unless a rank acts or the deadline passes.
+  bool waits_for_ranks() const { return slice_.empty() && !waits_for_gpu(); }
+  void SetAsleep(bool asleep) const;
+
+  // Throws if the rank does not fit. While a group forms for the first time nobody can tell who is
+  // right, so that fails the group too.
   void Add(const Membership& membership, RankPort& port, Time now);
-  void Remove(int rank, std::string_view cause, bool orderly);
-  void Abort(int rank, std::string_view reason);
-  void Stop(std::string_view cause) { Fail(ErrorCode::kDaemonLost, {}, cause); }
+  void Remove(const RankPort& port, const Departure& departure, Time now);
+  void WriteOff(const RankSet& ranks) { roll_.WriteOff(ranks); }
+  // `cause` continues "rank 2 (pid 7) ...".
+  void Abort(const RankPort& port, std::string_view cause, Time now);
+  void Fail(const Error& cause, Time now, bool quiet = false);
 
   // Does what can be done without blocking, and returns whether there was anything.
   bool Advance(Time now);
 
  private:
-  struct Member {
-    RankPort* port = nullptr;
-    int pid = 0;
-    uint32_t uid = 0;
-    Milliseconds timeout{};
-    uint64_t staged_bytes = 0;
-    int gpu = kHost;  // The last one that it used.
-  };
-
+  bool matched() const { return arrived_ == roll_.world_size(); }
+  void Form();
+  bool AdvanceOperation(Time now);
   bool CollectRequests(Time now);
   void Admit(int rank, const Request& request, Time now);
-  bool RunSlices(Time now);
+  void NoteStreams(Time now);
+  bool StartSlice(Time now);
+  bool FinishSlice(Time now);
   uint64_t ReadySteps(int rank) const;
-  void Complete();
-  void MissDeadline();
+  void Complete(Time now);
   void SetDeadline(Time now, Milliseconds timeout);
-  void Fail(ErrorCode code, const RankSet& culprits, std::string_view cause, bool quiet = false) {
-    Fail({code, std::string(cause), RankList::Of(culprits)}, quiet);
-  }
-  void Fail(const Error& cause, bool quiet = false);
-  std::string DescribeRank(int rank) const;
+  void MissDeadline(Time now);
+  Error Blame(ErrorCode code, int rank, std::string_view cause) const;
+  std::optional<Stall> CurrentStall() const;
   std::string DescribePlace() const;
 
   const std::string name_;
-  const int world_size_;
-  const StagingGeometry staging_;
-  const std::unique_ptr<plan::Lane> host_lane_;
-  const std::unique_ptr<plan::Lane> gpu_lane_;
-  const FailureObserver on_failure_;
+  const Setting setting_;
+  const Time founded_;
 
-  std::vector<Member> members_;
-  RankSet present_;
+  Roll roll_;
   bool formed_ = false;
+  std::unique_ptr<plan::Lane> host_lane_;
+  std::unique_ptr<plan::Lane> gpu_lane_;
+  Counts counts_;
+  Recorder recorder_;
+
   std::optional<Error> failure_;
   bool closing_ = false;  // The failure is only that a rank left in good order.
-  Counts counts_;
+  Time failed_at_ = kNever;
+  std::optional<Stall> last_stall_;
 
   // The operation in hand.
   std::vector<const Request*> requests_;  // Null until that rank arrives.
@@ -96,6 +110,7 @@ class Group {
   plan::Lane* lane_ = nullptr;
   uint64_t finished_steps_ = 0;
   Range slice_;  // Empty while the lane is idle.
+  Time slice_started_;
   OpStats stats_;
 };
 

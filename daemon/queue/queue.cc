@@ -4,88 +4,181 @@
 #include <utility>
 
 namespace gradbus::queue {
+namespace {
+
+constexpr size_t kEndedGroups = 16;
+
+}  // namespace
 
 Queue::Queue(plan::Executors executors, StagingGeometry staging, Observer on_failure)
     : executors_(executors), staging_(staging), on_failure_(std::move(on_failure)) {}
 
-void Queue::Add(const Membership& membership, RankPort& port, Time now) {
-  auto job = std::ranges::find(jobs_, membership.secret, &Job::secret);
-  if (job == jobs_.end()) {
-    job = jobs_.insert(job, Job{++last_job_id_, membership.secret, membership.job_name, {}, {}});
-  }
-  auto group = std::ranges::find_if(job->groups, [&](const Group& candidate) {
-    return candidate.name() == membership.group_name && !candidate.failed();
+Queue::Entries::iterator Queue::FindLive(Job& job, std::string_view name) {
+  return std::ranges::find_if(job.groups, [&](const Entry& entry) {
+    return entry.group.name() == name && !entry.group.failed();
   });
-  if (group == job->groups.end()) {
-    group = job->groups.emplace(
-        group, membership, staging_, executors_, job->id,
-        [this, job](const Error& error) { on_failure_(job->id, job->name, error); });
+}
+
+uint32_t Queue::LatestGeneration(const Job& job, std::string_view name) {
+  uint32_t latest = 0;
+  for (const Entry& entry : job.groups) {
+    const Group& group = entry.group;
+    if (group.name() == name && group.formed())
+      latest = std::max(latest, group.roll().generation());
+  }
+  return latest;
+}
+
+void Queue::CheckComeback(Job& job, const Membership& membership, const Comeback& comeback) {
+  const uint32_t latest = LatestGeneration(job, membership.group_name);
+  const auto live = FindLive(job, membership.group_name);
+  if (latest <= comeback.generation && (live == job.groups.end() || !live->group.formed())) return;
+  throw Error(
+      ErrorCode::kRankLost,
+      fmt::format("rejoining group {:?}: it has gone on to generation {} without rank {} of "
+                  "generation {}; end this process",
+                  membership.group_name, latest, membership.rank, comeback.generation),
+      RankList::Of(OnlyRank(membership.rank)));
+}
+
+void Queue::Add(const Membership& membership, RankPort& port, RankPort* earlier, Time now) {
+  Membership seated = membership;
+  if (earlier != nullptr && seated.comeback) {
+    Group& group = places_.at(earlier).entry->group;
+    group.Abort(*earlier, "has begun to re-form the group; rejoin", now);
+    seated.comeback->lost |= group.roll().lost();
+  }
+  auto job = std::ranges::find(jobs_, seated.secret, &Job::secret);
+  if (job == jobs_.end()) {
+    const plan::Tenant tenant = {seated.uid, ++last_job_id_, seated.weight};
+    job = jobs_.insert(job, Job{tenant, seated.secret, seated.job_name, {}, {}});
+  }
+  if (seated.comeback) CheckComeback(*job, seated, *seated.comeback);
+  auto entry = FindLive(*job, seated.group_name);
+  if (entry == job->groups.end()) {
+    const auto observer = [this, job](const Error& error) {
+      on_failure_(job->tenant, job->name, error);
+    };
+    entry = job->groups.emplace(entry, seated, LatestGeneration(*job, seated.group_name),
+                                Group::Setting{staging_, executors_, job->tenant, observer}, now);
   }
   // A new group takes its founder, so a refusal leaves no empty group behind.
-  group->Add(membership, port, now);
-  seats_[&port] = {job, group, membership.rank};
+  entry->group.Add(seated, port, now);
+  places_[&port] = {job, entry};
+  Wake(*entry, now);
 }
 
-void Queue::Remove(RankPort& port, std::string_view cause, bool orderly) {
-  const auto [job, group, rank] = seats_.at(&port);
-  seats_.erase(&port);
-  group->Remove(rank, cause, orderly);
-  if (!group->empty()) return;
-  job->closed_counts += group->counts();
-  job->groups.erase(group);
-  if (!job->groups.empty()) return;
-  closed_counts_ += job->closed_counts;
-  jobs_.erase(job);
+void Queue::Remove(RankPort& port, const Departure& departure, Time now) {
+  const Place place = places_.at(&port);
+  places_.erase(&port);
+  Group& group = place.entry->group;
+  const int rank = group.roll().RankOf(port);
+  group.Remove(port, departure, now);
+  // The next generation may be waiting for this rank.
+  if (const auto next = FindLive(*place.job, group.name()); next != place.job->groups.end()) {
+    const bool follows = group.formed() && !next->group.formed() &&
+                         next->group.roll().generation() == group.roll().generation() + 1;
+    if (follows && group.roll().lost()[rank]) next->group.WriteOff(OnlyRank(rank));
+    Wake(*next, now);
+  }
+  if (group.roll().present().none()) Close(place);
 }
 
-void Queue::Abort(RankPort& port, std::string_view reason) {
-  const Seat& seat = seats_.at(&port);
-  seat.group->Abort(seat.rank, reason);
+void Queue::Close(const Place& place) {
+  Job& job = *place.job;
+  const Group& group = place.entry->group;
+  if (group.remarkable()) {
+    if (ended_.size() == kEndedGroups) ended_.pop_front();
+    ended_.push_back({job.tenant.job,
+                      job.name,
+                      job.tenant.weight,
+                      group.counts(),
+                      {group.Status(Detail::kHistory)}});
+  }
+  job.closed_counts += group.counts();
+  std::erase(awake_, &*place.entry);
+  job.groups.erase(place.entry);
+  if (!job.groups.empty()) return;
+  closed_counts_ += job.closed_counts;
+  jobs_.erase(place.job);
 }
 
-void Queue::Stop(std::string_view cause) {
+void Queue::Abort(RankPort& port, std::string_view reason, Time now) {
+  places_.at(&port).entry->group.Abort(port, fmt::format("aborted the group: {:?}", reason), now);
+}
+
+void Queue::Stop(std::string_view cause, Time now) {
   for (Job& job : jobs_) {
-    for (Group& group : job.groups) group.Stop(cause);
+    for (Entry& entry : job.groups)
+      entry.group.Fail({ErrorCode::kDaemonLost, std::string(cause)}, now);
   }
 }
 
-bool Queue::Advance(Time now) {
+void Queue::Wake(RankPort& port, Time now) { Wake(*places_.at(&port).entry, now); }
+
+void Queue::Wake(Entry& entry, Time now) {
+  entry.last_progress = now;
+  if (std::exchange(entry.awake, true)) return;
+  entry.group.SetAsleep(false);
+  awake_.push_back(&entry);
+}
+
+void Queue::WakeOverdue(Time now) {
+  next_deadline_ = kNever;
+  for (Job& job : jobs_) {
+    for (Entry& entry : job.groups) {
+      if (now >= entry.group.deadline()) {
+        Wake(entry, now);
+      } else if (!entry.awake) {
+        next_deadline_ = std::min(next_deadline_, entry.group.deadline());
+      }
+    }
+  }
+}
+
+bool Queue::Advance(Time now, Milliseconds wakefulness) {
+  if (now >= next_deadline_) WakeOverdue(now);
   bool progressed = false;
-  for (Job& job : jobs_) {
-    for (Group& group : job.groups) progressed |= group.Advance(now);
-  }
+  std::erase_if(awake_, [&](Entry* entry) {
+    Group& group = entry->group;
+    const bool drowsy = group.waits_for_ranks() && now - entry->last_progress >= wakefulness;
+    // Whatever was published before the flags went up rang no doorbell, so one more look follows.
+    if (drowsy) group.SetAsleep(true);
+    if (group.Advance(now)) {
+      if (drowsy) group.SetAsleep(false);
+      entry->last_progress = now;
+      progressed = true;
+    } else if (drowsy) {
+      entry->awake = false;
+      next_deadline_ = std::min(next_deadline_, group.deadline());
+    }
+    return !entry->awake;
+  });
   return progressed;
 }
 
-Time Queue::NextDeadline() const {
-  Time next = kNever;
-  for (const Job& job : jobs_) {
-    for (const Group& group : job.groups) next = std::min(next, group.deadline());
-  }
-  return next;
+bool Queue::WaitsForGpu() const {
+  return std::ranges::any_of(awake_,
+                             [](const Entry* entry) { return entry->group.waits_for_gpu(); });
 }
 
-template <class Predicate>
-bool Queue::AnyGroup(Predicate predicate) const {
-  return std::ranges::any_of(
-      jobs_, [&](const Job& job) { return std::ranges::any_of(job.groups, predicate); });
+bool Queue::HasLiveGroup() const {
+  return std::ranges::any_of(places_,
+                             [](const auto& each) { return !each.second.entry->group.failed(); });
 }
 
-bool Queue::WaitsForGpu() const { return AnyGroup(&Group::waits_for_gpu); }
-
-bool Queue::HasLiveGroup() const { return AnyGroup(std::not_fn(&Group::failed)); }
-
-QueueStatus Queue::Status() const {
-  QueueStatus status = {closed_counts_, {}};
+QueueStatus Queue::Status(Detail detail) const {
+  QueueStatus status = {closed_counts_, {}, {}};
   for (const Job& job : jobs_) {
-    JobStatus job_status = {job.id, job.name, job.closed_counts, {}};
-    for (const Group& group : job.groups) {
-      job_status.counts += group.counts();
-      job_status.groups.push_back(group.Status());
+    JobStatus job_status = {job.tenant.job, job.name, job.tenant.weight, job.closed_counts, {}};
+    for (const Entry& entry : job.groups) {
+      job_status.counts += entry.group.counts();
+      job_status.groups.push_back(entry.group.Status(detail));
     }
     status.counts += job_status.counts;
     status.jobs.push_back(std::move(job_status));
   }
+  if (detail == Detail::kHistory) status.ended.assign(ended_.begin(), ended_.end());
   return status;
 }
 

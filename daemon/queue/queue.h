@@ -1,11 +1,12 @@
 #pragma once
 
-#include <absl/container/flat_hash_map.h>
-
+#include <deque>
 #include <functional>
 #include <list>
 #include <string>
 #include <string_view>
+#include <unordered_map>
+#include <vector>
 
 #include "base/clock.h"
 #include "base/rank_port.h"
@@ -17,53 +18,91 @@ namespace gradbus::queue {
 
 // The gradient queue: every job and group on this node. A job is whoever holds one ticket.
 //
-// It does no I/O and reads no clock. Only the daemon's event loop calls it.
+// It polls only the groups that are awake, so idle and stalled ones cost the others nothing. It
+// does no I/O and reads no clock. Only the daemon's event loop calls it.
 class Queue final : public Roster {
  public:
-  using Observer = std::function<void(uint64_t job_id, std::string_view job_name, const Error&)>;
+  using Observer =
+      std::function<void(const plan::Tenant&, std::string_view job_name, const Error&)>;
 
   Queue(plan::Executors executors, StagingGeometry staging, Observer on_failure);
 
-  // Puts the rank in the job's group of that name, or in a new one if that group has failed.
-  void Add(const Membership& membership, RankPort& port, Time now) override;
-  void Remove(RankPort& port, std::string_view cause, bool orderly) override;
-  void Abort(RankPort& port, std::string_view reason) override;
+  // Puts the rank in the job's group of that name, or in its next generation if it has failed.
+  void Add(const Membership& membership, RankPort& port, RankPort* earlier, Time now) override;
+  void Remove(RankPort& port, const Departure& departure, Time now) override;
+  void Abort(RankPort& port, std::string_view reason, Time now) override;
+  void Wake(RankPort& port, Time now) override;
 
   // Fails every group because the daemon is about to exit.
-  void Stop(std::string_view cause);
+  void Stop(std::string_view cause, Time now);
 
-  // Gives each group one turn, and returns whether any had something to do.
-  bool Advance(Time now);
-  Time NextDeadline() const;
+  // Gives each group that is awake one turn, and returns whether any had something to do.
+  bool Advance(Time now) { return Advance(now, kWakefulness); }
+  // The same, but sends every group that waits for its ranks to sleep. If it returns false, the
+  // caller may sleep until a rank rings, a slice finishes or NextDeadline() passes.
+  bool Doze(Time now) { return Advance(now, {}); }
+  // It may be early.
+  Time NextDeadline() const { return next_deadline_; }
   bool WaitsForGpu() const;
   // Whether any group is forming or running.
   bool HasLiveGroup() const;
-  QueueStatus Status() const;
+  QueueStatus Status(Detail detail = Detail::kSummary) const;
+
+  // Calls `visit` with each CPU that a rank of a group that is awake has last submitted from.
+  template <class Visitor>
+  void ForEachCpu(Visitor visit) const {
+    for (const Entry* entry : awake_) {
+      const Roll& roll = entry->group.roll();
+      for (int rank = 0; rank < roll.world_size(); ++rank) {
+        if (roll[rank].port != nullptr) visit(roll[rank].port->cpu());
+      }
+    }
+  }
 
  private:
+  // How long a group is polled after it last did something. After that its ranks have to ring.
+  static constexpr Milliseconds kWakefulness{10};
+
+  struct Entry {
+    Entry(const Membership& founder, uint32_t after, Group::Setting setting, Time now)
+        : group(founder, after, std::move(setting), now) {}
+
+    Group group;
+    bool awake = false;
+    Time last_progress;
+  };
+  using Entries = std::list<Entry>;
   struct Job {
-    uint64_t id = 0;
+    plan::Tenant tenant;
     std::string secret;
     std::string name;
     Counts closed_counts;
-    std::list<Group> groups;
+    Entries groups;
   };
-  struct Seat {
+  struct Place {
     std::list<Job>::iterator job;
-    std::list<Group>::iterator group;
-    int rank = 0;
+    Entries::iterator entry;
   };
 
-  template <class Predicate>
-  bool AnyGroup(Predicate predicate) const;
+  bool Advance(Time now, Milliseconds wakefulness);
+  void Wake(Entry& entry, Time now);
+  void WakeOverdue(Time now);
+  // The generation of that name that is forming or running, or the end.
+  static Entries::iterator FindLive(Job& job, std::string_view name);
+  static uint32_t LatestGeneration(const Job& job, std::string_view name);
+  static void CheckComeback(Job& job, const Membership& membership, const Comeback& comeback);
+  void Close(const Place& place);
 
   const plan::Executors executors_;
   const StagingGeometry staging_;
   const Observer on_failure_;
   std::list<Job> jobs_;
-  absl::flat_hash_map<RankPort*, Seat> seats_;
+  std::unordered_map<const RankPort*, Place> places_;
+  std::vector<Entry*> awake_;
+  Time next_deadline_ = kNever;  // Of the groups that sleep.
   uint64_t last_job_id_ = 0;
   Counts closed_counts_;
+  std::deque<JobStatus> ended_;
 };
 
 }  // namespace gradbus::queue

@@ -7,6 +7,9 @@
 #include <array>
 #include <optional>
 
+#include "daemon/queue/fakes.h"
+#include "daemon/queue/stragglers.h"
+
 namespace gradbus::queue {
 namespace {
 
@@ -14,72 +17,32 @@ using namespace std::chrono_literals;  // NOLINT(google-build-using-namespace)
 using testing::ElementsAre;
 using testing::HasSubstr;
 
-constexpr StagingGeometry kStaging = {8, 4096};
-constexpr uint64_t kStepElements = 1024;
-
-struct FakePort final : RankPort {
-  void Submit(uint64_t steps, bool staged = false) {
-    request = Request();
-    request->spec.kind = OpKind::kAllReduce;
-    request->shapes = {{.count = steps * kStepElements}};
-    request->staging = staged ? &slot : nullptr;
-  }
-
-  const Request* Next() override { return request ? &*request : nullptr; }
-  void ExpectLast() override { last = true; }
-  bool StreamArrived() const override { return stream_arrived; }
-  uint64_t StagedSteps() const override { return staged_steps; }
-  void FinishSteps(uint64_t steps) override { finished_steps = steps; }
-  void Complete(const OpStats& /*stats*/) override {
-    ++fences;
-    request.reset();
-  }
-  void Fail(const Error& error) override { failure = error.message(); }
-
-  std::optional<Request> request;
-  std::byte slot{};
-  uint64_t staged_steps = 0;
-  uint64_t finished_steps = 0;
-  int fences = 0;
-  bool last = false;
-  bool stream_arrived = false;
-  std::string failure;
-};
-
-struct FakeEngine final : plan::Executor {
-  struct Lane final : plan::Lane {
-    explicit Lane(FakeEngine& owner) : engine(owner) {}
-    uint64_t max_slice() const override { return 256; }
-    void Start(const plan::Plan&, std::span<const Request* const>, Range steps) override {
-      engine.slices.push_back(steps);
-    }
-    bool TryFinish(OpStats&) override { return !engine.stalled; }
-    void Cancel() override { engine.on_cancel(); }
-    FakeEngine& engine;
-  };
-  std::unique_ptr<plan::Lane> OpenLane(uint64_t) override { return std::make_unique<Lane>(*this); }
-
-  std::vector<Range> slices;
-  bool stalled = false;
-  std::function<void()> on_cancel;
-};
-
 class QueueTest : public testing::Test {
  protected:
   void Add(int rank, FakePort& port, const std::string& secret = "secret") {
-    queue.Add({secret, "job", "g", rank, 3, 10s, 100 + rank}, port, now);
+    queue.Add({secret, "job", "g", rank, 3, 10s, 100 + rank}, port, nullptr, now);
+  }
+  // Brings `rank` back on its port of the second generation.
+  void ComeBack(int rank, bool shrink) {
+    Membership membership = {"secret", "job", "g", rank, 3, 10s, 100 + rank};
+    membership.comeback = {1, shrink, {}, 5s};
+    queue.Add(membership, next_ports.at(rank), &ports.at(rank), now);
   }
   void AddAll() {
     for (int rank = 0; rank < 3; ++rank) Add(rank, ports.at(rank));
   }
   void Pass(Milliseconds time = {}) {
     now += time;
+    for (FakePort& port : ports) {
+      if (port.TakeRing()) queue.Wake(port, now);
+    }
     while (queue.Advance(now)) {
     }
   }
 
   Time now;
   std::array<FakePort, 3> ports;
+  std::array<FakePort, 3> next_ports;
   FakeEngine engine;
   FakeEngine gpu_engine;
   int reported = 0;
@@ -160,7 +123,7 @@ TEST_F(QueueTest, StopsTheEngineBeforeAnyRankHearsOfAFailure) {
   Pass();
   std::optional<std::string> heard_at_cancel;
   engine.on_cancel = [&] { heard_at_cancel = ports[0].failure; };
-  queue.Remove(ports[2], "died", /*orderly=*/false);
+  queue.Remove(ports[2], kDied, now);
   EXPECT_EQ(heard_at_cancel, "");
   EXPECT_THAT(ports[0].failure, HasSubstr("rank 2 (pid 102) died"));
   EXPECT_EQ(reported, 1);
@@ -170,10 +133,10 @@ TEST_F(QueueTest, AnOrderlyEndIsNoFailureAndKeepsItsCounts) {
   AddAll();
   for (FakePort& port : ports) port.Submit(1);
   Pass();
-  queue.Remove(ports[0], "left", /*orderly=*/true);
+  queue.Remove(ports[0], kLeft, now);
   EXPECT_EQ(queue.Status().jobs.at(0).groups.at(0).state, GroupState::kClosing);
-  queue.Remove(ports[1], "left", /*orderly=*/true);
-  queue.Remove(ports[2], "left", /*orderly=*/true);
+  queue.Remove(ports[1], kLeft, now);
+  queue.Remove(ports[2], kLeft, now);
   EXPECT_EQ(reported, 0);
   EXPECT_TRUE(queue.Status().jobs.empty());
   EXPECT_EQ(queue.Status().counts.operations, 1);
@@ -188,6 +151,97 @@ TEST_F(QueueTest, JobsWithOneGroupNameDoNotMeet) {
   Pass(10s);
   EXPECT_THAT(ports[0].failure, HasSubstr("rank 2 did not join"));
   EXPECT_THAT(ports[2].failure, HasSubstr("ranks 0, 1 did not join"));
+}
+
+TEST_F(QueueTest, AnIdleGroupIsNotPolledUntilARankRings) {
+  AddAll();
+  Pass(10ms);
+  const int polls = ports[0].polls;
+  Pass(1s);
+  EXPECT_EQ(ports[0].polls, polls);
+  for (FakePort& port : ports) port.Submit(1);
+  Pass();
+  EXPECT_EQ(ports[0].fences, 2);
+}
+
+TEST_F(QueueTest, ARankThatGaveUpOnTheDaemonHasNothingWritten) {
+  AddAll();
+  for (FakePort& port : ports) port.Submit(1);
+  ports[1].revoked = true;
+  Pass();
+  EXPECT_TRUE(engine.slices.empty());
+  EXPECT_THAT(ports[0].failure, HasSubstr("rank 1 (pid 101) gave up on gradbusd"));
+}
+
+TEST_F(QueueTest, AMajorityShrinksAtTheDeadlineWithoutARankThatStaysAway) {
+  AddAll();
+  ComeBack(2, /*shrink=*/true);
+  ComeBack(1, /*shrink=*/true);
+  Pass(4999ms);
+  EXPECT_EQ(next_ports[2].fences, 0);
+  Pass(1ms);
+  EXPECT_THAT(next_ports[2].seat, testing::FieldsAre(1, 2, 2));
+  EXPECT_THAT([&] { ComeBack(0, /*shrink=*/true); },
+              testing::ThrowsMessage<Error>(HasSubstr("gone on to generation 2 without rank 0")));
+  EXPECT_EQ(next_ports[2].failure, "");
+}
+
+TEST_F(QueueTest, AMinorityDoesNotShrinkByRanksThatMayBeAlive) {
+  AddAll();
+  ComeBack(1, /*shrink=*/true);
+  Pass(5s);
+  EXPECT_THAT(next_ports[1].failure, HasSubstr("generation 2: ranks 0, 2 did not join within 5 s"));
+}
+
+TEST_F(QueueTest, ShrinkingDoesNotWaitForARankThatDiesMeanwhile) {
+  AddAll();
+  queue.Remove(ports[0], kDied, now);
+  ComeBack(1, /*shrink=*/true);
+  Pass();
+  EXPECT_EQ(next_ports[1].fences, 0);
+  queue.Remove(ports[2], kDied, now);
+  Pass();
+  EXPECT_THAT(next_ports[1].seat, testing::FieldsAre(0, 1, 2));
+}
+
+TEST_F(QueueTest, RecordsArrivalsAndTheEnginesTimeOfTheLatestOperations) {
+  AddAll();
+  for (int operation = 0; operation < 300; ++operation) {
+    engine.stalled = true;
+    for (FakePort& port : ports) {
+      port.Submit(1);
+      Pass(2ms);
+    }
+    engine.stalled = false;
+    Pass(7ms);
+  }
+  const auto history = queue.Status(Detail::kHistory).jobs.at(0).groups.at(0).history;
+  ASSERT_EQ(history.size(), 128);
+  EXPECT_EQ(history.front().number, 173);
+  const OpRecord& last = history.back();
+  EXPECT_THAT(last.arrivals, ElementsAre(last.opened, last.opened + 2ms, last.opened + 4ms));
+  EXPECT_EQ(last.engine, 7ms);
+  EXPECT_EQ(last.finished, now);
+}
+
+TEST_F(QueueTest, AStragglerIsLateOftenAndNotJustInItsTurn) {
+  AddAll();
+  const auto stragglers_after = [&](const std::function<int(int)>& late_rank) {
+    for (int operation = 0; operation < 128; ++operation) {
+      for (int rank = 0; rank < 3; ++rank) {
+        if (rank != late_rank(operation)) ports.at(rank).Submit(1);
+      }
+      Pass(1ms);
+      if (late_rank(operation) >= 0) ports.at(late_rank(operation)).Submit(1);
+      Pass(5ms);
+    }
+    return FindStragglers(queue.Status(Detail::kHistory).jobs.at(0).groups.at(0).history);
+  };
+  EXPECT_THAT(stragglers_after([](int) { return 1; }),
+              ElementsAre(testing::FieldsAre(1, 128, 128, 5ms, testing::Gt(0.8))));
+  EXPECT_THAT(stragglers_after([](int operation) { return operation % 3; }), testing::IsEmpty());
+  EXPECT_THAT(stragglers_after([](int operation) { return operation == 9 ? 1 : -1; }),
+              testing::IsEmpty());
 }
 
 }  // namespace

@@ -2,10 +2,15 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
+#include "base/clock.h"
 #include "base/gpu.h"
+#include "base/rank_port.h"
+#include "base/ranks.h"
+#include "base/types.h"
 
 namespace gradbus::queue {
 
@@ -26,23 +31,64 @@ struct RankStatus {
   int rank = 0;
   int pid = 0;
   uint32_t uid = 0;
+  uint64_t client = 0;
   bool waiting = false;  // It has arrived at an operation that has not finished.
   uint64_t staged_bytes = 0;
   int gpu = kHost;  // The last one that it used.
+  std::optional<Departure> departure;
+};
+
+// What happened to one operation, and when. kNever stands for what has not happened.
+//
+// A rank arrives when its operation is at the head of its queue and, on a GPU, its stream has come
+// to it. So a rank's lateness is the time for which it could have held the others up.
+struct OpRecord {
+  uint64_t number = 0;  // In its generation, from 1.
+  OpKind kind = OpKind::kBarrier;
+  uint64_t bytes = 0;
+  Time opened = kNever;        // The first rank submitted it.
+  std::vector<Time> arrivals;  // By rank.
+  Clock::duration engine{};    // For which the engine had a slice of it.
+  Time finished = kNever;
+  RankSet nonfinite_ranks;
+};
+
+// What a group waits for, or did when it failed.
+struct Stall {
+  enum class Stage : uint8_t { kJoining, kArriving, kHandingOver, kRunning };
+
+  Stage stage = Stage::kJoining;
+  uint64_t operation = 0;  // 0 while joining.
+  OpKind kind = OpKind::kBarrier;
+  Time since;
+  RankSet awaited;
+};
+
+struct NonFinite {
+  uint64_t operation = 0;
+  RankSet ranks;
+  Time when;
 };
 
 struct GroupStatus {
   std::string name;
+  uint32_t generation = 0;
   int world_size = 0;
   GroupState state = GroupState::kForming;
   std::string error;
+  RankSet culprits;
+  Time failed_at = kNever;
   Counts counts;
-  std::vector<RankStatus> ranks;  // Those present.
+  std::vector<RankStatus> ranks;  // Those that are present, or were.
+  std::optional<Stall> stall;
+  std::optional<NonFinite> first_nonfinite;
+  std::vector<OpRecord> history;  // Oldest first. The last may be unfinished.
 };
 
 struct JobStatus {
   uint64_t id = 0;
   std::string name;
+  uint32_t weight = 0;
   Counts counts;  // Groups that have closed count too.
   std::vector<GroupStatus> groups;
 };
@@ -50,6 +96,12 @@ struct JobStatus {
 struct QueueStatus {
   Counts counts;  // Since the daemon started.
   std::vector<JobStatus> jobs;
+  // The latest groups that have closed after a failure or a non-finite gradient, oldest first, each
+  // with its job.
+  std::vector<JobStatus> ended;
 };
+
+// A group's history is most of its status.
+enum class Detail : uint8_t { kSummary, kHistory };
 
 }  // namespace gradbus::queue

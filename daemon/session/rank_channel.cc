@@ -20,8 +20,17 @@ namespace {
 }  // namespace
 
 RankChannel::RankChannel(int file, const shm::ChannelGeometry& geometry, const Buffers& buffers,
-                         int rank, int world_size)
-    : channel_(file, geometry), buffers_(buffers), rank_(rank), world_size_(world_size) {}
+                         Ledger& ledger, uint32_t user)
+    : seat_charge_(ledger, user, Resource::kGroups, 1),
+      bytes_charge_(ledger, user, Resource::kMappedBytes, shm::Channel::Bytes(geometry)),
+      tensors_charge_(ledger, user, Resource::kQueuedTensors, 0),
+      channel_(file, geometry),
+      buffers_(buffers) {}
+
+void RankChannel::Admit(const Seat& seat) {
+  channel_.header().seat = seat_ = seat;
+  Complete({});
+}
 
 const Request* RankChannel::Next() {
   const uint64_t available = channel_.header().published.load() - position_;
@@ -36,6 +45,9 @@ const Request* RankChannel::Next() {
   op_position_ = position_++;
   CheckSpec(op.spec);
   CheckTensorCount(op.spec.kind, op.tensor_count);
+  if (op.tensor_count > tensors_charge_.amount()) {
+    tensors_charge_.Add(op.tensor_count - tensors_charge_.amount());
+  }
   request_.spec = op.spec;
   request_.timeout = BoundedTimeout(op.timeout_ms);
 
@@ -47,7 +59,7 @@ const Request* RankChannel::Next() {
     if (tensor.tag != shm::SlotTag::kTensor) ThrowCorruptRing(position_);
     request_.shapes.push_back({tensor.count, tensor.chunk, tensor.first_rank, tensor.shard_size});
   }
-  CheckShapes(op.spec.kind, request_.shapes, world_size_);
+  CheckShapes(op.spec.kind, request_.shapes, seat_.world_size);
 
   request_.staged_bytes = 0;
   request_.staging = nullptr;
@@ -55,8 +67,8 @@ const Request* RankChannel::Next() {
   placed_ = false;
   request_.memory.clear();
   for (uint32_t i = 0; i < op.tensor_count; ++i) {
-    const uint64_t inputs = InputRange(op.spec, request_.shapes[i], rank_).size();
-    const uint64_t outputs = OutputRange(op.spec, request_.shapes[i], rank_).size();
+    const uint64_t inputs = InputRange(op.spec, request_.shapes[i], seat_.rank).size();
+    const uint64_t outputs = OutputRange(op.spec, request_.shapes[i], seat_.rank).size();
     request_.memory.push_back(
         {Resolve({descriptors_[i].input, inputs, op.spec.input_type, "input", i}),
          Resolve({descriptors_[i].output, outputs, op.spec.output_type, "output", i})});
@@ -64,7 +76,7 @@ const Request* RankChannel::Next() {
     const auto slot = channel_.ReadSlot<shm::AccumulatorDescriptor>(position_);
     if (slot.tag != shm::SlotTag::kAccumulator) ThrowCorruptRing(position_);
     ++position_;
-    const uint64_t held = AccumulatorRange(op.spec, request_.shapes[i], rank_).size();
+    const uint64_t held = AccumulatorRange(op.spec, request_.shapes[i], seat_.rank).size();
     request_.memory.back().accumulator =
         Resolve({slot.memory, held, op.spec.reduce_type, "accumulator", i});
   }
@@ -77,7 +89,7 @@ std::byte* RankChannel::Resolve(const Side& side) {
   if (side.ref.buffer == shm::kStagedBuffer) {
     Place(side, kHost);
     request_.staged_bytes += bytes;
-    request_.staging = channel_.staging();
+    request_.staging = staging().data();
     return nullptr;
   }
   const Mapping& mapping = Pin(side);
@@ -96,8 +108,9 @@ const Mapping& RankChannel::Pin(const Side& side) {
   if (const auto live = buffers_.find(side.ref.buffer); live != buffers_.end()) {
     return *pinned_.emplace_back(live->second);
   }
-  if (const auto kept = kept_.find(side.ref.buffer); kept != kept_.end()) {
-    return *pinned_.emplace_back(kept->second.mapping);
+  if (const auto named = named_.find(side.ref.buffer);
+      named != named_.end() && named->second.kept) {
+    return *pinned_.emplace_back(named->second.kept);
   }
   Throw(ErrorCode::kOutOfRange,
         "the {} of tensor {} is in no buffer of that rank's; submit before freeing", side.role,
@@ -129,6 +142,22 @@ void RankChannel::ExpectLast() {
   channel_.header().imminent.store(completed_ + 1, std::memory_order_relaxed);
 }
 
+bool RankChannel::Begin() {
+  channel_.header().started.store(completed_ + 1);
+  return !revoked();
+}
+
+void RankChannel::SetAsleep(bool asleep) {
+  asleep_ = asleep;
+  channel_.header().daemon_asleep.store(asleep ? 1 : 0);
+}
+
+bool RankChannel::WantsWaking() const {
+  const shm::ChannelHeader& header = channel_.header();
+  return asleep_ && !failed_ &&
+         (header.daemon_asleep.load() == 0 || header.published.load() != position_);
+}
+
 uint64_t RankChannel::StagedSteps() const {
   return channel_.header().steps_staged.load() - steps_before_;
 }
@@ -150,8 +179,12 @@ void RankChannel::Complete(const OpStats& stats) {
   header.fence_signal.Notify();
   header.step_signal.Notify();
   pinned_.clear();
-  if (kept_.empty()) return;
-  absl::erase_if(kept_, [this](const auto& entry) { return entry.second.until <= position_; });
+  if (position_ < next_expiry_) return;
+  std::erase_if(named_, [this](const auto& entry) { return entry.second.until <= position_; });
+  next_expiry_ = UINT64_MAX;
+  for (const auto& [buffer, named] : named_) {
+    if (named.kept) next_expiry_ = std::min(next_expiry_, named.until);
+  }
 }
 
 void RankChannel::Fail(const Error& error) {
@@ -164,24 +197,37 @@ void RankChannel::Fail(const Error& error) {
   header.fence_signal.Notify();
   header.step_signal.Notify();
   pinned_.clear();
-  kept_.clear();
+  named_.clear();
 }
 
-void RankChannel::KeepIfNamed(uint64_t buffer, const std::shared_ptr<const Mapping>& mapping) {
-  if (failed_) return;
+void RankChannel::ScanRing() {
   const uint64_t unread = std::min<uint64_t>(channel_.header().published.load() - position_,
                                              channel_.geometry().ring_slots);
-  for (uint64_t end = position_ + unread; end != position_; --end) {
-    const auto slot = channel_.ReadSlot<shm::TensorDescriptor>(end - 1);
-    const bool named = slot.tag == shm::SlotTag::kAccumulator
-                           ? std::bit_cast<shm::AccumulatorDescriptor>(slot).memory.buffer == buffer
-                           : slot.tag == shm::SlotTag::kTensor &&
-                                 (slot.input.buffer == buffer || slot.output.buffer == buffer);
-    if (named) {
-      kept_[buffer] = {mapping, end};
-      return;
+  const auto note = [this](const shm::BufferRef& ref) {
+    if (buffers_.contains(ref.buffer)) named_[ref.buffer].until = scanned_;
+  };
+  for (scanned_ = std::max(scanned_, position_); scanned_ < position_ + unread;) {
+    const auto slot = channel_.ReadSlot<shm::TensorDescriptor>(scanned_++);
+    if (slot.tag == shm::SlotTag::kAccumulator) {
+      note(std::bit_cast<shm::AccumulatorDescriptor>(slot).memory);
+    } else if (slot.tag == shm::SlotTag::kTensor) {
+      note(slot.input);
+      note(slot.output);
     }
   }
+}
+
+void RankChannel::KeepIfNamed(uint64_t buffer) {
+  if (failed_) return;
+  ScanRing();
+  const auto named = named_.find(buffer);
+  if (named == named_.end()) return;
+  if (named->second.until <= position_) {
+    named_.erase(named);
+    return;
+  }
+  named->second.kept = buffers_.at(buffer);
+  next_expiry_ = std::min(next_expiry_, named->second.until);
 }
 
 }  // namespace gradbus::session

@@ -1,48 +1,54 @@
 #pragma once
 
-#include <absl/container/flat_hash_map.h>
-
 #include <cstdint>
 #include <memory>
+#include <unordered_map>
 #include <vector>
 
-#include "base/gpu_importer.h"
 #include "base/rank_port.h"
+#include "daemon/session/buffers.h"
+#include "daemon/session/quotas.h"
 #include "shm/channel.h"
 
 namespace gradbus::session {
 
-// A session's buffers, by the client's numbers for them.
-using Buffers = absl::flat_hash_map<uint64_t, std::shared_ptr<const Mapping>>;
-
 // The daemon's end of a channel. It turns untrusted descriptors into checked requests.
 //
-// Borrows `buffers`, which must outlive it. Only the event loop calls it.
+// Borrows `buffers` and `ledger`, which must outlive it. Only the event loop calls it.
 class RankChannel final : public RankPort {
  public:
-  RankChannel(int file, const shm::ChannelGeometry& geometry, const Buffers& buffers, int rank,
-              int world_size);
+  RankChannel(int file, const shm::ChannelGeometry& geometry, const Buffers& buffers,
+              Ledger& ledger, uint32_t user);
 
+  void Admit(const Seat& seat) override;
   const Request* Next() override;
   void ExpectLast() override;
   bool StreamArrived() const override;
+  bool Begin() override;
   uint64_t StagedSteps() const override;
   void FinishSteps(uint64_t steps) override;
   void Complete(const OpStats& stats) override;
   void Fail(const Error& error) override;
+  void SetAsleep(bool asleep) override;
+  int cpu() const override { return channel_.header().cpu.load(std::memory_order_relaxed); }
 
-  // The client has released this buffer. Keeps it for the operations on the ring that name it.
-  void KeepIfNamed(uint64_t buffer, const std::shared_ptr<const Mapping>& mapping);
+  // The session is about to drop this buffer. Keeps it for the operations on the ring that name it.
+  void KeepIfNamed(uint64_t buffer);
 
-  // Where the client says that it last submitted. It may be any number.
-  int cpu() const { return channel_.header().cpu.load(std::memory_order_relaxed); }
-  void SetAsleep(bool asleep) { channel_.header().daemon_asleep.store(asleep ? 1 : 0); }
+  std::span<std::byte> staging() const {
+    const StagingGeometry& geometry = channel_.geometry().staging;
+    return {channel_.staging(), size_t{geometry.slots} * geometry.slot_bytes};
+  }
+  bool revoked() const { return channel_.header().revoked.load() != 0; }
+  // Whether a ring of the session's doorbell may have been for this channel, which is asleep.
+  bool WantsWaking() const;
   void Heartbeat() { channel_.header().heartbeat.store(++heartbeat_, std::memory_order_relaxed); }
 
  private:
-  struct Kept {
-    std::shared_ptr<const Mapping> mapping;
-    uint64_t until = 0;  // Ring position.
+  // A buffer that descriptors on the ring name.
+  struct Named {
+    uint64_t until = 0;                   // The ring position after the last of them.
+    std::shared_ptr<const Mapping> kept;  // Once the client has released it.
   };
 
   // One side of one tensor.
@@ -57,11 +63,14 @@ class RankChannel final : public RankPort {
   std::byte* Resolve(const Side& side);
   const Mapping& Pin(const Side& side);
   void Place(const Side& side, int gpu);
+  void ScanRing();
 
+  const Ledger::Charge seat_charge_;
+  const Ledger::Charge bytes_charge_;
+  Ledger::Charge tensors_charge_;  // The most that request_ has had room for.
   const shm::Channel channel_;
   const Buffers& buffers_;
-  const int rank_;
-  const int world_size_;
+  Seat seat_;
 
   uint64_t position_ = 0;     // Of the next descriptor to read.
   uint64_t op_position_ = 0;  // Of the current operation's.
@@ -70,12 +79,17 @@ class RankChannel final : public RankPort {
   uint64_t steps_finished_ = 0;
   uint64_t heartbeat_ = 0;
   bool failed_ = false;
+  bool asleep_ = false;
 
   Request request_;
   bool placed_ = false;  // request_.gpu is known.
   std::vector<shm::TensorDescriptor> descriptors_;
   std::vector<std::shared_ptr<const Mapping>> pinned_;  // What request_ points into.
-  absl::flat_hash_map<uint64_t, Kept> kept_;
+
+  // Each slot is scanned once, however many buffers the client releases.
+  uint64_t scanned_ = 0;
+  std::unordered_map<uint64_t, Named> named_;
+  uint64_t next_expiry_ = UINT64_MAX;  // The least `until` of those that are kept.
 };
 
 }  // namespace gradbus::session

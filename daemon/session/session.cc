@@ -3,6 +3,7 @@
 #include <sys/eventfd.h>
 #include <utf8_validity.h>
 
+#include <algorithm>
 #include <string>
 #include <utility>
 
@@ -27,33 +28,35 @@ std::string CheckedName(std::string name, const char* what) {
   return name;
 }
 
-struct SharedMemory : Mapping {
-  explicit SharedMemory(int file) : segment(file) {
-    data = segment.data();
-    size = segment.size();
-  }
+// Its socket, its doorbell and its pidfd.
+constexpr uint64_t kSessionDescriptors = 3;
 
-  shm::Segment segment;
-};
+UniqueFd NewDoorbell() {
+  UniqueFd doorbell(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
+  if (!doorbell) throw OutOfDescriptors();
+  return doorbell;
+}
 
 }  // namespace
 
-Session::Session(UniqueFd socket, const Greeting& greeting, Roster& roster, GpuImporter& gpus)
-    : socket_(std::move(socket)),
-      doorbell_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)),
-      peer_(shm::PeerCredentials(socket_.get())),
-      address_(greeting.address),
-      geometry_{kRingSlots, kMaxUnfinishedOps, greeting.staging},
-      roster_(roster),
-      gpus_(gpus) {
-  if (doorbell_) return;
-  Refuse(socket_.get(), OutOfDescriptors());
-  throw OutOfDescriptors();
-}
+Session::Session(UniqueFd& socket, uint64_t number, const Services& services)
+    : services_(services),
+      number_(number),
+      peer_(shm::PeerCredentials(socket.get())),
+      client_charge_(services.ledger, peer_.uid, Resource::kClients, 1),
+      descriptors_charge_(services.ledger, peer_.uid, Resource::kDescriptors, kSessionDescriptors),
+      doorbell_(NewDoorbell()),
+      socket_(std::move(socket)),
+      geometry_{kRingSlots, kMaxUnfinishedOps, services.greeting.staging},
+      parts_charge_(services.ledger, peer_.uid, Resource::kDescriptors, 0) {}
 
 Session::~Session() {
+  // A client gives up on all its groups at once.
+  const bool gave_up =
+      std::ranges::any_of(channels_, [](const auto& each) { return each.second->revoked(); });
+  const Departure departure = gave_up ? kGaveUp : Departure{Departure::Kind::kLost, end_cause_};
   for (const auto& [number, channel] : channels_) {
-    roster_.Remove(*channel, end_cause_, /*orderly=*/false);
+    services_.roster.Remove(*channel, departure, Clock::now());
   }
 }
 
@@ -112,8 +115,8 @@ bool Session::Greet(shm::Packet& packet) {
   process_ = std::move(packet.fd);
   shm::HelloReply reply;
   reply.version = decltype(reply.version)::Of(kVersion);
-  reply.features = shm::kFeatureGpu | shm::kFeatureSharding;
-  reply.address = address_;
+  reply.features = shm::kFeatureGpu | shm::kFeatureSharding | shm::kFeatureRecovery;
+  reply.address = services_.greeting.address;
   reply.geometry = geometry_;
   return shm::Send(socket(), reply, doorbell()) == shm::Transfer::kDone;
 }
@@ -127,7 +130,7 @@ bool Session::Handle(shm::Packet& packet) {
     case shm::MessageType::kImportGpu:
       return ImportGpu(packet.As<shm::ImportGpu>(), std::move(packet.fd));
     case shm::MessageType::kAwaitUnmapping:
-      gpus_.AwaitUnmapping(Later([this] { Answer({}); }));
+      services_.gpus.AwaitUnmapping(Later([this] { Answer({}); }));
       return false;
     case shm::MessageType::kJoin:
       Join(packet.As<shm::Join>(), packet.fd.get());
@@ -137,7 +140,7 @@ bool Session::Handle(shm::Packet& packet) {
       return true;
     case shm::MessageType::kAbort: {
       const auto message = packet.As<shm::Abort>();
-      roster_.Abort(FindChannel(message.channel), message.reason.str());
+      services_.roster.Abort(FindChannel(message.channel), message.reason.str(), Clock::now());
       return true;
     }
     default:
@@ -160,12 +163,15 @@ void Session::CheckNewBuffer(uint64_t buffer) const {
 
 void Session::Import(const shm::Import& message, int file) {
   CheckNewBuffer(message.buffer);
-  buffers_.emplace(message.buffer, std::make_shared<const SharedMemory>(file));
+  buffers_.emplace(message.buffer,
+                   MapSharedMemory(file, services_.ledger, peer_.uid, services_.unmapper));
 }
 
 bool Session::ImportGpu(const shm::ImportGpu& message, UniqueFd file) {
   std::vector<GpuShare::Part> parts = std::exchange(parts_, {});
   if (message.part == 0) parts.clear();
+  // A refusal ends the import, and its descriptors close.
+  parts_charge_.Reset();
   CheckNewBuffer(message.buffer);
   if (message.parts != 0) {
     if (!file || message.part != parts.size() || message.parts > kMaxPartsPerBuffer ||
@@ -173,31 +179,61 @@ bool Session::ImportGpu(const shm::ImportGpu& message, UniqueFd file) {
       Throw(ErrorCode::kInvalidArgument, "part {} of {} of a GPU buffer is not valid", message.part,
             message.parts);
     }
+    parts_charge_.Add(parts.size() + 1);
     parts.push_back({std::move(file), message.bytes});
     if (parts.size() < message.parts) {
       parts_ = std::move(parts);
       return true;
     }
   }
-  gpus_.Import({message.gpu, message.handle, std::move(parts), message.staging != 0},
-               Later([this, buffer = message.buffer](GpuImporter::Outcome outcome) {
-                 shm::Reply reply;
-                 if (const Error* error = std::get_if<Error>(&outcome)) {
-                   reply.error = shm::WireError::Of(*error);
-                 } else {
-                   buffers_.emplace(buffer, std::get<0>(std::move(outcome)));
-                 }
-                 Answer(reply);
-               }));
+  services_.gpus.Import({message.gpu, message.handle, std::move(parts), message.staging != 0},
+                        Later([this, buffer = message.buffer](GpuImporter::Outcome outcome) {
+                          FinishImport(buffer, std::move(outcome));
+                        }));
   return false;
 }
 
-void Session::Release(const shm::Release& message) {
-  const auto released = buffers_.extract(message.buffer);
-  if (!released) return;
-  for (const auto& [number, channel] : channels_) {
-    channel->KeepIfNamed(message.buffer, released.mapped());
+void Session::FinishImport(uint64_t buffer, GpuImporter::Outcome outcome) {
+  parts_charge_.Reset();
+  shm::Reply reply;
+  try {
+    if (const Error* error = std::get_if<Error>(&outcome)) throw Error(*error);
+    buffers_.emplace(buffer,
+                     CountGpuMemory(std::get<0>(std::move(outcome)), services_.ledger, peer_.uid));
+  } catch (const Error& error) {
+    reply.error = shm::WireError::Of(error);
   }
+  Answer(reply);
+}
+
+void Session::Release(const shm::Release& message) {
+  if (!buffers_.contains(message.buffer)) return;
+  for (const auto& [number, channel] : channels_) channel->KeepIfNamed(message.buffer);
+  buffers_.erase(message.buffer);
+}
+
+Membership Session::ReadMembership(const shm::Join& message) const {
+  CheckRank(message.rank, message.world_size);
+  const std::string launch = message.launch.str();
+  Membership membership = {
+      .secret = launch.empty() ? "ticket " + message.secret.str()
+                               : fmt::format("user {} {}", peer_.uid, launch),
+      .job_name = CheckedName(message.job_name.str(), "job"),
+      .group_name = CheckedName(message.group_name.str(), "group"),
+      .rank = message.rank,
+      .world_size = message.world_size,
+      .timeout = message.timeout_ms == 0 ? kDefaultTimeout : BoundedTimeout(message.timeout_ms),
+      .pid = peer_.pid,
+      .uid = peer_.uid,
+      .client = number_,
+      .weight = message.weight == 0 ? kDefaultWeight : message.weight,
+  };
+  CheckWeight(membership.weight);
+  if (message.generation != 0) {
+    membership.comeback = {message.generation, message.shrink != 0, message.lost.Listed(),
+                           BoundedTimeout(message.comeback_timeout_ms)};
+  }
+  return membership;
 }
 
 void Session::Join(const shm::Join& message, int file) {
@@ -208,27 +244,18 @@ void Session::Join(const shm::Join& message, int file) {
   if (channels_.contains(message.channel)) {
     Throw(ErrorCode::kInvalidArgument, "channel number {} is taken", message.channel);
   }
-  CheckRank(message.rank, message.world_size);
-  const std::string launch = message.launch.str();
-  const Membership membership = {
-      .secret = launch.empty() ? "ticket " + message.secret.str()
-                               : fmt::format("user {} {}", peer_.uid, launch),
-      .job_name = CheckedName(message.job_name.str(), "job"),
-      .group_name = CheckedName(message.group_name.str(), "group"),
-      .rank = message.rank,
-      .world_size = message.world_size,
-      .timeout = message.timeout_ms == 0 ? kDefaultTimeout : BoundedTimeout(message.timeout_ms),
-      .pid = peer_.pid,
-      .uid = peer_.uid,
-  };
+  const Membership membership = ReadMembership(message);
+  RankChannel* earlier =
+      message.earlier_channel != 0 ? &FindChannel(message.earlier_channel) : nullptr;
   auto channel =
-      std::make_unique<RankChannel>(file, geometry_, buffers_, message.rank, message.world_size);
-  roster_.Add(membership, *channel, Clock::now());
+      std::make_unique<RankChannel>(file, geometry_, buffers_, services_.ledger, peer_.uid);
+  services_.roster.Add(membership, *channel, earlier, Clock::now());
   channels_.emplace(message.channel, std::move(channel));
 }
 
 void Session::Leave(const shm::Leave& message) {
-  roster_.Remove(FindChannel(message.channel), "left the group", /*orderly=*/true);
+  services_.roster.Remove(FindChannel(message.channel), {Departure::Kind::kLeft, "left the group"},
+                          Clock::now());
   channels_.erase(message.channel);
 }
 
@@ -241,18 +268,10 @@ RankChannel& Session::FindChannel(uint64_t number) {
 }
 
 void Session::OnDoorbell() {
-  for (const auto& [number, channel] : channels_) channel->Heartbeat();
-}
-
-void Session::AddCpus(cpu_set_t& cpus) const {
   for (const auto& [number, channel] : channels_) {
-    const int cpu = channel->cpu();
-    if (cpu >= 0 && cpu < CPU_SETSIZE) CPU_SET(cpu, &cpus);
+    channel->Heartbeat();
+    if (channel->WantsWaking()) services_.roster.Wake(*channel, Clock::now());
   }
-}
-
-void Session::SetAsleep(bool asleep) {
-  for (const auto& [number, channel] : channels_) channel->SetAsleep(asleep);
 }
 
 }  // namespace gradbus::session

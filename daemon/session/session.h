@@ -1,10 +1,9 @@
 #pragma once
 
-#include <absl/container/flat_hash_map.h>
-#include <sched.h>
 #include <sys/socket.h>
 
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <string_view>
 #include <vector>
@@ -13,6 +12,8 @@
 #include "base/rank_port.h"
 #include "base/steps.h"
 #include "base/unique_fd.h"
+#include "daemon/session/buffers.h"
+#include "daemon/session/quotas.h"
 #include "daemon/session/rank_channel.h"
 #include "shm/socket.h"
 
@@ -24,14 +25,23 @@ struct Greeting {
   StagingGeometry staging;
 };
 
+// What all sessions share. It must outlive them.
+struct Services {
+  Greeting greeting;
+  Roster& roster;
+  GpuImporter& gpus;
+  Ledger& ledger;
+  Unmapper& unmapper;
+};
+
 // The daemon's end of one client: its socket, its buffers and its channels.
 //
 // Only the event loop calls it, and it never blocks. However the client goes, the destructor takes
 // its ranks out of their groups before any of its memory is unmapped.
 class Session {
  public:
-  // Borrows `roster` and `gpus`, which must outlive it.
-  Session(UniqueFd socket, const Greeting& greeting, Roster& roster, GpuImporter& gpus);
+  // If it throws, it leaves `socket` to the caller, who may tell the client why.
+  Session(UniqueFd& socket, uint64_t number, const Services& services);
   ~Session();
 
   // Descriptors for the event loop to watch. The doorbell is never read, since the client shares
@@ -39,13 +49,11 @@ class Session {
   int socket() const { return socket_.get(); }
   int doorbell() const { return doorbell_.get(); }
   int process() const { return process_.get(); }
+  uint32_t user() const { return peer_.uid; }
 
   // Answers one message, if there is one. Returns false if the session is over.
   bool Serve();
   void OnDoorbell();
-  void SetAsleep(bool asleep);
-  // Adds the CPUs that the client last submitted from.
-  void AddCpus(cpu_set_t& cpus) const;
 
  private:
   bool Greet(shm::Packet& packet);
@@ -59,17 +67,20 @@ class Session {
   void Import(const shm::Import& message, int file);
   bool ImportGpu(const shm::ImportGpu& message, UniqueFd file);
   void Release(const shm::Release& message);
+  void FinishImport(uint64_t buffer, GpuImporter::Outcome outcome);
+  Membership ReadMembership(const shm::Join& message) const;
   void Join(const shm::Join& message, int file);
   void Leave(const shm::Leave& message);
   RankChannel& FindChannel(uint64_t number);
 
-  const UniqueFd socket_;
-  const UniqueFd doorbell_;
+  const Services services_;
+  const uint64_t number_;
   const ucred peer_;
-  const uint64_t address_;
+  const Ledger::Charge client_charge_;
+  const Ledger::Charge descriptors_charge_;
+  const UniqueFd doorbell_;
+  const UniqueFd socket_;
   const shm::ChannelGeometry geometry_;
-  Roster& roster_;
-  GpuImporter& gpus_;
 
   bool greeted_ = false;
   std::string client_version_;
@@ -77,8 +88,9 @@ class Session {
   std::string_view end_cause_ = "died, or exited without leaving the group";
   std::shared_ptr<void> unanswered_;   // Set while the engine owes an answer.
   std::vector<GpuShare::Part> parts_;  // Of the import in progress.
+  Ledger::Charge parts_charge_;
   Buffers buffers_;
-  absl::flat_hash_map<uint64_t, std::unique_ptr<RankChannel>> channels_;
+  std::map<uint64_t, std::unique_ptr<RankChannel>> channels_;
 };
 
 }  // namespace gradbus::session

@@ -1,4 +1,8 @@
 // Whatever fails, waiting streams are released and the group's next call says why.
+#include <unistd.h>
+
+#include <cmath>
+
 #include "tests/gpu/fixture.h"
 
 namespace gradbus::test {
@@ -53,6 +57,64 @@ TEST_F(GpuFailureTest, AKilledTrainer) {
   trainers.back().Kill();
   Finish(trainers);
   RunTrainers({}, ExpectASum);
+}
+
+TEST_F(GpuFailureTest, AFrozenTrainer) {
+  auto trainers = StartStalled(FailsWith(GRADBUS_DEADLINE_EXCEEDED, {2}, "(all-reduce)"),
+                               {.ranks = 3, .timeout = 2s});
+  trainers.back().Freeze();
+  EXPECT_EQ(trainers.front().Join(), 0);
+  trainers.back().Kill();
+  Finish(trainers);
+}
+
+TEST_F(GpuFailureTest, ATrainerThatExitsWithWorkInFlightWhileItsForkLivesOn) {
+  const Milestone told;
+  RunTrainers({}, [&](Trainer& me) {
+    if (me.rank() == 0) {
+      ExpectStreamReleasedWith(me, waiting, FailsWith(GRADBUS_RANK_LOST, {1}, "died, or exited"));
+      return told.Reach();
+    }
+    waiting.Await();
+    me.cuda.Pause(me.stream);
+    me.group.AllReduce(me.cuda.Allocate(1000, 1), GRADBUS_SUM, me.stream);
+    if (fork() == 0) told.Await();
+    _exit(0);
+  });
+}
+
+TEST_F(GpuFailureTest, ATrainerThatForksWithWorkInFlight) {
+  RunTrainers({}, [&](Trainer& me) {
+    const auto data = me.cuda.Allocate(1000, 1);
+    if (me.rank() == 1) waiting.Await();
+    const Fence fence = me.group.AllReduce(data, GRADBUS_SUM, me.stream);
+    EXPECT_EQ(Process([] {}).Join(), 0);
+    waiting.Reach();
+    fence.Wait();
+    EXPECT_THAT(me.cuda.Read(data), Each(2));
+  });
+}
+
+TEST_F(GpuFailureTest, TrainersThatTakeDifferentBranches) {
+  RunTrainers({}, [](Trainer& me) {
+    const auto data = me.cuda.Allocate(10, 1);
+    EXPECT_THAT(WaitingFor(me.rank() == 0 ? me.group.AllReduce(data) : me.group.Broadcast(data, 0)),
+                FailsWith(GRADBUS_MISMATCH, {0, 1},
+                          "rank 0 called all-reduce but rank 1 called broadcast"));
+    EXPECT_THAT(me.cuda.Read(data), Each(1));
+  });
+}
+
+TEST_F(GpuFailureTest, ATrainerThatHandsInNaN) {
+  for (const int gpus : {1, std::min(GpuCount(), 3)}) {
+    RunTrainers({3, gpus}, [](Trainer& me) {
+      const auto data = me.cuda.Allocate(100, me.rank() == 2 ? NAN : 1.0F);
+      const gradbus_result result = me.group.AllReduce(data).Result();
+      EXPECT_THAT(std::span(result.nonfinite_ranks, result.nonfinite_rank_count),
+                  testing::ElementsAre(2));
+      EXPECT_THAT(me.cuda.Read(data), Each(testing::IsNan()));
+    });
+  }
 }
 
 TEST_F(GpuFailureTest, AKilledDaemon) {

@@ -49,4 +49,4 @@ def test_its_suite_passes_where_a_driver_is_installed(bundle, tmp_path):
     }
     done = run(bundle / "bin/gpu_test", "--gtest_filter=*AKilled*:*Warm*", cwd="/", env=environment)
     assert done.returncode == 0, done.stdout
-    assert "[  PASSED  ] 3 tests" in done.stdout
+    assert "[  PASSED  ] 4 tests" in done.stdout

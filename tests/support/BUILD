@@ -33,6 +33,15 @@ cc_library(
 )
 
 cc_library(
+    name = "raw_client",
+    hdrs = ["raw_client.h"],
+    deps = [
+        "//shm",
+        "//shm:endpoint",
+    ],
+)
+
+cc_library(
     name = "trial",
     srcs = [
         "story.cc",

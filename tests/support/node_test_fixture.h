@@ -75,6 +75,13 @@ inline auto FailsWith(gradbus_status status, const std::vector<int>& ranks,
                      testing::ResultOf("ranks", listed, ranks)));
 }
 
+// Matches a callable that throws a gradbus::Exception with these gradbus_touched values.
+inline auto Touches(uint32_t touched, const std::string& text) {
+  return testing::Throws<Exception>(
+      testing::AllOf(testing::Property("what", &Exception::what, testing::HasSubstr(text)),
+                     testing::Property("touched", &Exception::touched, touched)));
+}
+
 inline std::function<void()> WaitingFor(Fence fence) {
   return [fence] { fence.Wait(); };
 }

@@ -23,11 +23,13 @@ from gradbus._errors import (
     OutOfRangeError,
     RankLostError,
     ResourceExhaustedError,
+    Touched,
     UnsupportedError,
 )
 from gradbus._fence import Fence, Result
 from gradbus._group import Group
 from gradbus._native import __version__
+from gradbus._recovery import rejoin
 
 __all__ = [
     "AbortedError",
@@ -45,8 +47,10 @@ __all__ = [
     "RankLostError",
     "ResourceExhaustedError",
     "Result",
+    "Touched",
     "UnsupportedError",
     "__version__",
     "connect",
+    "rejoin",
     "world",
 ]

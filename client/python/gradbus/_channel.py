@@ -12,11 +12,13 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from gradbus._errors import GradbusError, InvalidArgumentError
-from gradbus._native import OP, TENSOR, check, lib
+from gradbus._native import OP, TENSOR, RejoinOptions, check, lib
 from gradbus._views import View
 
 # Python runs signal handlers only between calls, so this is how long Ctrl-C can take.
 _SLICE_MS = 100
+# The bits of a fence above these tell the generations apart; see client/group_handle.h.
+_SEQUENCE_BITS = 44
 
 
 class Request(NamedTuple):
@@ -68,9 +70,14 @@ class Channel:
         self._lock = threading.RLock()
         self._users = 1  # The calls in progress, and one more until close().
         self._closed = False
-        self._finished = 0
+        self._seat: tuple[int, ...] = ()
+        self._finished = range(0)  # Fences known to have succeeded. Those before may have failed.
         self._in_flight: deque[_InFlight] = deque()
         self._write_backs_due = 0
+
+    @property
+    def is_open(self) -> bool:
+        return not self._closed and os.getpid() == self._pid
 
     def call(self, function: Callable[..., int], *arguments: object) -> bool:
         """Calls a function of gradbus.h on the group, and returns whether it is done."""
@@ -149,7 +156,7 @@ class Channel:
 
     def wait(self, fence: int, timeout: float | None = None) -> bool:
         """Returns whether the operation is done, and raises if it failed."""
-        if fence <= self._finished:
+        if fence in self._finished:
             return True
         deadline = None if timeout is None else time.monotonic() + timeout
         milliseconds = _SLICE_MS
@@ -162,6 +169,23 @@ class Channel:
                 return True
             if milliseconds == 0:
                 return False
+
+    def seat(self) -> tuple[int, ...]:
+        """The rank, the world size and the generation."""
+        with self._lock:
+            if not self._closed:
+                calls = lib.gradbus_rank, lib.gradbus_world_size, lib.gradbus_generation
+                self._seat = tuple(call(self._handle) for call in calls)
+            return self._seat
+
+    def rejoin(self, options: RejoinOptions) -> None:
+        generation = self.seat()[2]
+        try:
+            while not self.call(lib.gradbus_rejoin, options, _SLICE_MS):
+                pass
+        finally:  # Ctrl-C may come just as it succeeds.
+            if self.seat()[2] != generation:
+                self._drop_finished()
 
     def drain(self) -> None:
         """Waits for every operation so far. Their fences still report any failure."""
@@ -183,14 +207,29 @@ class Channel:
             return list(self._in_flight)
 
     def _retire(self, fence: int) -> None:
+        """It has succeeded, and so have the earlier ones of its generation."""
+        first = fence >> _SEQUENCE_BITS << _SEQUENCE_BITS
         with self._lock:
-            while self._in_flight and self._in_flight[0].fence <= fence:
+            while self._in_flight and first <= self._in_flight[0].fence <= fence:
                 # It stays listed until its results are back, since submit() looks without the lock.
                 try:
                     self._write_back(self._in_flight[0])
                 finally:
                     self._in_flight.popleft()
-            self._finished = max(self._finished, fence)
+            if fence >= self._finished.stop:
+                self._finished = range(first, fence + 1)
+
+    def _drop_finished(self) -> None:
+        """Lets go of the arrays of the operations that have succeeded or failed."""
+        with self._lock:
+            while self._in_flight:
+                oldest = self._in_flight[0]
+                try:
+                    if not self.wait(oldest.fence, 0):
+                        return
+                except GradbusError:
+                    self._write_backs_due -= len(oldest.write_backs)
+                    self._in_flight.popleft()
 
     def _write_back(self, entry: _InFlight) -> None:
         try:

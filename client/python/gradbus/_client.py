@@ -15,6 +15,7 @@ from gradbus._dtypes import dtype_of
 from gradbus._errors import InvalidArgumentError
 from gradbus._group import Group
 from gradbus._native import check, lib, to_int32, to_milliseconds, to_text
+from gradbus._recovery import track
 from gradbus._views import view_of
 
 Socket = str | os.PathLike[str] | None
@@ -69,11 +70,15 @@ class Client:
         name: str = "world",
         job_name: str | None = None,
         timeout: float | None = None,
+        weight: int | None = None,
     ) -> Group:
         """Returns once all ranks have joined. `timeout` also bounds each of the operations.
 
         What is left out comes from the launcher: gradbus run, torchrun, msrun, mpirun or srun.
+        `weight` is the job's share of the daemon beside this user's other jobs; the default is 100.
         """
+        if weight is not None and to_int32(weight, "weight") < 1:
+            raise InvalidArgumentError(f"the weight is {weight}; it must be 1 to 10000")
         if (rank is None) != (world_size is None) or world_size == 0:
             raise InvalidArgumentError(
                 f"rank is {rank} and world_size is {world_size}; pass both or neither, and a world "
@@ -89,6 +94,7 @@ class Client:
             to_text(name, "name"),
             to_text(Path(sys.argv[0]).name if job_name is None else job_name, "job_name"),
             to_milliseconds(timeout),
+            weight or 0,
         )
         handle, fence = ctypes.c_void_p(), ctypes.c_uint64()
         check(lib.gradbus_join_async(self._handle, options, handle, fence))
@@ -98,7 +104,7 @@ class Client:
         except BaseException:
             channel.close()
             raise
-        return Group(channel, name, lib.gradbus_rank(handle), lib.gradbus_world_size(handle))
+        return track(Group(channel, name))
 
     def allocate(self, nbytes: int) -> memoryview:
         """Zeroed bytes that the daemon reduces where they lie. They go with their last user."""
@@ -142,8 +148,9 @@ def connect(socket: Socket = None) -> Client:
 
     Without `socket` or $GRADBUS_SOCKET it uses the system's daemon, or else starts a private one.
     """
-    client = existing_client(socket)
-    if client is None:
+    client = _shared.get(_key(socket))
+    # Only the old client can share its memory with the new daemon. In a fork this fails.
+    if client is None or lib.gradbus_reconnect(client._handle) != _native.OK:
         client = _shared[_key(socket)] = Client(socket)
     return client
 

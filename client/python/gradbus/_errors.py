@@ -1,12 +1,26 @@
 """One exception for each gradbus_status."""
 
+import enum
+
+
+class Touched(enum.IntFlag):
+    """What a failure may have left partly written. It is false if nothing."""
+
+    NOTHING = 0
+    OUTPUTS = 1
+    ACCUMULATORS = 2
+    EARLIER = 4  # Nothing of this operation, but of an earlier one that failed too.
+
 
 class GradbusError(RuntimeError):
     """`ranks` holds the ranks at fault, if any: the lowest 16."""
 
-    def __init__(self, message: str, ranks: tuple[int, ...] = ()) -> None:
+    def __init__(
+        self, message: str, ranks: tuple[int, ...] = (), touched: Touched = Touched.NOTHING
+    ) -> None:
         super().__init__(message)
         self.ranks = ranks
+        self.touched = touched
 
 
 class InvalidArgumentError(GradbusError, ValueError):

@@ -1,3 +1,4 @@
+import ctypes
 import weakref
 from collections.abc import Sequence
 from types import TracebackType
@@ -32,11 +33,10 @@ class Group:
     queued on `stream` has run; None is the default stream.
     """
 
-    def __init__(self, channel: Channel, name: str, rank: int, world_size: int) -> None:
+    def __init__(self, channel: Channel, name: str) -> None:
         self._channel = channel
         self.name = name
-        self.rank = rank
-        self.world_size = world_size
+        self.rank, self.world_size, self.generation = channel.seat()
         # Also runs at exit, while the arrays in flight still exist.
         weakref.finalize(self, channel.close)
 
@@ -174,6 +174,19 @@ class Group:
     def abort(self, reason: str) -> None:
         """Ends every rank's present and future waits with an error that quotes `reason`."""
         self._channel.call(lib.gradbus_abort, to_text(reason, "reason"))
+
+    def rejoin(self, *, shrink: bool = False, timeout: float | None = None) -> None:
+        """Re-forms the group after a failure, the daemon's included. Every survivor calls it.
+
+        It waits for a new process to `join` in each lost rank's place, or with `shrink` goes on
+        without them, which changes `rank` and `world_size`. `timeout` bounds the wait for a daemon
+        and for the others. Once it returns, nothing of the old generation writes any more.
+        """
+        size, flags = ctypes.sizeof(_native.RejoinOptions), _native.SHRINK if shrink else 0
+        try:
+            self._channel.rejoin(_native.RejoinOptions(size, flags, to_milliseconds(timeout)))
+        finally:
+            self.rank, self.world_size, self.generation = self._channel.seat()
 
     def leave(self, *, wait: bool = True) -> None:
         """Leaves after this rank's operations, or with `wait=False` at once, which fails them."""

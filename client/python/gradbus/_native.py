@@ -19,11 +19,12 @@ from ctypes import (
 )
 from pathlib import Path
 
-from gradbus._errors import BY_STATUS, GradbusError, InvalidArgumentError
+from gradbus._errors import BY_STATUS, GradbusError, InvalidArgumentError, Touched
 
 OK, PENDING = 0, 1
 ALL_REDUCE, REDUCE_SCATTER, ALL_GATHER, BROADCAST, BARRIER, REDUCE_GRADIENT = range(1, 7)
 ACCUMULATE, NO_SYNC = 1, 2
+SHRINK = 1
 MAX_LISTED_RANKS = 16
 TICKET_SIZE = 256
 FOREVER = 2**64 - 1
@@ -42,7 +43,12 @@ class GroupOptions(Structure):
         ("name", c_char_p),
         ("job_name", c_char_p),
         ("timeout_ms", c_uint64),
+        ("weight", c_uint32),
     )
+
+
+class RejoinOptions(Structure):
+    _fields_ = (("size", c_size_t), ("flags", c_uint32), ("timeout_ms", c_uint64))
 
 
 # gradbus_tensor and gradbus_op. Packing one is several times faster than filling a Structure.
@@ -72,9 +78,11 @@ def _load() -> ctypes.CDLL:
     for name, result, *arguments in (
         ("last_error", c_char_p),
         ("last_error_ranks", c_size_t, POINTER(c_int)),
+        ("last_error_touched", c_uint32),
         ("version", c_char_p),
         ("connect", c_int, POINTER(ClientOptions), POINTER(handle)),
         ("client_check", c_int, handle),
+        ("reconnect", c_int, handle),
         ("disconnect", None, handle),
         ("alloc", c_int, handle, c_size_t, POINTER(c_void_p)),
         ("free", c_int, handle, c_void_p),
@@ -83,6 +91,8 @@ def _load() -> ctypes.CDLL:
         ("join_async", c_int, handle, POINTER(GroupOptions), POINTER(handle), POINTER(fence)),
         ("rank", c_int, handle),
         ("world_size", c_int, handle),
+        ("generation", c_uint32, handle),
+        ("rejoin", c_int, handle, POINTER(RejoinOptions), c_uint64),
         ("abort", c_int, handle, c_char_p),
         ("leave", None, handle),
         ("submit", c_int, handle, c_char_p, c_void_p),
@@ -107,7 +117,8 @@ def check(status: int) -> bool:
     message = lib.gradbus_last_error().decode(errors="replace")
     ranks = (c_int * MAX_LISTED_RANKS)()
     count = lib.gradbus_last_error_ranks(ranks)
-    raise BY_STATUS.get(status, GradbusError)(message, tuple(ranks[:count]))
+    touched = Touched(lib.gradbus_last_error_touched())
+    raise BY_STATUS.get(status, GradbusError)(message, tuple(ranks[:count]), touched)
 
 
 # ctypes would silently wrap a number that is too large, and C would cut a string at a NUL.

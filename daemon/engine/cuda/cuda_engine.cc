@@ -18,8 +18,8 @@ class Engine final : public CudaEngine {
   Engine(Options options, std::function<void()> wake)
       : options_(std::move(options)), chores_(std::move(wake)) {}
 
-  std::unique_ptr<plan::Lane> OpenLane(uint64_t job) override {
-    return std::make_unique<CudaLane>(devices_, board_, options_, job);
+  std::unique_ptr<plan::Lane> OpenLane(const plan::Tenant& tenant, int /*world_size*/) override {
+    return std::make_unique<CudaLane>(devices_, board_, options_, tenant);
   }
 
   void Import(GpuShare share, std::function<void(Outcome)> done) override {

@@ -29,12 +29,13 @@ void AddMoves(const Leg& leg, std::span<const int> source_ranks, Launcher& launc
 
 }  // namespace
 
-void CudaLane::Start(const plan::Plan& plan, std::span<const Request* const> ranks,
-                     Range /*steps*/) {
-  addresses_ = {&plan, ranks};
+void CudaLane::Start(const plan::Plan& plan, std::span<const Request* const> ranks, Range steps) {
+  addresses_ = {&plan, ranks, plan.steps().Positions(steps)};
+  claim_.kind = plan.spec().kind;
   CheckDevices();
   if (RanksOn(DeviceOf(0)).count() == ranks.size() && !options_.always_nccl) {
-    fused_.emplace(DeviceOf(0), ArithmeticOf(plan), std::span(kEveryRank).first(ranks.size()),
+    fused_.emplace(DeviceOf(0), claim_.tenant, ArithmeticOf(plan),
+                   std::span(kEveryRank).first(ranks.size()),
                    [this](Launcher& launcher) { AddPieces(launcher); });
   } else {
     stages_ = Route(addresses_);
@@ -60,32 +61,30 @@ void CudaLane::Cancel() {
 
 void CudaLane::AddPieces(Launcher& launcher) const {
   std::array<CUdeviceptr, size_t{3} * kMaxRanksPerGpu> words;
-  addresses_.plan->ForEachPiece(
-      {0, addresses_.plan->total_elements()}, [&](const plan::Piece& piece) {
-        size_t used = 0;
-        for (const int rank : piece.sources) words.at(used++) = addresses_.Input(piece, rank);
-        for (const int rank : piece.accumulators)
-          words.at(used++) = addresses_.Accumulator(piece, rank);
-        for (const int rank : piece.destinations) words.at(used++) = addresses_.Output(piece, rank);
-        launcher.Add(
-            {.count = piece.elements.size(),
-             .fan = {piece.sources.count, piece.accumulators.count, piece.destinations.count},
-             .addresses = std::span(words).first(used),
-             .first_source = piece.sources.first,
-             .measured = piece.measured});
-      });
+  addresses_.plan->ForEachPiece(addresses_.positions, [&](const plan::Piece& piece) {
+    size_t used = 0;
+    for (const int rank : piece.sources) words.at(used++) = addresses_.Input(piece, rank);
+    for (const int rank : piece.accumulators)
+      words.at(used++) = addresses_.Accumulator(piece, rank);
+    for (const int rank : piece.destinations) words.at(used++) = addresses_.Output(piece, rank);
+    launcher.Add({.count = piece.elements.size(),
+                  .fan = {piece.sources.count, piece.accumulators.count, piece.destinations.count},
+                  .addresses = std::span(words).first(used),
+                  .first_source = piece.sources.first,
+                  .measured = piece.measured});
+  });
 }
 
 void CudaLane::StartLeg(const Leg& leg) {
   RunningLeg& running = legs_.emplace_back();
   if (leg.gpus.size() > 1 || options_.always_nccl) {
-    running.task = std::make_unique<Exchange>(board_, devices_, options_.exchange_bytes, leg,
-                                              plan::Urgency{job_, addresses_.plan->spec().kind});
+    running.task =
+        std::make_unique<Exchange>(board_, devices_, options_.exchange_bytes, leg, claim_);
     return;
   }
   running.source_ranks = leg.SourceRanks(leg.gpus[0]);
   running.task = std::make_unique<FusedPass>(
-      *devices_[leg.gpus[0]], leg.arithmetic, running.source_ranks,
+      *devices_[leg.gpus[0]], claim_.tenant, leg.arithmetic, running.source_ranks,
       [&](Launcher& launcher) { AddMoves(leg, running.source_ranks, launcher); });
 }
 

@@ -15,15 +15,18 @@
 
 namespace gradbus::engine::cuda {
 
-// Runs a group's operations on GPU memory, each as one slice: in one fused pass if all ranks share
+// Runs a group's operations on GPU memory, a slice at a time: in one fused pass if all ranks share
 // a GPU, and otherwise along a route.
 class CudaLane final : public plan::Lane {
  public:
-  // Borrows all but `job`.
-  CudaLane(const Devices& devices, Switchboard& board, const Options& options, uint64_t job)
-      : devices_(devices), board_(board), options_(options), job_(job) {}
+  // Borrows all but `tenant`.
+  CudaLane(const Devices& devices, Switchboard& board, const Options& options,
+           const plan::Tenant& tenant)
+      : devices_(devices), board_(board), options_(options), claim_{tenant} {}
 
-  uint64_t max_slice() const override { return kMaxElementsPerOp; }
+  // By default 256 MiB of each rank: long enough to hide the gap between two launches, and short
+  // enough for another job to get in. It is fixed, since the sum of squares depends on it.
+  uint64_t max_slice() const override { return 1024; }
   void Start(const plan::Plan& plan, std::span<const Request* const> ranks, Range steps) override;
   bool TryFinish(OpStats& stats) override;
   void Cancel() override;
@@ -46,8 +49,8 @@ class CudaLane final : public plan::Lane {
   const Devices& devices_;
   Switchboard& board_;
   const Options& options_;
-  const uint64_t job_;
 
+  plan::Claim claim_;
   Addresses addresses_;
   std::optional<FusedPass> fused_;
   std::vector<Stage> stages_;

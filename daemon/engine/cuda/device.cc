@@ -24,8 +24,9 @@ Device::Device(const gpu::Driver& driver, int ordinal, const Options& options)
   }
 }
 
-Launcher* Device::Borrow() {
-  if (spare_.empty()) return nullptr;
+Launcher* Device::Borrow(const plan::Tenant& tenant) {
+  const auto ahead = [&](const plan::Tenant* other) { return shares_.Precedes(*other, tenant); };
+  if (spare_.empty() || std::ranges::any_of(contenders_, ahead)) return nullptr;
   Launcher* launcher = spare_.back();
   spare_.pop_back();
   return launcher;

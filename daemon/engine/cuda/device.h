@@ -8,6 +8,7 @@
 
 #include "daemon/engine/cuda/launcher.h"
 #include "daemon/engine/cuda/options.h"
+#include "daemon/plan/fair_share.h"
 #include "gpu/driver.h"
 
 namespace gradbus::engine::cuda {
@@ -22,8 +23,12 @@ class Device {
   const gpu::Context& context() const { return context_; }
   const std::string& name() const { return name_; }
 
-  // Null while all are lent.
-  Launcher* Borrow();
+  // A tenant has work for this GPU from Enter(), which borrows it, until Leave().
+  void Enter(const plan::Tenant& tenant) { contenders_.push_back(&tenant); }
+  void Leave(const plan::Tenant& tenant) { std::erase(contenders_, &tenant); }
+  void Charge(const plan::Tenant& tenant, double bytes) { shares_.Charge(tenant, bytes); }
+  // Null while all are lent, or another job with work here has had less than its share.
+  Launcher* Borrow(const plan::Tenant& tenant);
   void Return(Launcher* launcher) { spare_.push_back(launcher); }
 
   // Whichever exchange has its turn on this GPU uses these.
@@ -46,6 +51,8 @@ class Device {
   const Module module_;
   std::deque<Launcher> launchers_;
   std::vector<Launcher*> spare_;
+  std::vector<const plan::Tenant*> contenders_;
+  plan::FairShare shares_;
   CUdeviceptr exchange_memory_ = 0;
   std::optional<Error> fault_;
 };

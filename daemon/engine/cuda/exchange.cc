@@ -19,11 +19,11 @@ uint32_t AppendAddresses(const std::vector<Place>& places, int gpu, uint64_t fir
 }  // namespace
 
 Exchange::Exchange(Switchboard& board, const Devices& devices, uint64_t memory_bytes,
-                   const Leg& leg, plan::Urgency urgency)
+                   const Leg& leg, const plan::Claim& claim)
     : board_(board),
       memory_bytes_(memory_bytes),
       leg_(leg),
-      urgency_(urgency),
+      claim_(claim),
       reduces_(leg.role != Role::kCopy),
       wire_type_(reduces_ ? leg.arithmetic.reduce_type : leg.arithmetic.output_type),
       gathers_partials_(reduces_ && !(Adds(leg.arithmetic.reduction) && NcclCanAdd(wire_type_))),
@@ -79,7 +79,8 @@ bool Exchange::Advance(OpStats& stats) {
     case Phase::kUnpacking:
       if (!KernelsHaveFinished(stats, /*blame=*/false)) return false;
       // Others get a turn between two rounds.
-      turn_.reset();
+      // NOLINTNEXTLINE(bugprone-unchecked-optional-access)
+      turn_->Pass(static_cast<double>(collective_.region_bytes) * devices_.size());
       phase_ = Phase::kWaiting;
       return std::ranges::all_of(backlog_, &std::deque<Load>::empty);
   }
@@ -97,7 +98,7 @@ bool Exchange::TakeTurn() {
   }
   if (!communicator_) communicator_ = board_.CommunicatorFor(devices_);
   if (!communicator_->ever_connected()) return false;
-  if (!turn_) turn_.emplace(board_, *communicator_, urgency_);
+  if (!turn_) turn_.emplace(board_, *communicator_, claim_);
   return turn_->Take();
 }
 

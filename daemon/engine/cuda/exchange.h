@@ -28,7 +28,7 @@ class Exchange final : public Task {
  public:
   // Borrows `board` and `leg`.
   Exchange(Switchboard& board, const Devices& devices, uint64_t memory_bytes, const Leg& leg,
-           plan::Urgency urgency);
+           const plan::Claim& claim);
   Exchange(const Exchange&) = delete;
   Exchange& operator=(const Exchange&) = delete;
   // Waits for its kernels, but leaves a collective to finish by itself.
@@ -67,7 +67,7 @@ class Exchange final : public Task {
   Switchboard& board_;
   const uint64_t memory_bytes_;
   const Leg& leg_;
-  const plan::Urgency urgency_;
+  const plan::Claim claim_;
   const bool reduces_;
   const DataType wire_type_;
   const bool gathers_partials_;

@@ -52,6 +52,7 @@ Launcher::Launcher(const gpu::Context& context, const Module& module, Millisecon
 
 void Launcher::Begin(const Arithmetic& arithmetic) {
   state_ = State::kOpen;
+  traffic_ = 0;
   launch_.arithmetic = arithmetic;
   launch_.segments = 0;
   launch_.tiles = 0;
@@ -64,6 +65,8 @@ void Launcher::Add(const Segment& segment) {
     Flush();
   }
   launch_.fan = segment.fan;
+  traffic_ += static_cast<double>(segment.count) * segment.addresses.size() *
+              SizeOf(launch_.arithmetic.input_type);
   const uint32_t tile = kKernels.at(ChooseKernel(launch_.arithmetic, launch_.fan)).tile_elements;
   launch_.tiles += (segment.count + tile - 1) / tile;
   const CUdeviceptr low_bits = std::reduce(segment.addresses.begin(), segment.addresses.end(),

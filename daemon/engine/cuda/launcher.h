@@ -39,6 +39,8 @@ class Launcher {
   CUstream stream() const { return stream_; }
   // A batch has outrun the timeout, and may yet touch its memory.
   bool stalled() const { return stalled_; }
+  // Roughly the bytes that the batch reads and writes.
+  double traffic() const { return traffic_; }
 
   // A batch is Begin(), any number of Add(), End(), and then TryFinish() until it gives the tally.
   // These throw if the GPU fails. Drain() ends a batch at any point.
@@ -64,6 +66,7 @@ class Launcher {
 
   State state_ = State::kIdle;
   bool stalled_ = false;
+  double traffic_ = 0;
   Time deadline_;
   Launch launch_{};
 };

@@ -81,7 +81,7 @@ std::vector<Stage> Route(const Addresses& addresses) {
   if (!delivering.reads_inputs) delivering.arithmetic.input_type = plan.spec().reduce_type;
 
   std::vector<Stage> stages(2);
-  plan.ForEachPiece({0, plan.total_elements()}, [&](const plan::Piece& piece) {
+  plan.ForEachPiece(addresses.positions, [&](const plan::Piece& piece) {
     const auto places = [&](plan::Ranks ranks, auto address) {
       std::vector<Place> found;
       for (const int rank : ranks) {

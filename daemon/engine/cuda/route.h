@@ -63,6 +63,7 @@ struct Addresses {
 
   const plan::Plan* plan = nullptr;
   std::span<const Request* const> ranks;
+  Range positions;  // Of the slice.
 };
 
 // One stage, or with accumulators one that adds to them and, on a sync, one that reduces them.

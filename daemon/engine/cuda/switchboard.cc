@@ -11,15 +11,28 @@ bool ShareAGpu(const Communicator& a, const Communicator& b) {
 
 }  // namespace
 
-Switchboard::Turn::Turn(Switchboard& board, const Communicator& communicator, plan::Urgency urgency)
-    : board_(board), communicator_(communicator), urgency_(urgency) {
-  const auto yields = [&](const Turn* other) {
-    return !other->taken_ && urgency.Overtakes(other->urgency_);
-  };
-  place_ = board.line_.insert(std::ranges::find_if(board.line_, yields), this);
+Switchboard::Turn::Turn(Switchboard& board, const Communicator& communicator,
+                        const plan::Claim& claim)
+    : board_(board), communicator_(communicator), claim_(claim) {
+  LineUp();
 }
 
 Switchboard::Turn::~Turn() { board_.line_.erase(place_); }
+
+void Switchboard::Turn::LineUp() {
+  const auto yields = [&](const Turn* other) {
+    return !other->taken_ && (claim_.Overtakes(other->claim_) ||
+                              board_.shares_.Precedes(claim_.tenant, other->claim_.tenant));
+  };
+  place_ = board_.line_.insert(std::ranges::find_if(board_.line_, yields), this);
+}
+
+void Switchboard::Turn::Pass(double bytes) {
+  board_.shares_.Charge(claim_.tenant, bytes);
+  taken_ = false;
+  board_.line_.erase(place_);
+  LineUp();
+}
 
 bool Switchboard::Turn::Take() {
   const auto in_the_way = [&](const Turn* other) {

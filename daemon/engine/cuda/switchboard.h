@@ -21,7 +21,7 @@ class Switchboard {
   // A place in the line, for as long as it lives.
   class Turn {
    public:
-    Turn(Switchboard& board, const Communicator& communicator, plan::Urgency urgency);
+    Turn(Switchboard& board, const Communicator& communicator, const plan::Claim& claim);
     Turn(const Turn&) = delete;
     Turn& operator=(const Turn&) = delete;
     ~Turn();
@@ -29,11 +29,15 @@ class Switchboard {
     // Returns whether the GPUs are this turn's. It waits only for those who want one of the same
     // GPUs.
     bool Take();
+    // Lets go of them after a round that moved `bytes`, and lines up again.
+    void Pass(double bytes);
 
    private:
+    void LineUp();
+
     Switchboard& board_;
     const Communicator& communicator_;
-    const plan::Urgency urgency_;
+    const plan::Claim claim_;
     bool taken_ = false;
     std::list<const Turn*>::iterator place_;
   };
@@ -55,6 +59,7 @@ class Switchboard {
   Chores& chores_;
   std::vector<std::shared_ptr<Communicator>> communicators_;
   std::list<const Turn*> line_;
+  plan::FairShare shares_;
 };
 
 }  // namespace gradbus::engine::cuda

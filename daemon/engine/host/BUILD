@@ -80,3 +80,15 @@ cc_test(
         "@conda//:gtest",
     ],
 )
+
+filegroup(
+    name = "sources",
+    srcs = [
+        "host_engine.cc",
+        "host_engine.h",
+        "kernel.h",
+        "step.cc",
+        "step.h",
+    ],
+    visibility = ["//tests/fuzz:__pkg__"],
+)

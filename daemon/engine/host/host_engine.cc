@@ -14,26 +14,29 @@ namespace gradbus::engine {
 
 class HostEngine::HostLane final : public plan::Lane {
  public:
-  HostLane(HostEngine& engine, uint64_t job) : urgency{job}, engine_(engine) {}
+  HostLane(HostEngine& engine, const plan::Tenant& tenant, int world_size)
+      : claim{tenant}, engine_(engine), parts_((world_size + kRanksPerPart - 1) / kRanksPerPart) {}
 
-  uint64_t max_slice() const override { return kMaxSliceSteps; }
+  uint64_t max_slice() const override { return kMaxSliceTasks / parts_; }
 
   void Start(const plan::Plan& plan, std::span<const Request* const> ranks, Range steps) override {
     plan_ = &plan;
-    urgency.kind = plan.spec().kind;
+    claim.kind = plan.spec().kind;
     ranks_ = ranks;
-    slice_ = steps;
-    unfinished_.store(steps.size(), std::memory_order_relaxed);
-    if (steps.size() == 1) {
-      Run(steps.begin);
+    first_step_ = steps.begin;
+    tasks_ = steps.size() * parts_;
+    while (PositionsOf(tasks_ - 1).empty()) --tasks_;
+    unfinished_.store(tasks_, std::memory_order_relaxed);
+    if (tasks_ == 1 && engine_.TakeTurnAtOnce(*this)) {
+      Run(0);
     } else {
-      engine_.Enqueue(*this, steps);
+      engine_.Enqueue(*this, tasks_);
     }
   }
 
   bool TryFinish(OpStats& stats) override {
     if (unfinished_.load(std::memory_order_acquire) != 0) return false;
-    for (uint64_t i = 0; i < slice_.size(); ++i) stats += step_stats_[i];
+    for (uint64_t task = 0; task < tasks_; ++task) stats += task_stats_[task];
     return true;
   }
 
@@ -43,23 +46,34 @@ class HostEngine::HostLane final : public plan::Lane {
   }
 
   // Returns whether that finished the slice. The lane may be gone by then.
-  bool Run(uint64_t step) {
-    step_stats_[step - slice_.begin] = RunStep(*plan_, ranks_, step);
+  bool Run(uint64_t task) {
+    task_stats_[task] = RunStep(*plan_, ranks_, StepOf(task), PositionsOf(task));
     return unfinished_.fetch_sub(1, std::memory_order_release) == 1;
   }
 
+  double TrafficOf(uint64_t task) const { return plan_->TrafficOf(PositionsOf(task).size()); }
+
   Range unclaimed;  // Guarded by the engine's mutex.
-  plan::Urgency urgency;
+  plan::Claim claim;
 
  private:
-  static constexpr uint64_t kMaxSliceSteps = 256;
+  static constexpr uint64_t kMaxSliceTasks = 256;
+  // A step reads and writes every rank. In parts, it holds a thread no longer in a large group.
+  static constexpr int kRanksPerPart = 8;
+
+  uint64_t StepOf(uint64_t task) const { return first_step_ + (task / parts_); }
+  Range PositionsOf(uint64_t task) const {
+    return plan_->steps().Positions(StepOf(task), task % parts_, parts_);
+  }
 
   HostEngine& engine_;
+  const uint64_t parts_;  // Of a step.
   const plan::Plan* plan_ = nullptr;
   std::span<const Request* const> ranks_;
-  Range slice_;
+  uint64_t first_step_ = 0;
+  uint64_t tasks_ = 0;
   std::atomic<uint64_t> unfinished_ = 0;
-  std::array<OpStats, kMaxSliceSteps> step_stats_;
+  std::array<OpStats, kMaxSliceTasks> task_stats_;
 };
 
 HostEngine::HostEngine(int threads, std::function<void()> on_slice_done)
@@ -76,21 +90,40 @@ HostEngine::~HostEngine() {
   for (std::thread& helper : helpers_) helper.join();
 }
 
-std::unique_ptr<plan::Lane> HostEngine::OpenLane(uint64_t job) {
-  return std::make_unique<HostLane>(*this, job);
+std::unique_ptr<plan::Lane> HostEngine::OpenLane(const plan::Tenant& tenant, int world_size) {
+  return std::make_unique<HostLane>(*this, tenant, world_size);
 }
 
-bool HostEngine::Help() { return RunOneStep(/*notify=*/false); }
+bool HostEngine::Help() {
+  ran_at_once_ = false;
+  return RunOneTask(/*notify=*/false);
+}
 
-void HostEngine::Enqueue(HostLane& lane, Range steps) {
+bool HostEngine::TakeTurnAtOnce(HostLane& lane) {
+  // Otherwise a job with many groups would keep the event loop for a task of each.
+  if (ran_at_once_) return false;
+  if (has_work_.load(std::memory_order_relaxed)) {
+    const std::scoped_lock lock(mutex_);
+    const auto ahead = [&](const HostLane* other) {
+      return shares_.Precedes(other->claim.tenant, lane.claim.tenant);
+    };
+    if (std::ranges::any_of(runnable_, ahead)) return false;
+    shares_.Charge(lane.claim.tenant, lane.TrafficOf(0));
+  }
+  return ran_at_once_ = true;
+}
+
+void HostEngine::Enqueue(HostLane& lane, uint64_t tasks) {
+  // The event loop takes one task itself.
+  const uint64_t spare = has_work_.load(std::memory_order_relaxed) ? tasks : tasks - 1;
   {
     const std::scoped_lock lock(mutex_);
-    lane.unclaimed = steps;
+    lane.unclaimed = {0, tasks};
     runnable_.push_back(&lane);
     has_work_.store(true, std::memory_order_relaxed);
   }
   KeepHelpersOffThisCore();
-  const uint64_t wanted = std::min<uint64_t>(steps.size() - 1, helpers_.size());
+  const uint64_t wanted = std::min<uint64_t>(spare, helpers_.size());
   for (uint64_t i = 0; i < wanted; ++i) work_arrived_.notify_one();
 }
 
@@ -113,21 +146,30 @@ uint64_t HostEngine::Withdraw(HostLane& lane) {
   return std::exchange(lane.unclaimed, {}).size();
 }
 
-bool HostEngine::RunOneStep(bool notify) {
+HostEngine::HostLane& HostEngine::NextLane() const {
+  HostLane* lane = runnable_.front();
+  for (HostLane* other : runnable_) {
+    if (other->claim.Overtakes(lane->claim) ||
+        shares_.Precedes(other->claim.tenant, lane->claim.tenant)) {
+      lane = other;
+    }
+  }
+  return *lane;
+}
+
+bool HostEngine::RunOneTask(bool notify) {
   if (!has_work_.load(std::memory_order_relaxed)) return false;
   std::unique_lock lock(mutex_);
   if (runnable_.empty()) return false;
-  HostLane* lane = runnable_[turn_++ % runnable_.size()];
-  for (HostLane* other : runnable_) {
-    if (other->urgency.Overtakes(lane->urgency)) lane = other;
-  }
-  const uint64_t step = lane->unclaimed.begin++;
-  if (lane->unclaimed.empty()) {
-    std::erase(runnable_, lane);
-    has_work_.store(!runnable_.empty(), std::memory_order_relaxed);
-  }
+  HostLane& lane = NextLane();
+  const uint64_t task = lane.unclaimed.begin++;
+  shares_.Charge(lane.claim.tenant, lane.TrafficOf(task));
+  // At the back, so that the groups of one job take turns.
+  std::erase(runnable_, &lane);
+  if (!lane.unclaimed.empty()) runnable_.push_back(&lane);
+  if (runnable_.empty()) has_work_.store(false, std::memory_order_relaxed);
   lock.unlock();
-  if (lane->Run(step) && notify) on_slice_done_();
+  if (lane.Run(task) && notify) on_slice_done_();
   return true;
 }
 
@@ -139,9 +181,9 @@ void HostEngine::RunHelper() {
       work_arrived_.wait(lock, [this] { return stopping_ || !runnable_.empty(); });
       if (stopping_) return;
     }
-    for (Time last_step = Clock::now(); Clock::now() - last_step < kYieldTime;) {
-      if (RunOneStep(/*notify=*/true)) {
-        last_step = Clock::now();
+    for (Time last_task = Clock::now(); Clock::now() - last_task < kYieldTime;) {
+      if (RunOneTask(/*notify=*/true)) {
+        last_task = Clock::now();
       } else {
         sched_yield();
       }

@@ -95,9 +95,10 @@ class PieceRunner {
 
 }  // namespace
 
-OpStats RunStep(const plan::Plan& plan, std::span<const Request* const> ranks, uint64_t step) {
+OpStats RunStep(const plan::Plan& plan, std::span<const Request* const> ranks, uint64_t step,
+                Range positions) {
   OpStats stats;
-  plan.ForEachPiece(plan.steps().Positions(step), [&](const plan::Piece& piece) {
+  plan.ForEachPiece(positions, [&](const plan::Piece& piece) {
     PieceRunner(plan, ranks, step, piece).Run(stats);
   });
   return stats;

@@ -8,7 +8,8 @@
 
 namespace gradbus::engine {
 
-// Runs one step of `plan` on the memory of `ranks`. Different steps may run at the same time.
-OpStats RunStep(const plan::Plan& plan, std::span<const Request* const> ranks, uint64_t step);
+// Runs `positions`, which lie in `step`, on the memory of `ranks`. Others may run at the same time.
+OpStats RunStep(const plan::Plan& plan, std::span<const Request* const> ranks, uint64_t step,
+                Range positions);
 
 }  // namespace gradbus::engine

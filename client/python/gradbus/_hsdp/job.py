@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import weakref
 from array import array
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -21,7 +22,7 @@ _ARGUMENTS = {
     "scale": "grad_scale",
     "bucket_bytes": "comm_fusion and bucket_size (in bytes)",
 }
-_job_numbers = itertools.count()
+_jobs: "weakref.WeakValueDictionary[tuple[str, str | None], Job]" = weakref.WeakValueDictionary()
 
 
 def carve(sizes: Sequence[int]) -> list[memoryview]:
@@ -46,16 +47,21 @@ class Job:
 
     def __init__(
         self,
+        framework: str,
         ticket: str | None = None,
         rank: int | None = None,
         world_size: int | None = None,
         timeout: float | None = None,
     ) -> None:
-        number = next(_job_numbers)
+        # The names cannot count the attempts, since a replaced rank would count from the start.
+        if earlier := _jobs.get((framework, ticket)):
+            earlier.gradients.leave()
+            earlier.parameters.leave()
         self.gradients, self.parameters = (
-            connect().join(ticket, rank, world_size, name=f"hsdp {number} {role}", timeout=timeout)
+            connect().join(ticket, rank, world_size, name=f"{framework} {role}", timeout=timeout)
             for role in ("gradients", "parameters")
         )
+        _jobs[framework, ticket] = self
         self.world_size = self.gradients.world_size
         self.reductions = 0
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from gradbus._errors import InvalidArgumentError
 from gradbus._hsdp.options import checked_flag, refusal
+from gradbus._recovery import reset_on_rejoin
 
 _ATTRIBUTE = "_gradbus_unit"
 _METHODS = (
@@ -43,6 +44,7 @@ class Unit(ABC):
         self.forward_prefetch: list[Any] = []
         self.backward_prefetch: list[Any] = []
         vars(module).update({_ATTRIBUTE: self}, **{name: getattr(self, name) for name in _METHODS})
+        reset_on_rejoin(self, type(self)._forget_step)
 
     def set_requires_grad_sync(self, requires_grad_sync: bool) -> None:
         """With accumulation, says whether the next backward passes deliver gradients."""
@@ -81,6 +83,10 @@ class Unit(ABC):
 
     @abstractmethod
     def _zero_own_grads(self) -> None: ...
+
+    @abstractmethod
+    def _forget_step(self) -> None:
+        """Goes back to bare chunks, and waits for nothing: its operations may have failed."""
 
     def _with_nested(self) -> list["Unit"]:
         return [unit for unit in map(unit_of, self._modules()) if unit is not None]

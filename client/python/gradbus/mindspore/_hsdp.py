@@ -21,7 +21,11 @@ from gradbus.mindspore._shards import Shard
 
 Cell = TypeVar("Cell")
 _ATTRIBUTE = "_gradbus_shard"
-_job = functools.cache(Job)
+
+
+@functools.cache
+def _job() -> Job:
+    return Job("mindspore")
 
 
 def hsdp_sync_stream() -> None:
@@ -278,6 +282,10 @@ class CellUnit(Unit):
         _pynative_executor.sync()
         for shard in self._own:
             shard.zero()
+
+    def _forget_step(self) -> None:
+        self.shard()
+        self._zero_own_grads()
 
 
 def hsdp(

@@ -14,6 +14,7 @@ import torch
 from torch._C import _distributed_c10d
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from gradbus._recovery import reset_on_rejoin
 from gradbus.torch._backend import ProcessGroup
 from gradbus.torch._tensors import empty
 
@@ -43,6 +44,10 @@ def allocate_buckets_in_gradbus_memory() -> None:
     build, rebuild = reducer_class.__init__, reducer_class._rebuild_buckets
     ours: weakref.WeakSet[object] = weakref.WeakSet()
 
+    def forget_step(reducer: Any) -> None:
+        reducer._reset_state()  # After this it rebuilds its buckets once more.
+        ours.add(reducer)
+
     @functools.wraps(build)
     def build_in_gradbus_memory(reducer: object, *args: object, **kwargs: object) -> None:
         if not any(isinstance(value, ProcessGroup) for value in (*args, *kwargs.values())):
@@ -51,6 +56,7 @@ def allocate_buckets_in_gradbus_memory() -> None:
         with _BucketAllocation():
             build(reducer, *args, **kwargs)
         ours.add(reducer)
+        reset_on_rejoin(reducer, forget_step)
 
     # DDP calls this before every forward pass, and it acts at most once.
     @functools.wraps(rebuild)

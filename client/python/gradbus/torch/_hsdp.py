@@ -31,11 +31,11 @@ def _schedule() -> Schedule:
     if world not in _schedules:
         _schedules.clear()
         if world is None:
-            job = Job()
+            job = Job("torch")
         else:
             ticket = agree_on_ticket(dist.distributed_c10d._get_default_store())
             timeout = world.timeout.total_seconds() if isinstance(world, ProcessGroup) else None
-            job = Job(ticket, world.rank(), world.size(), timeout)
+            job = Job("torch", ticket, world.rank(), world.size(), timeout)
         _schedules[world] = Schedule(job)
     return _schedules[world]
 
@@ -144,6 +144,11 @@ class TorchUnit(Unit):
 
     def _zero_own_grads(self) -> None:
         self.schedule.synchronize()
+        self.gradients.zero()
+
+    def _forget_step(self) -> None:
+        self._unsharded = False
+        self.weights.forget_step()
         self.gradients.zero()
 
 

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from gradbus._hsdp.job import Job
+from gradbus._recovery import reset_on_rejoin
 from gradbus.torch._gradients import Gradients, Reduction
 from gradbus.torch._shards import Weights, await_fence
 
@@ -57,6 +58,11 @@ class Schedule:
         self.job = job
         self._ticks = itertools.count()
         self._step = 0
+        self._start_afresh()
+        reset_on_rejoin(self, Schedule._start_afresh)
+
+    def _start_afresh(self) -> None:
+        self._step += 1
         self._running: list[Call] = []  # In forward.
         self._open: list[Call] = []  # In backward.
         self._awaited: dict[Scheduled, int] = {}  # Calls that backward has yet to reach, by owner.

@@ -152,6 +152,10 @@ class Weights:
         if self.frees:
             self._free()
 
+    def forget_step(self) -> None:
+        self._gathers, self._present, self.holders = [], False, 1
+        self.release()
+
     def keep_if_viewed_by(self, tensors: Sequence[Tensor]) -> None:
         """A module may return its parameter, or a view of it, which must then outlive the call."""
         if self.frees and self._sharded:

@@ -1,0 +1,171 @@
+#include "cli/why_text.h"
+
+#include <algorithm>
+#include <optional>
+#include <tuple>
+#include <vector>
+
+#include "cli/text.h"
+
+namespace gradbus::cli {
+namespace {
+
+// A healthy job waits too, but not for so long.
+constexpr double kStallSeconds = 1;
+constexpr size_t kScreenLines = 22;
+constexpr size_t kMostSuspectLines = 6;
+constexpr int kMostStragglerLines = 3;
+
+using Lines = std::vector<std::string>;
+
+// In the order in which they are shown.
+enum class Trouble : uint8_t { kStalled, kFailed, kLimping, kEnded };
+
+bool IsStalled(const v1::Diagnosis& found) {
+  const v1::Group::State state = found.group().state();
+  return (state == v1::Group::FORMING || state == v1::Group::READY) &&
+         found.stall().seconds() >= kStallSeconds;
+}
+
+std::optional<Trouble> TroubleOf(const v1::Diagnosis& found) {
+  if (found.ended()) return Trouble::kEnded;
+  if (found.group().state() == v1::Group::FAILED) return Trouble::kFailed;
+  if (IsStalled(found)) return Trouble::kStalled;
+  if (found.stragglers_size() != 0 || found.group().has_first_nonfinite()) return Trouble::kLimping;
+  return std::nullopt;
+}
+
+std::string StallText(const v1::Stall& stall) {
+  const std::string time = Duration(stall.seconds());
+  const std::string awaited = Ranks(stall.awaited_ranks());
+  if (stall.stage() == v1::Stall::JOINING)
+    return fmt::format("has waited {} for {} to join", time, awaited);
+  const std::string operation = fmt::format("operation {} ({})", stall.operation(), stall.kind());
+  if (stall.stage() == v1::Stall::RUNNING)
+    return fmt::format("{} began {} ago, and is on the engine", operation, time);
+  return fmt::format("{} has waited {} for {}{}", operation, time, awaited,
+                     stall.stage() == v1::Stall::HANDING_OVER ? " to hand over data" : "");
+}
+
+const char* ProcessText(v1::Suspect::Process process) {
+  switch (process) {
+    case v1::Suspect::RUNNING:
+      return "running";
+    case v1::Suspect::STOPPED:
+      return "stopped by a signal or a debugger";
+    case v1::Suspect::BLOCKED:
+      return "blocked in the kernel";
+    case v1::Suspect::GONE:
+      return "gone";
+    case v1::Suspect::NEVER_JOINED:
+      return "never joined";
+    case v1::Suspect::LEFT:
+      return "running, but has left the group";
+    default:
+      return "connected, but the daemon cannot see its process";
+  }
+}
+
+std::string ActivityText(const v1::Activity& activity, const std::string& own_group) {
+  const std::string group =
+      activity.group() == own_group ? "" : fmt::format(" of group {:?}", activity.group());
+  if (activity.operation() == 0) return fmt::format("the forming of group {:?}", activity.group());
+  return fmt::format("operation {} ({}){}", activity.operation(), activity.kind(), group);
+}
+
+std::string SuspectText(const v1::Suspect& suspect, const std::string& group) {
+  std::string text = ProcessText(suspect.process());
+  if (suspect.has_waiting_for())
+    text += fmt::format("; waits for {}", ActivityText(suspect.waiting_for(), group));
+  if (suspect.has_last_finished()) {
+    text += fmt::format("; last finished {} {} ago", ActivityText(suspect.last_finished(), group),
+                        Duration(suspect.last_finished().seconds_ago()));
+  } else if (suspect.process() != v1::Suspect::NEVER_JOINED) {
+    text += "; has finished no operation";
+  }
+  return text;
+}
+
+// Ranks of which the same is to be said share a line. The odd ones out come first.
+void AddSuspects(const v1::Diagnosis& found, Lines& lines) {
+  struct Alike {
+    std::string text;
+    int pid = 0;
+    std::vector<int> ranks;
+  };
+  std::vector<Alike> kinds;
+  for (const v1::Suspect& suspect : found.suspects()) {
+    const std::string text = SuspectText(suspect, found.group().name());
+    auto kind = std::ranges::find(kinds, text, &Alike::text);
+    if (kind == kinds.end()) kind = kinds.insert(kind, {text, suspect.pid(), {}});
+    kind->ranks.push_back(suspect.rank());
+  }
+  std::ranges::sort(kinds, {},
+                    [](const Alike& kind) { return std::pair(kind.ranks.size(), kind.ranks[0]); });
+  kinds.resize(std::min(kinds.size(), kMostSuspectLines));
+  for (const Alike& kind : kinds) {
+    const bool one = kind.ranks.size() == 1 && kind.pid != 0;
+    lines.push_back(fmt::format("    {}{}: {}", Ranks(kind.ranks),
+                                one ? fmt::format(" (pid {})", kind.pid) : "", kind.text));
+  }
+}
+
+Lines GroupLines(const v1::Diagnosis& found) {
+  const v1::Group& group = found.group();
+  Lines lines = {fmt::format("job {} {:?}, {}{}", found.job_id(), found.job_name(),
+                             GroupTitle(group), found.ended() ? " (ended)" : "")};
+  if (group.state() == v1::Group::FAILED) {
+    lines.push_back(
+        fmt::format("  failed {} ago: {}", Duration(found.failed_seconds_ago()), group.error()));
+    AddSuspects(found, lines);
+  } else if (IsStalled(found)) {
+    lines.push_back("  " + StallText(found.stall()));
+    AddSuspects(found, lines);
+  }
+  for (int i = 0; i < std::min(found.stragglers_size(), kMostStragglerLines); ++i) {
+    const v1::Straggler& late = found.stragglers(i);
+    lines.push_back(
+        fmt::format("  straggler: rank {} (pid {}) came about {} late to {} of the last {} "
+                    "operations: {:.0f}% of the time",
+                    late.rank(), late.pid(), Duration(late.late_seconds()), late.late_operations(),
+                    late.operations(), 100 * late.share()));
+  }
+  if (group.has_first_nonfinite()) lines.push_back("  " + NonFiniteText(group.first_nonfinite()));
+  return lines;
+}
+
+}  // namespace
+
+std::string WhyText(const v1::DiagnoseResponse& diagnosis) {
+  std::vector<std::tuple<Trouble, double, int>> order;
+  int present = 0;
+  for (int i = 0; i < diagnosis.groups_size(); ++i) {
+    const v1::Diagnosis& found = diagnosis.groups(i);
+    if (!found.ended()) ++present;
+    // The longest stall, and the latest failure.
+    const double age = IsStalled(found) ? -found.stall().seconds() : found.failed_seconds_ago();
+    if (const auto trouble = TroubleOf(found)) order.emplace_back(*trouble, age, i);
+  }
+  std::ranges::sort(order);
+
+  Lines screen;
+  if (order.empty() || std::get<Trouble>(order[0]) == Trouble::kEnded) {
+    screen.push_back(present == 0
+                         ? "No group is running."
+                         : fmt::format("Nothing is stalled in {}.", Counted(present, "group")));
+  }
+  for (size_t shown = 0; shown < order.size(); ++shown) {
+    const Lines lines = GroupLines(diagnosis.groups(std::get<int>(order[shown])));
+    if (screen.size() + lines.size() > kScreenLines) {
+      screen.push_back(fmt::format("and {} more; name a job, or use --json",
+                                   Counted(order.size() - shown, "group")));
+      break;
+    }
+    screen.insert(screen.end(), lines.begin(), lines.end());
+  }
+  std::string text;
+  for (const std::string& line : screen) text += line + "\n";
+  return text;
+}
+
+}  // namespace gradbus::cli

@@ -1,0 +1,165 @@
+#include "client/group_handle.h"
+
+#include <sys/eventfd.h>
+
+#include <algorithm>
+#include <thread>
+#include <utility>
+
+// NOLINTBEGIN(google-build-using-namespace): the C ABI's handles must be defined globally.
+using namespace gradbus;
+using namespace gradbus::client;
+// NOLINTEND(google-build-using-namespace)
+
+namespace {
+
+constexpr int kSequenceBits = 44;
+constexpr size_t kRememberedGenerations = 64;
+// Nothing signals that a daemon has begun to listen, or that a stream has caught up.
+constexpr Milliseconds kRetryInterval{10};
+
+uint64_t SequenceOf(gradbus_fence fence) { return fence & ((uint64_t{1} << kSequenceBits) - 1); }
+
+Milliseconds Until(Time time) {
+  return std::max(Milliseconds(0), std::chrono::ceil<Milliseconds>(time - Clock::now()));
+}
+
+}  // namespace
+
+gradbus_group::gradbus_group(gradbus_client& client, const shm::Join& join)
+    : client_(client), join_(join), current_{client.OpenGroup(join, nullptr)} {}
+
+gradbus_group::Generation gradbus_group::Current() const {
+  const std::scoped_lock lock(mutex_);
+  return current_;
+}
+
+Seat gradbus_group::seat() const {
+  // In a forked child the lock may be held for good, and nobody changes anything.
+  return client_.forked() ? current_.group->seat() : Current().group->seat();
+}
+
+gradbus_fence gradbus_group::Submit(const gradbus_op* op) {
+  const Generation now = Current();
+  return (now.rejoins << kSequenceBits) | now.group->Submit(op);
+}
+
+std::shared_ptr<Group> gradbus_group::GroupOf(gradbus_fence fence) const {
+  const std::scoped_lock lock(mutex_);
+  const uint64_t rejoins = fence >> kSequenceBits;
+  const uint64_t sequence = SequenceOf(fence);
+  if (rejoins == current_.rejoins) return current_.group;
+  const uint64_t age = current_.rejoins - rejoins;
+  if (age > past_.size() || sequence == 0 || sequence > past_[past_.size() - age].last_submitted) {
+    Throw(ErrorCode::kInvalidArgument,
+          "{} is no fence of the last {} generations of group {:?}; pass one that submitting to "
+          "this group returned",
+          fence, kRememberedGenerations, join_.group_name.str());
+  }
+  const Aftermath& aftermath = past_[past_.size() - age];
+  if (sequence > aftermath.last_success) throw aftermath.ErrorOf(sequence);
+  return nullptr;
+}
+
+bool gradbus_group::Wait(gradbus_fence fence, Milliseconds timeout) {
+  const auto group = GroupOf(fence);
+  return !group || group->Wait(SequenceOf(fence), timeout);
+}
+
+void gradbus_group::StreamWait(gradbus_fence fence, void* stream) {
+  if (const auto group = GroupOf(fence)) group->StreamWait(SequenceOf(fence), stream);
+}
+
+UniqueFd gradbus_group::OpenDescriptor(gradbus_fence fence) {
+  std::shared_ptr<Group> group;
+  try {
+    group = GroupOf(fence);
+  } catch (const Error& error) {
+    if (error.code() == ErrorCode::kInvalidArgument) throw;
+  }
+  if (group) return group->OpenDescriptor(SequenceOf(fence));
+  return UniqueFd::Checked(eventfd(1, EFD_CLOEXEC | EFD_NONBLOCK), "create an eventfd");
+}
+
+std::optional<shm::Result> gradbus_group::ResultOf(gradbus_fence fence) {
+  if (const auto group = GroupOf(fence)) return group->ResultOf(SequenceOf(fence));
+  Throw(ErrorCode::kInvalidArgument,
+        "group {:?} keeps no results of its earlier generations; ask before rejoining",
+        join_.group_name.str());
+}
+
+bool gradbus_group::Rejoin(const gradbus_rejoin_options& options, Milliseconds wait) {
+  if ((options.flags & ~uint32_t{GRADBUS_SHRINK}) != 0) {
+    Throw(ErrorCode::kInvalidArgument, "the flags are {}; pass GRADBUS_SHRINK or 0", options.flags);
+  }
+  const std::scoped_lock lock(rejoin_mutex_);
+  const bool shrink = options.flags == GRADBUS_SHRINK;
+  if (!attempt_ || attempt_->shrink != shrink) {
+    const uint64_t timeout_ms = options.timeout_ms != 0 ? options.timeout_ms : join_.timeout_ms;
+    attempt_ = {shrink,
+                Clock::now() + (timeout_ms != 0 ? BoundedTimeout(timeout_ms) : kDefaultTimeout),
+                nullptr};
+  }
+  Attempt& attempt = *attempt_;
+  for (const Time until = Clock::now() + wait;;) {
+    try {
+      if (Pursue(attempt, until)) break;
+    } catch (const Error& error) {
+      attempt.next.reset();
+      const bool daemon_away =
+          error.code() == ErrorCode::kDaemonLost || error.code() == ErrorCode::kDaemonUnavailable;
+      if (!daemon_away || Clock::now() >= attempt.deadline) {
+        attempt_.reset();
+        throw;
+      }
+    }
+    if (Clock::now() >= until) return false;
+    std::this_thread::sleep_for(std::min(kRetryInterval, Until(until)));
+  }
+  attempt_.reset();
+  return true;
+}
+
+bool gradbus_group::Pursue(Attempt& attempt, Time until) {
+  const std::shared_ptr<Group> earlier = Current().group;
+  if (!attempt.next) {
+    client_.Reconnect(attempt.deadline);
+    attempt.next = client_.OpenGroup(ComebackMessage(*earlier, attempt), earlier.get());
+  }
+  if (!attempt.next->Wait(shm::kJoinSequence, Until(until))) return false;
+  std::optional<Aftermath> aftermath = earlier->Conclude();
+  if (!aftermath) return false;
+  attempt.next->TakeSeat();
+  const std::scoped_lock lock(mutex_);
+  if (past_.size() == kRememberedGenerations) past_.pop_front();
+  past_.push_back(std::move(*aftermath));
+  current_ = {std::move(attempt.next), current_.rejoins + 1};
+  return true;
+}
+
+shm::Join gradbus_group::ComebackMessage(Group& earlier, const Attempt& attempt) const {
+  const Seat seat = earlier.seat();
+  shm::Join join = join_;
+  join.rank = seat.rank;
+  join.world_size = seat.world_size;
+  join.generation = seat.generation;
+  join.comeback_timeout_ms = Until(attempt.deadline).count();
+  join.shrink = attempt.shrink ? 1 : 0;
+  const std::optional<Error> failure = earlier.Failure();
+  if (seat.generation == 0 && !failure) {
+    Throw(ErrorCode::kInvalidArgument, "group {:?} is still forming; wait for its first fence",
+          join.group_name.str());
+  }
+  if (failure && (failure->code() == ErrorCode::kRankLost ||
+                  failure->code() == ErrorCode::kDeadlineExceeded)) {
+    join.lost = failure->ranks();
+    if (attempt.shrink && join.lost.Listed()[seat.rank]) {
+      throw Error(ErrorCode::kRankLost,
+                  fmt::format("rejoining group {:?}: it shrinks by this rank, {}, which missed the "
+                              "deadline; end this process",
+                              join.group_name.str(), seat.rank),
+                  RankList::Of(OnlyRank(seat.rank)));
+    }
+  }
+  return join;
+}

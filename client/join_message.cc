@@ -1,0 +1,71 @@
+#include "client/join_message.h"
+
+#include <cerrno>
+#include <cstdlib>
+#include <sstream>
+
+#include "base/membership.h"
+#include "client/launcher.h"
+#include "client/ticket.h"
+
+namespace gradbus::client {
+namespace {
+
+// Fills in the rank and the job.
+void Identify(const gradbus_group_options& options, const Connection& connection, shm::Join& join) {
+  const char* ticket = options.ticket != nullptr ? options.ticket : secure_getenv("GRADBUS_TICKET");
+  const bool has_ticket = ticket != nullptr && (ticket == options.ticket || *ticket != 0);
+  const bool has_rank = options.world_size != 0;
+  const Launch launch = has_ticket && has_rank ? Launch() : FindLaunch().value_or(Launch());
+  join.rank = has_rank ? options.rank : launch.rank;
+  join.world_size = has_rank ? options.world_size : launch.world_size;
+  CheckRank(join.rank, join.world_size);
+  const uint64_t address = connection.daemon().address;
+  if (has_ticket || (join.world_size == 1 && launch.job.empty())) {
+    const std::string text = has_ticket ? ticket : CreateTicket(address);
+    join.secret = decltype(join.secret)::Of(SecretOfTicket(text, address));
+  } else if (!launch.job.empty()) {
+    connection.Require(shm::kFeatureSharding, "rank without a ticket");
+    join.launch = decltype(join.launch)::Of(launch.job);
+  } else {
+    Throw(ErrorCode::kInvalidArgument,
+          "there is no ticket, and no launcher says which job this is; pass a ticket, or start the "
+          "ranks with gradbus run");
+  }
+}
+
+// 0 for the default.
+uint32_t WeightOf(const gradbus_group_options& options) {
+  if (options.weight != 0) {
+    CheckWeight(options.weight);
+    return options.weight;
+  }
+  const char* variable = secure_getenv("GRADBUS_WEIGHT");
+  std::istringstream text(variable != nullptr ? variable : "");
+  if ((text >> std::ws).eof()) return 0;
+  int64_t weight = 0;
+  if (char rest = 0; !(text >> weight) || text >> rest || weight < 1 || weight > kMaxWeight) {
+    Throw(ErrorCode::kInvalidArgument,
+          "GRADBUS_WEIGHT is {:?}; set it to a whole number from 1 to {}", text.str(), kMaxWeight);
+  }
+  return weight;
+}
+
+}  // namespace
+
+shm::Join JoinMessage(const gradbus_group_options& options, const Connection& connection) {
+  const char* name = options.name != nullptr ? options.name : "world";
+  const char* job = options.job_name != nullptr ? options.job_name : program_invocation_short_name;
+  CheckNameLength(name, "group");
+  CheckNameLength(job, "job");
+  shm::Join join;
+  join.timeout_ms = options.timeout_ms;
+  join.weight = WeightOf(options);
+  if (join.weight != 0) connection.Require(shm::kFeatureRecovery, "weights");
+  Identify(options, connection, join);
+  join.job_name = decltype(join.job_name)::Of(job);
+  join.group_name = decltype(join.group_name)::Of(name);
+  return join;
+}
+
+}  // namespace gradbus::client

@@ -1,0 +1,43 @@
+"""Brings a whole process back after a failure: its groups, and what the adapters keep."""
+
+import contextlib
+import itertools
+import weakref
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from gradbus._errors import GradbusError
+from gradbus._group import Group
+
+Owner = TypeVar("Owner")
+
+_groups: weakref.WeakValueDictionary[int, Group] = weakref.WeakValueDictionary()
+_numbers = itertools.count()
+_resets: weakref.WeakKeyDictionary[Any, Callable[[Any], None]] = weakref.WeakKeyDictionary()
+
+
+def track(group: Group) -> Group:
+    _groups[next(_numbers)] = group
+    return group
+
+
+def reset_on_rejoin(owner: Owner, reset: Callable[[Owner], None]) -> None:
+    """`reset` must not refer to `owner`, which could then never be collected."""
+    _resets[owner] = reset
+
+
+def rejoin(*, timeout: float | None = None) -> None:
+    """Re-forms every group of this process after a failure. Every rank calls it.
+
+    Models under DDP or `hsdp()` forget the step that failed. `timeout` bounds the wait of each
+    group for a daemon and for its ranks.
+    """
+    groups = [group for group in list(_groups.values()) if group._channel.is_open]
+    # Otherwise a rank that waits in a group which has not failed would never come.
+    for group in groups:
+        with contextlib.suppress(GradbusError):
+            group.abort("another of its groups has failed; call gradbus.rejoin()")
+    for group in groups:
+        group.rejoin(timeout=timeout)
+    for owner, reset in list(_resets.items()):
+        reset(owner)

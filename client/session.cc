@@ -1,0 +1,77 @@
+#include "client/session.h"
+
+#include <utility>
+
+#include "client/background_thread.h"
+
+namespace gradbus::client {
+namespace {
+
+constexpr Milliseconds kWatchdogInterval{250};
+
+}  // namespace
+
+std::shared_ptr<Session> Session::Open(const std::function<FoundDaemon()>& find,
+                                       Milliseconds patience, Milliseconds first_patience) {
+  const Time deadline = Clock::now() + first_patience;
+  for (bool retried = false;; retried = true) {
+    FoundDaemon found = find();
+    const bool is_private = found.is_private;
+    try {
+      return std::make_shared<Session>(std::move(found), patience, first_patience);
+    } catch (const Error& error) {
+      if (error.code() != ErrorCode::kDaemonLost) throw;
+      // A private daemon may have been leaving for idleness just as this client knocked.
+      if (is_private && !retried && Clock::now() < deadline) continue;
+      throw Error(ErrorCode::kDaemonUnavailable, error.message());
+    }
+  }
+}
+
+Session::Session(FoundDaemon found, Milliseconds patience, Milliseconds first_patience)
+    : path_(found.path),
+      is_private_(found.is_private),
+      connection_(found.path, std::move(found.socket), patience, first_patience),
+      watchdog_(StartBackgroundThread("gradbus-watch", [this] { RunWatchdog(); })) {}
+
+Session::~Session() {
+  connection_.Close();
+  watchdog_.join();
+}
+
+FoundDaemon Session::FindSuccessor() const {
+  return is_private_ ? FindPrivateDaemon() : FindDaemon(path_);
+}
+
+bool Session::Lost() {
+  const std::optional<Error> loss = connection_.AwaitLoss(Milliseconds(0));
+  if (loss) FailGroups(*loss);
+  return loss.has_value();
+}
+
+void Session::Watch(Group& group) {
+  const std::scoped_lock lock(mutex_);
+  if (loss_) group.OnDaemonLost(*loss_);
+  groups_.push_back(&group);
+}
+
+void Session::Forget(Group& group) {
+  const std::scoped_lock lock(mutex_);
+  std::erase(groups_, &group);
+}
+
+void Session::FailGroups(const Error& loss) {
+  const std::scoped_lock lock(mutex_);
+  if (std::exchange(loss_, loss)) return;
+  for (Group* group : groups_) group->OnDaemonLost(loss);
+}
+
+void Session::RunWatchdog() {
+  for (;;) {
+    if (const auto loss = connection_.AwaitLoss(kWatchdogInterval)) return FailGroups(*loss);
+    const std::scoped_lock lock(mutex_);
+    for (Group* group : groups_) group->CheckDaemon(kWatchdogInterval);
+  }
+}
+
+}  // namespace gradbus::client

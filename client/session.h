@@ -1,0 +1,53 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "client/connection.h"
+#include "client/discovery.h"
+#include "client/group.h"
+
+namespace gradbus::client {
+
+// A client's time with one daemon: the connection, and a watchdog thread that fails the groups when
+// the daemon exits or falls silent. Any thread may call it.
+class Session {
+ public:
+  // `patience` is how long the daemon may stay silent, and `first_patience` how long at first.
+  static std::shared_ptr<Session> Open(const std::function<FoundDaemon()>& find,
+                                       Milliseconds patience, Milliseconds first_patience);
+
+  Session(FoundDaemon found, Milliseconds patience, Milliseconds first_patience);
+  ~Session();
+
+  Connection& connection() { return connection_; }
+  // Looks for the daemon that takes this one's place, and for no other: tickets name it.
+  FoundDaemon FindSuccessor() const;
+
+  // Whether the daemon is known to be lost. If so, every group has failed by now.
+  bool Lost();
+
+  // Borrows `group` until Forget().
+  void Watch(Group& group);
+  void Forget(Group& group);
+
+ private:
+  void RunWatchdog();
+  void FailGroups(const Error& loss);
+
+  const std::string path_;
+  const bool is_private_;
+  Connection connection_;
+
+  std::mutex mutex_;
+  std::vector<Group*> groups_;
+  std::optional<Error> loss_;  // Set when the groups have been failed.
+  std::thread watchdog_;
+};
+
+}  // namespace gradbus::client

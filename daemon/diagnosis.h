@@ -1,0 +1,14 @@
+// Turns the queue's record into the answer to "why is this job not going on?".
+#pragma once
+
+#include "base/clock.h"
+#include "daemon/control/server.h"
+#include "daemon/queue/status.h"
+
+namespace gradbus {
+
+// `status` was taken at `now`, with history. It looks into /proc, so keep it off the event loop.
+void FillDiagnosis(const queue::QueueStatus& status, Time now, const v1::DiagnoseRequest& request,
+                   v1::DiagnoseResponse& report);
+
+}  // namespace gradbus

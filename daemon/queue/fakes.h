@@ -1,0 +1,104 @@
+// Ranks and an engine that the queue's tests move by hand.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "base/rank_port.h"
+#include "daemon/plan/executor.h"
+
+namespace gradbus::queue {
+
+inline constexpr StagingGeometry kStaging = {8, 4096};
+inline constexpr uint64_t kStepElements = 1024;
+inline constexpr Departure kDied = {Departure::Kind::kLost, "died"};
+inline constexpr Departure kLeft = {Departure::Kind::kLeft, "left"};
+
+struct FakePort : RankPort {
+  void Submit(uint64_t steps, bool staged = false) {
+    request = Request();
+    request->spec.kind = OpKind::kAllReduce;
+    request->shapes = {{.count = steps * kStepElements}};
+    request->staging = staged ? &slot : nullptr;
+    rang = asleep;
+  }
+  // Whether the doorbell has rung since the last call.
+  bool TakeRing() { return std::exchange(rang, false); }
+
+  void Admit(const Seat& given) override {
+    seat = given;
+    ++fences;
+  }
+  const Request* Next() override {
+    ++polls;
+    return request ? &*request : nullptr;
+  }
+  void ExpectLast() override { last = true; }
+  bool StreamArrived() const override { return stream_arrived; }
+  bool Begin() override { return !revoked; }
+  uint64_t StagedSteps() const override { return staged_steps; }
+  void FinishSteps(uint64_t steps) override { finished_steps = steps; }
+  void Complete(const OpStats& /*stats*/) override {
+    ++fences;
+    request.reset();
+  }
+  void Fail(const Error& error) override { failure = error.message(); }
+  void SetAsleep(bool now_asleep) override { asleep = now_asleep; }
+  int cpu() const override { return 0; }
+
+  std::optional<Request> request;
+  std::byte slot{};
+  Seat seat;
+  uint64_t staged_steps = 0;
+  uint64_t finished_steps = 0;
+  int fences = 0;
+  int polls = 0;
+  bool last = false;
+  bool stream_arrived = false;
+  bool revoked = false;
+  bool asleep = false;
+  bool rang = false;
+  std::string failure;
+};
+
+struct FakeEngine final : plan::Executor {
+  struct Lane final : plan::Lane {
+    explicit Lane(FakeEngine& owner) : engine(owner) {}
+    uint64_t max_slice() const override { return 256; }
+    void Start(const plan::Plan&, std::span<const Request* const> ranks, Range steps) override {
+      engine.slices.push_back(steps);
+      engine.writing.insert(engine.writing.end(), ranks.begin(), ranks.end());
+      held.assign(ranks.begin(), ranks.end());
+    }
+    bool TryFinish(OpStats&) override {
+      if (engine.broken) Throw(ErrorCode::kGpuFailed, "the engine has failed");
+      if (!engine.stalled) LetGo();
+      return !engine.stalled;
+    }
+    void Cancel() override {
+      engine.on_cancel();
+      LetGo();
+    }
+    void LetGo() {
+      for (const Request* request : std::exchange(held, {})) std::erase(engine.writing, request);
+    }
+
+    FakeEngine& engine;
+    std::vector<const Request*> held;
+  };
+  std::unique_ptr<plan::Lane> OpenLane(const plan::Tenant&, int) override {
+    return std::make_unique<Lane>(*this);
+  }
+
+  std::vector<Range> slices;
+  std::vector<const Request*> writing;
+  bool stalled = false;
+  bool broken = false;
+  std::function<void()> on_cancel = [] {};
+};
+
+}  // namespace gradbus::queue

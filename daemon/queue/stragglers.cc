@@ -1,0 +1,51 @@
+#include "daemon/queue/stragglers.h"
+
+#include <algorithm>
+#include <map>
+#include <numeric>
+
+namespace gradbus::queue {
+namespace {
+
+constexpr Milliseconds kLate{1};
+constexpr size_t kFewestTimes = 8;
+constexpr double kLeastPersistence = 0.75;
+constexpr double kLeastShare = 0.1;
+
+template <class T>
+T LowerMedian(std::vector<T> values) {
+  const auto middle = values.begin() + ((values.size() - 1) / 2);
+  std::ranges::nth_element(values, middle);
+  return *middle;
+}
+
+}  // namespace
+
+std::vector<Straggler> FindStragglers(std::span<const OpRecord> history) {
+  if (!history.empty() && history.back().finished == kNever)
+    history = history.first(history.size() - 1);
+  std::map<int, std::vector<Clock::duration>> delays;
+  size_t held_up = 0;
+  for (const OpRecord& record : history) {
+    const Time punctual = LowerMedian(record.arrivals);
+    for (size_t rank = 0; rank < record.arrivals.size(); ++rank) {
+      const Clock::duration delay = record.arrivals[rank] - punctual;
+      if (delay >= kLate) delays[rank].push_back(delay);
+    }
+    if (std::ranges::max(record.arrivals) - punctual >= kLate) ++held_up;
+  }
+
+  std::vector<Straggler> stragglers;
+  for (const auto& [rank, own] : delays) {
+    const double share = Seconds(std::reduce(own.begin(), own.end())) /
+                         Seconds(history.back().finished - history.front().opened);
+    if (own.size() >= kFewestTimes && own.size() >= kLeastPersistence * held_up &&
+        share >= kLeastShare) {
+      stragglers.push_back({rank, static_cast<uint32_t>(own.size()),
+                            static_cast<uint32_t>(history.size()), LowerMedian(own), share});
+    }
+  }
+  return stragglers;
+}
+
+}  // namespace gradbus::queue

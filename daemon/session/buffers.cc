@@ -1,0 +1,53 @@
+#include "daemon/session/buffers.h"
+
+#include <utility>
+
+namespace gradbus::session {
+namespace {
+
+class SharedMemory : public Mapping {
+ public:
+  SharedMemory(int file, Ledger& ledger, uint32_t user, Unmapper& unmapper)
+      : count_(ledger, user, Resource::kBuffers, 1),
+        segment_(file),
+        bytes_(ledger, user, Resource::kMappedBytes, segment_.size()),
+        unmapper_(unmapper) {
+    data = segment_.data();
+    size = segment_.size();
+  }
+  ~SharedMemory() { unmapper_.Drop(std::move(segment_)); }
+
+ private:
+  const Ledger::Charge count_;
+  shm::Segment segment_;
+  const Ledger::Charge bytes_;
+  Unmapper& unmapper_;
+};
+
+class GpuMemory : public Mapping {
+ public:
+  GpuMemory(std::shared_ptr<const Mapping> memory, Ledger& ledger, uint32_t user)
+      : Mapping(*memory),
+        memory_(std::move(memory)),
+        count_(ledger, user, Resource::kBuffers, 1),
+        bytes_(ledger, user, Resource::kGpuBytes, size) {}
+
+ private:
+  const std::shared_ptr<const Mapping> memory_;
+  const Ledger::Charge count_;
+  const Ledger::Charge bytes_;
+};
+
+}  // namespace
+
+std::shared_ptr<const Mapping> MapSharedMemory(int file, Ledger& ledger, uint32_t user,
+                                               Unmapper& unmapper) {
+  return std::make_shared<const SharedMemory>(file, ledger, user, unmapper);
+}
+
+std::shared_ptr<const Mapping> CountGpuMemory(std::shared_ptr<const Mapping> memory, Ledger& ledger,
+                                              uint32_t user) {
+  return std::make_shared<const GpuMemory>(std::move(memory), ledger, user);
+}
+
+}  // namespace gradbus::session

@@ -1,0 +1,72 @@
+#include "daemon/session/quotas.h"
+
+#include <sys/resource.h>
+
+#include <algorithm>
+#include <fstream>
+
+#include "base/error.h"
+#include "shm/segment.h"
+
+namespace gradbus::session {
+
+Quotas Quotas::Defaults() {
+  rlimit files{};
+  getrlimit(RLIMIT_NOFILE, &files);
+  uint64_t mappings = 65530;
+  std::ifstream("/proc/sys/vm/max_map_count") >> mappings;
+
+  Quotas quotas;
+  Amounts& each = quotas.per_user;
+  each[Resource::kClients] = 1024;
+  each[Resource::kGroups] = 4096;
+  each[Resource::kBuffers] = 32768;
+  each[Resource::kMappedBytes] = shm::MachineMemoryBytes();
+  each[Resource::kGpuBytes] = uint64_t{8} << 40;
+  each[Resource::kDescriptors] = std::min<uint64_t>(16384, files.rlim_cur / 2);
+  each[Resource::kQueuedTensors] = uint64_t{1} << 22;
+
+  Amounts& all = quotas.in_all;
+  for (const ResourceName& name : kResources) all[name.resource] = UINT64_MAX;
+  all[Resource::kClients] = 4096;
+  // Each of these is a mapping. A process that runs out of them cannot even allocate.
+  all[Resource::kGroups] = mappings / 8;
+  all[Resource::kBuffers] = mappings / 4 * 3;
+  return quotas;
+}
+
+Ledger::Charge::Charge(Ledger& ledger, uint32_t user, Resource resource, uint64_t amount)
+    : ledger_(ledger), user_(user), resource_(resource) {
+  Add(amount);
+}
+
+void Ledger::Charge::Add(uint64_t more) {
+  if (more == 0) return;
+  const ResourceName& name = kResources.at(static_cast<size_t>(resource_));
+  const auto found = ledger_.users_.find(user_);
+  const uint64_t held = found == ledger_.users_.end() ? 0 : found->second[resource_];
+  if (const uint64_t quota = ledger_.quotas_.per_user[resource_]; more > quota - held) {
+    Throw(ErrorCode::kResourceExhausted,
+          "user {} may have {} {}, has {} and asks for {} more; {}, or raise gradbusd's {}", user_,
+          quota, name.noun, held, more, name.advice, name.flag);
+  }
+  if (const uint64_t most = ledger_.quotas_.in_all[resource_];
+      more > most - ledger_.total_[resource_]) {
+    Throw(ErrorCode::kResourceExhausted, "gradbusd holds at most {} {} for all its users; {}", most,
+          name.noun, name.advice);
+  }
+  ledger_.users_[user_][resource_] += more;
+  ledger_.total_[resource_] += more;
+  amount_ += more;
+}
+
+void Ledger::Charge::Reset() {
+  if (amount_ == 0) return;
+  Amounts& held = ledger_.users_[user_];
+  held[resource_] -= amount_;
+  ledger_.total_[resource_] -= amount_;
+  amount_ = 0;
+  if (held == Amounts()) ledger_.users_.erase(user_);
+}
+
+}  // namespace gradbus::session
