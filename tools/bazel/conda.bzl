@@ -26,6 +26,12 @@ _VENDOR_LIBRARIES = {
     "libnccl.so.2": "/lib/libnccl.so.2",
 }
 
+_CLANG = """#!/bin/sh
+exec "{0}/bin/clang++-22" --target=x86_64-conda-linux-gnu --gcc-toolchain="{0}" \\
+  --sysroot="{0}/x86_64-conda-linux-gnu/sysroot" -isystem "{0}/include" -B"{0}/bin" \\
+  -L"{0}/lib" -Wl,-rpath,"{0}/lib" -Wno-unused-command-line-argument "$@"
+"""
+
 def _flags(ctx, prefix, query, modules):
     if not modules:
         return []
@@ -54,9 +60,10 @@ def _conda_libraries(ctx):
 
     # nvcc finds its parts beside the path that it was called by, so a link would not do.
     ctx.file("nvcc", '#!/bin/sh\nexec "{0}/bin/nvcc" -ccbin "{0}/bin/x86_64-conda-linux-gnu-g++" "$@"\n'.format(prefix))
+    ctx.file("clang++", _CLANG.format(prefix))
     for name, path in _VENDOR_LIBRARIES.items():
         ctx.symlink(prefix + path, name)
-    build.append("exports_files(%r)" % (_TOOLS + ["nvcc"] + _VENDOR_LIBRARIES.keys()))
+    build.append("exports_files(%r)" % (_TOOLS + ["clang++", "nvcc"] + _VENDOR_LIBRARIES.keys()))
     ctx.file("BUILD", "\n".join(build))
 
 conda_libraries = repository_rule(implementation = _conda_libraries)
