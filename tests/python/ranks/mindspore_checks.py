@@ -63,6 +63,18 @@ for level, bytes_after_forward in (("level2", 64), ("level3", 0)):
     assert (used.asnumpy() == 8).all()
     assert unused.asnumpy().tolist() == [[0] * 4] * 2
 
+# After a failure the accumulated steps are forgotten.
+layer = hsdp(dense(), threshold=0, optimizer_level="level3", enable_grad_accumulation=True)
+step = ms.grad(layer, None, layer.trainable_params())
+step(inputs)
+gradbus.world().barrier().wait()
+if gradbus.world().rank == 0:
+    with pytest.raises(RuntimeError, match="aborted the group"):
+        step(inputs)[0].asnumpy()
+gradbus.rejoin()
+layer.set_requires_grad_sync(True)
+assert (step(inputs)[0].asnumpy() == 2).all()
+
 for mode in (ms.PYNATIVE_MODE, ms.GRAPH_MODE):
     ms.set_context(mode=mode)
     layer = hsdp(dense(), threshold=0, optimizer_level="level3")

@@ -1,0 +1,206 @@
+"""Several jobs under random faults. Each job's faults follow from the seed; their timing does not.
+
+./dev run python tests/python/soak.py --seconds 1200
+"""
+
+import argparse
+import collections
+import multiprocessing
+import os
+import random
+import signal
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+
+import gradbus
+from harness import eventually, run
+from soak_rank import Board, run_rank
+
+WORLD_SIZES = (2, 3, 4)
+PATIENCE = 60  # Seconds without a correct result that count as a hang.
+FORK = multiprocessing.get_context("fork")
+
+
+def until(condition, what):
+    """Faults are generators, so that one loop drives those of all jobs at once."""
+    deadline = time.monotonic() + PATIENCE
+    while not condition():
+        assert time.monotonic() < deadline, f"hang: {what}\n{run('gradbus', 'why').stdout}"
+        yield
+
+
+def pause(seconds):
+    end = time.monotonic() + seconds
+    yield from until(lambda: time.monotonic() >= end, "the clock")
+
+
+class Job:
+    def __init__(self, number, ticket, world_size, seed):
+        self.name, self.ticket = f"job {number}", ticket
+        self.dice = random.Random(f"{seed} {number}")
+        self.boards = [FORK.RawValue(Board) for _ in range(world_size)]
+        self.ranks = [self.start(rank) for rank in range(world_size)]
+
+    def start(self, rank):
+        arguments = self.name, self.ticket, rank, len(self.boards), self.boards[rank]
+        process = FORK.Process(target=run_rank, args=arguments, daemon=True)
+        process.start()
+        return process
+
+    def check_alive(self):
+        assert all(rank.exitcode is None for rank in self.ranks), f"a rank of {self.name} gave up"
+
+    def progress(self):
+        """Until every rank has had a whole round right that began after now."""
+        goals = [board.rounds + 2 for board in self.boards]
+        yield from until(
+            lambda: all(each.rounds >= goal for each, goal in zip(self.boards, goals, strict=True)),
+            self.name,
+        )
+
+    def kill(self, rank):
+        self.ranks[rank].kill()
+        self.ranks[rank].join()
+        self.ranks[rank] = self.start(rank)
+        yield
+
+    def stop_briefly(self, rank):
+        os.kill(self.ranks[rank].pid, signal.SIGSTOP)
+        yield from pause(self.dice.uniform(0, 0.02))
+        os.kill(self.ranks[rank].pid, signal.SIGCONT)
+
+    def stop_past_the_deadline(self, rank):
+        witness = self.boards[rank - 1]
+        failures = witness.failures
+        os.kill(self.ranks[rank].pid, signal.SIGSTOP)
+        yield from until(lambda: witness.failures > failures or witness.joining, self.name)
+        os.kill(self.ranks[rank].pid, signal.SIGCONT)
+
+    def mismatch(self, rank):
+        self.boards[rank].deviate = True
+        yield from until(lambda: not self.boards[rank].deviate, self.name)
+
+    def kill_while_reforming(self, rank):
+        yield from self.kill(rank)
+        yield from pause(self.dice.uniform(0, 0.01))
+        yield from self.kill(self.dice.randrange(len(self.ranks)))
+
+    def faults(self, counts, going_on):
+        kinds = [self.kill, self.mismatch, self.stop_briefly] * 3
+        kinds += [self.stop_past_the_deadline, self.kill_while_reforming]
+        yield from self.progress()
+        while going_on():
+            fault = self.dice.choice(kinds)
+            yield from fault(self.dice.randrange(len(self.ranks)))
+            yield from self.progress()
+            counts[fault.__name__] += 1
+
+    def end(self):
+        for rank in self.ranks:
+            rank.kill()
+            rank.join()
+
+
+class Soak:
+    def __init__(self, folder, seed):
+        self.log, self.seed = folder / "log", seed
+        self.counts = collections.Counter()
+        self.start_daemon()
+
+    def start_daemon(self):
+        with self.log.open("a") as log:
+            self.daemon = subprocess.Popen(["gradbusd", "--chunk-size", "16KiB"], stderr=log)
+
+    def held(self):
+        process = Path(f"/proc/{self.daemon.pid}")
+        status = dict(line.split(":") for line in (process / "status").read_text().splitlines())
+        return {
+            "descriptors": len(list((process / "fd").iterdir())),
+            "mappings": len((process / "maps").read_text().splitlines()),
+            "shared mappings": (process / "maps").read_text().count("memfd:"),
+            "KiB": sum(int(status[kind].split()[0]) for kind in ("RssAnon", "RssShmem")),
+        }
+
+    def daemon_faults(self, jobs, going_on):
+        dice = random.Random(self.seed)
+        while going_on():
+            yield from pause(dice.uniform(0, 1.5))
+            stop = dice.choice([signal.SIGKILL, signal.SIGKILL, signal.SIGTERM, signal.SIGSTOP])
+            self.daemon.send_signal(stop)
+            if stop == signal.SIGSTOP:
+                yield from pause(dice.uniform(0, 0.1))
+                self.daemon.send_signal(signal.SIGCONT)
+            else:
+                assert self.daemon.wait(PATIENCE) == (0 if stop == signal.SIGTERM else -stop)
+                self.start_daemon()
+            for job in jobs:
+                yield from job.progress()
+            self.counts[f"daemon_{stop.name}"] += 1
+
+    def run_jobs(self, actors_for):
+        """Returns how many results the ranks have checked."""
+        tickets = [gradbus.Client().ticket() for _ in WORLD_SIZES]
+        jobs = [Job(n, tickets[n], size, self.seed) for n, size in enumerate(WORLD_SIZES)]
+        try:
+            actors = actors_for(jobs)
+            while actors := [actor for actor in actors if next(actor, "over") != "over"]:
+                assert self.daemon.poll() is None, self.log.read_text()[-2000:]
+                for job in jobs:
+                    job.check_alive()
+                time.sleep(0.001)
+        finally:
+            for job in jobs:
+                job.end()
+        return sum(board.results for job in jobs for board in job.boards)
+
+    def run(self, seconds, least_faults):
+        eventually(lambda: "is listening" in self.log.read_text())
+        descriptors = self.held()["descriptors"]
+        # Each of the daemon's threads maps a heap when it first has work.
+        self.run_jobs(lambda jobs: [job.progress() for job in jobs * 3])
+        eventually(
+            lambda: (self.held()["descriptors"], self.held()["shared mappings"]) == (descriptors, 0)
+        )
+        before, start = self.held(), time.monotonic()
+
+        def short_of(part):
+            young = time.monotonic() - start < part * seconds
+            return young or self.counts.total() < part * least_faults
+
+        # A restart would hide a leak, so the last daemon lives through a third of the faults.
+        results = self.run_jobs(
+            lambda jobs: [
+                self.daemon_faults(jobs, lambda: short_of(2 / 3)),
+                *(job.faults(self.counts, lambda: short_of(1)) for job in jobs),
+            ]
+        )
+        elapsed = time.monotonic() - start
+        allowed = {**before, "KiB": before["KiB"] + 512}
+        print(f"{self.counts.total()} faults in {elapsed:.0f} s: {dict(self.counts)}")
+        print(f"{results} results checked; the daemon held {before} at first")
+        try:
+            eventually(lambda: all(value <= allowed[key] for key, value in self.held().items()))
+        finally:
+            print(f"and holds {self.held()}")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seconds", type=float, default=60, help="at least")
+    parser.add_argument("--faults", type=int, default=1000, help="at least")
+    parser.add_argument("--seed", type=int, default=1)
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+        os.environ["GRADBUS_SOCKET"] = f"{folder}/gradbusd.sock"
+        soak = Soak(Path(folder), options.seed)
+        try:
+            soak.run(options.seconds, options.faults)
+        finally:
+            soak.daemon.kill()
+            soak.daemon.wait()
+
+
+if __name__ == "__main__":
+    main()
