@@ -17,6 +17,7 @@ cc_library(
     for name, deps in {
         "gradbus_worker": ["//client"],
         "limit": [],
+        "load_worker": ["//client"],
         "mpi_worker": ["@conda//:mpi"],
     }.items()
 ]
@@ -26,6 +27,7 @@ filegroup(
     srcs = [
         ":gradbus_worker",
         ":limit",
+        ":load_worker",
         ":mpi_worker",
     ],
 )

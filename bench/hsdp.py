@@ -70,6 +70,7 @@ def _training_table(rounds: int) -> Iterator[str]:
         )
 
 
-def measure(rounds: int) -> str:
-    """Returns Markdown."""
-    return "\n".join([*_gradient_table(), "", *_training_table(rounds), ""])
+def tables(rounds: int) -> Iterator[str]:
+    yield from _gradient_table()
+    yield ""
+    yield from _training_table(rounds)

@@ -8,13 +8,15 @@ import statistics
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import failure
 import footprint
 import hsdp
+import load
 import report
 from cases import SIZES, Case, Times, size_name
 from contenders import Contenders, Setting
@@ -38,7 +40,7 @@ def _arguments() -> argparse.Namespace:
         parser.add_argument(name, type=Path, required=True, help=argparse.SUPPRESS)
     types = ["float32", "bfloat16"]
     parser.add_argument("--output", type=Path, required=True, help="default: build/bench")
-    parts = ["all-reduce", "hsdp"]
+    parts = ["all-reduce", "hsdp", "failure", "neighbour", "scale"]
     parser.add_argument("--parts", type=str.lower, nargs="+", default=parts, choices=parts)
     parser.add_argument("--sizes", type=_size, nargs="+", default=SIZES, help="such as 25MiB")
     parser.add_argument("--ranks", type=int, nargs="+", default=[2, 4], choices=[2, 4, 8])
@@ -131,11 +133,12 @@ def _all_reduce(arguments: argparse.Namespace) -> None:
     print(f"results.json, results.md and chart.svg are in {arguments.output}")
 
 
-def _hsdp(arguments: argparse.Namespace) -> None:
+def _tabulate(part: str, output: Path, lines: Iterable[str]) -> None:
+    """Draws `lines` while a daemon runs."""
     with tempfile.TemporaryDirectory() as folder, _daemon(Path(folder)) as daemon:
-        tables = hsdp.measure(min(arguments.rounds, _MOST_TRAINING_ROUNDS))
-    (arguments.output / "hsdp.md").write_text(tables, encoding="utf-8")
-    print(f"\nSharded training on {_machine(daemon)}\n\n{tables}\nhsdp.md is in {arguments.output}")
+        tables = "".join(f"{line}\n" for line in lines)
+    (output / f"{part}.md").write_text(tables, encoding="utf-8")
+    print(f"\n{part} on {_machine(daemon)}\n\n{tables}\n{part}.md is in {output}")
 
 
 def main() -> None:
@@ -143,8 +146,14 @@ def main() -> None:
     arguments.output.mkdir(parents=True, exist_ok=True)
     if "all-reduce" in arguments.parts:
         _all_reduce(arguments)
-    if "hsdp" in arguments.parts:
-        _hsdp(arguments)
+    for part, lines in {
+        "hsdp": hsdp.tables(min(arguments.rounds, _MOST_TRAINING_ROUNDS)),
+        "failure": failure.table(),
+        "neighbour": load.neighbour_table(),
+        "scale": load.scale_table(arguments.programs / "load_worker"),
+    }.items():
+        if part in arguments.parts:
+            _tabulate(part, arguments.output, lines)
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@
 
 #include "base/spin.h"
 #include "client/background_thread.h"
+#include "client/lifeline.h"
 
 namespace gradbus::client {
 namespace {
@@ -176,6 +177,7 @@ void Timeline::SignalWatchers(uint64_t through) {
 }
 
 void Timeline::RunThread() {
+  const Lifeline lifeline(header_.lifeline);
   while (!stopping_) {
     const uint32_t seen = header_.step_signal.Read();
     const bool over = failed();

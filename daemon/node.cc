@@ -21,6 +21,9 @@ namespace {
 // How often a busy loop spends a system call on its doorbells and sockets.
 constexpr auto kPollInterval = std::chrono::microseconds(100);
 
+// How often the clients are checked for deaths while any rank waits.
+constexpr Milliseconds kRollCallInterval{10};
+
 // Streams and kernels ring no doorbell. The longer they take, the less a late look matters.
 void Nap(Clock::duration quiet) {
   constexpr Milliseconds kAlertTime{5};
@@ -81,6 +84,7 @@ void Node::Run() {
     if (now - last_poll >= kPollInterval) {
       if (poller_.Poll(now)) last_work = now = Clock::now();
       last_poll = now;
+      if (now >= next_roll_call_) CallRoll(now);
     }
     bool advanced = cuda_->Advance();
     advanced |= queue_.Advance(now);
@@ -112,11 +116,32 @@ void Node::Sleep() {
   if (queue_.Doze(Clock::now())) return;
   // Otherwise the heap would stay as large as the busiest moment made it.
   if (clients_.empty()) malloc_trim(0);
-  const bool woken = poller_.Poll(std::min(queue_.NextDeadline(), IdleDeadline()));
-  if (!woken && Clock::now() >= IdleDeadline()) {
+  const Time deadline = std::min(queue_.NextDeadline(), IdleDeadline());
+  for (Time next = next_roll_call_; next < deadline;) {
+    if (poller_.Poll(next)) return;
+    const RollCall found = CallRoll(Clock::now());
+    if (found == RollCall::kDeath) return;
+    next = found == RollCall::kSomeoneWaits ? next_roll_call_ : kNever;
+  }
+  if (!poller_.Poll(deadline) && Clock::now() >= IdleDeadline()) {
     spdlog::info("no client is left; exiting");
     stopping_ = true;
   }
+}
+
+Node::RollCall Node::CallRoll(Time now) {
+  next_roll_call_ = now + kRollCallInterval;
+  RollCall found = RollCall::kNobodyWaits;
+  for (auto next = clients_.begin(); next != clients_.end();) {
+    const auto client = next++;
+    if (client->session.Dead()) {
+      Dismiss(client);
+      found = RollCall::kDeath;
+    } else if (found == RollCall::kNobodyWaits && client->session.Waiting()) {
+      found = RollCall::kSomeoneWaits;
+    }
+  }
+  return found;
 }
 
 Time Node::IdleDeadline() const {

@@ -50,10 +50,13 @@ class Node {
     std::optional<Poller::Watch> process_watch;
   };
   using Clients = std::list<Client>;
+  enum class RollCall : uint8_t { kNobodyWaits, kSomeoneWaits, kDeath };
 
   void Admit(UniqueFd socket);
   void Serve(Clients::iterator client);
   void Dismiss(Clients::iterator client);
+  // Dismisses the clients that are dying.
+  RollCall CallRoll(Time now);
   bool FindOwnCore(Time now);
   void Sleep();
   void OnSignal(int signals);
@@ -64,6 +67,7 @@ class Node {
   const NodeOptions options_;
   const Time started_ = Clock::now();
   Time last_client_left_ = started_;
+  Time next_roll_call_ = started_;
   bool stopping_ = false;
   uint64_t admitted_ = 0;
   Placement placement_;

@@ -58,6 +58,8 @@ struct ChannelHeader {
   alignas(kCacheLine) std::atomic<uint64_t> published;  // Ring slots filled.
   std::atomic<uint64_t> steps_staged;  // Steps whose slot holds their input and no older result.
   std::atomic<int32_t> cpu;            // Where it last submitted. Only a hint.
+  // A robust futex, held by a thread of the client's. The kernel marks it as soon as that dies.
+  std::atomic<uint32_t> lifeline;
 
   // Written by the daemon, except that the client may notify the signals too.
   alignas(kCacheLine) std::atomic<uint64_t> completed;  // The last operation that succeeded.

@@ -1,5 +1,7 @@
 // Each test breaks something and checks what every survivor hears. The fixture then checks that
 // the daemon still serves.
+#include <fcntl.h>
+#include <poll.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -97,6 +99,22 @@ TEST_F(FailureTest, AForkThatHoldsTheSocketDoesNotHideADeath) {
   EXPECT_THAT([&] { group.Barrier().Wait(); }, FailsWith(GRADBUS_RANK_LOST, {1}, "died"));
   close(lifeline[0]);
   close(lifeline[1]);
+}
+
+// The process lives on here, so only its lifeline can say that the trainer is gone. The same holds
+// for as long as the kernel frees a killed trainer's memory.
+TEST_F(FailureTest, ADeathIsSeenBeforeTheSocketCloses) {
+  const Process victim([&] {
+    Group group = Join(1, 2);
+    // Only the group's own thread signals a descriptor, so it has started by then.
+    pollfd done = {.fd = group.Barrier().OpenFd(), .events = POLLIN, .revents = 0};
+    poll(&done, 1, -1);
+    for (int fd = 3; fd < 100; ++fd) fcntl(fd, F_SETFD, 0);
+    execl("/bin/sleep", "sleep", "1000", nullptr);
+  });
+  Group group = Join(0, 2);
+  group.Barrier().Wait();
+  EXPECT_THAT([&] { group.Barrier().Wait(); }, FailsWith(GRADBUS_RANK_LOST, {1}, "died"));
 }
 
 TEST_F(FailureTest, TheDeadlineNamesWhoNeverSubmitted) {

@@ -1,5 +1,6 @@
 #include "daemon/session/rank_channel.h"
 
+#include <linux/futex.h>
 #include <sched.h>
 
 #include <algorithm>
@@ -80,6 +81,7 @@ const Request* RankChannel::Next() {
     request_.memory.back().accumulator =
         Resolve({slot.memory, held, op.spec.reduce_type, "accumulator", i});
   }
+  in_hand_ = true;
   return &request_;
 }
 
@@ -152,6 +154,10 @@ void RankChannel::SetAsleep(bool asleep) {
   channel_.header().daemon_asleep.store(asleep ? 1 : 0);
 }
 
+bool RankChannel::dead() const {
+  return (channel_.header().lifeline.load(std::memory_order_relaxed) & FUTEX_OWNER_DIED) != 0;
+}
+
 bool RankChannel::WantsWaking() const {
   const shm::ChannelHeader& header = channel_.header();
   return asleep_ && !failed_ &&
@@ -169,6 +175,7 @@ void RankChannel::FinishSteps(uint64_t steps) {
 }
 
 void RankChannel::Complete(const OpStats& stats) {
+  in_hand_ = false;
   steps_before_ = steps_finished_;
   channel_.result(++completed_) = {stats.sum_of_squares, stats.nonfinite_count,
                                    RankList::Of(stats.nonfinite_ranks)};

@@ -39,6 +39,9 @@ class RankChannel final : public RankPort {
     const StagingGeometry& geometry = channel_.geometry().staging;
     return {channel_.staging(), size_t{geometry.slots} * geometry.slot_bytes};
   }
+  bool dead() const;
+  // Whether its rank has a join or an operation that the queue has seen and not finished.
+  bool waiting() const { return !failed_ && (completed_ == 0 || in_hand_); }
   bool revoked() const { return channel_.header().revoked.load() != 0; }
   // Whether a ring of the session's doorbell may have been for this channel, which is asleep.
   bool WantsWaking() const;
@@ -78,6 +81,7 @@ class RankChannel final : public RankPort {
   uint64_t steps_before_ = 0;  // Staged steps of earlier operations.
   uint64_t steps_finished_ = 0;
   uint64_t heartbeat_ = 0;
+  bool in_hand_ = false;  // request_ is.
   bool failed_ = false;
   bool asleep_ = false;
 

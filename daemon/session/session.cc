@@ -267,6 +267,14 @@ RankChannel& Session::FindChannel(uint64_t number) {
   return *found->second;
 }
 
+bool Session::Dead() const {
+  return std::ranges::any_of(channels_, [](const auto& each) { return each.second->dead(); });
+}
+
+bool Session::Waiting() const {
+  return std::ranges::any_of(channels_, [](const auto& each) { return each.second->waiting(); });
+}
+
 void Session::OnDoorbell() {
   for (const auto& [number, channel] : channels_) {
     channel->Heartbeat();

@@ -54,6 +54,9 @@ class Session {
   // Answers one message, if there is one. Returns false if the session is over.
   bool Serve();
   void OnDoorbell();
+  // Whether its process is dying. The socket says so only much later.
+  bool Dead() const;
+  bool Waiting() const;
 
  private:
   bool Greet(shm::Packet& packet);

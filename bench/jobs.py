@@ -1,0 +1,67 @@
+"""Jobs of forked PyTorch ranks, the same on gradbus and on Gloo."""
+
+import multiprocessing
+import os
+import tempfile
+from collections.abc import Callable
+from contextlib import ExitStack
+from multiprocessing.connection import Connection
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+import gradbus.torch
+
+FORK = multiprocessing.get_context("fork")
+
+
+class Backend(NamedTuple):
+    name: str
+    policy: int = os.SCHED_OTHER
+
+    def ones(self, nbytes: int) -> torch.Tensor:
+        allocate = gradbus.torch.empty if self.name == "gradbus" else torch.empty
+        return allocate(nbytes // 4).fill_(1)
+
+
+GRADBUS = Backend("gradbus")
+# Each figure takes the better of these. contenders.py says why the second can be.
+GLOOS = (Backend("gloo"), Backend("gloo", os.SCHED_BATCH))
+
+
+def check(data: torch.Tensor, expected: float) -> None:
+    if not data.min() == data.max() == expected:
+        raise RuntimeError("the all-reduce gave a wrong result")
+
+
+class Job(ExitStack):
+    """Each rank calls `body(rank, store, send)`. Leaving the job kills them."""
+
+    def __init__(self, backend: Backend, ranks: int, body: Callable[[int, Any, Any], None]) -> None:
+        super().__init__()
+        folder = self.enter_context(tempfile.TemporaryDirectory())
+
+        def main(rank: int, pipe: Connection) -> None:
+            torch.set_num_threads(1)
+            os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+            os.sched_setscheduler(0, backend.policy, os.sched_param(0))
+            store = dist.FileStore(f"{folder}/store")
+            dist.init_process_group(backend.name, store=store, rank=rank, world_size=ranks)
+            body(rank, store, pipe.send)
+            pipe.recv()  # A rank that exits would take a core from those that are still timed.
+
+        self.processes, self.pipes = [], []
+        for rank in range(ranks):
+            ours, theirs = FORK.Pipe()
+            process = FORK.Process(target=main, args=(rank, theirs))
+            process.start()
+            theirs.close()
+            self.callback(process.join)
+            self.callback(process.kill)
+            self.processes.append(process)
+            self.pipes.append(self.enter_context(ours))
+
+    def receive(self, ranks: int | None = None) -> list[Any]:
+        """The next thing that each of the first ranks sends."""
+        return [pipe.recv() for pipe in self.pipes[:ranks]]
