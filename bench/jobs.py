@@ -2,9 +2,10 @@
 
 import multiprocessing
 import os
+import signal
 import tempfile
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
@@ -35,6 +36,11 @@ def check(data: torch.Tensor, expected: float) -> None:
         raise RuntimeError("the all-reduce gave a wrong result")
 
 
+def _stop(pid: int) -> None:
+    with suppress(ProcessLookupError):
+        os.kill(pid, signal.SIGSTOP)
+
+
 class Job(ExitStack):
     """Each rank calls `body(rank, store, send)`. Leaving the job kills them."""
 
@@ -61,6 +67,10 @@ class Job(ExitStack):
             self.callback(process.kill)
             self.processes.append(process)
             self.pipes.append(self.enter_context(ours))
+        # First, or those that are killed later would report the deaths.
+        for process in self.processes:
+            assert process.pid
+            self.callback(_stop, process.pid)
 
     def receive(self, ranks: int | None = None) -> list[Any]:
         """The next thing that each of the first ranks sends."""

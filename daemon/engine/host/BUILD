@@ -35,6 +35,7 @@ cc_library(
 cc_library(
     name = "host",
     srcs = [
+        "courtesy.h",
         "host_engine.cc",
         "step.cc",
         "step.h",
@@ -84,6 +85,7 @@ cc_test(
 filegroup(
     name = "sources",
     srcs = [
+        "courtesy.h",
         "host_engine.cc",
         "host_engine.h",
         "kernel.h",

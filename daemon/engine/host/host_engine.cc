@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "base/spin.h"
+#include "daemon/engine/host/courtesy.h"
 #include "daemon/engine/host/step.h"
 
 namespace gradbus::engine {
@@ -15,7 +16,10 @@ namespace gradbus::engine {
 class HostEngine::HostLane final : public plan::Lane {
  public:
   HostLane(HostEngine& engine, const plan::Tenant& tenant, int world_size)
-      : claim{tenant}, engine_(engine), parts_((world_size + kRanksPerPart - 1) / kRanksPerPart) {}
+      : claim{tenant}, engine_(engine), parts_((world_size + kRanksPerPart - 1) / kRanksPerPart) {
+    engine_.CountLanes(tenant.job, 1);
+  }
+  ~HostLane() override { engine_.CountLanes(claim.tenant.job, -1); }
 
   uint64_t max_slice() const override { return kMaxSliceTasks / parts_; }
 
@@ -94,6 +98,11 @@ std::unique_ptr<plan::Lane> HostEngine::OpenLane(const plan::Tenant& tenant, int
   return std::make_unique<HostLane>(*this, tenant, world_size);
 }
 
+void HostEngine::CountLanes(uint64_t job, int change) {
+  if ((lanes_by_job_[job] += change) == 0) lanes_by_job_.erase(job);
+  several_jobs_.store(lanes_by_job_.size() > 1, std::memory_order_relaxed);
+}
+
 bool HostEngine::Help() {
   ran_at_once_ = false;
   return RunOneTask(/*notify=*/false);
@@ -170,6 +179,8 @@ bool HostEngine::RunOneTask(bool notify) {
   if (runnable_.empty()) has_work_.store(false, std::memory_order_relaxed);
   lock.unlock();
   if (lane.Run(task) && notify) on_slice_done_();
+  thread_local Courtesy courtesy;
+  if (several_jobs_.load(std::memory_order_relaxed)) courtesy.Offer();
   return true;
 }
 

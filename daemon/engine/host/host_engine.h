@@ -3,6 +3,7 @@
 #include <atomic>
 #include <condition_variable>
 #include <functional>
+#include <map>
 #include <memory>
 #include <mutex>
 #include <thread>
@@ -32,6 +33,7 @@ class HostEngine final : public plan::Executor {
  private:
   class HostLane;
 
+  void CountLanes(uint64_t job, int change);
   // Whether the event loop may run the lane's only task without queueing it.
   bool TakeTurnAtOnce(HostLane& lane);
   void Enqueue(HostLane& lane, uint64_t tasks);
@@ -51,7 +53,9 @@ class HostEngine final : public plan::Executor {
   plan::FairShare shares_;
   bool stopping_ = false;
   std::atomic<bool> has_work_ = false;  // Mirrors runnable_, so that polling takes no lock.
+  std::atomic<bool> several_jobs_ = false;
 
+  std::map<uint64_t, int> lanes_by_job_;
   std::vector<std::thread> helpers_;
   int loop_cpu_ = -1;         // Where the event loop last started a slice.
   bool ran_at_once_ = false;  // Since the last Help().
