@@ -18,11 +18,14 @@ constexpr std::chrono::microseconds kStreamPollInterval{50};
 
 // Returns once `signal` differs from `seen`, at `deadline`, or for no reason.
 void AwaitSignal(shm::Signal& signal, uint32_t seen, Time now, Time deadline) {
-  const Time until = std::min(now + kYieldTime, deadline);
-  do {
+  // Where many ranks share a core, one yield outlasts kYieldTime, yet costs this thread no more.
+  constexpr int kLeastYields = 10;
+  for (int yields = 1;; ++yields) {
     sched_yield();
     if (signal.Read() != seen) return;
-  } while (Clock::now() < until);
+    const auto patience = yields < kLeastYields ? kLeastYields * kYieldTime : kYieldTime;
+    if (Clock::now() >= std::min(now + patience, deadline)) break;
+  }
   signal.Sleep(seen, deadline);
 }
 
