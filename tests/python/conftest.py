@@ -34,9 +34,20 @@ def no_daemon(folder):
 
 
 @pytest.fixture
-def daemon(folder):
+def start_daemon(folder):
     os.environ["GRADBUS_SOCKET"] = str(folder / "gradbusd.sock")
-    running = Daemon()
-    yield running
-    if running.process.returncode is None:
-        running.stop()
+    started = []
+
+    def start(*flags, **options):
+        started.append(Daemon(*flags, **options))
+        return started[-1]
+
+    yield start
+    for running in started:
+        if running.process.returncode is None:
+            running.stop()
+
+
+@pytest.fixture
+def daemon(start_daemon):
+    return start_daemon()

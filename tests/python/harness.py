@@ -113,3 +113,20 @@ def run_job(world_size, body):
         return body(rank)
 
     return run_processes(world_size, launched)
+
+
+def operations_beside(daemon, groups, buffers, count):
+    """How many all-reduces the second job begins while the first has `count`."""
+    # All are queued before the daemon looks, so the order is the daemon's choice alone.
+    daemon.process.send_signal(signal.SIGSTOP)
+    fences = [
+        g.all_reduce(data) for _ in range(count) for g, data in zip(groups, buffers, strict=True)
+    ]
+    daemon.process.send_signal(signal.SIGCONT)
+    for fence in fences:
+        fence.wait()
+    first, second = (
+        each["history"][-count:]
+        for each in json.loads(run("gradbus", "why", "--json").stdout)["groups"]
+    )
+    return sum(operation["seconds_ago"] > first[-1]["seconds_ago"] for operation in second)

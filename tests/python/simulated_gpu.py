@@ -45,7 +45,7 @@ class Gpu:
         self.call("cuStreamSynchronize", c_void_p(stream))
 
     def array(self, values, *, pooled=False):
-        return GpuArray(self, np.array(values, "float32"), pooled)
+        return GpuArray(self, np.asarray(values, "float32"), pooled)
 
 
 class GpuArray:

@@ -8,13 +8,14 @@ import sys
 import weakref
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
 
 import gradbus.torch
 from gradbus.torch._tensors import TensorView
-from harness import ROOT, die, eventually, run, run_group, run_processes, status
+from harness import ROOT, die, eventually, operations_beside, run, run_group, run_processes, status
 from simulated_gpu import DRIVER, Gpu
 
 
@@ -79,6 +80,48 @@ def test_status_shows_gpus_exports_and_staging(gpu_daemon):
         group.barrier().wait()
 
     run_group(2, body)
+
+
+def test_why_names_a_rank_whose_stream_is_stuck(gpu_daemon):
+    def body(group):
+        gpu = Gpu()
+        data, stream = gpu.array([1]), gpu.new_stream()
+        if group.rank == 1:
+            gpu.pause(stream)
+        fence = group.all_reduce(data, stream=stream)
+        if group.rank == 1:
+            eventually(lambda: "for rank 1 to hand over data" in run("gradbus", "why").stdout)
+            gpu.resume()
+        fence.wait()
+
+    run_group(2, body)
+
+
+def test_jobs_share_a_gpus_communicator_by_weight(simulation, start_daemon):
+    daemon = start_daemon("--always-nccl", "--chunk-size", "4KiB")
+
+    def body(_):
+        gpu, client = Gpu(), gradbus.connect()
+        groups = [client.join(client.ticket(), 0, 1, weight=weight) for weight in (300, 100)]
+        buffers = [gpu.array(np.zeros(1 << 20)) for _ in groups]
+        for group, data in zip(groups, buffers, strict=True):
+            group.all_reduce(data).wait()
+        return operations_beside(daemon, groups, buffers, 30)
+
+    assert run_processes(1, body) == [pytest.approx(10, abs=3)]
+
+
+def test_reduces_more_than_two_to_the_31_bytes(gpu_daemon):
+    count = 2**29 + 12_345
+    if os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") < 12 * count:
+        pytest.skip("needs 7 GB of memory")
+
+    def body(group):
+        values = np.zeros(count, "float32")
+        values[[0, 2**29, -1]] = 1, 2, 3
+        assert group.all_reduce(Gpu().array(values), scale=2).result().sum_of_squares == 56
+
+    run_group(1, body)
 
 
 def test_refusals_name_their_cause(gpu_daemon):

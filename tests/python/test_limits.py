@@ -2,11 +2,9 @@
 
 import contextlib
 import itertools
-import json
 import os
 import re
 import resource
-import signal
 import socket
 import struct
 import sys
@@ -17,22 +15,9 @@ import numpy as np
 import pytest
 
 import gradbus
-from harness import Daemon, eventually, run, run_processes, status
+from harness import eventually, operations_beside, run, run_processes, status
 
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
-
-
-@pytest.fixture
-def start_daemon(folder):
-    os.environ["GRADBUS_SOCKET"] = str(folder / "gradbusd.sock")
-    with contextlib.ExitStack() as stack:
-
-        def start(*flags, **options):
-            daemon = Daemon(*flags, **options)
-            stack.callback(daemon.stop)
-            return daemon
-
-        yield start
 
 
 def alone(client, **options):
@@ -106,19 +91,7 @@ def test_jobs_that_saturate_the_engine_share_it_by_weight(start_daemon, monkeypa
     groups = alone(client), alone(client, weight=100)
     assert [job["weight"] for job in status()["jobs"]] == [300, 100]
     buffers = [client.empty(2 << 20) for _ in groups]
-    # Everything is queued before the daemon looks, so the order is the daemon's choice alone.
-    daemon.process.send_signal(signal.SIGSTOP)
-    fences = [
-        g.all_reduce(data) for _ in range(120) for g, data in zip(groups, buffers, strict=True)
-    ]
-    daemon.process.send_signal(signal.SIGCONT)
-    for fence in fences:
-        fence.wait()
-    heavy, light = (
-        each["history"] for each in json.loads(run("gradbus", "why", "--json").stdout)["groups"]
-    )
-    begun = sum(operation["seconds_ago"] > heavy[-1]["seconds_ago"] for operation in light)
-    assert begun == pytest.approx(40, abs=3)
+    assert operations_beside(daemon, groups, buffers, 120) == pytest.approx(40, abs=3)
 
 
 @pytest.mark.parametrize("weight", ["0", "10001", "heavy"])
