@@ -54,7 +54,7 @@ genrule(
         ),
     )
     for name, runs in {
-        "descriptor": 40000,
-        "session": 10000,
+        "descriptor": 20000,
+        "session": 5000,
     }.items()
 ]

@@ -33,30 +33,42 @@ struct Rank {
 
 using Slot = std::array<uint32_t, shm::kCacheLine / sizeof(uint32_t)>;
 
-// Well tagged, so that most inputs get past the first check.
-std::vector<Slot> Operation(FuzzedDataProvider& input) {
-  const auto type = [&] { return static_cast<DataType>(1 + Number(input)); };
-  const auto flag = [&] { return static_cast<uint8_t>(Number(input)); };
-  const auto ref = [&] { return shm::BufferRef{Number(input), Number(input)}; };
+// These begin valid, or few inputs would get past the first checks. Act() spoils them afterwards.
+OpSpec Spec(FuzzedDataProvider& input) {
+  const auto cast = [&] { return static_cast<DataType>(input.ConsumeIntegralInRange(1, 4)); };
+  OpSpec spec;
+  spec.kind = static_cast<OpKind>(input.ConsumeIntegralInRange(1, 6));
+  spec.reduce_type = spec.input_type = cast();
+  spec.output_type = cast();
+  if (spec.kind != OpKind::kGradient) return spec;
+  spec.reduce_type = cast();
+  spec.schedule = {input.ConsumeIntegralInRange<uint8_t>(1, 3), input.ConsumeBool(), 1};
+  return spec;
+}
+
+TensorShape Shape(FuzzedDataProvider& input, OpKind kind, uint32_t world_size) {
+  TensorShape shape = {Number(input)};
+  if (kind == OpKind::kAllReduce) return shape;
+  if (kind == OpKind::kGradient) shape.shard_size = input.ConsumeIntegralInRange(1U, world_size);
+  shape.chunk = (shape.count / input.ConsumeIntegralInRange(1U, world_size)) + 1;
+  return shape;
+}
+
+std::vector<Slot> Operation(FuzzedDataProvider& input, uint32_t world_size) {
+  const auto ref = [&] {
+    return shm::BufferRef{input.ConsumeIntegralInRange<uint64_t>(0, 4), Number(input)};
+  };
   shm::OpDescriptor op;
-  op.spec.kind = static_cast<OpKind>(1 + Number(input));
-  op.spec.reduction = static_cast<Reduction>(Number(input));
-  op.spec.input_type = type();
-  op.spec.reduce_type = type();
-  op.spec.output_type = type();
-  op.spec.schedule = {flag(), flag(), flag()};
+  op.spec = Spec(input);
   op.tensor_count = input.ConsumeIntegralInRange(0, 3);
   std::vector<Slot> slots = {std::bit_cast<Slot>(op)};
   for (uint32_t i = 0; i < op.tensor_count; ++i) {
-    auto tensor = shm::TensorDescriptor::Of({Number(input), Number(input),
-                                             static_cast<uint32_t>(Number(input)),
-                                             static_cast<uint32_t>(Number(input))});
+    auto tensor = shm::TensorDescriptor::Of(Shape(input, op.spec.kind, world_size));
     tensor.input = ref();
     tensor.output = ref();
     slots.push_back(std::bit_cast<Slot>(tensor));
   }
-  while (op.spec.kind == OpKind::kGradient &&
-         slots.size() < shm::SlotsOf(op.spec, op.tensor_count)) {
+  while (slots.size() < shm::SlotsOf(op.spec, op.tensor_count)) {
     slots.push_back(std::bit_cast<Slot>(shm::AccumulatorDescriptor{.memory = ref()}));
   }
   return slots;
@@ -66,7 +78,7 @@ void Act(FuzzedDataProvider& input, std::list<Rank>& ranks) {
   Rank& one = *std::next(ranks.begin(), Number(input) % ranks.size());
   switch (input.ConsumeIntegralInRange(0, 3)) {
     case 0:
-      for (const Slot& slot : Operation(input)) {
+      for (const Slot& slot : Operation(input, ranks.size())) {
         for (const Rank& rank : ranks)
           rank.client.WriteSlot(rank.client.header().published++, slot);
       }
