@@ -45,7 +45,7 @@ def _kill_once(backend: Backend, victim_mib: int) -> tuple[float, float]:
             # Gloo's ranks are told here who is left, which a real job would have to find out.
             del world
             dist.destroy_process_group()
-            again = dist.PrefixStore("again", store)
+            again = dist.PrefixStore("again", store)  # type: ignore[attr-defined]
             dist.init_process_group("gloo", store=again, rank=rank, world_size=_RANKS - 1)
             dist.all_reduce(data)
         resumed = time.monotonic()

@@ -52,7 +52,7 @@ class Job(ExitStack):
             torch.set_num_threads(1)
             os.environ["GLOO_SOCKET_IFNAME"] = "lo"
             os.sched_setscheduler(0, backend.policy, os.sched_param(0))
-            store = dist.FileStore(f"{folder}/store")
+            store = dist.FileStore(f"{folder}/store")  # type: ignore[attr-defined]
             dist.init_process_group(backend.name, store=store, rank=rank, world_size=ranks)
             body(rank, store, pipe.send)
             pipe.recv()  # A rank that exits would take a core from those that are still timed.

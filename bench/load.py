@@ -86,7 +86,8 @@ def neighbour_table() -> Iterator[str]:
 
 
 def _slowest(rows: Sequence[Sequence[float]]) -> float:
-    return statistics.median(map(max, zip(*rows, strict=True)))
+    slowest: list[float] = [max(sample) for sample in zip(*rows, strict=True)]
+    return statistics.median(slowest)
 
 
 def _on_gradbus(worker: Path, ranks: int, nbytes: int, queued: int, samples: int) -> float:
@@ -130,7 +131,10 @@ def _on_gloo(backend: Backend, ranks: int, nbytes: int, queued: int, samples: in
 
 
 def scale_table(worker: Path) -> Iterator[str]:
-    yield "| load | a tenth of it | ns a byte, at a tenth | at full load | growth (target 2) | Gloo at full load | its growth |"
+    yield (
+        "| load | a tenth of it | ns a byte, at a tenth | at full load | growth (target 2) "
+        "| Gloo at full load | its growth |"
+    )
     yield "|---" * 7 + "|"
     loads = [
         (f"64 ranks of {size_name(nbytes)}", "6 ranks", [(6, nbytes, 1), (64, nbytes, 1)], samples)

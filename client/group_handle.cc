@@ -17,6 +17,8 @@ constexpr int kSequenceBits = 44;
 constexpr size_t kRememberedGenerations = 64;
 // Nothing signals that a daemon has begun to listen, or that a stream has caught up.
 constexpr Milliseconds kRetryInterval{10};
+// A frozen daemon makes a call outlast its wait by this much, and so delays Ctrl-C no longer.
+constexpr Milliseconds kLeastGreeting{1000};
 
 uint64_t SequenceOf(gradbus_fence fence) { return fence & ((uint64_t{1} << kSequenceBits) - 1); }
 
@@ -123,7 +125,7 @@ bool gradbus_group::Rejoin(const gradbus_rejoin_options& options, Milliseconds w
 bool gradbus_group::Pursue(Attempt& attempt, Time until) {
   const std::shared_ptr<Group> earlier = Current().group;
   if (!attempt.next) {
-    client_.Reconnect(attempt.deadline);
+    client_.Reconnect(std::min(attempt.deadline, std::max(until, Clock::now() + kLeastGreeting)));
     attempt.next = client_.OpenGroup(ComebackMessage(*earlier, attempt), earlier.get());
   }
   if (!attempt.next->Wait(shm::kJoinSequence, Until(until))) return false;

@@ -44,7 +44,8 @@ uint32_t WeightOf(const gradbus_group_options& options) {
   std::istringstream text(variable != nullptr ? variable : "");
   if ((text >> std::ws).eof()) return 0;
   int64_t weight = 0;
-  if (char rest = 0; !(text >> weight) || text >> rest || weight < 1 || weight > kMaxWeight) {
+  if (char rest = 0;
+      !(text >> weight) || text >> rest || weight < 1 || weight > int64_t{kMaxWeight}) {
     Throw(ErrorCode::kInvalidArgument,
           "GRADBUS_WEIGHT is {:?}; set it to a whole number from 1 to {}", text.str(), kMaxWeight);
   }

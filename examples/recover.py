@@ -53,8 +53,7 @@ class Trainer:
 def run_rank(rank: int, folder: Path, progress: "SimpleQueue[int]") -> None:
     torch.set_num_threads(1)
     trainer = Trainer(rank)
-    store = dist.FileStore(str(folder / "store"))
-    dist.init_process_group("gradbus", store=store, rank=rank, world_size=RANKS)
+    dist.init_process_group("gradbus", f"file://{folder}/store", rank=rank, world_size=RANKS)
     while True:
         try:
             trainer.catch_up()

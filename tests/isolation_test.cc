@@ -30,7 +30,7 @@ struct Rogue {
     EXPECT_EQ(client.ErrorFrom(import, file.get()), "");
   }
 
-  void SubmitAllReduce(uint64_t buffer = kBuffer) {
+  void SubmitAllReduce(uint64_t buffer = kBuffer) const {
     shm::OpDescriptor op;
     op.spec.kind = OpKind::kAllReduce;
     op.tensor_count = 1;
@@ -49,7 +49,7 @@ struct Rogue {
 
 class IsolationTest : public NodeTest {
  protected:
-  void ExpectSums(std::vector<Rank>& ranks, int times) {
+  static void ExpectSums(std::vector<Rank>& ranks, int times) {
     Buffer<int> shared = ranks[0].client.Allocate<int>(3000);
     std::vector<int> ordinary(3000);
     for (int i = 0; i < times; ++i) {

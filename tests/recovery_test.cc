@@ -158,6 +158,7 @@ TEST_F(RecoveryTest, AFrozenDaemonThatThawsWritesNothingOfWhatItWasGivenUpFor) {
   for (const Fence& fence : {ranks[0].group.AllReduce(first), ranks[1].group.AllReduce(second)}) {
     EXPECT_THAT(WaitingFor(fence), Touches(0, "has not answered"));
   }
+  BeginRejoin(ranks[0].group);
   daemon().Thaw();
   RejoinAll(ranks);
   ExpectWorking(ranks, 2);

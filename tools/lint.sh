@@ -25,25 +25,41 @@ if [[ $mode == format ]]; then
   exit
 fi
 
-# Runs clang-tidy on the files that match $1; the other arguments are compiler flags.
+flags=(
+  --target="$(uname -m)-conda-linux-gnu" --gcc-toolchain="$build_env"
+  --sysroot="$build_env/$(uname -m)-conda-linux-gnu/sysroot"
+  -I. -Iclient/include -isystem "$generated" -isystem "$build_env/include"
+  -isystem "$build_env/targets/x86_64-linux/include" -DNDEBUG
+)
+cxx_flags=(-std=c++20 -DSPDLOG_COMPILED_LIB -DSPDLOG_FMT_EXTERNAL -DHWY_COMPILE_ONLY_STATIC)
+
+# Runs clang-tidy on the files that standard input lists; the arguments are compiler flags.
 tidy() {
-  local pattern=$1
-  shift
-  files "$pattern" | xargs -P "$(nproc)" -I '{}' "$build_env/bin/clang-tidy" --quiet '{}' -- "$@" \
-    --target="$(uname -m)-conda-linux-gnu" --gcc-toolchain="$build_env" \
-    --sysroot="$build_env/$(uname -m)-conda-linux-gnu/sysroot" \
-    -I. -Iclient/include -isystem "$generated" -isystem "$build_env/include" \
-    -isystem "$build_env/targets/x86_64-linux/include" -DNDEBUG 2>&1 |
+  xargs -P "$(nproc)" -I '{}' "$build_env/bin/clang-tidy" --quiet '{}' -- "$@" "${flags[@]}" 2>&1 |
     sed '/warnings\? generated\.$/d'
+}
+
+# The same for C++. The arguments are libraries' headers, which would take half of its time if they
+# were not precompiled.
+tidy_cxx() {
+  printf '#include <%s>\n' bits/stdc++.h fmt/format.h "$@" >build/tidy.h &&
+    "$build_env/bin/clang++-22" "${cxx_flags[@]}" "${flags[@]}" -fpch-instantiate-templates \
+      -xc++-header build/tidy.h -o build/tidy.pch &&
+    tidy "${cxx_flags[@]}" -include-pch build/tidy.pch
+}
+
+tidy_all() {
+  local status=0 tests='_test\.cc$|^tests/(gpu|support)/'
+  files '*.c' | tidy -std=c11 || status=1
+  files '*.cc' | grep -Ev "$tests" | tidy_cxx || status=1
+  files '*.cc' | grep -E "$tests" | tidy_cxx gmock/gmock.h || status=1
+  return "$status"
 }
 
 lint() {
   case $1 in
     clang-format) "$build_env/bin/clang-format" --dry-run --Werror "${c_family[@]}" ;;
-    clang-tidy)
-      tidy '*.c' -std=c11 &&
-        tidy '*.cc' -std=c++20 -DSPDLOG_COMPILED_LIB -DSPDLOG_FMT_EXTERNAL -DHWY_COMPILE_ONLY_STATIC
-      ;;
+    clang-tidy) tidy_all ;;
     buildifier) buildifier -mode=check -lint=warn "${starlark[@]}" ;;
     shellcheck) shellcheck "${shell[@]}" ;;
     ruff) ruff check --quiet && ruff format --check --quiet ;;

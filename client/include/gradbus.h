@@ -50,8 +50,7 @@ size_t gradbus_last_error_ranks(int ranks[GRADBUS_MAX_LISTED_RANKS]);
 typedef enum gradbus_touched {
   GRADBUS_TOUCHED_OUTPUTS = 1,      /* Of the operation that the error is about. */
   GRADBUS_TOUCHED_ACCUMULATORS = 2, /* Likewise. */
-  GRADBUS_TOUCHED_EARLIER =
-      4 /* Nothing of this operation, but of an earlier one that failed too. */
+  GRADBUS_TOUCHED_EARLIER = 4       /* Only those of an earlier operation that failed too. */
 } gradbus_touched;
 
 /* Those flags for this thread's last error, or-ed. With 0, every failed operation up to that one

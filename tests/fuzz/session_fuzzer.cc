@@ -29,11 +29,11 @@ struct Client {
     Require(socketpair(AF_UNIX, SOCK_SEQPACKET, 0, ends.data()) == 0, "cannot make sockets");
     socket.Reset(ends[0]);
     UniqueFd accepted(ends[1]);
-    session.emplace(accepted, ends[1], services);
+    session = std::make_unique<session::Session>(accepted, ends[1], services);
   }
 
   UniqueFd socket;
-  std::optional<session::Session> session;
+  std::unique_ptr<session::Session> session;
   shm::ChannelGeometry geometry;  // Once it is greeted.
 };
 
@@ -71,7 +71,7 @@ std::vector<std::byte> Message(FuzzedDataProvider& input) {
     bytes = BytesOf(message);
   }
   while (input.ConsumeIntegral<uint8_t>() > 200) {
-    const size_t place = input.ConsumeIntegralInRange<size_t>(0, bytes.size() - 1);
+    const auto place = input.ConsumeIntegralInRange<size_t>(0, bytes.size() - 1);
     if (input.ConsumeBool()) bytes.resize(place + 1);
     bytes[place] = std::byte{input.ConsumeIntegral<uint8_t>()};
   }

@@ -70,6 +70,10 @@ def check(operation, board):
     board.results += 1
 
 
+def check_touched(operation, error):
+    assert gradbus.Touched.OUTPUTS in error.touched or (operation.output == UNWRITTEN).all(), error
+
+
 def persist(attempt):
     while True:
         with contextlib.suppress(*EXPECTED):
@@ -108,6 +112,5 @@ def run_rank(name, ticket, rank, world_size, board):
             try:
                 check(operation, board)
             except EXPECTED as error:
-                written = (operation.output != UNWRITTEN).any()
-                assert gradbus.Touched.OUTPUTS in error.touched or not written, error
+                check_touched(operation, error)
             operation.output[:] = UNWRITTEN

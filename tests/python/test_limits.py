@@ -105,11 +105,16 @@ def test_works_with_a_tiny_read_only_dev_shm(no_daemon):
     mount = "mount -t tmpfs -o ro,size=4k none /dev/shm"
     if run("unshare", "-rm", "sh", "-c", mount).returncode != 0:
         pytest.skip("needs a mount namespace")
-    script = "import gradbus; print(gradbus.world().all_reduce(gradbus.connect().empty(1 << 22)).result()[0])"
+    script = """
+import gradbus
+data = gradbus.connect().empty(1 << 22)
+data[:] = 1
+print(gradbus.world().all_reduce(data).result().sum_of_squares)
+"""
     outcome = run(
         "unshare", "-rm", "sh", "-c", f'{mount} && exec "$@"', "sh", sys.executable, "-c", script
     )
-    assert outcome.stdout == "0.0\n", outcome.stderr
+    assert outcome.stdout == "4194304.0\n", outcome.stderr
 
 
 def test_a_trainer_that_runs_out_of_memory_or_descriptors_is_told_and_goes_on(daemon):

@@ -99,7 +99,8 @@ std::unique_ptr<plan::Lane> HostEngine::OpenLane(const plan::Tenant& tenant, int
 }
 
 void HostEngine::CountLanes(uint64_t job, int change) {
-  if ((lanes_by_job_[job] += change) == 0) lanes_by_job_.erase(job);
+  lanes_by_job_[job] += change;
+  if (lanes_by_job_[job] == 0) lanes_by_job_.erase(job);
   several_jobs_.store(lanes_by_job_.size() > 1, std::memory_order_relaxed);
 }
 

@@ -11,6 +11,7 @@ from typing import Any
 from gradbus._client import connect
 from gradbus._errors import MismatchError
 from gradbus._fence import Fence
+from gradbus._group import Group
 from gradbus._hsdp.layout import Layout, batches
 from gradbus._hsdp.options import Options
 
@@ -44,6 +45,9 @@ def _difference(first: dict[str, str], other: dict[str, str]) -> tuple[str, str,
 
 class Job:
     """Order is per group, so gathers have a group of their own and never queue behind gradients."""
+
+    gradients: Group
+    parameters: Group
 
     def __init__(
         self,
