@@ -10,6 +10,7 @@ import gradbus
 from cases import MIB
 
 _IDLE_SECONDS = 5
+_SETTLE_SECONDS = 1  # The daemon frees the buffers in the background.
 
 
 class Footprint(NamedTuple):
@@ -41,8 +42,8 @@ def measure(daemon_pid: int, scratch: Path) -> Footprint:
             own.append(_memory_mib(daemon_pid, "RssAnon"))
             del shared
         group.barrier().wait()
-
         # Idle, but with a job attached, as between two training steps.
+        time.sleep(_SETTLE_SECONDS)
         before = _cpu_seconds(daemon_pid)
         time.sleep(_IDLE_SECONDS)
         busy = _cpu_seconds(daemon_pid) - before

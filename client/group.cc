@@ -38,7 +38,7 @@ Group::Group(Connection& connection, const Allocator& allocator, Gpus& gpus, con
       patience_(PatienceOf(connection, join)),
       channel_(std::make_shared<shm::Channel>(file.get(), connection.daemon().geometry)),
       stager_(*channel_, connection, join.rank),
-      timeline_(*channel_, stager_),
+      timeline_(*channel_, stager_, join.world_size),
       op_(join.rank, join.world_size),
       recent_(channel_->geometry().max_ops + 1) {
   connection_.Call(join, patience_, file.get());

@@ -17,13 +17,13 @@ namespace {
 constexpr std::chrono::microseconds kStreamPollInterval{50};
 
 // Returns once `signal` differs from `seen`, at `deadline`, or for no reason.
-void AwaitSignal(shm::Signal& signal, uint32_t seen, Time now, Time deadline) {
+void AwaitSignal(shm::Signal& signal, uint32_t seen, Time now, Time deadline, int world_size) {
   // Where many ranks share a core, one yield outlasts kYieldTime, yet costs this thread no more.
-  constexpr int kLeastYields = 10;
+  const int least_yields = world_size > 8 ? 10 : 1;
   for (int yields = 1;; ++yields) {
     sched_yield();
     if (signal.Read() != seen) return;
-    const auto patience = yields < kLeastYields ? kLeastYields * kYieldTime : kYieldTime;
+    const auto patience = yields < least_yields ? least_yields * kYieldTime : kYieldTime;
     if (Clock::now() >= std::min(now + patience, deadline)) break;
   }
   signal.Sleep(seen, deadline);
@@ -31,9 +31,10 @@ void AwaitSignal(shm::Signal& signal, uint32_t seen, Time now, Time deadline) {
 
 }  // namespace
 
-Timeline::Timeline(const shm::Channel& channel, Stager& stager)
+Timeline::Timeline(const shm::Channel& channel, Stager& stager, int world_size)
     : header_(channel.header()),
       stager_(stager),
+      world_size_(world_size),
       thread_(StartBackgroundThread("gradbus-stage", [this] { RunThread(); })) {}
 
 Timeline::~Timeline() {
@@ -99,7 +100,8 @@ bool Timeline::Wait(uint64_t sequence, Milliseconds timeout) {
       CpuRelax();
     } else {
       AwaitSignal(header_.fence_signal, seen, now,
-                  std::min(start + timeout, copying ? now + kStreamPollInterval : kNever));
+                  std::min(start + timeout, copying ? now + kStreamPollInterval : kNever),
+                  world_size_);
     }
   }
 }
@@ -197,7 +199,8 @@ void Timeline::RunThread() {
     } else if (!stopping_) {
       lock.unlock();
       const Time now = Clock::now();
-      AwaitSignal(header_.step_signal, seen, now, copying ? now + kStreamPollInterval : kNever);
+      AwaitSignal(header_.step_signal, seen, now, copying ? now + kStreamPollInterval : kNever,
+                  world_size_);
     }
   }
 }

@@ -26,7 +26,7 @@ namespace gradbus::client {
 class Timeline {
  public:
   // Borrows `channel` and `stager`, which must outlive it.
-  Timeline(const shm::Channel& channel, Stager& stager);
+  Timeline(const shm::Channel& channel, Stager& stager, int world_size);
   // Signals the descriptors that are still pending.
   ~Timeline();
 
@@ -73,6 +73,7 @@ class Timeline {
 
   shm::ChannelHeader& header_;
   Stager& stager_;
+  const int world_size_;
 
   std::optional<Error> local_failure_;
   std::atomic<bool> failed_locally_ = false;  // Publishes local_failure_.

@@ -12,8 +12,7 @@ namespace gradbus::engine {
 // submit again would otherwise wait for the end of a time slice, which is milliseconds.
 class Courtesy {
  public:
-  void Offer() {
-    const Time now = Clock::now();
+  void Offer(Time now) {
     if (repaid_ - now > kRepaymentFactor * kMostOwed) return;
     sched_yield();
     const Clock::duration away = Clock::now() - now;

@@ -13,17 +13,22 @@
 
 namespace gradbus::engine {
 
+namespace {
+
+// For so long after two jobs have taken turns, threads reckon with ranks that want their cores.
+constexpr Milliseconds kContestedTime{20};
+
+}  // namespace
+
 class HostEngine::HostLane final : public plan::Lane {
  public:
   HostLane(HostEngine& engine, const plan::Tenant& tenant, int world_size)
-      : claim{tenant}, engine_(engine), parts_((world_size + kRanksPerPart - 1) / kRanksPerPart) {
-    engine_.CountLanes(tenant.job, 1);
-  }
-  ~HostLane() override { engine_.CountLanes(claim.tenant.job, -1); }
+      : claim{tenant}, engine_(engine), parts_((world_size + kRanksPerPart - 1) / kRanksPerPart) {}
 
   uint64_t max_slice() const override { return kMaxSliceTasks / parts_; }
 
   void Start(const plan::Plan& plan, std::span<const Request* const> ranks, Range steps) override {
+    engine_.NoteWorkOf(claim.tenant.job);
     plan_ = &plan;
     claim.kind = plan.spec().kind;
     ranks_ = ranks;
@@ -98,10 +103,10 @@ std::unique_ptr<plan::Lane> HostEngine::OpenLane(const plan::Tenant& tenant, int
   return std::make_unique<HostLane>(*this, tenant, world_size);
 }
 
-void HostEngine::CountLanes(uint64_t job, int change) {
-  lanes_by_job_[job] += change;
-  if (lanes_by_job_[job] == 0) lanes_by_job_.erase(job);
-  several_jobs_.store(lanes_by_job_.size() > 1, std::memory_order_relaxed);
+void HostEngine::NoteWorkOf(uint64_t job) {
+  if (const uint64_t last = std::exchange(last_job_, job); last != job && last != 0) {
+    contested_until_.store(Clock::now() + kContestedTime, std::memory_order_relaxed);
+  }
 }
 
 bool HostEngine::Help() {
@@ -181,7 +186,8 @@ bool HostEngine::RunOneTask(bool notify) {
   lock.unlock();
   if (lane.Run(task) && notify) on_slice_done_();
   thread_local Courtesy courtesy;
-  if (several_jobs_.load(std::memory_order_relaxed)) courtesy.Offer();
+  const Time now = Clock::now();
+  if (now < contested_until_.load(std::memory_order_relaxed)) courtesy.Offer(now);
   return true;
 }
 

@@ -3,7 +3,6 @@
 #include <atomic>
 #include <condition_variable>
 #include <functional>
-#include <map>
 #include <memory>
 #include <mutex>
 #include <thread>
@@ -33,7 +32,7 @@ class HostEngine final : public plan::Executor {
  private:
   class HostLane;
 
-  void CountLanes(uint64_t job, int change);
+  void NoteWorkOf(uint64_t job);
   // Whether the event loop may run the lane's only task without queueing it.
   bool TakeTurnAtOnce(HostLane& lane);
   void Enqueue(HostLane& lane, uint64_t tasks);
@@ -53,9 +52,9 @@ class HostEngine final : public plan::Executor {
   plan::FairShare shares_;
   bool stopping_ = false;
   std::atomic<bool> has_work_ = false;  // Mirrors runnable_, so that polling takes no lock.
-  std::atomic<bool> several_jobs_ = false;
+  std::atomic<Time> contested_until_ = Time();
 
-  std::map<uint64_t, int> lanes_by_job_;
+  uint64_t last_job_ = 0;
   std::vector<std::thread> helpers_;
   int loop_cpu_ = -1;         // Where the event loop last started a slice.
   bool ran_at_once_ = false;  // Since the last Help().
