@@ -59,9 +59,8 @@ Bits Pattern(size_t i, float factor) {
 template <class Bits, class Contender>
 double Sample(Contender& contender, void* memory, const Case& test) {
   const std::span data(static_cast<Bits*>(memory), test.count());
-  for (size_t i = 0; i < data.size(); ++i) {
-    data[i] = Pattern<Bits>(i, static_cast<float>(contender.rank() + 1));
-  }
+  const auto own_factor = static_cast<float>(contender.rank() + 1);
+  for (size_t i = 0; i < data.size(); ++i) data[i] = Pattern<Bits>(i, own_factor);
   contender.Barrier();
   const double time = Microseconds([&] {
     for (int i = 0; i < test.batch; ++i) contender.AllReduce(data.data(), test);
