@@ -150,6 +150,7 @@ int main(int argc, char** argv) try {
   CLI::App app("Reduces the gradients of every training process on this node.", "gradbusd");
   // The default quotas follow from it.
   gradbus::RaiseFileLimit();
+  gradbus::UseOneHeap();
   gradbus::Flags flags;
   gradbus::DefineFlags(app, flags);
   try {

@@ -1,6 +1,7 @@
 #include "daemon/process.h"
 
 #include <fcntl.h>
+#include <malloc.h>
 #include <sched.h>
 #include <sys/resource.h>
 #include <sys/signalfd.h>
@@ -36,6 +37,9 @@ void Detach(const std::string& log) {
   if (daemon(/*nochdir=*/0, /*noclose=*/0) != 0) ThrowSystemError(errno, "go to the background");
   dup2(file.get(), STDERR_FILENO);
 }
+
+// NOLINTNEXTLINE(concurrency-mt-unsafe): there is no other thread.
+void UseOneHeap() { mallopt(M_ARENA_MAX, 1); }
 
 void RaiseFileLimit() {
   rlimit limit{};

@@ -16,6 +16,10 @@ void Detach(const std::string& log);
 
 void RaiseFileLimit();
 
+// Otherwise each thread would map a heap of its own, for good, whenever it first allocates. Few but
+// the event loop ever do.
+void UseOneHeap();
+
 // Turns SIGINT and SIGTERM into readable events on the returned descriptor.
 UniqueFd CatchStopSignals();
 

@@ -158,7 +158,7 @@ class Soak:
     def run(self, seconds, least_faults):
         eventually(lambda: "is listening" in self.log.read_text())
         descriptors = self.held()["descriptors"]
-        # Each of the daemon's threads maps a heap when it first has work.
+        # What it loads and grows for its first jobs is no leak.
         self.run_jobs(lambda jobs: [job.progress() for job in jobs * 3])
         eventually(
             lambda: (self.held()["descriptors"], self.held()["shared mappings"]) == (descriptors, 0)
