@@ -1,12 +1,13 @@
 load("@rules_cc//cc:defs.bzl", "cc_library")
 
-# The vocabulary that every part shares. It does no I/O and depends on nothing of gradbus's.
+# The vocabulary that every part shares. It depends on nothing of gradbus's.
 # Each program links fmt its own way: the client library statically, the others from conda.
 cc_library(
     name = "base",
     srcs = [
         "error.cc",
         "gpu.cc",
+        "net_address.cc",
         "operation.cc",
         "ranks.cc",
         "types.cc",

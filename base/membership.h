@@ -8,6 +8,7 @@
 #include "base/clock.h"
 #include "base/error.h"
 #include "base/limits.h"
+#include "base/net_address.h"
 
 namespace gradbus {
 
@@ -17,6 +18,22 @@ struct Comeback {
   bool shrink = false;      // The group goes on without its lost ranks.
   RankSet lost;             // As far as this rank knows.
   Milliseconds timeout{};   // For the others to come.
+};
+
+// Where the daemons of a job meet: at the one that made its ticket.
+struct Venue {
+  // These cross the socket.
+  enum class Kind : uint8_t {
+    kNone,       // The job cannot leave this daemon.
+    kHere,       // This daemon made the ticket.
+    kElsewhere,  // Another did.
+    kAtAddress,  // There is no ticket. It is whichever daemon can listen there.
+  };
+  enum class Spread : uint8_t { kUnknown, kOneNode, kSeveralNodes };  // As the launcher says.
+
+  Kind kind = Kind::kNone;
+  Spread spread = Spread::kUnknown;
+  NetAddress address{};
 };
 
 // What a rank says when it joins, checked, and who it is.
@@ -33,6 +50,8 @@ struct Membership {
   uint64_t client = 0;  // The daemon's number for the session.
   uint32_t weight = kDefaultWeight;
   std::optional<Comeback> comeback = std::nullopt;
+  Venue venue{};
+  std::optional<std::string> far_node = std::nullopt;  // Its node's name, if that is another.
 };
 
 // Where a rank stands in a group that has formed.

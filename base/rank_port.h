@@ -3,6 +3,8 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <memory>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -82,6 +84,9 @@ struct Departure {
   std::string_view cause;  // Continues "rank 2 (pid 7) ...". It lasts as long as the process.
 };
 
+inline constexpr Departure kLeftGroup = {Departure::Kind::kLeft, "left the group"};
+inline constexpr Departure kVanished = {Departure::Kind::kLost,
+                                        "died, or exited without leaving the group"};
 inline constexpr Departure kGaveUp = {Departure::Kind::kGaveUp,
                                       "gave up on gradbusd, which had stopped answering; rejoin"};
 
@@ -98,6 +103,20 @@ class Roster {
   virtual void Abort(RankPort& port, std::string_view reason, Time now) = 0;
   // The rank has rung while its port was asleep.
   virtual void Wake(RankPort& port, Time now) = 0;
+};
+
+// The cluster, as sessions see it when they make tickets.
+class TicketOffice {
+ public:
+  struct Booking {
+    NetAddress address;           // Empty if this daemon meets no others.
+    std::shared_ptr<void> lease;  // While it lives, peers that know the secret are let in.
+  };
+
+  virtual ~TicketOffice() = default;
+
+  // `known_peer` is the address of some node of the job, or empty.
+  virtual Booking Book(const std::string& secret, uint32_t user, const NetAddress& known_peer) = 0;
 };
 
 }  // namespace gradbus

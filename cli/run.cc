@@ -124,6 +124,7 @@ int RunRanks(int ranks, std::vector<std::string> command,
   const Client client;
   Export("GRADBUS_TICKET", client.CreateTicket());
   Export("GRADBUS_WORLD_SIZE", std::to_string(ranks));
+  Export("GRADBUS_LOCAL_WORLD_SIZE", std::to_string(ranks));
   // Otherwise each rank's framework would take every core.
   Export("OMP_NUM_THREADS", std::to_string(CpusEach(ranks)), /*overwrite=*/false);
 

@@ -22,6 +22,10 @@ std::string GroupText(const v1::Group& group) {
   if (group.has_first_nonfinite())
     text += fmt::format("    {}\n", NonFiniteText(group.first_nonfinite()));
   for (const v1::Rank& rank : group.ranks()) {
+    if (rank.far()) {
+      text += fmt::format("    rank {}: pid {}{}\n", rank.rank(), rank.pid(), OnNode(rank.node()));
+      continue;
+    }
     text += fmt::format("    rank {}: pid {}, uid {}, {}{} staged{}\n", rank.rank(), rank.pid(),
                         rank.uid(), rank.gpu().empty() ? "" : rank.gpu() + ", ",
                         Bytes(rank.staged_bytes()), rank.waiting() ? ", in an operation" : "");
@@ -38,6 +42,9 @@ std::string StatusText(const v1::GetStatusResponse& status, const std::string& s
       daemon.pid(), absl::FormatDuration(absl::Seconds(daemon.uptime_seconds())),
       Counted(daemon.threads(), "thread"), daemon.simd(), Counted(status.jobs_size(), "job"),
       Counted(daemon.sessions(), "client"), Counts(status.counts()));
+  if (!daemon.peer_address().empty()) {
+    text += fmt::format("listening for other nodes at {}\n", daemon.peer_address());
+  }
   for (const v1::Gpu& gpu : daemon.gpus()) {
     text += fmt::format("{} ({}): {} mapped, {}\n", gpu.uuid(), gpu.name(),
                         Counted(gpu.mapped_buffers(), "buffer"), Bytes(gpu.mapped_bytes()));

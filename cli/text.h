@@ -50,4 +50,8 @@ inline std::string NonFiniteText(const v1::NonFinite& first) {
                      Ranks(first.ranks()), first.operation(), Duration(first.seconds_ago()));
 }
 
+inline std::string OnNode(const std::string& node) {
+  return node.empty() ? "" : " on node " + node;
+}
+
 }  // namespace gradbus::cli

@@ -61,6 +61,8 @@ const char* ProcessText(v1::Suspect::Process process) {
       return "never joined";
     case v1::Suspect::LEFT:
       return "running, but has left the group";
+    case v1::Suspect::OUT_OF_REACH:
+      return "its node does not answer";
     default:
       return "connected, but the daemon cannot see its process";
   }
@@ -80,7 +82,8 @@ std::string SuspectText(const v1::Suspect& suspect, const std::string& group) {
   if (suspect.has_last_finished()) {
     text += fmt::format("; last finished {} {} ago", ActivityText(suspect.last_finished(), group),
                         Duration(suspect.last_finished().seconds_ago()));
-  } else if (suspect.process() != v1::Suspect::NEVER_JOINED) {
+  } else if (suspect.process() != v1::Suspect::NEVER_JOINED &&
+             suspect.process() != v1::Suspect::OUT_OF_REACH) {
     text += "; has finished no operation";
   }
   return text;
@@ -95,7 +98,8 @@ void AddSuspects(const v1::Diagnosis& found, Lines& lines) {
   };
   std::vector<Alike> kinds;
   for (const v1::Suspect& suspect : found.suspects()) {
-    const std::string text = SuspectText(suspect, found.group().name());
+    const std::string text =
+        fmt::format("{}: {}", OnNode(suspect.node()), SuspectText(suspect, found.group().name()));
     auto kind = std::ranges::find(kinds, text, &Alike::text);
     if (kind == kinds.end()) kind = kinds.insert(kind, {text, suspect.pid(), {}});
     kind->ranks.push_back(suspect.rank());
@@ -105,7 +109,7 @@ void AddSuspects(const v1::Diagnosis& found, Lines& lines) {
   kinds.resize(std::min(kinds.size(), kMostSuspectLines));
   for (const Alike& kind : kinds) {
     const bool one = kind.ranks.size() == 1 && kind.pid != 0;
-    lines.push_back(fmt::format("    {}{}: {}", Ranks(kind.ranks),
+    lines.push_back(fmt::format("    {}{}{}", Ranks(kind.ranks),
                                 one ? fmt::format(" (pid {})", kind.pid) : "", kind.text));
   }
 }
@@ -125,10 +129,10 @@ Lines GroupLines(const v1::Diagnosis& found) {
   for (int i = 0; i < std::min(found.stragglers_size(), kMostStragglerLines); ++i) {
     const v1::Straggler& late = found.stragglers(i);
     lines.push_back(
-        fmt::format("  straggler: rank {} (pid {}) came about {} late to {} of the last {} "
+        fmt::format("  straggler: rank {} (pid {}){} came about {} late to {} of the last {} "
                     "operations: {:.0f}% of the time",
-                    late.rank(), late.pid(), Duration(late.late_seconds()), late.late_operations(),
-                    late.operations(), 100 * late.share()));
+                    late.rank(), late.pid(), OnNode(late.node()), Duration(late.late_seconds()),
+                    late.late_operations(), late.operations(), 100 * late.share()));
   }
   if (group.has_first_nonfinite()) lines.push_back("  " + NonFiniteText(group.first_nonfinite()));
   return lines;

@@ -168,7 +168,7 @@ gradbus_status gradbus_unshare(gradbus_client* client, const void* memory) {
 
 gradbus_status gradbus_ticket_create(gradbus_client* client, char* ticket) {
   return Guarded([&] {
-    const std::string text = CreateTicket(Usable(client).connection()->daemon().address);
+    const std::string text = CreateTicket(*Usable(client).connection());
     std::memcpy(&Required(ticket, "ticket"), text.c_str(), text.size() + 1);
   });
 }

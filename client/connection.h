@@ -30,10 +30,10 @@ class Connection {
   void Require(uint64_t feature, std::string_view what) const;
   Milliseconds patience() const { return patience_; }
 
-  // Sends `message`, waits for the reply, and throws the error in it.
+  // Sends `message`, and returns the reply or throws the error in it.
   template <class Message>
-  void Call(const Message& message, Milliseconds patience, int fd = -1) {
-    Exchange(std::as_bytes(std::span(&message, 1)), fd, patience);
+  shm::Packet Call(const Message& message, Milliseconds patience, int fd = -1) {
+    return Exchange(std::as_bytes(std::span(&message, 1)), fd, patience);
   }
 
   // Sends `message`, and ignores the reply. If that takes longer than `haste` and `may_go` agrees,

@@ -11,22 +11,36 @@
 namespace gradbus::client {
 namespace {
 
+void SetVenue(const Venue& venue, const Connection& connection, shm::Join& join) {
+  if (venue.kind == Venue::Kind::kElsewhere || venue.spread == Venue::Spread::kSeveralNodes) {
+    connection.Require(shm::kFeatureNodes, "job that spans daemons");
+  }
+  join.venue = static_cast<uint32_t>(venue.kind);
+  join.spread = static_cast<uint32_t>(venue.spread);
+  join.venue_address = decltype(join.venue_address)::Of(format_as(venue.address));
+}
+
 // Fills in the rank and the job.
 void Identify(const gradbus_group_options& options, const Connection& connection, shm::Join& join) {
   const char* ticket = options.ticket != nullptr ? options.ticket : secure_getenv("GRADBUS_TICKET");
   const bool has_ticket = ticket != nullptr && (ticket == options.ticket || *ticket != 0);
   const bool has_rank = options.world_size != 0;
-  const Launch launch = has_ticket && has_rank ? Launch() : FindLaunch().value_or(Launch());
+  const Launch launch = has_rank ? Launch() : FindLaunch().value_or(Launch());
   join.rank = has_rank ? options.rank : launch.rank;
   join.world_size = has_rank ? options.world_size : launch.world_size;
   CheckRank(join.rank, join.world_size);
-  const uint64_t address = connection.daemon().address;
-  if (has_ticket || (join.world_size == 1 && launch.job.empty())) {
-    const std::string text = has_ticket ? ticket : CreateTicket(address);
-    join.secret = decltype(join.secret)::Of(SecretOfTicket(text, address));
-  } else if (!launch.job.empty()) {
+  const LaunchedJob job = has_ticket ? LaunchedJob() : FindLaunchedJob();
+  if (has_ticket) {
+    Ticket read = ReadTicket(ticket, connection.daemon().address);
+    read.venue.spread = FindSpread();
+    join.secret = decltype(join.secret)::Of(read.secret);
+    SetVenue(read.venue, connection, join);
+  } else if (!job.name.empty()) {
     connection.Require(shm::kFeatureSharding, "rank without a ticket");
-    join.launch = decltype(join.launch)::Of(launch.job);
+    join.launch = decltype(join.launch)::Of(job.name);
+    SetVenue(job.venue, connection, join);
+  } else if (join.world_size == 1) {
+    join.secret = decltype(join.secret)::Of(CreateSecret());
   } else {
     Throw(ErrorCode::kInvalidArgument,
           "there is no ticket, and no launcher says which job this is; pass a ticket, or start the "

@@ -2,6 +2,7 @@
 
 #include <sys/stat.h>
 
+#include <algorithm>
 #include <array>
 #include <charconv>
 #include <cstdlib>
@@ -17,18 +18,30 @@ struct Launcher {
   const char* rank;
   const char* world_size;
   const char* ranks_here;  // On this node.
-  std::array<const char*, 4> job;
+  std::array<const char*, 3> job;
+  const char* host = "MASTER_ADDR";  // Of its first node.
+  const char* port = "MASTER_PORT";
 };
 
 // One launcher may run inside another, so the innermost come first.
 constexpr std::array<Launcher, 5> kLaunchers = {{
-    {"gradbus run", "GRADBUS_RANK", "GRADBUS_WORLD_SIZE", "", {"GRADBUS_TICKET"}},
+    {"gradbus run",
+     "GRADBUS_RANK",
+     "GRADBUS_WORLD_SIZE",
+     "GRADBUS_LOCAL_WORLD_SIZE",
+     {"GRADBUS_TICKET"}},
     {"torchrun",
      "RANK",
      "WORLD_SIZE",
      "LOCAL_WORLD_SIZE",
-     {"MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT"}},
-    {"msrun", "MS_NODE_ID", "MS_WORKER_NUM", "", {"MS_SCHED_HOST", "MS_SCHED_PORT"}},
+     {"MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID"}},
+    {"msrun",
+     "MS_NODE_ID",
+     "MS_WORKER_NUM",
+     "",
+     {"MS_SCHED_HOST", "MS_SCHED_PORT"},
+     "MS_SCHED_HOST",
+     "MS_SCHED_PORT"},
     {"mpirun",
      "OMPI_COMM_WORLD_RANK",
      "OMPI_COMM_WORLD_SIZE",
@@ -59,16 +72,39 @@ int Number(const Launcher& launcher, const char* name, bool leading = false) {
   return number;
 }
 
-std::string JobOf(const Launcher& launcher) {
-  std::string job;
-  for (const char* name : launcher.job) {
-    if (!Variable(name).empty()) job += fmt::format("{:?}", Variable(name));
+const Launcher* FindLauncher() {
+  const auto* const found = std::ranges::find_if(kLaunchers, [](const Launcher& launcher) {
+    return !Variable(launcher.rank).empty() && !Variable(launcher.world_size).empty();
+  });
+  return found == kLaunchers.end() ? nullptr : &*found;
+}
+
+// The launcher's own port is taken, so daemons meet at one that follows from it.
+uint16_t MeetingPort(int launchers_port) {
+  constexpr int kBlock = 10'000;
+  return kBlock + ((static_cast<uint16_t>(launchers_port) + 1) % kBlock);
+}
+
+Venue VenueOf(const Launcher& launcher) {
+  const Venue::Spread spread = FindSpread();
+  const NetAddress first = KnownPeer();
+  if (!first.empty() && !Variable(launcher.port).empty()) {
+    return {Venue::Kind::kAtAddress,
+            spread,
+            {first.host, MeetingPort(Number(launcher, launcher.port))}};
   }
-  if (job.empty()) return job;
-  // Two containers may each have a launcher at the same port.
-  struct stat network{};
-  stat("/proc/self/ns/net", &network);
-  return fmt::format("{} {} {:x}", launcher.name, network.st_ino, std::hash<std::string>()(job));
+  if (spread != Venue::Spread::kSeveralNodes) return {};
+  const std::string host(Variable(launcher.host));
+  std::string fault = fmt::format("{} and {} are not both set", launcher.host, launcher.port);
+  if (first.empty() && !host.empty()) {
+    fault = fmt::format(
+        "{} is {:?}, which {}", launcher.host, host,
+        NetAddress::Resolve(host) ? "resolves to a loopback address here" : "does not resolve");
+  }
+  Throw(ErrorCode::kInvalidArgument,
+        "{} has spread the ranks over several nodes, but {}; set them to the first node's address "
+        "and any port, or pass a ticket",
+        launcher.name, fault);
 }
 
 }  // namespace
@@ -78,20 +114,49 @@ std::optional<Launch> FindLaunch() {
     Throw(ErrorCode::kUnsupported,
           "this process is msrun's scheduler, which is no rank; exit if MS_ROLE is MS_SCHED");
   }
-  for (const Launcher& launcher : kLaunchers) {
-    if (Variable(launcher.rank).empty() || Variable(launcher.world_size).empty()) continue;
-    Launch launch = {Number(launcher, launcher.rank), Number(launcher, launcher.world_size),
-                     JobOf(launcher)};
-    if (!Variable(launcher.ranks_here).empty() &&
-        Number(launcher, launcher.ranks_here, /*leading=*/true) < launch.world_size) {
-      Throw(ErrorCode::kUnsupported,
-            "{} has spread the {} ranks over several nodes, but a group cannot span daemons; run "
-            "them on one",
-            launcher.name, launch.world_size);
-    }
-    return launch;
+  const Launcher* launcher = FindLauncher();
+  if (launcher == nullptr) return std::nullopt;
+  return Launch{Number(*launcher, launcher->rank), Number(*launcher, launcher->world_size)};
+}
+
+LaunchedJob FindLaunchedJob() {
+  const Launcher* launcher = FindLauncher();
+  if (launcher == nullptr) return {};
+  std::string job;
+  for (const char* name : launcher->job) {
+    if (!Variable(name).empty()) job += fmt::format("{:?}", Variable(name));
   }
-  return std::nullopt;
+  if (job.empty()) return {};
+  const Venue venue = VenueOf(*launcher);
+  if (venue.kind == Venue::Kind::kNone) {
+    // Two containers may each have a launcher at the same port. On several nodes, neither this nor
+    // the count of restarts would be the same for all.
+    struct stat network{};
+    stat("/proc/self/ns/net", &network);
+    job += fmt::format("{} {}", network.st_ino, Variable("TORCHELASTIC_RESTART_COUNT"));
+  }
+  return {fmt::format("{} {:x}", launcher->name, std::hash<std::string>()(job)), venue};
+}
+
+Venue::Spread FindSpread() {
+  const Launcher* launcher = FindLauncher();
+  if (launcher == nullptr || Variable(launcher->ranks_here).empty()) return Venue::Spread::kUnknown;
+  return Number(*launcher, launcher->ranks_here, /*leading=*/true) <
+                 Number(*launcher, launcher->world_size)
+             ? Venue::Spread::kSeveralNodes
+             : Venue::Spread::kOneNode;
+}
+
+NetAddress KnownPeer() {
+  const Launcher* launcher = FindLauncher();
+  const Venue::Spread spread = FindSpread();
+  if (launcher == nullptr || spread == Venue::Spread::kOneNode) return {};
+  const std::string host(Variable(launcher->host));
+  const NetAddress address =
+      host.empty() ? NetAddress() : NetAddress::Resolve(host).value_or(NetAddress());
+  const bool pretend_nodes =
+      spread == Venue::Spread::kSeveralNodes && NetAddress::MeansLoopback(host);
+  return address.loopback() && !pretend_nodes ? NetAddress() : address;
 }
 
 }  // namespace gradbus::client

@@ -4,17 +4,31 @@
 #include <optional>
 #include <string>
 
+#include "base/membership.h"
+
 namespace gradbus::client {
 
 struct Launch {
   int rank = 0;
   int world_size = 1;
-  // Tells this job from the user's others on the node. It is no secret, so the daemon adds the
-  // user.
-  std::string job;
 };
 
 // Nothing if no launcher that gradbus knows did. Throws if its settings are invalid.
 std::optional<Launch> FindLaunch();
+
+// How ranks without a ticket find each other.
+struct LaunchedJob {
+  // Tells this job from the user's others. It is no secret, so the daemon adds the user. Empty if
+  // no launcher says.
+  std::string name;
+  Venue venue;
+};
+
+// Throws if the ranks are on several nodes, and nothing says where they can meet.
+LaunchedJob FindLaunchedJob();
+
+Venue::Spread FindSpread();
+// Where the first node of a job that may span several is, or empty.
+NetAddress KnownPeer();
 
 }  // namespace gradbus::client

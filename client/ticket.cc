@@ -8,43 +8,73 @@
 #include <cerrno>
 
 #include "base/error.h"
+#include "client/launcher.h"
 
 namespace gradbus::client {
 namespace {
 
 constexpr size_t kSecretDigits = 32;
+// The first half of a daemon's identity stands for its machine and network namespace.
+constexpr size_t kMachinePrefix = 12;
 
 std::string Prefix(uint64_t daemon_address) { return fmt::format("gb1-{:016x}-", daemon_address); }
 
 }  // namespace
 
-std::string CreateTicket(uint64_t daemon_address) {
+std::string CreateSecret() {
   std::array<uint64_t, 2> secret{};
   if (getrandom(secret.data(), sizeof(secret), 0) < 0) ThrowSystemError(errno, "make a secret");
-  return fmt::format("{}{:016x}{:016x}", Prefix(daemon_address), secret[0], secret[1]);
+  return fmt::format("{:016x}{:016x}", secret[0], secret[1]);
 }
 
-std::string SecretOfTicket(std::string_view ticket, uint64_t daemon_address) {
+std::string CreateTicket(Connection& connection) {
+  const std::string secret = CreateSecret();
+  std::string ticket = Prefix(connection.daemon().address) + secret;
+  if (!connection.Has(shm::kFeatureNodes)) return ticket;
+  shm::Book book;
+  book.secret = decltype(book.secret)::Of(secret);
+  book.known_peer = decltype(book.known_peer)::Of(KnownPeer().host);
+  const std::string address =
+      connection.Call(book, connection.patience()).As<shm::Booked>().address.str();
+  return address.empty() ? ticket : fmt::format("{}@{}", ticket, address);
+}
+
+Ticket ReadTicket(std::string_view text, uint64_t daemon_address) {
   // Tickets travel through files and shells, which add line ends.
-  std::string text;
-  for (const unsigned char c : ticket) {
-    if (std::isspace(c) == 0) text += static_cast<char>(std::tolower(c));
+  std::string clean;
+  for (const unsigned char c : text) {
+    if (std::isspace(c) == 0) clean += static_cast<char>(std::tolower(c));
   }
   const std::string prefix = Prefix(daemon_address);
+  const size_t end = prefix.size() + kSecretDigits;
+  const auto address =
+      clean.find('@') == end ? NetAddress::Parse(clean.substr(end + 1)) : std::nullopt;
   // The messages leave the text out, since most of it may be the secret.
-  if (!text.starts_with("gb1-") || text.size() != prefix.size() + kSecretDigits ||
-      text.find_first_not_of("0123456789abcdef", prefix.size()) != std::string::npos) {
+  if (!clean.starts_with("gb1-") || (clean.size() != end && !address) ||
+      clean.find_first_not_of("0123456789abcdef", prefix.size()) < end) {
     Throw(ErrorCode::kInvalidArgument,
           "the ticket ({} bytes) is not one that gradbus made; create one on one rank and pass all "
           "of it to the others",
-          ticket.size());
+          text.size());
   }
-  if (!text.starts_with(prefix)) {
+  Ticket ticket = {clean.substr(prefix.size(), kSecretDigits), {}};
+  const bool ours = clean.starts_with(prefix);
+  if (!address) {
+    if (ours) return ticket;
     Throw(ErrorCode::kUnsupported,
-          "the ticket was made at another daemon, and a group cannot span daemons; run all ranks "
-          "on one node, with the same GRADBUS_SOCKET and TMPDIR");
+          "the ticket was made at another daemon, which meets no others; start that one with a "
+          "network and without --single-node, or run all ranks with the same GRADBUS_SOCKET and "
+          "TMPDIR");
   }
-  return text.substr(prefix.size());
+  if (address->loopback() && !clean.starts_with(prefix.substr(0, kMachinePrefix))) {
+    Throw(ErrorCode::kInvalidArgument,
+          "the ticket was made on another node, at the loopback address {}, which this one cannot "
+          "reach; there, set gradbusd's --interface or GRADBUS_INTERFACE to a real interface",
+          address->host);
+  }
+  ticket.venue.kind = ours ? Venue::Kind::kHere : Venue::Kind::kElsewhere;
+  ticket.venue.address = *address;
+  return ticket;
 }
 
 }  // namespace gradbus::client

@@ -1,16 +1,26 @@
-// A ticket is "gb1-", the address of the daemon it was made at, "-" and a 128-bit secret, in hex.
-// No daemon stores tickets, so one stays good when its daemon restarts.
+// A ticket is "gb1-", the identity of the daemon it was made at, "-" and a 128-bit secret, in hex,
+// and then "@" and the address at which other daemons find that one, if they can. No daemon stores
+// tickets, so one stays good when its daemon restarts.
 #pragma once
 
 #include <cstdint>
 #include <string>
 #include <string_view>
 
+#include "base/membership.h"
+#include "client/connection.h"
+
 namespace gradbus::client {
 
-std::string CreateTicket(uint64_t daemon_address);
+std::string CreateSecret();
+std::string CreateTicket(Connection& connection);
 
-// Throws if `ticket` is no ticket, or one for another daemon.
-std::string SecretOfTicket(std::string_view ticket, uint64_t daemon_address);
+struct Ticket {
+  std::string secret;
+  Venue venue;
+};
+
+// Throws if `text` is no ticket, or one that this daemon could not follow.
+Ticket ReadTicket(std::string_view text, uint64_t daemon_address);
 
 }  // namespace gradbus::client

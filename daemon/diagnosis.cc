@@ -35,6 +35,7 @@ char ProcessState(int pid) {
 }
 
 v1::Suspect::Process ProcessOf(const RankStatus& rank) {
+  if (rank.far) return v1::Suspect::OUT_OF_REACH;
   const char state = ProcessState(rank.pid);
   const bool dead = state == 'Z' || state == 'X';
   if (rank.departure) {
@@ -77,6 +78,12 @@ class Examiner {
     for (const OpRecord& record : group_.history) Fill(record, *report.add_history());
   }
 
+  void FillResidents(v1::Diagnosis& report) const {
+    for (const RankStatus& rank : group_.ranks) {
+      if (!rank.far) FillSuspect(rank.rank, *report.add_residents());
+    }
+  }
+
  private:
   void Fill(const queue::Stall& stall, v1::Stall& report) const {
     report.set_stage(static_cast<v1::Stall::Stage>(static_cast<int>(stall.stage) + 1));
@@ -89,6 +96,7 @@ class Examiner {
   void Fill(const queue::Straggler& straggler, v1::Straggler& report) const {
     report.set_rank(straggler.rank);
     report.set_pid(group_.ranks.at(straggler.rank).pid);
+    report.set_node(group_.ranks.at(straggler.rank).node);
     report.set_late_operations(straggler.late_operations);
     report.set_operations(straggler.operations);
     report.set_late_seconds(Seconds(straggler.lateness));
@@ -137,6 +145,8 @@ class Examiner {
     report.set_process(suspect != nullptr ? ProcessOf(*suspect) : v1::Suspect::NEVER_JOINED);
     if (suspect == nullptr) return;
     report.set_pid(suspect->pid);
+    report.set_node(suspect->node);
+    if (suspect->far) return;
     Time latest;
     Time longest_wait = kNever;
     for (const GroupStatus& group : job_.groups) {
@@ -176,6 +186,20 @@ void FillDiagnosis(const queue::QueueStatus& status, Time now, const v1::Diagnos
       }
     }
   }
+}
+
+std::string Testimony(const queue::QueueStatus& status, Time now, uint64_t job) {
+  v1::DiagnoseResponse report;
+  for (const JobStatus& each : status.jobs) {
+    if (each.id != job) continue;
+    for (const GroupStatus& group : each.groups) {
+      const Examiner examiner(each, group, now);
+      v1::Diagnosis& entry = *report.add_groups();
+      examiner.Fill(/*history=*/false, entry);
+      examiner.FillResidents(entry);
+    }
+  }
+  return report.SerializeAsString();
 }
 
 }  // namespace gradbus

@@ -1,6 +1,9 @@
 // Turns the queue's record into the answer to "why is this job not going on?".
 #pragma once
 
+#include <cstdint>
+#include <string>
+
 #include "base/clock.h"
 #include "daemon/control/server.h"
 #include "daemon/queue/status.h"
@@ -10,5 +13,8 @@ namespace gradbus {
 // `status` was taken at `now`, with history. It looks into /proc, so keep it off the event loop.
 void FillDiagnosis(const queue::QueueStatus& status, Time now, const v1::DiagnoseRequest& request,
                    v1::DiagnoseResponse& report);
+
+// What this node tells the others of that job: a DiagnoseResponse with residents, in bytes.
+std::string Testimony(const queue::QueueStatus& status, Time now, uint64_t job);
 
 }  // namespace gradbus

@@ -4,6 +4,7 @@
 
 #include <functional>
 #include <future>
+#include <memory>
 #include <mutex>
 #include <utility>
 #include <vector>
@@ -20,45 +21,42 @@ class Mailbox {
 
   void Wake() const { eventfd_write(fd(), 1); }
 
-  // Runs `task` on the loop and waits for it. Returns false if the loop has ended.
-  bool Call(std::function<void()> task) {
-    std::future<bool> ran;
+  // Has the loop run `task`, unless it ends first.
+  void Post(std::function<void()> task) {
     {
       const std::scoped_lock lock(mutex_);
-      if (closed_) return false;
-      ran = letters_.emplace_back(std::move(task), std::promise<bool>()).ran.get_future();
+      if (closed_) return;
+      tasks_.push_back(std::move(task));
     }
     Wake();
-    return ran.get();
+  }
+
+  // Runs `task` on the loop and waits for it, unless the loop ends first.
+  void Call(const std::function<void()>& task) {
+    auto promise = std::make_shared<std::promise<void>>();
+    // Ready once the promise is destroyed.
+    const std::future<void> over = promise->get_future();
+    Post([&task, promise = std::move(promise)] { task(); });
+    over.wait();
   }
 
   // The loop calls these.
   void RunTasks() {
-    for (Letter& letter : Take(/*close=*/false)) {
-      letter.task();
-      letter.ran.set_value(true);
-    }
+    for (const auto& task : Take(/*close=*/false)) task();
   }
-  void Close() {
-    for (Letter& letter : Take(/*close=*/true)) letter.ran.set_value(false);
-  }
+  void Close() { Take(/*close=*/true); }
 
  private:
-  struct Letter {
-    std::function<void()> task;
-    std::promise<bool> ran;
-  };
-
-  std::vector<Letter> Take(bool close) {
+  std::vector<std::function<void()>> Take(bool close) {
     const std::scoped_lock lock(mutex_);
     closed_ = close;
-    return std::exchange(letters_, {});
+    return std::exchange(tasks_, {});
   }
 
   const UniqueFd event_ =
       UniqueFd::Checked(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "create an eventfd");
   std::mutex mutex_;
-  std::vector<Letter> letters_;
+  std::vector<std::function<void()>> tasks_;
   bool closed_ = false;
 };
 

@@ -1,6 +1,7 @@
 #include <spdlog/sinks/stdout_color_sinks.h>
 #include <spdlog/spdlog.h>
 #include <sys/socket.h>
+#include <sys/stat.h>
 
 #include <CLI/CLI.hpp>
 #include <algorithm>
@@ -14,6 +15,7 @@
 #include "daemon/engine/host/cpu_budget.h"
 #include "daemon/engine/host/kernel.h"
 #include "daemon/node.h"
+#include "daemon/peer_flags.h"
 #include "daemon/process.h"
 #include "shm/endpoint.h"
 
@@ -38,6 +40,7 @@ struct Flags {
   bool always_nccl = false;
   double gpu_timeout_seconds = 120;
   session::Quotas quotas = session::Quotas::Defaults();
+  PeerFlags peers;
   bool is_private = false;
 };
 
@@ -87,13 +90,18 @@ void DefineFlags(CLI::App& app, Flags& flags) {
   app.add_flag("--private", flags.is_private,
                "Serve this user alone, in the background, and exit when idle")
       ->excludes(socket);
+  flags.peers.Define(app);
   DefineQuotaFlags(app, flags.quotas.per_user);
 }
 
 uint64_t DaemonAddress(const std::string& socket) {
   std::string boot_id;
   std::ifstream("/proc/sys/kernel/random/boot_id") >> boot_id;
-  return std::hash<std::string>()(boot_id + socket);
+  // Containers share a boot, and may have their sockets at the same path.
+  struct stat network{};
+  stat("/proc/self/ns/net", &network);
+  const std::hash<std::string> hash;
+  return (hash(boot_id + std::to_string(network.st_ino)) << 32) | (hash(socket) >> 32);
 }
 
 void Serve(const Flags& flags) {
@@ -106,6 +114,14 @@ void Serve(const Flags& flags) {
   const std::string socket =
       std::filesystem::absolute(flags.is_private ? shm::PrivateSocket() : flags.socket);
   shm::SocketAddress(shm::ControlSocket(socket));
+  NodeOptions options;
+  // While whoever started this can still hear of a bad choice.
+  options.cluster = flags.peers.Read(DaemonAddress(socket));
+  engine::PrepareForUcx();
+  if (options.cluster.interface) {
+    // NOLINTNEXTLINE(concurrency-mt-unsafe): there is no other thread.
+    setenv("NCCL_SOCKET_IFNAME", ("=" + options.cluster.interface->name).c_str(), /*replace=*/0);
+  }
   // If this fails, so does the lock, with a better message.
   mkdir(std::filesystem::path(socket).parent_path().c_str(), flags.is_private ? 0700 : 0755);
   const UniqueFd lock = session::LockSocketPath(socket);
@@ -115,10 +131,9 @@ void Serve(const Flags& flags) {
   // The sockets listen by now, so whoever waits for this process to exit can connect.
   if (flags.is_private) Detach(shm::PrivateFolder() + "/gradbusd.log");
 
-  NodeOptions options;
   options.threads =
       flags.threads != 0 ? flags.threads : std::min(engine::UsableCpus(), kMostThreadsByDefault);
-  options.greeting = {DaemonAddress(socket),
+  options.greeting = {options.cluster.daemon,
                       {kStagingSlots, static_cast<uint32_t>(flags.chunk_bytes)}};
   options.quotas = flags.quotas;
   options.cuda = {

@@ -6,6 +6,8 @@
 #include <sys/signalfd.h>
 
 #include <algorithm>
+#include <functional>
+#include <future>
 #include <thread>
 #include <utility>
 
@@ -43,23 +45,27 @@ Node::Node(const NodeOptions& options, session::Listener& sessions, session::Lis
       ledger_(options.quotas),
       host_(options.threads, [this] { mailbox_.Wake(); }),
       cuda_(engine::CudaEngine::Create(options.cuda, [this] { mailbox_.Wake(); })),
-      queue_({host_, *cuda_}, options.greeting.staging,
-             [this](const plan::Tenant& tenant, std::string_view job_name, const Error& error) {
-               log_.Warn(tenant.user,
-                         fmt::format("job {} {:?}: {}", tenant.job, job_name, error.what()));
-             }),
+      network_(poller_, host_, *cuda_, options.greeting.staging),
+      queue_(
+          {host_, *cuda_}, options.greeting.staging,
+          [this](const plan::Tenant& tenant, std::string_view job_name, const Error& error) {
+            log_.Warn(tenant.user,
+                      fmt::format("job {} {:?}: {}", tenant.job, job_name, error.what()));
+          },
+          [this](const std::string& secret, const queue::Roll& roll) {
+            return cluster_->Convene(secret, roll);
+          }),
+      witness_(queue_, mailbox_),
+      cluster_(cluster::Cluster::Create(
+          options.cluster, queue_, network_, poller_, mailbox_,
+          {std::bind_front(&Witness::Testify, &witness_), std::bind_front(&UserLog::Warn, &log_)})),
       control_({.status =
                     [this](v1::GetStatusResponse& report) {
                       const auto status = Snapshot(queue::Detail::kSummary);
                       if (status) FillStatusReport(*status, report);
                       return status.has_value();
                     },
-                .diagnosis =
-                    [this](const v1::DiagnoseRequest& request, v1::DiagnoseResponse& report) {
-                      const auto status = Snapshot(queue::Detail::kHistory);
-                      if (status) FillDiagnosis(status->queue, status->now, request, report);
-                      return status.has_value();
-                    }}) {
+                .diagnosis = std::bind_front(&Node::Diagnose, this)}) {
   watches_.emplace_back(poller_, sockets_.fd(), false, [this] { sockets_.Poll(Time()); });
   watches_.emplace_back(poller_, mailbox_.fd(), true, [this] { mailbox_.RunTasks(); });
   watches_.emplace_back(poller_, signals, false, [this, signals] { OnSignal(signals); });
@@ -73,6 +79,7 @@ Node::Node(const NodeOptions& options, session::Listener& sessions, session::Lis
 
 Node::~Node() {
   mailbox_.Close();
+  cluster_->Disconnect();
   queue_.Stop("gradbusd was told to stop; start it again and rejoin", Clock::now());
 }
 
@@ -86,7 +93,9 @@ void Node::Run() {
       last_poll = now;
       if (now >= next_roll_call_) CallRoll(now);
     }
+    if (now >= cluster_->next_tick()) cluster_->Tick(now);
     bool advanced = cuda_->Advance();
+    advanced |= network_.Advance(now);
     advanced |= queue_.Advance(now);
     if (host_.Help() || advanced) {
       last_work = now;
@@ -113,10 +122,11 @@ bool Node::FindOwnCore(Time now) {
 
 void Node::Sleep() {
   if (const auto fault = cuda_->Fault(); fault && !queue_.HasLiveGroup()) throw Error(*fault);
-  if (queue_.Doze(Clock::now())) return;
+  if (queue_.Doze(Clock::now()) || network_.Doze(Clock::now())) return;
   // Otherwise the heap would stay as large as the busiest moment made it.
   if (clients_.empty()) malloc_trim(0);
-  const Time deadline = std::min(queue_.NextDeadline(), IdleDeadline());
+  const Time deadline = std::min(
+      {queue_.NextDeadline(), network_.NextDeadline(), cluster_->next_tick(), IdleDeadline()});
   for (Time next = next_roll_call_; next < deadline;) {
     if (poller_.Poll(next)) return;
     const RollCall found = CallRoll(Clock::now());
@@ -145,7 +155,9 @@ Node::RollCall Node::CallRoll(Time now) {
 }
 
 Time Node::IdleDeadline() const {
-  return options_.idle_exit && clients_.empty() ? last_client_left_ + *options_.idle_exit : kNever;
+  return options_.idle_exit && clients_.empty() && !cluster_->connected()
+             ? last_client_left_ + *options_.idle_exit
+             : kNever;
 }
 
 void Node::Admit(UniqueFd socket) {
@@ -154,9 +166,9 @@ void Node::Admit(UniqueFd socket) {
     user = shm::PeerCredentials(socket.get()).uid;
     // Joins the others only once nothing can fail any more.
     Clients admitted;
-    const auto client =
-        admitted.emplace(admitted.end(), socket, ++admitted_,
-                         session::Services{options_.greeting, queue_, *cuda_, ledger_, unmapper_});
+    const auto client = admitted.emplace(
+        admitted.end(), socket, ++admitted_,
+        session::Services{options_.greeting, *cluster_, *cluster_, *cuda_, ledger_, unmapper_});
     client->socket_watch.emplace(sockets_, client->session.socket(), false,
                                  [this, client] { Serve(client); });
     client->doorbell_watch.emplace(poller_, client->session.doorbell(), true,
@@ -204,9 +216,42 @@ std::optional<NodeStatus> Node::Snapshot(queue::Detail detail) {
               engine::KernelTarget(),
               clients_.size(),
               queue_.Status(detail),
-              cuda_->Status()};
+              cuda_->Status(),
+              cluster_->address()};
   });
   return status;
+}
+
+bool Node::Diagnose(const v1::DiagnoseRequest& request, v1::DiagnoseResponse& report) {
+  const std::vector<Testimonies> jobs = AskOtherNodes();
+  const auto status = Snapshot(queue::Detail::kHistory);
+  if (!status) return false;
+  FillDiagnosis(status->queue, status->now, request, report);
+  for (const Testimonies& job : jobs) MergeTestimonies(job, request, report);
+  return true;
+}
+
+std::vector<Testimonies> Node::AskOtherNodes() {
+  std::vector<std::future<Testimonies>> answers;
+  mailbox_.Call([&] {
+    cluster_->Ask([&](const std::string& secret) {
+      const auto promise = std::make_shared<std::promise<Testimonies>>();
+      answers.push_back(promise->get_future());
+      auto survey = std::make_shared<cluster::Survey>(
+          [promise, job = queue_.JobId(secret)](cluster::Survey::Reports reports) {
+            promise->set_value({job, std::move(reports)});
+          });
+      witness_.Testify(secret, survey);
+      return survey;
+    });
+  });
+  std::vector<Testimonies> jobs;
+  // Surveys end sooner, unless the daemon is stopping.
+  const Time deadline = Clock::now() + std::chrono::seconds(3);
+  for (auto& answer : answers) {
+    if (answer.wait_until(deadline) == std::future_status::ready) jobs.push_back(answer.get());
+  }
+  return jobs;
 }
 
 }  // namespace gradbus

@@ -4,11 +4,14 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "base/clock.h"
+#include "daemon/cluster/cluster.h"
 #include "daemon/control/server.h"
 #include "daemon/engine/cuda/cuda_engine.h"
 #include "daemon/engine/host/host_engine.h"
+#include "daemon/engine/net/network.h"
 #include "daemon/mailbox.h"
 #include "daemon/placement.h"
 #include "daemon/poller.h"
@@ -16,7 +19,9 @@
 #include "daemon/session/listener.h"
 #include "daemon/session/session.h"
 #include "daemon/status_report.h"
+#include "daemon/testimonies.h"
 #include "daemon/user_log.h"
+#include "daemon/witness.h"
 
 namespace gradbus {
 
@@ -25,6 +30,7 @@ struct NodeOptions {
   session::Greeting greeting;
   session::Quotas quotas;
   engine::cuda::Options cuda;
+  cluster::Options cluster;
   std::optional<Milliseconds> idle_exit;  // How long to outlive the last client.
 };
 
@@ -62,6 +68,9 @@ class Node {
   void OnSignal(int signals);
   // Nothing if the daemon is stopping. Other threads call this.
   std::optional<NodeStatus> Snapshot(queue::Detail detail);
+  // Other threads call these too.
+  bool Diagnose(const v1::DiagnoseRequest& request, v1::DiagnoseResponse& report);
+  std::vector<Testimonies> AskOtherNodes();
   Time IdleDeadline() const;
 
   const NodeOptions options_;
@@ -83,7 +92,10 @@ class Node {
   Mailbox mailbox_;
   engine::HostEngine host_;
   const std::unique_ptr<engine::CudaEngine> cuda_;
+  engine::Network network_;
   queue::Queue queue_;
+  Witness witness_;
+  const std::unique_ptr<cluster::Cluster> cluster_;
   Clients clients_;
   control::Server control_;
   std::list<Poller::Watch> watches_;

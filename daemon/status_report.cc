@@ -60,6 +60,8 @@ void FillGroupReport(const queue::GroupStatus& group, Time now, v1::Group& repor
     entry.set_rank(rank.rank);
     entry.set_pid(rank.pid);
     entry.set_uid(rank.uid);
+    entry.set_node(rank.node);
+    entry.set_far(rank.far);
     entry.set_waiting(rank.waiting);
     entry.set_staged_bytes(rank.staged_bytes);
   }
@@ -78,6 +80,7 @@ void FillStatusReport(const NodeStatus& status, v1::GetStatusResponse& report) {
   daemon.set_uptime_seconds(static_cast<uint64_t>(Seconds(status.uptime)));
   daemon.set_threads(status.threads);
   daemon.set_simd(status.simd);
+  if (!status.peer_address.empty()) daemon.set_peer_address(format_as(status.peer_address));
   daemon.set_sessions(status.sessions);
   daemon.set_communicators(status.cuda.communicators);
   for (const engine::GpuStatus& gpu : status.cuda.gpus) Fill(gpu, *daemon.add_gpus());

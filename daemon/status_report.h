@@ -20,6 +20,7 @@ struct NodeStatus {
   size_t sessions = 0;
   queue::QueueStatus queue;
   engine::CudaStatus cuda;
+  NetAddress peer_address;
 };
 
 // Without the ranks' GPUs.

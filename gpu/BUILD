@@ -10,7 +10,6 @@ cc_library(
     ],
     hdrs = [
         "driver.h",
-        "symbols.h",
         "virtual_range.h",
     ],
     linkopts = ["-ldl"],

@@ -8,7 +8,7 @@
 
 #include "base/error.h"
 #include "base/gpu.h"
-#include "gpu/symbols.h"
+#include "base/symbols.h"
 
 #define GRADBUS_DRIVER_FUNCTIONS(X) \
   X(cuCtxPopCurrent)                \

@@ -6,7 +6,7 @@
 #include <string>
 #include <string_view>
 
-#include "gpu/symbols.h"
+#include "base/symbols.h"
 
 #define GRADBUS_NCCL_FUNCTIONS(X) \
   X(ncclAllGather)                \

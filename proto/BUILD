@@ -1,36 +1,38 @@
 load("@rules_cc//cc:defs.bzl", "cc_library")
 
-genrule(
-    name = "generate",
-    srcs = ["control.proto"],
-    outs = [
-        "control.grpc.pb.cc",
-        "control.grpc.pb.h",
-        "control.pb.cc",
-        "control.pb.h",
-    ],
-    cmd = "$(execpath @conda//:protoc) --cpp_out=$(BINDIR) --grpc_out=$(BINDIR)" +
-          " --plugin=protoc-gen-grpc=$(execpath @conda//:grpc_cpp_plugin) $<",
-    tools = [
-        "@conda//:grpc_cpp_plugin",
-        "@conda//:protoc",
-    ],
-)
-
-cc_library(
-    name = "control",
-    srcs = [
-        "control.grpc.pb.cc",
-        "control.pb.cc",
-    ],
-    hdrs = [
-        "control.grpc.pb.h",
-        "control.pb.h",
-    ],
-    visibility = [
-        "//cli:__pkg__",
-        "//daemon:__pkg__",
-        "//daemon/control:__pkg__",
-    ],
-    deps = ["@conda//:grpc"],
-)
+[
+    (
+        genrule(
+            name = "generate_" + name,
+            srcs = [name + ".proto"],
+            outs = [name + suffix for suffix in (".grpc.pb.cc", ".grpc.pb.h", ".pb.cc", ".pb.h")],
+            cmd = "$(execpath @conda//:protoc) --cpp_out=$(BINDIR) --grpc_out=$(BINDIR)" +
+                  " --plugin=protoc-gen-grpc=$(execpath @conda//:grpc_cpp_plugin) $<",
+            tools = [
+                "@conda//:grpc_cpp_plugin",
+                "@conda//:protoc",
+            ],
+        ),
+        cc_library(
+            name = name,
+            srcs = [
+                name + ".grpc.pb.cc",
+                name + ".pb.cc",
+            ],
+            hdrs = [
+                name + ".grpc.pb.h",
+                name + ".pb.h",
+            ],
+            visibility = users,
+            deps = ["@conda//:grpc"],
+        ),
+    )
+    for name, users in {
+        "control": [
+            "//cli:__pkg__",
+            "//daemon:__pkg__",
+            "//daemon/control:__pkg__",
+        ],
+        "peer": ["//daemon/cluster:__pkg__"],
+    }.items()
+]

@@ -25,6 +25,8 @@ enum class MessageType : uint32_t {
   kLeave,
   kImportGpu,
   kAwaitUnmapping,
+  kBook,
+  kBooked,
 };
 
 // The daemon knows ImportGpu, AwaitUnmapping, and the channel's `ready` and `gate`.
@@ -33,6 +35,8 @@ inline constexpr uint64_t kFeatureGpu = 1;
 inline constexpr uint64_t kFeatureSharding = 2;
 // It knows weights, generations, and the channel's `started`, `revoked` and `seat`.
 inline constexpr uint64_t kFeatureRecovery = 4;
+// It knows Book, and a join's venue.
+inline constexpr uint64_t kFeatureNodes = 8;
 
 template <class Message, MessageType Type>
 struct MessageHeader {  // NOLINT(bugprone-crtp-constructor-accessibility): it must stay plain.
@@ -42,7 +46,7 @@ struct MessageHeader {  // NOLINT(bugprone-crtp-constructor-accessibility): it m
   MessageType type = kType;
 };
 
-// The answer to everything but a hello that is accepted and a release.
+// The answer to everything but a release, and a hello or a booking that is accepted.
 struct Reply : MessageHeader<Reply, MessageType::kReply> {
   WireError error;
 };
@@ -57,7 +61,8 @@ struct Hello : MessageHeader<Hello, MessageType::kHello> {
 struct HelloReply : MessageHeader<HelloReply, MessageType::kHelloReply> {
   uint64_t features = 0;
   Text<32> version;
-  uint64_t address = 0;  // Tells this daemon from others. It survives a restart.
+  uint64_t address =
+      0;  // Tells this daemon from others, and survives a restart. Its upper half is the machine's.
   ChannelGeometry geometry;
 };
 
@@ -105,6 +110,21 @@ struct Join : MessageHeader<Join, MessageType::kJoin> {
   uint64_t comeback_timeout_ms = 0;
   uint32_t shrink = 0;
   RankList lost;
+
+  uint32_t venue = 0;   // A Venue::Kind.
+  uint32_t spread = 0;  // A Venue::Spread.
+  Text<64> venue_address;
+};
+
+// Asks where other daemons will find this one, for a new ticket. It then expects the secret for as
+// long as the session lasts.
+struct Book : MessageHeader<Book, MessageType::kBook> {
+  Text<32> secret;
+  Text<64> known_peer;  // The host of some node of the job, in numbers, or empty.
+};
+
+struct Booked : MessageHeader<Booked, MessageType::kBooked> {
+  Text<64> address;  // Empty if they will not.
 };
 
 // Fails the group for every rank.
@@ -120,7 +140,8 @@ struct Leave : MessageHeader<Leave, MessageType::kLeave> {
 
 static_assert(sizeof(Reply) == 2056 && sizeof(Hello) == 48 && sizeof(HelloReply) == 72);
 static_assert(sizeof(Import) == 16 && sizeof(Release) == 16 && sizeof(Leave) == 16);
-static_assert(sizeof(Join) == 704 && sizeof(Abort) == 272);
+static_assert(sizeof(Join) == 776 && sizeof(Abort) == 272 && sizeof(Book) == 104 &&
+              sizeof(Booked) == 72);
 static_assert(sizeof(ImportGpu) == 120 && sizeof(AwaitUnmapping) == 8);
 
 }  // namespace gradbus::shm

@@ -2,16 +2,10 @@ load("@rules_cc//cc:defs.bzl", "cc_library")
 
 cc_library(
     name = "plan",
-    srcs = [
-        "fair_share.cc",
-        "plan.cc",
-    ],
-    hdrs = [
-        "executor.h",
-        "fair_share.h",
-        "plan.h",
-    ],
+    srcs = glob(["*.cc"]),
+    hdrs = glob(["*.h"]),
     visibility = [
+        "//daemon/cluster:__pkg__",
         "//daemon/engine:__subpackages__",
         "//daemon/queue:__pkg__",
     ],

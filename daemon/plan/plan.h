@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "base/operation.h"
+#include "base/rank_port.h"
 #include "base/steps.h"
 
 namespace gradbus::plan {
@@ -49,6 +50,8 @@ struct Piece {
   bool measured = true;  // Of the shard groups that each gather the same elements, the first is.
 };
 
+enum class Side : uint8_t { kInput, kAccumulator, kOutput };
+
 class Plan {
  public:
   // Plans a checked operation, reusing this object's storage. Borrows `shapes`.
@@ -86,6 +89,24 @@ class Plan {
   uint64_t OutputOffset(const Piece& piece, int rank) const {
     const Range held = OutputRange(spec_, shapes_[piece.tensor], rank);
     return (piece.elements.begin - held.begin) * SizeOf(spec_.output_type);
+  }
+
+  // Where that lies in host memory, staged or not. The piece is of `step`, and `request` is the
+  // rank's.
+  std::byte* Find(const Request& request, int rank, Side side, const Piece& piece,
+                  uint64_t step) const {
+    const TensorMemory& memory = request.memory[piece.tensor];
+    if (side == Side::kInput) {
+      return memory.input != nullptr ? memory.input + InputOffset(piece, rank)
+                                     : request.staging + steps_.InputOffset(step, piece.position);
+    }
+    if (side == Side::kOutput) {
+      return memory.output != nullptr ? memory.output + OutputOffset(piece, rank)
+                                      : request.staging + steps_.OutputOffset(step, piece.position);
+    }
+    return memory.accumulator != nullptr
+               ? memory.accumulator + AccumulatorOffset(piece, rank)
+               : request.staging + steps_.AccumulatorOffset(step, piece.position);
   }
 
  private:

@@ -4,8 +4,7 @@ cc_library(
     name = "queue",
     srcs = [
         "group.cc",
-        "mismatch.cc",
-        "mismatch.h",
+        "group_across_nodes.cc",
         "queue.cc",
         "recorder.cc",
         "roll.cc",
@@ -18,8 +17,12 @@ cc_library(
         "roll.h",
         "status.h",
         "stragglers.h",
+        "tie.h",
     ],
-    visibility = ["//daemon:__pkg__"],
+    visibility = [
+        "//daemon:__pkg__",
+        "//daemon/cluster:__pkg__",
+    ],
     deps = [
         "//base",
         "//daemon/plan",

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "daemon/queue/mismatch.h"
+#include "daemon/plan/mismatch.h"
 
 namespace gradbus::queue {
 
@@ -27,20 +27,30 @@ void Group::Add(const Membership& membership, RankPort& port, Time now) {
 
 void Group::Form() {
   roll_.CloseRanks();
+  bool far = false;
+  for (int rank = 0; rank < roll_.world_size(); ++rank) far |= roll_[rank].far;
+  Open(far ? setting_.convene(roll_) : nullptr);
+}
+
+void Group::Open(std::shared_ptr<Tie> tie) {
   const int world_size = roll_.world_size();
+  if (tie) Bind(std::move(tie));
   formed_ = true;
   deadline_ = kNever;
   requests_.resize(world_size);
   host_lane_ = setting_.executors.host.OpenLane(setting_.tenant, world_size);
   gpu_lane_ = setting_.executors.gpu.OpenLane(setting_.tenant, world_size);
   for (int rank = 0; rank < world_size; ++rank) {
-    roll_[rank].port->Admit({rank, world_size, roll_.generation()});
+    if (!roll_[rank].far) local_.push_back(rank);
+    if (roll_[rank].port != nullptr)
+      roll_[rank].port->Admit({rank, world_size, roll_.generation()});
   }
 }
 
 void Group::Remove(const RankPort& port, const Departure& departure, Time now) {
   const int rank = roll_.RankOf(port);
-  if (!roll_.reforming()) {
+  // Of a running group, each node reports its own ranks.
+  if (!roll_.reforming() && !(formed_ && roll_[rank].far) && !ObeyVerdict(now)) {
     const bool gave_up = departure.kind == Departure::Kind::kGaveUp;
     Fail(Blame(gave_up ? ErrorCode::kDaemonLost : ErrorCode::kRankLost, rank, departure.cause), now,
          /*quiet=*/departure.kind == Departure::Kind::kLeft && formed_ && arrived_ == 0);
@@ -49,7 +59,9 @@ void Group::Remove(const RankPort& port, const Departure& departure, Time now) {
 }
 
 void Group::Abort(const RankPort& port, std::string_view cause, Time now) {
-  Fail(Blame(ErrorCode::kAborted, roll_.RankOf(port), cause), now);
+  const int rank = roll_.RankOf(port);
+  if ((formed_ && roll_[rank].far) || ObeyVerdict(now)) return;
+  Fail(Blame(ErrorCode::kAborted, rank, cause), now);
 }
 
 void Group::SetAsleep(bool asleep) const {
@@ -60,18 +72,20 @@ void Group::SetAsleep(bool asleep) const {
 
 bool Group::Advance(Time now) {
   if (failed()) return false;
+  if (ObeyVerdict(now)) return true;
   if (!formed_ && (roll_.awaited().none() || (now >= deadline_ && roll_.HasQuorum()))) {
     Form();
     return true;
   }
   try {
+    if (crossing_ != nullptr) return AdvanceAcrossNodes(now) || InquireAfterDeadline(now);
     if (formed_ && AdvanceOperation(now)) return true;
   } catch (const Error& error) {
     Fail(error, now);
     return true;
   }
   if (now < deadline_) return false;
-  MissDeadline(now);
+  MissDeadline(formed_ ? AwaitedHere() : roll_.awaited(), now);
   return true;
 }
 
@@ -92,7 +106,7 @@ bool Group::AdvanceOperation(Time now) {
 
 bool Group::CollectRequests(Time now) {
   bool progressed = false;
-  for (int rank = 0; rank < roll_.world_size(); ++rank) {
+  for (const int rank : local_) {
     if (requests_[rank] != nullptr) continue;
     const Request* request = nullptr;
     try {
@@ -105,7 +119,7 @@ bool Group::CollectRequests(Time now) {
     Admit(rank, *request, now);
     progressed = true;
   }
-  if (progressed && arrived_ == roll_.world_size() - 1) {
+  if (progressed && crossing_ == nullptr && arrived_ == local_.size() - 1) {
     roll_[std::ranges::find(requests_, nullptr) - requests_.begin()].port->ExpectLast();
   }
   return progressed;
@@ -119,15 +133,11 @@ void Group::Admit(int rank, const Request& request, Time now) {
   OpRecord& record = recorder_.current();
   if (request.gpu == kHost) record.arrivals[rank] = now;
   requests_[rank] = &request;
-  if (auto mismatch = FindMismatch(first_rank_, *requests_[first_rank_], rank, request)) {
-    throw Error(ErrorCode::kMismatch,
-                *mismatch + "; submit the same operations in the same order on every rank",
-                RankList::Of(OnlyRank(first_rank_) | OnlyRank(rank)));
-  }
+  plan::CheckMatch(first_rank_, *requests_[first_rank_], rank, request);
   if (request.gpu != kHost) roll_[rank].gpu = request.gpu;
   SetDeadline(now, request.timeout.count() != 0 ? request.timeout : roll_[rank].timeout);
-  if (++arrived_ < roll_.world_size()) return;
-  plan_.Reset(requests_[0]->spec, requests_[0]->shapes, roll_.world_size(), setting_.staging);
+  if (++arrived_ < local_.size()) return;
+  plan_.Reset(request.spec, request.shapes, roll_.world_size(), setting_.staging);
   record.bytes = plan_.total_elements() * SizeOf(plan_.spec().input_type);
   lane_ = (request.gpu == kHost ? host_lane_ : gpu_lane_).get();
   finished_steps_ = 0;
@@ -135,7 +145,7 @@ void Group::Admit(int rank, const Request& request, Time now) {
 }
 
 void Group::NoteStreams(Time now) {
-  for (int rank = 0; rank < roll_.world_size(); ++rank) {
+  for (const int rank : local_) {
     Time& arrival = recorder_.current().arrivals[rank];
     if (arrival == kNever && roll_[rank].port->StreamArrived()) arrival = now;
   }
@@ -144,13 +154,9 @@ void Group::NoteStreams(Time now) {
 bool Group::StartSlice(Time now) {
   if (waits_for_gpu()) NoteStreams(now);
   uint64_t end = std::min(plan_.steps().count(), finished_steps_ + lane_->max_slice());
-  for (int rank = 0; rank < roll_.world_size(); ++rank) end = std::min(end, ReadySteps(rank));
+  for (const int rank : local_) end = std::min(end, ReadySteps(rank));
   if (end == finished_steps_) return false;
-  if (finished_steps_ == 0) {
-    for (int rank = 0; rank < roll_.world_size(); ++rank) {
-      if (!roll_[rank].port->Begin()) throw Blame(ErrorCode::kDaemonLost, rank, kGaveUp.cause);
-    }
-  }
+  if (finished_steps_ == 0) Begin();
   slice_ = {finished_steps_, end};
   slice_started_ = now;
   // Deadlines bound the wait for ranks. The engine's work ends by itself.
@@ -162,28 +168,49 @@ bool Group::StartSlice(Time now) {
 bool Group::FinishSlice(Time now) {
   if (!lane_->TryFinish(stats_)) return false;
   recorder_.current().engine += now - slice_started_;
-  finished_steps_ = slice_.end;
-  slice_ = {};
-  for (int rank = 0; rank < roll_.world_size(); ++rank) {
-    if (requests_[rank]->staging != nullptr) roll_[rank].port->FinishSteps(finished_steps_);
-  }
-  deadline_ = now + timeout_;
+  FinishSteps(std::exchange(slice_, {}).end, now);
   if (finished_steps_ == plan_.steps().count()) Complete(now);
   return true;
+}
+
+void Group::Begin() {
+  for (const int rank : local_) {
+    if (!roll_[rank].port->Begin()) throw Blame(ErrorCode::kDaemonLost, rank, kGaveUp.cause);
+  }
+}
+
+void Group::FinishSteps(uint64_t steps, Time now) {
+  finished_steps_ = steps;
+  for (const int rank : local_) {
+    if (requests_[rank]->staging != nullptr) roll_[rank].port->FinishSteps(steps);
+  }
+  deadline_ = now + timeout_;
 }
 
 uint64_t Group::ReadySteps(int rank) const {
   if (recorder_.current().arrivals[rank] == kNever) return finished_steps_;
   if (requests_[rank]->staging == nullptr) return plan_.steps().count();
-  // Taking at most half of the slots leaves the rank the other half to work on meanwhile.
-  return std::clamp(roll_[rank].port->StagedSteps(), finished_steps_,
-                    finished_steps_ + (setting_.staging.slots / 2));
+  // A slice of half the slots leaves the rank the other half to work on meanwhile. A crossing hands
+  // them back one by one.
+  const uint64_t slots = setting_.staging.slots / (crossing_ != nullptr ? 1 : 2);
+  return std::clamp(roll_[rank].port->StagedSteps(), finished_steps_, finished_steps_ + slots);
+}
+
+RankSet Group::AwaitedHere() const {
+  RankSet awaited;
+  if (!slice_.empty()) return awaited;
+  for (const int rank : local_) {
+    awaited[rank] =
+        matched() ? finished_steps_ != plan_.steps().count() && ReadySteps(rank) == finished_steps_
+                  : requests_[rank] == nullptr;
+  }
+  return awaited;
 }
 
 void Group::Complete(Time now) {
   counts_ += {1, recorder_.current().bytes};
   recorder_.Close(plan_.spec(), stats_, now);
-  for (int rank = 0; rank < roll_.world_size(); ++rank) {
+  for (const int rank : local_) {
     roll_[rank].staged_bytes += std::exchange(requests_[rank], nullptr)->staged_bytes;
     roll_[rank].port->Complete(stats_);
   }
@@ -197,19 +224,19 @@ void Group::SetDeadline(Time now, Milliseconds timeout) {
   timeout_ = timeout;
 }
 
-void Group::MissDeadline(Time now) {
-  const RankSet late = CurrentStall().value_or(Stall()).awaited;
+void Group::MissDeadline(const RankSet& late, Time now) {
   const char* verb = "join";
   const char* advice = roll_.reforming() ? "have every survivor rejoin, and replace the others"
                                          : "start every rank, with the same ticket and group name";
   if (formed_) {
-    verb = matched() ? "hand over its data" : "arrive";
+    verb = matched() && reach_ != Reach::kAgreeing ? "hand over its data" : "arrive";
     advice = waits_for_gpu() ? "look for a stream that is stuck in earlier work"
                              : "look for a stuck or stopped process";
   }
   Fail({ErrorCode::kDeadlineExceeded,
-        fmt::format("{} did not {} within {} s; {}, or raise the timeout", DescribeRanks(late),
-                    verb, Seconds(timeout_), advice),
+        fmt::format("{} did not {} within {} s; {}, or raise the timeout",
+                    crossing_ != nullptr ? tie_->layout.Describe(late) : DescribeRanks(late), verb,
+                    Seconds(timeout_), advice),
         RankList::Of(late)},
        now);
   roll_.Condemn(late);
@@ -225,6 +252,8 @@ void Group::Fail(const Error& cause, Time now, bool quiet) {
   // A rank may reuse its buffers as soon as it sees the failure, so the engine stops first.
   if (!slice_.empty()) lane_->Cancel();
   slice_ = {};
+  if (tie_ && tie_->report) tie_->report({cause, counts_.operations, quiet});
+  Untie();
   const Error& error = failure_.emplace(
       cause.code(), fmt::format("{}: {}", DescribePlace(), cause.what()), cause.ranks());
   failed_at_ = now;
@@ -242,12 +271,11 @@ std::optional<Stall> Group::CurrentStall() const {
   if (!formed_) return Stall{.since = founded_, .awaited = roll_.awaited()};
   if (arrived_ == 0) return std::nullopt;
   const OpRecord& record = recorder_.current();
-  Stall stall = {Stall::Stage::kArriving, record.number, record.kind, record.opened, {}};
-  if (matched()) stall.stage = slice_.empty() ? Stall::Stage::kHandingOver : Stall::Stage::kRunning;
-  for (int rank = 0; rank < roll_.world_size() && slice_.empty(); ++rank) {
-    stall.awaited[rank] =
-        matched() ? ReadySteps(rank) == finished_steps_ : requests_[rank] == nullptr;
+  Stall stall = {Stall::Stage::kArriving, record.number, record.kind, record.opened, AwaitedHere()};
+  if (matched() && reach_ != Reach::kAgreeing) {
+    stall.stage = stall.awaited.any() ? Stall::Stage::kHandingOver : Stall::Stage::kRunning;
   }
+  if (crossing_ != nullptr && reach_ == Reach::kAgreeing) stall.awaited |= crossing_->Absent();
   return stall;
 }
 
@@ -278,10 +306,10 @@ GroupStatus Group::Status(Detail detail) const {
   }
   for (int rank = 0; rank < roll_.world_size(); ++rank) {
     const Roll::Member& member = roll_[rank];
-    if (member.port == nullptr && !member.departure) continue;
+    if (member.port == nullptr && !member.departure && !member.far) continue;
     status.ranks.push_back({rank, member.pid, member.uid, member.client,
                             formed_ && requests_[rank] != nullptr, member.staged_bytes, member.gpu,
-                            member.departure});
+                            member.departure, member.far, member.node.value_or("")});
   }
   return status;
 }

@@ -10,12 +10,16 @@ constexpr size_t kEndedGroups = 16;
 
 }  // namespace
 
-Queue::Queue(plan::Executors executors, StagingGeometry staging, Observer on_failure)
-    : executors_(executors), staging_(staging), on_failure_(std::move(on_failure)) {}
+Queue::Queue(plan::Executors executors, StagingGeometry staging, Observer on_failure,
+             Convener convene)
+    : executors_(executors),
+      staging_(staging),
+      on_failure_(std::move(on_failure)),
+      convene_(std::move(convene)) {}
 
 Queue::Entries::iterator Queue::FindLive(Job& job, std::string_view name) {
   return std::ranges::find_if(job.groups, [&](const Entry& entry) {
-    return entry.group.name() == name && !entry.group.failed();
+    return entry.group.name() == name && entry.group.live();
   });
 }
 
@@ -32,7 +36,17 @@ uint32_t Queue::LatestGeneration(const Job& job, std::string_view name) {
 void Queue::CheckComeback(Job& job, const Membership& membership, const Comeback& comeback) {
   const uint32_t latest = LatestGeneration(job, membership.group_name);
   const auto live = FindLive(job, membership.group_name);
-  if (latest <= comeback.generation && (live == job.groups.end() || !live->group.formed())) return;
+  // Word of the latest generation may have been lost on its way to the rank's node.
+  const auto never_heard = [&](const Entry& entry) {
+    const Roll& roll = entry.group.roll();
+    return membership.far_node && entry.group.name() == membership.group_name &&
+           roll.generation() == latest && roll.world_size() == membership.world_size &&
+           roll[membership.rank].far && roll[membership.rank].pid == membership.pid;
+  };
+  if ((latest <= comeback.generation || std::ranges::any_of(job.groups, never_heard)) &&
+      (live == job.groups.end() || !live->group.formed())) {
+    return;
+  }
   throw Error(
       ErrorCode::kRankLost,
       fmt::format("rejoining group {:?}: it has gone on to generation {} without rank {} of "
@@ -41,26 +55,73 @@ void Queue::CheckComeback(Job& job, const Membership& membership, const Comeback
       RankList::Of(OnlyRank(membership.rank)));
 }
 
+std::list<Queue::Job>::iterator Queue::FindOrAddJob(const Membership& membership) {
+  const auto job = std::ranges::find(jobs_, membership.secret, &Job::secret);
+  if (job != jobs_.end()) return job;
+  const plan::Tenant tenant = {membership.uid, ++last_job_id_, membership.weight};
+  return jobs_.insert(job, Job{tenant, membership.secret, membership.job_name, {}, {}});
+}
+
+Queue::Entries::iterator Queue::Found(std::list<Job>::iterator job, const Membership& founder,
+                                      uint32_t after, Time now) {
+  const auto setting = [&](Entry& entry) {
+    return Group::Setting{
+        .staging = staging_,
+        .executors = executors_,
+        .tenant = job->tenant,
+        .on_failure = [this,
+                       job](const Error& error) { on_failure_(job->tenant, job->name, error); },
+        // It stays awake for as long as its own turns get somewhere.
+        .wake = [this, &entry] { Wake(entry, entry.last_progress); },
+        .convene = [this, job](const Roll& roll) { return convene_(job->secret, roll); },
+    };
+  };
+  return job->groups.emplace(job->groups.end(), founder, after, setting, now);
+}
+
+RankSet Queue::Supersede(RankPort& earlier, Time now) {
+  Group& group = places_.at(&earlier).entry->group;
+  group.Abort(earlier, "has begun to re-form the group; rejoin", now);
+  return group.roll().lost();
+}
+
+void Queue::Install(const Membership& founder, std::span<const Placement> ranks,
+                    uint32_t generation, std::shared_ptr<Tie> tie, Time now) {
+  const auto job = FindOrAddJob(founder);
+  Membership seated = founder;
+  // The group may have shrunk.
+  seated.world_size = static_cast<int>(ranks.size());
+  const auto entry = Found(job, seated, generation - 1, now);
+  entry->group.Install(ranks, std::move(tie));
+  for (const Placement& rank : ranks) {
+    if (rank.port != nullptr) places_[rank.port] = {job, entry};
+  }
+  Wake(*entry, now);
+}
+
+Time Queue::FormingSince(const std::string& secret) const {
+  Time since = kNever;
+  const auto job = std::ranges::find(jobs_, secret, &Job::secret);
+  if (job == jobs_.end()) return since;
+  for (const Entry& entry : job->groups) {
+    if (entry.group.live() && !entry.group.formed()) since = std::min(since, entry.group.founded());
+  }
+  return since;
+}
+
+uint64_t Queue::JobId(const std::string& secret) const {
+  const auto job = std::ranges::find(jobs_, secret, &Job::secret);
+  return job == jobs_.end() ? 0 : job->tenant.job;
+}
+
 void Queue::Add(const Membership& membership, RankPort& port, RankPort* earlier, Time now) {
   Membership seated = membership;
-  if (earlier != nullptr && seated.comeback) {
-    Group& group = places_.at(earlier).entry->group;
-    group.Abort(*earlier, "has begun to re-form the group; rejoin", now);
-    seated.comeback->lost |= group.roll().lost();
-  }
-  auto job = std::ranges::find(jobs_, seated.secret, &Job::secret);
-  if (job == jobs_.end()) {
-    const plan::Tenant tenant = {seated.uid, ++last_job_id_, seated.weight};
-    job = jobs_.insert(job, Job{tenant, seated.secret, seated.job_name, {}, {}});
-  }
+  if (earlier != nullptr && seated.comeback) seated.comeback->lost |= Supersede(*earlier, now);
+  const auto job = FindOrAddJob(seated);
   if (seated.comeback) CheckComeback(*job, seated, *seated.comeback);
   auto entry = FindLive(*job, seated.group_name);
   if (entry == job->groups.end()) {
-    const auto observer = [this, job](const Error& error) {
-      on_failure_(job->tenant, job->name, error);
-    };
-    entry = job->groups.emplace(entry, seated, LatestGeneration(*job, seated.group_name),
-                                Group::Setting{staging_, executors_, job->tenant, observer}, now);
+    entry = Found(job, seated, LatestGeneration(*job, seated.group_name), now);
   }
   // A new group takes its founder, so a refusal leaves no empty group behind.
   entry->group.Add(seated, port, now);

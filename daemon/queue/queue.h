@@ -3,6 +3,8 @@
 #include <deque>
 #include <functional>
 #include <list>
+#include <memory>
+#include <span>
 #include <string>
 #include <string_view>
 #include <unordered_map>
@@ -24,14 +26,28 @@ class Queue final : public Roster {
  public:
   using Observer =
       std::function<void(const plan::Tenant&, std::string_view job_name, const Error&)>;
+  // Called with a job's secret as a group with far ranks forms. It must not call the queue.
+  using Convener = std::function<std::shared_ptr<Tie>(const std::string&, const Roll&)>;
 
-  Queue(plan::Executors executors, StagingGeometry staging, Observer on_failure);
+  Queue(plan::Executors executors, StagingGeometry staging, Observer on_failure,
+        Convener convene = nullptr);
 
   // Puts the rank in the job's group of that name, or in its next generation if it has failed.
   void Add(const Membership& membership, RankPort& port, RankPort* earlier, Time now) override;
   void Remove(RankPort& port, const Departure& departure, Time now) override;
   void Abort(RankPort& port, std::string_view reason, Time now) override;
   void Wake(RankPort& port, Time now) override;
+
+  // Seats this node's ranks of a group that has formed on another. `founder` is one of them, and
+  // `ranks` are all, in order.
+  void Install(const Membership& founder, std::span<const Placement> ranks, uint32_t generation,
+               std::shared_ptr<Tie> tie, Time now);
+  // Fails the group of a rank that comes back, and returns the ranks that it has lost.
+  RankSet Supersede(RankPort& earlier, Time now);
+  // When the oldest of the job's groups that are forming began to, or kNever.
+  Time FormingSince(const std::string& secret) const;
+  // 0 if the job has no group here.
+  uint64_t JobId(const std::string& secret) const;
 
   // Fails every group because the daemon is about to exit.
   void Stop(std::string_view cause, Time now);
@@ -64,8 +80,10 @@ class Queue final : public Roster {
   static constexpr Milliseconds kWakefulness{10};
 
   struct Entry {
-    Entry(const Membership& founder, uint32_t after, Group::Setting setting, Time now)
-        : group(founder, after, std::move(setting), now) {}
+    // `setting` makes the group's, given this entry.
+    template <class Function>
+    Entry(const Membership& founder, uint32_t after, Function setting, Time now)
+        : group(founder, after, setting(*this), now) {}
 
     Group group;
     bool awake = false;
@@ -86,6 +104,9 @@ class Queue final : public Roster {
 
   bool Advance(Time now, Milliseconds wakefulness);
   void Wake(Entry& entry, Time now);
+  std::list<Job>::iterator FindOrAddJob(const Membership& membership);
+  Entries::iterator Found(std::list<Job>::iterator job, const Membership& founder, uint32_t after,
+                          Time now);
   void WakeOverdue(Time now);
   // The generation of that name that is forming or running, or the end.
   static Entries::iterator FindLive(Job& job, std::string_view name);
@@ -96,6 +117,7 @@ class Queue final : public Roster {
   const plan::Executors executors_;
   const StagingGeometry staging_;
   const Observer on_failure_;
+  const Convener convene_;
   std::list<Job> jobs_;
   std::unordered_map<const RankPort*, Place> places_;
   std::vector<Entry*> awake_;

@@ -9,8 +9,10 @@ int Roll::RankOf(const RankPort& port) const {
 }
 
 std::string Roll::Describe(int rank) const {
-  if (members_[rank].pid == 0) return fmt::format("rank {}", rank);
-  return fmt::format("rank {} (pid {})", rank, members_[rank].pid);
+  const Member& member = members_[rank];
+  return fmt::format("rank {}{}{}", rank,
+                     member.pid == 0 ? "" : fmt::format(" (pid {})", member.pid),
+                     member.node ? " on node " + *member.node : "");
 }
 
 void Roll::CheckFit(const Membership& membership) const {
@@ -44,15 +46,21 @@ void Roll::CheckFit(const Membership& membership) const {
   }
 }
 
+void Roll::Place(const Membership& membership, RankPort* port) {
+  members_[membership.rank] = {.port = port,
+                               .pid = membership.pid,
+                               .uid = membership.uid,
+                               .client = membership.client,
+                               .timeout = membership.timeout,
+                               .far = membership.far_node.has_value(),
+                               .node = membership.far_node};
+  present_[membership.rank] = port != nullptr;
+}
+
 void Roll::Add(const Membership& membership, RankPort& port) {
   CheckFit(membership);
+  Place(membership, &port);
   const int rank = membership.rank;
-  members_[rank] = {.port = &port,
-                    .pid = membership.pid,
-                    .uid = membership.uid,
-                    .client = membership.client,
-                    .timeout = membership.timeout};
-  present_.set(rank);
   lost_.reset(rank);
   newcomers_[rank] = !membership.comeback;
   if (!membership.comeback) return;

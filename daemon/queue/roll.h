@@ -18,7 +18,7 @@ namespace gradbus::queue {
 class Roll {
  public:
   struct Member {
-    RankPort* port = nullptr;  // Null unless it is present.
+    RankPort* port = nullptr;  // Null unless it is present. A far rank's only stands in for it.
     int pid = 0;
     uint32_t uid = 0;
     uint64_t client = 0;
@@ -26,6 +26,8 @@ class Roll {
     uint64_t staged_bytes = 0;
     int gpu = kHost;  // The last one that it used.
     std::optional<Departure> departure = std::nullopt;
+    bool far = false;                                // It is on another node.
+    std::optional<std::string> node = std::nullopt;  // Unless the group is this node's alone.
   };
 
   // The group follows generation `after`, or 0.
@@ -37,11 +39,13 @@ class Roll {
   Member& operator[](int rank) { return members_[rank]; }
   const Member& operator[](int rank) const { return members_[rank]; }
   int RankOf(const RankPort& port) const;
-  // "rank 2 (pid 7)".
+  // "rank 2 (pid 7)", and its node if there are several.
   std::string Describe(int rank) const;
 
   // Throws kMismatch, and changes nothing, if the rank does not fit.
   void Add(const Membership& membership, RankPort& port);
+  // The same without the checks, in a group that has formed elsewhere. Far ranks have no port.
+  void Place(const Membership& membership, RankPort* port);
   void Remove(int rank, const Departure& departure);
 
   bool reforming() const { return reformer_.has_value(); }

@@ -36,6 +36,8 @@ struct RankStatus {
   uint64_t staged_bytes = 0;
   int gpu = kHost;  // The last one that it used.
   std::optional<Departure> departure;
+  bool far = false;  // It is on another node, which alone knows more than its pid.
+  std::string node;  // Empty if the group is this node's alone.
 };
 
 // What happened to one operation, and when. kNever stands for what has not happened.

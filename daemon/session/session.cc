@@ -28,6 +28,22 @@ std::string CheckedName(std::string name, const char* what) {
   return name;
 }
 
+std::string SecretOfTicket(const std::string& secret) { return "ticket " + secret; }
+
+Venue ReadVenue(const shm::Join& message) {
+  const auto address = NetAddress::Parse(message.venue_address.str());
+  if (message.venue > static_cast<uint32_t>(Venue::Kind::kAtAddress) ||
+      (message.venue != 0 && !address) ||
+      message.spread > static_cast<uint32_t>(Venue::Spread::kSeveralNodes)) {
+    Throw(ErrorCode::kInvalidArgument, "the join names no valid place for daemons to meet");
+  }
+  return {static_cast<Venue::Kind>(message.venue), static_cast<Venue::Spread>(message.spread),
+          address.value_or(NetAddress())};
+}
+
+// A ticket outlasts its lease, but then needs a rank at its daemon before others can come.
+constexpr size_t kMostLeases = 16;
+
 // Its socket, its doorbell and its pidfd.
 constexpr uint64_t kSessionDescriptors = 3;
 
@@ -84,7 +100,8 @@ bool Session::Serve() {
   return true;
 }
 
-void Session::Answer(const shm::Reply& reply) {
+template <class Message>
+void Session::Answer(const Message& reply) {
   if (shm::Send(socket(), reply) != shm::Transfer::kWouldBlock) return;
   end_cause_ = "stopped reading the daemon's replies";
   // The event loop then finds the socket closed.
@@ -115,7 +132,8 @@ bool Session::Greet(shm::Packet& packet) {
   process_ = std::move(packet.fd);
   shm::HelloReply reply;
   reply.version = decltype(reply.version)::Of(kVersion);
-  reply.features = shm::kFeatureGpu | shm::kFeatureSharding | shm::kFeatureRecovery;
+  reply.features =
+      shm::kFeatureGpu | shm::kFeatureSharding | shm::kFeatureRecovery | shm::kFeatureNodes;
   reply.address = services_.greeting.address;
   reply.geometry = geometry_;
   return shm::Send(socket(), reply, doorbell()) == shm::Transfer::kDone;
@@ -131,6 +149,9 @@ bool Session::Handle(shm::Packet& packet) {
       return ImportGpu(packet.As<shm::ImportGpu>(), std::move(packet.fd));
     case shm::MessageType::kAwaitUnmapping:
       services_.gpus.AwaitUnmapping(Later([this] { Answer({}); }));
+      return false;
+    case shm::MessageType::kBook:
+      Book(packet.As<shm::Book>());
       return false;
     case shm::MessageType::kJoin:
       Join(packet.As<shm::Join>(), packet.fd.get());
@@ -216,7 +237,7 @@ Membership Session::ReadMembership(const shm::Join& message) const {
   CheckRank(message.rank, message.world_size);
   const std::string launch = message.launch.str();
   Membership membership = {
-      .secret = launch.empty() ? "ticket " + message.secret.str()
+      .secret = launch.empty() ? SecretOfTicket(message.secret.str())
                                : fmt::format("user {} {}", peer_.uid, launch),
       .job_name = CheckedName(message.job_name.str(), "job"),
       .group_name = CheckedName(message.group_name.str(), "group"),
@@ -229,11 +250,24 @@ Membership Session::ReadMembership(const shm::Join& message) const {
       .weight = message.weight == 0 ? kDefaultWeight : message.weight,
   };
   CheckWeight(membership.weight);
+  membership.venue = ReadVenue(message);
   if (message.generation != 0) {
     membership.comeback = {message.generation, message.shrink != 0, message.lost.Listed(),
                            BoundedTimeout(message.comeback_timeout_ms)};
   }
   return membership;
+}
+
+void Session::Book(const shm::Book& message) {
+  TicketOffice::Booking booking =
+      services_.tickets.Book(SecretOfTicket(message.secret.str()), peer_.uid,
+                             NetAddress::Of(message.known_peer.str()).value_or(NetAddress()));
+  if (leases_.size() == kMostLeases) leases_.pop_front();
+  leases_.push_back(std::move(booking.lease));
+  shm::Booked reply;
+  if (!booking.address.empty())
+    reply.address = decltype(reply.address)::Of(format_as(booking.address));
+  Answer(reply);
 }
 
 void Session::Join(const shm::Join& message, int file) {
@@ -254,8 +288,7 @@ void Session::Join(const shm::Join& message, int file) {
 }
 
 void Session::Leave(const shm::Leave& message) {
-  services_.roster.Remove(FindChannel(message.channel), {Departure::Kind::kLeft, "left the group"},
-                          Clock::now());
+  services_.roster.Remove(FindChannel(message.channel), kLeftGroup, Clock::now());
   channels_.erase(message.channel);
 }
 

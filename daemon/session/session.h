@@ -3,6 +3,7 @@
 #include <sys/socket.h>
 
 #include <cstdint>
+#include <deque>
 #include <map>
 #include <memory>
 #include <string_view>
@@ -29,6 +30,7 @@ struct Greeting {
 struct Services {
   Greeting greeting;
   Roster& roster;
+  TicketOffice& tickets;
   GpuImporter& gpus;
   Ledger& ledger;
   Unmapper& unmapper;
@@ -60,9 +62,10 @@ class Session {
 
  private:
   bool Greet(shm::Packet& packet);
-  // Returns false if the answer comes later.
+  // Returns false if it answers by itself, now or later.
   bool Handle(shm::Packet& packet);
-  void Answer(const shm::Reply& reply);
+  template <class Message = shm::Reply>
+  void Answer(const Message& reply);
   // Returns a function that runs `answer` unless the session is over by then.
   template <class Function>
   auto Later(Function answer);
@@ -72,6 +75,7 @@ class Session {
   void Release(const shm::Release& message);
   void FinishImport(uint64_t buffer, GpuImporter::Outcome outcome);
   Membership ReadMembership(const shm::Join& message) const;
+  void Book(const shm::Book& message);
   void Join(const shm::Join& message, int file);
   void Leave(const shm::Leave& message);
   RankChannel& FindChannel(uint64_t number);
@@ -88,10 +92,11 @@ class Session {
   bool greeted_ = false;
   std::string client_version_;
   UniqueFd process_;
-  std::string_view end_cause_ = "died, or exited without leaving the group";
+  std::string_view end_cause_ = kVanished.cause;
   std::shared_ptr<void> unanswered_;   // Set while the engine owes an answer.
   std::vector<GpuShare::Part> parts_;  // Of the import in progress.
   Ledger::Charge parts_charge_;
+  std::deque<std::shared_ptr<void>> leases_;  // Of its latest tickets.
   Buffers buffers_;
   std::map<uint64_t, std::unique_ptr<RankChannel>> channels_;
 };

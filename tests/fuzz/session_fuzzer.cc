@@ -23,6 +23,13 @@ struct SlowGpus final : GpuImporter {
   std::vector<std::function<void()>> answers;
 };
 
+struct Office final : TicketOffice {
+  Booking Book(const std::string& /*secret*/, uint32_t /*user*/,
+               const NetAddress& known_peer) override {
+    return {known_peer, nullptr};
+  }
+};
+
 struct Client {
   explicit Client(const session::Services& services) {
     std::array<int, 2> ends{};
@@ -57,7 +64,7 @@ std::vector<std::byte> JoinMessage(FuzzedDataProvider& input) {
 
 // A well-formed message, which the input then spoils.
 std::vector<std::byte> Message(FuzzedDataProvider& input) {
-  const auto type = static_cast<shm::MessageType>(input.ConsumeIntegralInRange(2, 11));
+  const auto type = static_cast<shm::MessageType>(input.ConsumeIntegralInRange(2, 13));
   std::vector<std::byte> bytes;
   if (type == shm::MessageType::kJoin) {
     bytes = JoinMessage(input);
@@ -110,7 +117,9 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   FuzzedDataProvider input(data, size);
   Daemon daemon;
   SlowGpus gpus;
-  const session::Services services = {{0, kStaging}, daemon.queue, gpus, daemon.ledger, unmapper};
+  Office office;
+  const session::Services services = {{0, kStaging}, daemon.queue,  office,
+                                      gpus,          daemon.ledger, unmapper};
   std::array<std::optional<Client>, 3> clients;
   while (input.remaining_bytes() != 0) {
     std::optional<Client>& client = clients.at(input.ConsumeIntegralInRange(0, 2));

@@ -60,6 +60,7 @@ cc_library(
         "cuda_lane.cc",
         "device.cc",
         "exchange.cc",
+        "far_side.cc",
         "import.cc",
         "launcher.cc",
         "route.cc",

@@ -38,8 +38,19 @@ bool NcclCanAdd(DataType type) { return ToNccl(type).has_value(); }
 
 // NOLINTBEGIN(bugprone-unchecked-optional-access): nccl_ is set wherever there are handles.
 
-Communicator::Communicator(std::vector<Device*> devices, const Options& options, Chores& chores)
-    : devices_(std::move(devices)), options_(options), chores_(chores) {}
+Communicator::Communicator(Devices regions, std::optional<ncclUniqueId> id, const Options& options,
+                           Chores& chores)
+    : regions_(std::move(regions)),
+      devices_(regions_),
+      options_(options),
+      chores_(chores),
+      id_(id) {
+  std::erase(devices_, nullptr);
+}
+
+int Communicator::RegionOf(int index) const {
+  return std::ranges::find(regions_, devices_[index]) - regions_.begin();
+}
 
 void Communicator::Enter(State state) {
   state_ = state;
@@ -79,13 +90,13 @@ void Communicator::InOneGroup(const char* action, Call call) const {
 void Communicator::Create() {
   nccl_.emplace(options_.nccl_library);
   for (Device* device : devices_) device->AllocateExchangeMemory(options_.exchange_bytes);
-  ncclUniqueId id;
-  nccl_->Check(nccl_->ncclGetUniqueId(&id), "make a communicator");
+  if (!id_) nccl_->Check(nccl_->ncclGetUniqueId(&id_.emplace()), "make a communicator");
   ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
   config.blocking = 0;
   handles_.resize(devices_.size());
   InOneGroup("make a communicator", [&](int index) {
-    return nccl_->ncclCommInitRankConfig(&handles_[index], handles_.size(), id, index, &config);
+    return nccl_->ncclCommInitRankConfig(&handles_[index], regions_.size(), *id_, RegionOf(index),
+                                         &config);
   });
 }
 
@@ -112,10 +123,11 @@ ncclResult_t Communicator::Enqueue(const Collective& collective, int index) cons
       return nccl_->ncclAllReduce(region(0), region(0), count, *ToNccl(collective.type), ncclSum,
                                   handle, stream);
     case OpKind::kReduceScatter:
-      return nccl_->ncclReduceScatter(region(0), region(index), count, *ToNccl(collective.type),
-                                      ncclSum, handle, stream);
+      return nccl_->ncclReduceScatter(region(0), region(RegionOf(index)), count,
+                                      *ToNccl(collective.type), ncclSum, handle, stream);
     case OpKind::kAllGather:
-      return nccl_->ncclAllGather(region(index), region(0), bytes, ncclUint8, handle, stream);
+      return nccl_->ncclAllGather(region(RegionOf(index)), region(0), bytes, ncclUint8, handle,
+                                  stream);
     default:
       return nccl_->ncclBroadcast(region(collective.root), region(collective.root), bytes,
                                   ncclUint8, collective.root, handle, stream);
@@ -152,7 +164,7 @@ bool Communicator::Advance() {
     if (state_ == State::kConnecting && CallsHaveReturned()) {
       ever_connected_ = true;
       Enter(State::kIdle);
-      options_.log(fmt::format("made a communicator for {} GPUs with NCCL {}", devices_.size(),
+      options_.log(fmt::format("made a communicator for {} GPUs with NCCL {}", regions_.size(),
                                nccl_->version));
     } else if (state_ == State::kLaunching && CallsHaveReturned()) {
       Enter(State::kRunning);

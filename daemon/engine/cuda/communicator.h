@@ -32,13 +32,21 @@ bool NcclCanAdd(DataType type);
 // Only the event loop calls it. Its chores hold a reference.
 class Communicator : public std::enable_shared_from_this<Communicator> {
  public:
-  // Borrows all but `devices`, whose order is that of the regions.
-  Communicator(std::vector<Device*> devices, const Options& options, Chores& chores);
+  // Borrows all but `regions`, which has each region's GPU, or null if that is on another node.
+  // Only the node of the first region goes without an `id`.
+  Communicator(Devices regions, std::optional<ncclUniqueId> id, const Options& options,
+               Chores& chores);
 
   // Call this once, first.
   void Connect();
 
-  const std::vector<Device*>& devices() const { return devices_; }
+  const Devices& regions() const { return regions_; }
+  // Those of this node.
+  const Devices& devices() const { return devices_; }
+  // Null until it has one.
+  const ncclUniqueId* id() const {
+    return state_ == State::kCreating || failure_ || !id_ ? nullptr : &*id_;
+  }
   bool idle() const { return state_ == State::kIdle; }
   bool gone() const { return state_ == State::kGone; }
   // Whether NCCL may be using the GPUs' exchange memory.
@@ -66,19 +74,22 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
 
   void Enter(State state);
   void Create();
+  int RegionOf(int index) const;
   ncclResult_t Enqueue(const Collective& collective, int index) const;
   template <class Call>
   void InOneGroup(const char* action, Call call) const;
   bool CallsHaveReturned() const;
   bool StreamsAreIdle() const;
 
-  const std::vector<Device*> devices_;
+  const Devices regions_;
+  Devices devices_;
   const Options& options_;
   Chores& chores_;
 
   // While it is being created or aborted, these are the chore thread's.
   std::optional<gpu::Nccl> nccl_;
-  std::vector<ncclComm_t> handles_;
+  std::optional<ncclUniqueId> id_;
+  std::vector<ncclComm_t> handles_;  // By device.
 
   State state_ = State::kCreating;
   Time deadline_ = kNever;

@@ -22,6 +22,12 @@ class Engine final : public CudaEngine {
     return std::make_unique<CudaLane>(devices_, board_, options_, tenant);
   }
 
+  std::unique_ptr<plan::Lane> OpenLaneAcross(const plan::Tenant& tenant,
+                                             plan::Post& post) override {
+    return std::make_unique<CudaLane>(devices_, board_, options_, tenant,
+                                      std::make_unique<FarSide>(post, board_, precedence_));
+  }
+
   void Import(GpuShare share, std::function<void(Outcome)> done) override {
     chores_.Post([this, share = std::move(share), done = std::move(done)]() -> Chores::FollowUp {
       Device* device = nullptr;
@@ -134,6 +140,7 @@ class Engine final : public CudaEngine {
   Devices devices_;
   Chores chores_;
   Switchboard board_{options_, chores_};
+  Precedence precedence_;
 };
 
 }  // namespace

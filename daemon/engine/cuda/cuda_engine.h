@@ -9,7 +9,7 @@
 
 #include "base/gpu_importer.h"
 #include "daemon/engine/cuda/options.h"
-#include "daemon/plan/executor.h"
+#include "daemon/plan/crossing.h"
 
 namespace gradbus::engine {
 
@@ -32,7 +32,7 @@ struct CudaStatus {
 //
 // Only the event loop calls it. The loop launches the kernels and polls for them; what is slow
 // happens on a thread of the engine's. Lanes and mappings must not outlive it.
-class CudaEngine : public plan::Executor, public GpuImporter {
+class CudaEngine : public plan::Executor, public plan::FarExecutor, public GpuImporter {
  public:
   // The engine's thread calls `wake` when Advance() has something to do.
   static std::unique_ptr<CudaEngine> Create(cuda::Options options, std::function<void()> wake);

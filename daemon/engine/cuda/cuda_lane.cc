@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <iterator>
 #include <numeric>
 
 #include "daemon/engine/cuda/exchange.h"
@@ -30,11 +31,12 @@ void AddMoves(const Leg& leg, std::span<const int> source_ranks, Launcher& launc
 }  // namespace
 
 void CudaLane::Start(const plan::Plan& plan, std::span<const Request* const> ranks, Range steps) {
-  addresses_ = {&plan, ranks, plan.steps().Positions(steps)};
+  addresses_ = {&plan, ranks, plan.steps().Positions(steps), far_ ? &far_->layout() : nullptr};
   claim_.kind = plan.spec().kind;
   CheckDevices();
-  if (RanksOn(DeviceOf(0)).count() == ranks.size() && !options_.always_nccl) {
-    fused_.emplace(DeviceOf(0), claim_.tenant, ArithmeticOf(plan),
+  if (far_) far_->LineUp(OwnDevices());
+  if (!far_ && RanksOn(*DeviceOf(0)).count() == ranks.size() && !options_.always_nccl) {
+    fused_.emplace(*DeviceOf(0), claim_.tenant, ArithmeticOf(plan),
                    std::span(kEveryRank).first(ranks.size()),
                    [this](Launcher& launcher) { AddPieces(launcher); });
   } else {
@@ -45,6 +47,7 @@ void CudaLane::Start(const plan::Plan& plan, std::span<const Request* const> ran
 
 bool CudaLane::TryFinish(OpStats& stats) {
   try {
+    if (far_ && !far_->TakeTurn()) return false;
     if (!(fused_ ? fused_->Advance(stats) : AdvanceRoute(stats))) return false;
   } catch (const Error& error) {
     Blame(error);
@@ -57,6 +60,7 @@ void CudaLane::Cancel() {
   fused_.reset();
   legs_.clear();
   stages_.clear();
+  if (far_) far_->Leave();
 }
 
 void CudaLane::AddPieces(Launcher& launcher) const {
@@ -77,14 +81,17 @@ void CudaLane::AddPieces(Launcher& launcher) const {
 
 void CudaLane::StartLeg(const Leg& leg) {
   RunningLeg& running = legs_.emplace_back();
+  Devices regions;
+  for (const int gpu : leg.gpus) regions.push_back(Find(gpu));
+  std::ranges::remove_copy(regions, std::back_inserter(running.devices), nullptr);
   if (leg.gpus.size() > 1 || options_.always_nccl) {
-    running.task =
-        std::make_unique<Exchange>(board_, devices_, options_.exchange_bytes, leg, claim_);
+    running.task = std::make_unique<Exchange>(board_, far_.get(), regions, options_.exchange_bytes,
+                                              leg, claim_);
     return;
   }
   running.source_ranks = leg.SourceRanks(leg.gpus[0]);
   running.task = std::make_unique<FusedPass>(
-      *devices_[leg.gpus[0]], claim_.tenant, leg.arithmetic, running.source_ranks,
+      *regions[0], claim_.tenant, leg.arithmetic, running.source_ranks,
       [&](Launcher& launcher) { AddMoves(leg, running.source_ranks, launcher); });
 }
 
@@ -93,8 +100,12 @@ bool CudaLane::AdvanceRoute(OpStats& stats) {
     if (legs_.empty()) {
       for (const Leg& leg : stages_[stage_]) StartLeg(leg);
     }
+    // Across nodes, every GPU must take its legs in the same order.
+    Devices taken;
     for (RunningLeg& leg : legs_) {
-      if (leg.task && leg.task->Advance(leg.stats)) leg.task.reset();
+      const bool waits = std::ranges::find_first_of(leg.devices, taken) != leg.devices.end();
+      if (leg.task && !waits && leg.task->Advance(leg.stats)) leg.task.reset();
+      if (leg.task && far_) taken.insert(taken.end(), leg.devices.begin(), leg.devices.end());
     }
     if (std::ranges::any_of(legs_, [](const RunningLeg& leg) { return leg.task != nullptr; })) {
       return false;
@@ -105,19 +116,29 @@ bool CudaLane::AdvanceRoute(OpStats& stats) {
   return true;
 }
 
+Devices CudaLane::OwnDevices() const {
+  Devices own;
+  for (size_t rank = 0; rank < addresses_.ranks.size(); ++rank) {
+    Device* device = DeviceOf(rank);
+    if (device != nullptr && std::ranges::count(own, device) == 0) own.push_back(device);
+  }
+  return own;
+}
+
 RankSet CudaLane::RanksOn(const Device& device) const {
   RankSet ranks;
   for (size_t rank = 0; rank < addresses_.ranks.size(); ++rank)
-    ranks[rank] = &DeviceOf(rank) == &device;
+    ranks[rank] = DeviceOf(rank) == &device;
   return ranks;
 }
 
 void CudaLane::CheckDevices() const {
   for (size_t rank = 0; rank < addresses_.ranks.size(); ++rank) {
-    const Device& device = DeviceOf(rank);
+    if (DeviceOf(rank) == nullptr) continue;
+    const Device& device = *DeviceOf(rank);
     if (const auto& fault = device.fault()) {
       const RankSet ranks = RanksOn(device);
-      throw Error(fault->code(), fmt::format("{}: {}", DescribeRanks(ranks), fault->what()),
+      throw Error(fault->code(), fmt::format("{}: {}", Describe(ranks), fault->what()),
                   RankList::Of(ranks));
     }
     if (addresses_.ranks.size() > kMaxRanksPerGpu && RanksOn(device).count() > kMaxRanksPerGpu) {
@@ -132,12 +153,12 @@ void CudaLane::CheckDevices() const {
 // Names the ranks of the GPU that has failed. If none has, it could be any of them.
 void CudaLane::Blame(const Error& error) const {
   RankSet everyone;
-  for (size_t rank = 0; rank < addresses_.ranks.size(); ++rank) {
-    DeviceOf(rank).Diagnose();
-    everyone.set(rank);
+  for (Device* device : OwnDevices()) {
+    device->Diagnose();
+    everyone |= RanksOn(*device);
   }
   CheckDevices();
-  throw Error(error.code(), fmt::format("{}: {}", DescribeRanks(everyone), error.what()),
+  throw Error(error.code(), fmt::format("{}: {}", Describe(everyone), error.what()),
               RankList::Of(everyone));
 }
 

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "daemon/engine/cuda/device.h"
+#include "daemon/engine/cuda/far_side.h"
 #include "daemon/engine/cuda/fused_pass.h"
 #include "daemon/engine/cuda/options.h"
 #include "daemon/engine/cuda/route.h"
@@ -19,10 +20,10 @@ namespace gradbus::engine::cuda {
 // a GPU, and otherwise along a route.
 class CudaLane final : public plan::Lane {
  public:
-  // Borrows all but `tenant`.
+  // Borrows all but `tenant` and `far`, which is null unless the group spans nodes.
   CudaLane(const Devices& devices, Switchboard& board, const Options& options,
-           const plan::Tenant& tenant)
-      : devices_(devices), board_(board), options_(options), claim_{tenant} {}
+           const plan::Tenant& tenant, std::unique_ptr<FarSide> far = nullptr)
+      : devices_(devices), board_(board), options_(options), far_(std::move(far)), claim_{tenant} {}
 
   // By default 256 MiB of each rank: long enough to hide the gap between two launches, and short
   // enough for another job to get in. It is fixed, since the sum of squares depends on it.
@@ -36,10 +37,19 @@ class CudaLane final : public plan::Lane {
     std::vector<int> source_ranks;
     OpStats stats;               // Apart, so that their sum does not depend on timing.
     std::unique_ptr<Task> task;  // Null once it is done.
+    Devices devices;             // This node's.
   };
 
-  Device& DeviceOf(uint64_t rank) const { return *devices_[addresses_.ranks[rank]->gpu]; }
+  // Null on another node.
+  Device* Find(int gpu) const {
+    return addresses_.IsHere(gpu) ? devices_[gpu % kGpusPerNode] : nullptr;
+  }
+  Device* DeviceOf(uint64_t rank) const { return Find(addresses_.GpuOf(static_cast<int>(rank))); }
+  Devices OwnDevices() const;
   RankSet RanksOn(const Device& device) const;
+  std::string Describe(const RankSet& ranks) const {
+    return far_ ? far_->layout().Describe(ranks) : DescribeRanks(ranks);
+  }
   void CheckDevices() const;
   void AddPieces(Launcher& launcher) const;
   void StartLeg(const Leg& leg);
@@ -49,6 +59,7 @@ class CudaLane final : public plan::Lane {
   const Devices& devices_;
   Switchboard& board_;
   const Options& options_;
+  const std::unique_ptr<FarSide> far_;
 
   plan::Claim claim_;
   Addresses addresses_;

@@ -18,19 +18,20 @@ uint32_t AppendAddresses(const std::vector<Place>& places, int gpu, uint64_t fir
 
 }  // namespace
 
-Exchange::Exchange(Switchboard& board, const Devices& devices, uint64_t memory_bytes,
+Exchange::Exchange(Switchboard& board, FarSide* far, Devices regions, uint64_t memory_bytes,
                    const Leg& leg, const plan::Claim& claim)
     : board_(board),
+      far_(far),
       memory_bytes_(memory_bytes),
       leg_(leg),
       claim_(claim),
       reduces_(leg.role != Role::kCopy),
       wire_type_(reduces_ ? leg.arithmetic.reduce_type : leg.arithmetic.output_type),
       gathers_partials_(reduces_ && !(Adds(leg.arithmetic.reduction) && NcclCanAdd(wire_type_))),
+      devices_(std::move(regions)),
       backlog_(leg.gpus.size()) {
   for (const int gpu : leg.gpus) {
-    devices_.push_back(devices[gpu]);
-    stations_.push_back({devices[gpu], gpu, RegionOf(gpu), leg.SourceRanks(gpu)});
+    stations_.push_back({devices_[RegionOf(gpu)], gpu, RegionOf(gpu), leg.SourceRanks(gpu)});
   }
   // Among equal partial results, that of the lowest rank then wins.
   const std::vector<Place>& sources = leg.moves[0].sources;
@@ -88,9 +89,12 @@ bool Exchange::Advance(OpStats& stats) {
 }
 
 bool Exchange::TakeTurn() {
+  const bool spans_nodes = std::ranges::count(devices_, nullptr) != 0;
+  if (spans_nodes) communicator_ = far_->CommunicatorFor(leg_.gpus, devices_);
+  if (spans_nodes && !communicator_) return false;
   if (communicator_) {
     if (const auto& failure = communicator_->failure()) {
-      if (!communicator_->ever_connected()) throw Error(*failure);
+      if (spans_nodes || !communicator_->ever_connected()) throw Error(*failure);
       // It failed under another group, which is no reason to fail this one.
       turn_.reset();
       communicator_.reset();
@@ -134,6 +138,7 @@ CUdeviceptr Exchange::Address(const Station& station, int region, const Load& lo
 }
 
 void Exchange::Pack(Station& station) {
+  if (station.device == nullptr) return;
   Arithmetic packing = leg_.arithmetic;
   packing.output_type = wire_type_;
   packing.factor = 1;
@@ -156,6 +161,7 @@ void Exchange::Pack(Station& station) {
 }
 
 void Exchange::Unpack(Station& station) {
+  if (station.device == nullptr) return;
   Arithmetic unpacking = leg_.arithmetic;
   unpacking.input_type = unpacking.reduce_type = wire_type_;
   unpacking.verbatim = !reduces_;

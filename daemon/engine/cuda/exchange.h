@@ -9,6 +9,7 @@
 #include "base/operation.h"
 #include "daemon/engine/cuda/communicator.h"
 #include "daemon/engine/cuda/device.h"
+#include "daemon/engine/cuda/far_side.h"
 #include "daemon/engine/cuda/route.h"
 #include "daemon/engine/cuda/switchboard.h"
 #include "daemon/engine/cuda/task.h"
@@ -26,8 +27,9 @@ namespace gradbus::engine::cuda {
 // reported success. Only the event loop calls it.
 class Exchange final : public Task {
  public:
-  // Borrows `board` and `leg`.
-  Exchange(Switchboard& board, const Devices& devices, uint64_t memory_bytes, const Leg& leg,
+  // Borrows `board`, `far` and `leg`. `regions` are the leg's GPUs, with nulls for those on other
+  // nodes, which `far` reaches.
+  Exchange(Switchboard& board, FarSide* far, Devices regions, uint64_t memory_bytes, const Leg& leg,
            const plan::Claim& claim);
   Exchange(const Exchange&) = delete;
   Exchange& operator=(const Exchange&) = delete;
@@ -41,7 +43,7 @@ class Exchange final : public Task {
 
   // One GPU's part.
   struct Station {
-    Device* device = nullptr;
+    Device* device = nullptr;  // Null on another node.
     int gpu = 0;
     int region = 0;
     std::vector<int> source_ranks;
@@ -65,6 +67,7 @@ class Exchange final : public Task {
   bool KernelsHaveFinished(OpStats& stats, bool blame);
 
   Switchboard& board_;
+  FarSide* const far_;
   const uint64_t memory_bytes_;
   const Leg& leg_;
   const plan::Claim claim_;
@@ -72,7 +75,7 @@ class Exchange final : public Task {
   const DataType wire_type_;
   const bool gathers_partials_;
 
-  std::vector<Device*> devices_;   // By region.
+  const Devices devices_;          // By region.
   std::vector<Station> stations_;  // In the order of the first move's sources.
   OpKind kind_ = OpKind::kAllReduce;
   std::vector<std::deque<Load>> backlog_;  // By region.

@@ -85,7 +85,8 @@ std::vector<Stage> Route(const Addresses& addresses) {
     const auto places = [&](plan::Ranks ranks, auto address) {
       std::vector<Place> found;
       for (const int rank : ranks) {
-        found.push_back({rank, addresses.ranks[rank]->gpu, (addresses.*address)(piece, rank)});
+        const int gpu = addresses.GpuOf(rank);
+        found.push_back({rank, gpu, addresses.IsHere(gpu) ? (addresses.*address)(piece, rank) : 0});
       }
       return found;
     };
@@ -100,6 +101,11 @@ std::vector<Stage> Route(const Addresses& addresses) {
             {count, accumulators.empty() ? places(piece.sources, &Addresses::Input) : accumulators,
              places(piece.destinations, &Addresses::Output), piece.measured});
   });
+  for (Stage& stage : stages) {
+    std::erase_if(stage, [&](const Leg& leg) {
+      return std::ranges::none_of(leg.gpus, [&](int gpu) { return addresses.IsHere(gpu); });
+    });
+  }
   std::erase_if(stages, [](const Stage& stage) { return stage.empty(); });
   return stages;
 }

@@ -7,9 +7,13 @@
 
 #include "base/rank_port.h"
 #include "daemon/engine/cuda/launch.h"
+#include "daemon/plan/layout.h"
 #include "daemon/plan/plan.h"
 
 namespace gradbus::engine::cuda {
+
+// Across nodes, a GPU's number is its node's times this, plus its number there.
+inline constexpr int kGpusPerNode = 1 << 15;
 
 // Where a rank holds a move's first element.
 struct Place {
@@ -55,18 +59,24 @@ using Stage = std::vector<Leg>;
 
 Arithmetic ArithmeticOf(const plan::Plan& plan);
 
-// The addresses of a piece's first element.
+// The addresses of a piece's first element. They mean nothing for another node's rank.
 struct Addresses {
+  int GpuOf(int rank) const {
+    return (layout != nullptr ? layout->node_of[rank] * kGpusPerNode : 0) + ranks[rank]->gpu;
+  }
+  bool IsHere(int gpu) const { return layout == nullptr || gpu / kGpusPerNode == layout->here; }
   uint64_t Input(const plan::Piece& piece, int rank) const;
   uint64_t Accumulator(const plan::Piece& piece, int rank) const;
   uint64_t Output(const plan::Piece& piece, int rank) const;
 
   const plan::Plan* plan = nullptr;
   std::span<const Request* const> ranks;
-  Range positions;  // Of the slice.
+  Range positions;                       // Of the slice.
+  const plan::Layout* layout = nullptr;  // Null on one node.
 };
 
 // One stage, or with accumulators one that adds to them and, on a sync, one that reduces them.
+// It leaves out the legs in which this node has no part.
 std::vector<Stage> Route(const Addresses& addresses);
 
 }  // namespace gradbus::engine::cuda

@@ -57,9 +57,14 @@ Switchboard::~Switchboard() {
 
 std::shared_ptr<Communicator> Switchboard::CommunicatorFor(const std::vector<Device*>& devices) {
   for (const auto& communicator : communicators_) {
-    if (communicator->devices() == devices && !communicator->failure()) return communicator;
+    if (communicator->regions() == devices && !communicator->failure()) return communicator;
   }
-  communicators_.push_back(std::make_shared<Communicator>(devices, options_, chores_));
+  return Connect(devices, std::nullopt);
+}
+
+std::shared_ptr<Communicator> Switchboard::Connect(const Devices& regions,
+                                                   std::optional<ncclUniqueId> id) {
+  communicators_.push_back(std::make_shared<Communicator>(regions, id, options_, chores_));
   communicators_.back()->Connect();
   return communicators_.back();
 }

@@ -11,8 +11,8 @@
 
 namespace gradbus::engine::cuda {
 
-// The communicators, one for each set of GPUs, and whose turn it is to use them. They belong to no
-// group, so they stay warm when trainers restart.
+// The communicators, one for each set of GPUs, and whose turn it is to use them. Those within
+// this node belong to no group, so they stay warm when trainers restart.
 //
 // A GPU takes part in one collective at a time. Two at once could be launched in different orders
 // on different GPUs, and deadlock. Only the event loop calls it.
@@ -48,6 +48,8 @@ class Switchboard {
 
   // It may be still connecting, but has not failed. `devices` are in the order of their numbers.
   std::shared_ptr<Communicator> CommunicatorFor(const std::vector<Device*>& devices);
+  // A new one, which the caller must abort if it spans nodes.
+  std::shared_ptr<Communicator> Connect(const Devices& regions, std::optional<ncclUniqueId> id);
 
   // Returns whether anything changed.
   bool Advance();

@@ -1,6 +1,9 @@
 load("@rules_cc//cc:defs.bzl", "cc_library", "cc_test")
 
-package(default_visibility = ["//daemon:__pkg__"])
+package(default_visibility = [
+    "//daemon:__pkg__",
+    "//daemon/engine/net:__pkg__",
+])
 
 cc_library(
     name = "kernel",

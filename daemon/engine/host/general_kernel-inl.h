@@ -153,7 +153,8 @@ void IntegerTile(const KernelArgs& args, size_t begin, size_t count, OpStats& st
     Fold(args.spec.reduction, results.data(), source + (begin * sizeof(T)), count);
   }
   if (args.spec.reduction == Reduction::kAverage) {
-    for (size_t i = 0; i < count; ++i) results[i] = Average(results[i], args.sources.size());
+    const uint32_t ranks = args.ranks != 0 ? args.ranks : args.sources.size();
+    for (size_t i = 0; i < count; ++i) results[i] = Average(results[i], ranks);
   }
   stats.sum_of_squares += SumOfSquares(results.data(), count);
   Deliver(args, begin, count, results);

@@ -18,17 +18,16 @@ namespace {
 // For so long after two jobs have taken turns, threads reckon with ranks that want their cores.
 constexpr Milliseconds kContestedTime{20};
 
-}  // namespace
-
-class HostEngine::HostLane final : public plan::Lane {
+class HostLane final : public plan::Lane, HostEngine::Batch {
  public:
   HostLane(HostEngine& engine, const plan::Tenant& tenant, int world_size)
-      : claim{tenant}, engine_(engine), parts_((world_size + kRanksPerPart - 1) / kRanksPerPart) {}
+      : engine_(engine), parts_((world_size + kRanksPerPart - 1) / kRanksPerPart) {
+    claim.tenant = tenant;
+  }
 
   uint64_t max_slice() const override { return kMaxSliceTasks / parts_; }
 
   void Start(const plan::Plan& plan, std::span<const Request* const> ranks, Range steps) override {
-    engine_.NoteWorkOf(claim.tenant.job);
     plan_ = &plan;
     claim.kind = plan.spec().kind;
     ranks_ = ranks;
@@ -36,11 +35,7 @@ class HostEngine::HostLane final : public plan::Lane {
     tasks_ = steps.size() * parts_;
     while (PositionsOf(tasks_ - 1).empty()) --tasks_;
     unfinished_.store(tasks_, std::memory_order_relaxed);
-    if (tasks_ == 1 && engine_.TakeTurnAtOnce(*this)) {
-      Run(0);
-    } else {
-      engine_.Enqueue(*this, tasks_);
-    }
+    engine_.Submit(*this, tasks_);
   }
 
   bool TryFinish(OpStats& stats) override {
@@ -54,16 +49,14 @@ class HostEngine::HostLane final : public plan::Lane {
     while (unfinished_.load(std::memory_order_acquire) != 0) sched_yield();
   }
 
-  // Returns whether that finished the slice. The lane may be gone by then.
-  bool Run(uint64_t task) {
+  bool Run(uint64_t task) override {
     task_stats_[task] = RunStep(*plan_, ranks_, StepOf(task), PositionsOf(task));
     return unfinished_.fetch_sub(1, std::memory_order_release) == 1;
   }
 
-  double TrafficOf(uint64_t task) const { return plan_->TrafficOf(PositionsOf(task).size()); }
-
-  Range unclaimed;  // Guarded by the engine's mutex.
-  plan::Claim claim;
+  double TrafficOf(uint64_t task) const override {
+    return plan_->TrafficOf(PositionsOf(task).size());
+  }
 
  private:
   static constexpr uint64_t kMaxSliceTasks = 256;
@@ -85,6 +78,8 @@ class HostEngine::HostLane final : public plan::Lane {
   std::array<OpStats, kMaxSliceTasks> task_stats_;
 };
 
+}  // namespace
+
 HostEngine::HostEngine(int threads, std::function<void()> on_slice_done)
     : on_slice_done_(std::move(on_slice_done)) {
   for (int i = 1; i < threads; ++i) helpers_.emplace_back(&HostEngine::RunHelper, this);
@@ -103,6 +98,15 @@ std::unique_ptr<plan::Lane> HostEngine::OpenLane(const plan::Tenant& tenant, int
   return std::make_unique<HostLane>(*this, tenant, world_size);
 }
 
+void HostEngine::Submit(Batch& batch, uint64_t tasks) {
+  NoteWorkOf(batch.claim.tenant.job);
+  if (tasks == 1 && TakeTurnAtOnce(batch)) {
+    batch.Run(0);
+  } else {
+    Enqueue(batch, tasks);
+  }
+}
+
 void HostEngine::NoteWorkOf(uint64_t job) {
   if (const uint64_t last = std::exchange(last_job_, job); last != job && last != 0) {
     contested_until_.store(Clock::now() + kContestedTime, std::memory_order_relaxed);
@@ -114,27 +118,27 @@ bool HostEngine::Help() {
   return RunOneTask(/*notify=*/false);
 }
 
-bool HostEngine::TakeTurnAtOnce(HostLane& lane) {
+bool HostEngine::TakeTurnAtOnce(Batch& batch) {
   // Otherwise a job with many groups would keep the event loop for a task of each.
   if (ran_at_once_) return false;
   if (has_work_.load(std::memory_order_relaxed)) {
     const std::scoped_lock lock(mutex_);
-    const auto ahead = [&](const HostLane* other) {
-      return shares_.Precedes(other->claim.tenant, lane.claim.tenant);
+    const auto ahead = [&](const Batch* other) {
+      return shares_.Precedes(other->claim.tenant, batch.claim.tenant);
     };
     if (std::ranges::any_of(runnable_, ahead)) return false;
-    shares_.Charge(lane.claim.tenant, lane.TrafficOf(0));
+    shares_.Charge(batch.claim.tenant, batch.TrafficOf(0));
   }
   return ran_at_once_ = true;
 }
 
-void HostEngine::Enqueue(HostLane& lane, uint64_t tasks) {
+void HostEngine::Enqueue(Batch& batch, uint64_t tasks) {
   // The event loop takes one task itself.
   const uint64_t spare = has_work_.load(std::memory_order_relaxed) ? tasks : tasks - 1;
   {
     const std::scoped_lock lock(mutex_);
-    lane.unclaimed = {0, tasks};
-    runnable_.push_back(&lane);
+    batch.unclaimed_ = {0, tasks};
+    runnable_.push_back(&batch);
     has_work_.store(true, std::memory_order_relaxed);
   }
   KeepHelpersOffThisCore();
@@ -154,37 +158,37 @@ void HostEngine::KeepHelpersOffThisCore() {
   }
 }
 
-uint64_t HostEngine::Withdraw(HostLane& lane) {
+uint64_t HostEngine::Withdraw(Batch& batch) {
   const std::scoped_lock lock(mutex_);
-  std::erase(runnable_, &lane);
+  std::erase(runnable_, &batch);
   has_work_.store(!runnable_.empty(), std::memory_order_relaxed);
-  return std::exchange(lane.unclaimed, {}).size();
+  return std::exchange(batch.unclaimed_, {}).size();
 }
 
-HostEngine::HostLane& HostEngine::NextLane() const {
-  HostLane* lane = runnable_.front();
-  for (HostLane* other : runnable_) {
-    if (other->claim.Overtakes(lane->claim) ||
-        shares_.Precedes(other->claim.tenant, lane->claim.tenant)) {
-      lane = other;
+HostEngine::Batch& HostEngine::NextBatch() const {
+  Batch* batch = runnable_.front();
+  for (Batch* other : runnable_) {
+    if (other->claim.Overtakes(batch->claim) ||
+        shares_.Precedes(other->claim.tenant, batch->claim.tenant)) {
+      batch = other;
     }
   }
-  return *lane;
+  return *batch;
 }
 
 bool HostEngine::RunOneTask(bool notify) {
   if (!has_work_.load(std::memory_order_relaxed)) return false;
   std::unique_lock lock(mutex_);
   if (runnable_.empty()) return false;
-  HostLane& lane = NextLane();
-  const uint64_t task = lane.unclaimed.begin++;
-  shares_.Charge(lane.claim.tenant, lane.TrafficOf(task));
+  Batch& batch = NextBatch();
+  const uint64_t task = batch.unclaimed_.begin++;
+  shares_.Charge(batch.claim.tenant, batch.TrafficOf(task));
   // At the back, so that the groups of one job take turns.
-  std::erase(runnable_, &lane);
-  if (!lane.unclaimed.empty()) runnable_.push_back(&lane);
+  std::erase(runnable_, &batch);
+  if (!batch.unclaimed_.empty()) runnable_.push_back(&batch);
   if (runnable_.empty()) has_work_.store(false, std::memory_order_relaxed);
   lock.unlock();
-  if (lane.Run(task) && notify) on_slice_done_();
+  if (batch.Run(task) && notify) on_slice_done_();
   thread_local Courtesy courtesy;
   const Time now = Clock::now();
   if (now < contested_until_.load(std::memory_order_relaxed)) courtesy.Offer(now);

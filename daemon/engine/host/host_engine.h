@@ -12,35 +12,54 @@
 
 namespace gradbus::engine {
 
-// Runs operations on host memory. Threads claim one task at a time, from the lane whose turn it is,
-// so a thread that loses its core holds back one task, and a large operation cannot starve a small
-// one. A task is a step or, in a large group, a part of one.
+// Runs operations on host memory. Threads claim one task at a time, from the batch whose turn it
+// is, so a thread that loses its core holds back one task, and a large operation cannot starve a
+// small one. A task is a step or, in a large group, a part of one.
 //
 // The daemon's event loop counts as one of the threads: it calls Help() between its polls. Small
 // operations thus wake nobody, and no core is left spinning while others work.
 class HostEngine final : public plan::Executor {
  public:
-  // Starts `threads` - 1 helpers. A helper that finishes a slice calls `on_slice_done`.
+  // Tasks that may run at the same time, on any thread.
+  class Batch {
+   public:
+    virtual ~Batch() = default;
+
+    // Returns whether that was the last to finish. The batch may be gone by then.
+    virtual bool Run(uint64_t task) = 0;
+    // Roughly the bytes that it reads and writes.
+    virtual double TrafficOf(uint64_t task) const = 0;
+
+    plan::Claim claim;
+
+   private:
+    friend HostEngine;
+
+    Range unclaimed_;  // Guarded by the engine's mutex.
+  };
+
+  // Starts `threads` - 1 helpers. A helper that finishes a batch calls `on_slice_done`.
   HostEngine(int threads, std::function<void()> on_slice_done);
   ~HostEngine() override;
 
   std::unique_ptr<plan::Lane> OpenLane(const plan::Tenant& tenant, int world_size) override;
 
+  // Borrows `batch` until its tasks have run or are withdrawn. Only the event loop calls these.
+  void Submit(Batch& batch, uint64_t tasks);
+  // Returns how many of its tasks no thread had claimed.
+  uint64_t Withdraw(Batch& batch);
+
   // Runs one task on the calling thread, and returns whether there was one.
   bool Help();
 
  private:
-  class HostLane;
-
   void NoteWorkOf(uint64_t job);
-  // Whether the event loop may run the lane's only task without queueing it.
-  bool TakeTurnAtOnce(HostLane& lane);
-  void Enqueue(HostLane& lane, uint64_t tasks);
+  // Whether the event loop may run the batch's only task without queueing it.
+  bool TakeTurnAtOnce(Batch& batch);
+  void Enqueue(Batch& batch, uint64_t tasks);
   void KeepHelpersOffThisCore();
-  // Returns how many of the lane's tasks no thread had claimed.
-  uint64_t Withdraw(HostLane& lane);
-  // Needs the mutex, and a runnable lane.
-  HostLane& NextLane() const;
+  // Needs the mutex, and a runnable batch.
+  Batch& NextBatch() const;
   bool RunOneTask(bool notify);
   void RunHelper();
 
@@ -48,7 +67,7 @@ class HostEngine final : public plan::Executor {
 
   std::mutex mutex_;
   std::condition_variable work_arrived_;
-  std::vector<HostLane*> runnable_;  // Lanes with unclaimed tasks.
+  std::vector<Batch*> runnable_;  // Those with unclaimed tasks.
   plan::FairShare shares_;
   bool stopping_ = false;
   std::atomic<bool> has_work_ = false;  // Mirrors runnable_, so that polling takes no lock.

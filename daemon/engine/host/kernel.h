@@ -17,6 +17,8 @@ struct KernelArgs {
   size_t count = 0;
   // The sum is added to what the one destination holds, in the reduce type. It is not measured.
   bool accumulates = false;
+  // What an average of integers divides by, if the sources are partial sums.
+  uint32_t ranks = 0;
 };
 
 // Writes the results and adds what it saw to `stats`. The results do not depend on the processor.

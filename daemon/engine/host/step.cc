@@ -20,20 +20,12 @@ class PieceRunner {
   PieceRunner(const plan::Plan& plan, std::span<const Request* const> ranks, uint64_t step,
               const plan::Piece& piece)
       : plan_(plan), piece_(piece) {
-    const Steps& steps = plan.steps();
-    const auto find = [&](plan::Ranks holders, auto side, auto offset, size_t staged_at, auto* to) {
-      for (const int rank : holders) {
-        std::byte* memory = ranks[rank]->memory[piece.tensor].*side;
-        *to++ = memory != nullptr ? memory + (plan.*offset)(piece, rank)
-                                  : ranks[rank]->staging + staged_at;
-      }
+    const auto find = [&](plan::Ranks holders, plan::Side side, auto* to) {
+      for (const int rank : holders) *to++ = plan.Find(*ranks[rank], rank, side, piece, step);
     };
-    find(piece.sources, &TensorMemory::input, &plan::Plan::InputOffset,
-         steps.InputOffset(step, piece.position), sources_.data());
-    find(piece.accumulators, &TensorMemory::accumulator, &plan::Plan::AccumulatorOffset,
-         steps.AccumulatorOffset(step, piece.position), accumulators_.data());
-    find(piece.destinations, &TensorMemory::output, &plan::Plan::OutputOffset,
-         steps.OutputOffset(step, piece.position), destinations_.data());
+    find(piece.sources, plan::Side::kInput, sources_.data());
+    find(piece.accumulators, plan::Side::kAccumulator, accumulators_.data());
+    find(piece.destinations, plan::Side::kOutput, destinations_.data());
   }
 
   void Run(OpStats& stats) {

@@ -11,7 +11,7 @@
 #define GRADBUS_FIND_FUNCTION(name) Find(library, GRADBUS_SYMBOL_TEXT(name), name);
 // NOLINTEND(bugprone-macro-parentheses)
 
-namespace gradbus::gpu {
+namespace gradbus {
 
 struct Symbols {
   template <class Function>
@@ -23,4 +23,4 @@ struct Symbols {
   const char* missing = nullptr;  // One that the library lacks, if any.
 };
 
-}  // namespace gradbus::gpu
+}  // namespace gradbus

@@ -1,11 +1,14 @@
-#include "daemon/queue/mismatch.h"
+#include "daemon/plan/mismatch.h"
 
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <optional>
+#include <string>
 #include <string_view>
 
-namespace gradbus::queue {
+namespace gradbus::plan {
+namespace {
 
 std::optional<std::string> FindMismatch(int rank_a, const Request& a, int rank_b,
                                         const Request& b) {
@@ -54,4 +57,14 @@ std::optional<std::string> FindMismatch(int rank_a, const Request& a, int rank_b
                 q->first_rank);
 }
 
-}  // namespace gradbus::queue
+}  // namespace
+
+void CheckMatch(int rank_a, const Request& a, int rank_b, const Request& b) {
+  if (const auto mismatch = FindMismatch(rank_a, a, rank_b, b)) {
+    throw Error(ErrorCode::kMismatch,
+                *mismatch + "; submit the same operations in the same order on every rank",
+                RankList::Of(OnlyRank(rank_a) | OnlyRank(rank_b)));
+  }
+}
+
+}  // namespace gradbus::plan

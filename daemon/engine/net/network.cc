@@ -1,0 +1,101 @@
+#include "daemon/engine/net/network.h"
+
+#include <algorithm>
+#include <array>
+#include <cstdlib>
+#include <utility>
+
+#include "daemon/engine/net/net_crossing.h"
+
+namespace gradbus::engine {
+namespace {
+
+// Each has a connection to every other node of its group, and some megabytes.
+constexpr size_t kMostLinks = 256;
+
+}  // namespace
+
+void PrepareForUcx() {
+  constexpr auto kDefaults = std::to_array<std::pair<const char*, const char*>>({
+      {"UCX_TLS", "tcp,ib"},
+      {"UCX_MODULES", "ib,mlx5,efa"},
+      // The event loop must not wait for a connection.
+      {"UCX_TCP_CONN_NB", "y"},
+      {"UCX_TCP_BRIDGE_ENABLE", "y"},
+      {"UCX_TCP_TX_SEG_SIZE", "64K"},
+      // The daemon's signals, files and log are its own.
+      {"UCX_HANDLE_ERRORS", "none"},
+      {"UCX_DEBUG_SIGNO", "0"},
+      {"UCX_VFS_ENABLE", "n"},
+      {"UCX_LOG_FILE", "stderr"},
+      {"UCX_LOG_LEVEL", "error"},
+  });
+  for (const auto& [name, value] : kDefaults) {
+    setenv(name, value, /*replace=*/0);  // NOLINT(concurrency-mt-unsafe): there is no other thread.
+  }
+}
+
+// A crossing whose link the network polls.
+class Network::Member final : public net::NetCrossing {
+ public:
+  Member(Network& network, const plan::Layout& layout, const plan::Path& path)
+      : NetCrossing({*network.ucx_, network.host_, network.gpus_, network.staging_}, layout, path),
+        members_(network.members_),
+        watch_(network.poller_, link().descriptor(), false, [this] { used_ = true; }),
+        place_(members_.insert(members_.end(), this)) {
+    link().on_use = [this] { used_ = true; };
+  }
+  Member(const Member&) = delete;
+  Member& operator=(const Member&) = delete;
+  ~Member() override { members_.erase(place_); }
+
+  bool Advance(Time now, Milliseconds wakefulness) {
+    if (std::exchange(used_, false)) {
+      awake_ = true;
+      last_work_ = now;
+    }
+    const bool due = now >= link().next_probe();
+    if (!awake_ && !due) return false;
+    if (link().Progress()) return used_ = true;
+    if (due) link().Probe(now);
+    if (now - last_work_ < wakefulness) return due;
+    awake_ = !link().Arm();
+    return awake_ || due;
+  }
+
+ private:
+  std::list<Member*>& members_;
+  const Poller::Watch watch_;
+  const std::list<Member*>::iterator place_;
+  bool used_ = true;
+  bool awake_ = false;
+  Time last_work_;
+};
+
+Network::Network(Poller& poller, HostEngine& host, plan::FarExecutor& gpus, StagingGeometry staging)
+    : poller_(poller), host_(host), gpus_(gpus), staging_(staging) {}
+
+Network::~Network() = default;
+
+std::unique_ptr<plan::Crossing> Network::Open(const plan::Layout& layout, const plan::Path& path) {
+  if (members_.size() >= kMostLinks) {
+    Throw(ErrorCode::kResourceExhausted, "a daemon may be in {} groups that span nodes; leave some",
+          kMostLinks);
+  }
+  if (!ucx_) ucx_ = std::make_unique<net::Ucx>();
+  return std::make_unique<Member>(*this, layout, path);
+}
+
+bool Network::Advance(Time now, Milliseconds wakefulness) {
+  bool progressed = false;
+  for (Member* member : members_) progressed |= member->Advance(now, wakefulness);
+  return progressed;
+}
+
+Time Network::NextDeadline() const {
+  Time next = kNever;
+  for (Member* member : members_) next = std::min(next, member->link().next_probe());
+  return next;
+}
+
+}  // namespace gradbus::engine

@@ -1,0 +1,36 @@
+#include "daemon/plan/layout.h"
+
+#include <fmt/format.h>
+
+namespace gradbus::plan {
+
+RankSet Layout::RanksOn(int node) const {
+  RankSet ranks;
+  for (size_t rank = 0; rank < node_of.size(); ++rank) ranks[rank] = node_of[rank] == node;
+  return ranks;
+}
+
+std::vector<int> Layout::Peers() const {
+  std::vector<int> peers;
+  for (int node = 0; node < nodes(); ++node) {
+    if (node != here) peers.push_back(node);
+  }
+  return peers;
+}
+
+std::string Layout::Describe(const RankSet& ranks) const {
+  // The rest of a message must fit after it.
+  constexpr int kMostNodes = 4;
+  std::string text;
+  RankSet left = ranks;
+  for (int node = 0, named = 0; node < nodes() && named < kMostNodes; ++node) {
+    const RankSet there = ranks & RanksOn(node);
+    if (there.none()) continue;
+    text += fmt::format("{}{} on node {}", named++ == 0 ? "" : " and ", DescribeRanks(there),
+                        names[node]);
+    left &= ~there;
+  }
+  return left.none() ? text : fmt::format("{} and {} elsewhere", text, DescribeRanks(left));
+}
+
+}  // namespace gradbus::plan
