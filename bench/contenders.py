@@ -24,7 +24,7 @@ LABELS = {
     "limit": "limit",
 }
 
-_MPI_ALGORITHMS = {
+MPI_ALGORITHMS = {
     "default": 0,
     "recursive doubling": 3,
     "ring": 4,
@@ -42,7 +42,7 @@ _MPI_SETTINGS = {
         "coll_tuned_allreduce_algorithm": str(number),
         **options,
     }
-    for algorithm, number in _MPI_ALGORITHMS.items()
+    for algorithm, number in MPI_ALGORITHMS.items()
     for copies, options in _MPI_COPIES.items()
 } | {"coll/sm": {"coll_sm_priority": "100"}}
 
@@ -53,18 +53,35 @@ def _check_exits(processes: Sequence[subprocess.Popen[bytes]]) -> None:
         raise RuntimeError(f"{processes[0].args!r} exited with {codes}")
 
 
+class Site:
+    """Where the ranks run. This one is the machine as it is."""
+
+    interface = "lo"
+    mpi_settings = _MPI_SETTINGS
+
+    def prefix(self, rank: int) -> list[str]:
+        """What a rank's command begins with."""
+        return []
+
+    def ticket(self) -> str:
+        return gradbus.Client().ticket()
+
+
 class Contenders(ExitStack):
     """Every contender for one number of ranks, each with the settings to choose its best from."""
 
-    def __init__(self, programs: Path, mpirun: Path, scratch: Path, ranks: int, threads: int):
+    def __init__(
+        self, programs: Path, mpirun: Path, scratch: Path, ranks: int, threads: int, site: Site
+    ):
         super().__init__()
+        self._site = site
         self._programs, self._mpirun, self._scratch = programs, mpirun, scratch
         self._ranks, self._threads = ranks, threads
         self._report = scratch / "report"
         self._environment = {
             **os.environ,
             "BENCH_REPORT": str(self._report),
-            "GLOO_SOCKET_IFNAME": "lo",
+            "GLOO_SOCKET_IFNAME": site.interface,
             "OMP_NUM_THREADS": "1",
         }
         plain = self._start_torch("plain", os.SCHED_OTHER)
@@ -78,7 +95,7 @@ class Contenders(ExitStack):
                 "default": partial(self._ask, plain, "gloo"),
                 "SCHED_BATCH": partial(self._ask, batch, "gloo"),
             },
-            "mpi": {name: partial(self._run_mpi, mca) for name, mca in _MPI_SETTINGS.items()},
+            "mpi": {name: partial(self._run_mpi, mca) for name, mca in site.mpi_settings.items()},
             "limit": {order: partial(self._run_limit, order) for order in ("together", "apart")},
         }
 
@@ -96,8 +113,11 @@ class Contenders(ExitStack):
         return self._collect()
 
     def _run_gradbus(self, case: Case, samples: int) -> list[float]:
-        worker, ticket = self._programs / "gradbus_worker", gradbus.Client().ticket()
-        commands = [(worker, ticket, rank, self._ranks) for rank in range(self._ranks)]
+        worker, ticket = self._programs / "gradbus_worker", self._site.ticket()
+        commands = [
+            (*self._site.prefix(rank), worker, ticket, rank, self._ranks)
+            for rank in range(self._ranks)
+        ]
         return self._run(commands, case, samples)
 
     def _run_limit(self, order: str, case: Case, samples: int) -> list[float]:
@@ -106,7 +126,13 @@ class Contenders(ExitStack):
 
     def _run_mpi(self, mca: dict[str, str], case: Case, samples: int) -> list[float]:
         # Told that it oversubscribes, Open MPI binds no rank and yields while it waits.
-        command = [self._mpirun, "--allow-run-as-root", "--oversubscribe", "-n", self._ranks]
+        command: list[object] = [
+            *self._site.prefix(0),
+            self._mpirun,
+            "--allow-run-as-root",
+            "--oversubscribe",
+        ]
+        command += ["-n", self._ranks, "-x", "BENCH_REPORT"]
         for name, value in {"pml": "ob1", "btl": "self,sm", **mca}.items():
             command += ["--mca", name, value]
         return self._run([[*command, self._programs / "mpi_worker"]], case, samples)
@@ -116,7 +142,14 @@ class Contenders(ExitStack):
         return [
             self.enter_context(
                 subprocess.Popen(
-                    [sys.executable, worker, self._scratch / store, str(rank), str(self._ranks)],
+                    [
+                        *self._site.prefix(rank),
+                        sys.executable,
+                        worker,
+                        self._scratch / store,
+                        str(rank),
+                        str(self._ranks),
+                    ],
                     stdin=PIPE,
                     stdout=PIPE,
                     bufsize=0,

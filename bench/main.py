@@ -1,10 +1,8 @@
 """Measures gradbus beside Gloo, Open MPI and FSDP2 in one run. See docs/performance.md."""
 
 import argparse
-import itertools
 import json
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -17,13 +15,12 @@ import failure
 import footprint
 import hsdp
 import load
+import nodes
 import report
 from cases import SIZES, Case, Times, size_name
-from contenders import Contenders, Setting
+from contenders import Contenders, Site
+from rounds import measure
 
-_PILOT_SECONDS = 0.03
-_ROUND_SECONDS = 0.2
-_MOST_SAMPLES = 1500
 _MOST_TRAINING_ROUNDS = 2
 
 
@@ -40,7 +37,7 @@ def _arguments() -> argparse.Namespace:
         parser.add_argument(name, type=Path, required=True, help=argparse.SUPPRESS)
     types = ["float32", "bfloat16"]
     parser.add_argument("--output", type=Path, required=True, help="default: build/bench")
-    parts = ["all-reduce", "hsdp", "failure", "neighbour", "scale"]
+    parts = ["all-reduce", "hsdp", "failure", "neighbour", "scale", "nodes", "many-nodes"]
     parser.add_argument("--parts", type=str.lower, nargs="+", default=parts, choices=parts)
     parser.add_argument("--sizes", type=_size, nargs="+", default=SIZES, help="such as 25MiB")
     parser.add_argument("--ranks", type=int, nargs="+", default=[2, 4], choices=[2, 4, 8])
@@ -61,37 +58,6 @@ def _daemon(scratch: Path) -> Iterator[dict[str, Any]]:
             daemon.terminate()
 
 
-def _samples_for(seconds: float, case: Case, microseconds: float) -> int:
-    return max(1, min(_MOST_SAMPLES, round(1e6 * seconds / (microseconds * case.batch))))
-
-
-def _choose(settings: dict[str, Setting], case: Case) -> tuple[str, float]:
-    """Returns the fastest setting and its rough time. The timed rounds measure it afresh."""
-    rough = next(iter(settings.values()))(case, 1)[0]
-    samples = _samples_for(_PILOT_SECONDS, case, rough)
-    times = {name: statistics.median(run(case, samples)) for name, run in settings.items()}
-    # The machine's speed drifts, so the best few meet again.
-    finalists = sorted(times, key=times.__getitem__)[:3]
-    if len(finalists) > 1:
-        for name in finalists:
-            times[name] = min(times[name], statistics.median(settings[name](case, 2 * samples)))
-    best = min(finalists, key=times.__getitem__)
-    return best, times[best]
-
-
-def _measure(contenders: Contenders, case: Case, rounds: int) -> dict[str, dict[str, Any]]:
-    chosen = {name: _choose(settings, case) for name, settings in contenders.settings.items()}
-    medians: dict[str, list[float]] = {name: [] for name in chosen}
-    # The contenders take turns, so that a slow spell of the machine hits them all.
-    for _, (name, (setting, rough)) in itertools.product(range(rounds), chosen.items()):
-        samples = _samples_for(_ROUND_SECONDS, case, rough)
-        medians[name].append(statistics.median(contenders.settings[name][setting](case, samples)))
-    return {
-        name: {"setting": chosen[name][0], "median_us": statistics.median(row), "rounds_us": row}
-        for name, row in medians.items()
-    }
-
-
 def _machine(daemon: dict[str, Any]) -> str:
     lines = Path("/proc/cpuinfo").read_text().splitlines()
     model = next((line.split(": ")[1] for line in lines if line.startswith("model name")), "a CPU")
@@ -108,11 +74,11 @@ def _all_reduce(arguments: argparse.Namespace) -> None:
         costs = footprint.measure(daemon["pid"], Path(folder))
         for ranks in arguments.ranks:
             with Contenders(
-                arguments.programs, arguments.mpirun, Path(folder), ranks, daemon["threads"]
+                arguments.programs, arguments.mpirun, Path(folder), ranks, daemon["threads"], Site()
             ) as contenders:
                 for case in _cases(ranks, arguments.types, arguments.sizes):
                     print(f"{ranks} ranks, {case.dtype}, {size_name(case.nbytes)}", file=sys.stderr)
-                    details[case] = _measure(contenders, case, arguments.rounds)
+                    details[case] = measure(contenders, case, arguments.rounds)
 
     times: Times = {
         case: {name: result["median_us"] for name, result in row.items()}
@@ -151,6 +117,8 @@ def main() -> None:
         "failure": failure.table(),
         "neighbour": load.neighbour_table(),
         "scale": load.scale_table(arguments.programs / "load_worker"),
+        "nodes": nodes.tables(arguments.programs, arguments.mpirun, arguments.rounds),
+        "many-nodes": nodes.cost_table(),
     }.items():
         if part in arguments.parts:
             _tabulate(part, arguments.output, lines)

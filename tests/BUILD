@@ -12,6 +12,7 @@ load("@rules_cc//cc:defs.bzl", "cc_test")
         "failure_test": [],
         "fence_test": [],
         "isolation_test": ["//tests/support:raw_client"],
+        "nodes_test": [],
         "operations_test": ["//tests/support:trial"],
         "protocol_test": ["//tests/support:raw_client"],
         "recovery_test": [],

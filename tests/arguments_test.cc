@@ -192,7 +192,15 @@ TEST_F(ArgumentsTest, RefusesBadJoins) {
   std::string foreign = ticket();
   foreign[5] = foreign[5] == '0' ? '1' : '0';
   EXPECT_THAT([&] { client.Join(foreign, 0, 1); },
-              FailsWith(GRADBUS_UNSUPPORTED, {}, "made at another daemon"));
+              refused("on another node, at the loopback address"));
+  const std::string hostless = ticket().substr(0, ticket().find('@') + 1);
+  EXPECT_THAT([&] { client.Join(hostless, 0, 1); }, refused("not one that gradbus made"));
+  EXPECT_THAT(
+      [&] {
+        Client(socket()).Join(hostless.substr(0, 21) + std::string(32, '0') + "@127.0.0.1:22", 0,
+                              1);
+      },
+      refused("the ticket names port 22"));
 }
 
 TEST_F(ArgumentsTest, TakesATicketAsAFileOrAShellDeliversIt) {

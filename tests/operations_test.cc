@@ -1,5 +1,7 @@
 // Seeded random operations, from real processes through a real daemon, against the reference.
 #include <algorithm>
+#include <array>
+#include <fstream>
 #include <list>
 
 #include "tests/support/node_test_fixture.h"
@@ -30,29 +32,75 @@ class HostMemory final : public Memory {
   std::span<std::byte> bytes_;
 };
 
-class RandomOperationsTest : public NodeTest, public testing::WithParamInterface<int> {};
+class TrialTest : public NodeTest {
+ protected:
+  void RunOn(const std::vector<int>& nodes, int share, bool stage = true) {
+    const int world_size = static_cast<int>(nodes.size());
+    std::list<Process> trainers;
+    for (int rank = 0; rank < world_size; ++rank) {
+      trainers.emplace_back([&] {
+        const Client client(socket(nodes[rank]));
+        Group group = client.Join(ticket(), rank, world_size);
+        Random random(rank);
+        TrialSetting setting;
+        setting.allocate = [&](size_t bytes) {
+          return std::make_unique<HostMemory>(client, bytes, !stage || Draw(random, 1) == 0);
+        };
+        setting.offset = [&](size_t /*element_bytes*/) { return 1 + Draw(random, 70); };
+        setting.nodes = nodes;
+        RunTrials(group, setting, share, 8);
+      });
+    }
+    for (Process& trainer : trainers) EXPECT_EQ(trainer.Join(), 0);
+  }
+};
+
+class RandomOperationsTest : public TrialTest, public testing::WithParamInterface<int> {};
 
 TEST_P(RandomOperationsTest, EqualTheReferenceToTheBit) {
-  const int world_size = GetParam();
-  std::list<Process> trainers;
-  for (int rank = 0; rank < world_size; ++rank) {
-    trainers.emplace_back([&] {
-      const Client client(socket());
-      Group group = client.Join(ticket(), rank, world_size);
-      Random random(rank);
-      TrialSetting setting;
-      setting.allocate = [&](size_t bytes) {
-        return std::make_unique<HostMemory>(client, bytes, Draw(random, 1) == 0);
-      };
-      setting.offset = [&](size_t /*element_bytes*/) { return 1 + Draw(random, 70); };
-      RunTrials(group, setting, world_size - 1, 8);
-    });
-  }
-  for (Process& trainer : trainers) EXPECT_EQ(trainer.Join(), 0);
+  RunOn(std::vector<int>(GetParam()), GetParam() - 1);
 }
 
 INSTANTIATE_TEST_SUITE_P(Ranks, RandomOperationsTest, testing::Range(1, 9),
                          testing::PrintToStringParamName());
+
+// A digit for each rank, which is its node. Unless any stages, steps go out of order.
+constexpr auto kLayouts = std::to_array<std::pair<std::string_view, bool>>({
+    {"01", false},
+    {"0011", true},
+    {"0001", false},
+    {"0101", true},
+    {"211", true},  // The ticket's daemon has no rank.
+    {"001122", false},
+    {"102222", true},
+    {"01234", true},
+});
+
+class AcrossNodesTest : public TrialTest, public testing::WithParamInterface<int> {};
+
+TEST_P(AcrossNodesTest, RandomOperationsEqualTheReferenceToTheBit) {
+  const auto& [layout, stage] = kLayouts.at(GetParam());
+  std::vector<int> nodes;
+  for (const char digit : layout) nodes.push_back(digit - '0');
+  for (int node = 1; node <= std::ranges::max(nodes); ++node) StartDaemon({.node = node});
+  std::optional<Process> launcher;
+  if (std::ranges::count(nodes, 0) == 0) {
+    RestartDaemon({.flags = {"--peer-port", "0"}});
+    launcher.emplace([&] {
+      const Client client(socket());
+      std::ofstream(folder() + "/ticket") << client.CreateTicket() << "\n";
+      Linger();
+    });
+    ASSERT_TRUE(Eventually(
+        [&] { return std::getline(std::ifstream(folder() + "/ticket"), ticket_).good(); }));
+  }
+  RunOn(nodes, GetParam(), stage);
+}
+
+INSTANTIATE_TEST_SUITE_P(Layouts, AcrossNodesTest, testing::Range<int>(0, kLayouts.size()),
+                         [](const auto& each) {
+                           return std::string(kLayouts.at(each.param).first);
+                         });
 
 using OperationsTest = NodeTest;
 

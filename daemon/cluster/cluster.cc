@@ -171,8 +171,9 @@ class Parties final : public Cluster {
             address.port);
     }
     if (venue.kind == Venue::Kind::kHere) {
-      return HostOf(secret, membership.uid,
-                    [this, address] { return standing_door_ ? standing_door_ : DoorAt(address); });
+      return HostOf(secret, membership.uid, [this, address] {
+        return options_.port.value_or(0) != 0 ? standing_door_ : DoorAt(address);
+      });
     }
     if (venue.kind == Venue::Kind::kAtAddress) {
       if (Host* host = TryToHost(membership, address)) return *host;

@@ -49,6 +49,8 @@ void GpuTest::StartDaemon(const DaemonOptions& options) {
     completed.environment.emplace("LD_LIBRARY_PATH", SimulatedDriver().parent_path());
     completed.environment.emplace("GRADBUS_NCCL", SimulatedDriver());
   }
+  // NCCL then takes the daemons for two hosts, even on one GPU.
+  completed.environment.emplace("NCCL_HOSTID", "gradbus-node-" + std::to_string(options.node));
   NodeTest::StartDaemon(completed);
 }
 
@@ -56,7 +58,7 @@ std::list<Process> GpuTest::StartTrainers(const Job& job, const Body& body) cons
   std::list<Process> trainers;
   for (int rank = 0; rank < job.ranks; ++rank) {
     trainers.emplace_back([&] {
-      const Client client(socket());
+      const Client client(socket(rank * job.nodes / job.ranks));
       Trainer trainer = {Cuda(job.first_gpu + (rank * job.gpus / job.ranks)), nullptr, client,
                          client.Join(ticket(), rank, job.ranks, {.name = job.name})};
       trainer.stream = trainer.cuda.NewStream();

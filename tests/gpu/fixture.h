@@ -27,6 +27,7 @@ struct Job {
   int first_gpu = 0;
   std::string name = "world";
   std::chrono::milliseconds timeout{};
+  int nodes = 1;  // Consecutive ranks share one.
 };
 
 // The test's own process never touches CUDA, since its forks then could not.

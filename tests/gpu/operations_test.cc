@@ -54,6 +54,7 @@ struct Layout {
   int gpus;
   bool nccl;
   int share;  // Of four.
+  int nodes = 1;
 };
 
 class LayoutTest : public GpuTest, public testing::WithParamInterface<Layout> {
@@ -61,11 +62,14 @@ class LayoutTest : public GpuTest, public testing::WithParamInterface<Layout> {
   void SetUp() override {
     GpuTest::SetUp();
     REQUIRE_GPUS(GetParam().gpus);
-    if (GetParam().nccl && GetParam().gpus == 1) RestartDaemon({.flags = {"--always-nccl"}});
+    for (int node = 1; node < GetParam().nodes; ++node) StartDaemon({.node = node});
+    if (GetParam().nccl && GetParam().gpus * GetParam().nodes == 1)
+      RestartDaemon({.flags = {"--always-nccl"}});
   }
 
   void Run(const Body& body) {
-    RunTrainers({GetParam().ranks, GetParam().gpus}, body);
+    RunTrainers({.ranks = GetParam().ranks, .gpus = GetParam().gpus, .nodes = GetParam().nodes},
+                body);
     EXPECT_EQ(CommunicatorsMade() != 0, GetParam().nccl);
   }
 };
@@ -133,10 +137,12 @@ INSTANTIATE_TEST_SUITE_P(Gpus, LayoutTest,
                          testing::Values(Layout{1, 1, false, 0}, Layout{2, 1, false, 1},
                                          Layout{4, 1, false, 2}, Layout{6, 1, false, 3},
                                          Layout{2, 1, true, 0}, Layout{2, 2, true, 1},
-                                         Layout{6, 2, true, 2}, Layout{4, 4, true, 3}),
+                                         Layout{6, 2, true, 2}, Layout{4, 4, true, 3},
+                                         Layout{2, 1, true, 2, 2}, Layout{6, 4, true, 3, 2}),
                          [](const auto& test) {
-                           return fmt::format("{}RanksOn{}{}", test.param.ranks, test.param.gpus,
-                                              test.param.nccl ? "ByNccl" : "Fused");
+                           return fmt::format("{}RanksOn{}{}{}", test.param.ranks, test.param.gpus,
+                                              test.param.nccl ? "ByNccl" : "Fused",
+                                              test.param.nodes > 1 ? "AcrossNodes" : "");
                          });
 
 TEST_F(GpuTest, ReplicasAgreeToTheBitWhateverOrderNcclAddsIn) {

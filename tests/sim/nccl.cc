@@ -1,15 +1,21 @@
-// NCCL, for communicators within one process. As in the real one, a non-blocking call returns
-// before its kernels are on their streams, and a kernel whose peers fail runs until it is aborted.
+// NCCL. Ranks in other processes are reached through files. As in the real one, a non-blocking call
+// returns before its kernels are on their streams, and a kernel whose peers fail runs until it is
+// aborted.
 #pragma GCC visibility push(default)
 #include <nccl.h>
 #pragma GCC visibility pop
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <bit>
 #include <cstring>
+#include <filesystem>
+#include <fstream>
 #include <map>
 #include <memory>
 #include <set>
+#include <sstream>
 #include <utility>
 
 #include "daemon/engine/numerics.h"
@@ -31,9 +37,11 @@ struct Call {
   CUstream stream = nullptr;
 };
 
-// One collective of all the ranks.
+// One collective of all the ranks in this process.
 struct Meeting {
-  std::vector<Call> calls;  // By rank.
+  std::vector<Call> calls;
+  uint64_t number = 0;              // Among its communicator's.
+  std::vector<std::string> inputs;  // By rank. Each begins with the call's arguments.
   std::set<int> arrived;
   bool broken = false;
   bool over = false;
@@ -63,6 +71,9 @@ struct ncclComm {  // NOLINT(readability-identifier-naming): nccl.h names it.
   int polls_left = 0;  // Until the last call takes effect.
   ncclResult_t error = ncclSuccess;
   std::shared_ptr<gradbus::sim::Meeting> meeting;
+  std::string id;
+  uint64_t collectives = 0;
+  CUstream stream = nullptr;
 };
 
 namespace gradbus::sim {
@@ -103,20 +114,63 @@ T Add(T a, T b) {
   }
 }
 
+std::string ArgumentsOf(const Call& call) {
+  const std::array<uint64_t, 4> words = {static_cast<uint64_t>(call.kind), call.count, call.type,
+                                         static_cast<uint64_t>(call.root)};
+  return {reinterpret_cast<const char*>(words.data()), sizeof(words)};
+}
+
+std::string MailOf(const ncclComm& comm, uint64_t number, int rank) {
+  return PathOf("nccl-" + comm.id + "-" + std::to_string(number) + "-" + std::to_string(rank));
+}
+
+// Returns whether every rank's input is there.
+bool Collect(Meeting& meeting, size_t element_bytes) {
+  const ncclComm& any = *meeting.calls[0].comm;
+  if (meeting.inputs.empty()) {
+    meeting.inputs.resize(any.ranks);
+    for (const Call& call : meeting.calls) {
+      const size_t bytes =
+          call.count * element_bytes * (call.kind == Kind::kReduceScatter ? any.ranks : 1);
+      const auto* input =
+          reinterpret_cast<const char*>(Reach(call.comm->context, call.send, bytes));
+      std::string& mail = meeting.inputs[call.comm->rank] = ArgumentsOf(call);
+      input != nullptr ? mail.append(input, bytes) : mail.append(bytes, '\0');
+      if (std::cmp_equal(meeting.calls.size(), any.ranks)) continue;
+      const std::string path = MailOf(any, meeting.number, call.comm->rank);
+      std::ofstream(path + ".new") << mail;
+      std::filesystem::rename(path + ".new", path);
+    }
+  }
+  for (int rank = 0; rank < any.ranks; ++rank) {
+    std::string& mail = meeting.inputs[rank];
+    if (mail.empty())
+      mail =
+          (std::ostringstream() << std::ifstream(MailOf(any, meeting.number, rank)).rdbuf()).str();
+    if (mail.empty()) return false;
+    if (!mail.starts_with(ArgumentsOf(meeting.calls[0]))) std::abort();
+  }
+  // Whoever has come to this collective has read the one before.
+  for (const Call& call : meeting.calls)
+    unlink(MailOf(any, meeting.number - 1, call.comm->rank).c_str());
+  return true;
+}
+
 template <class T>
-void Carry(const std::vector<Call>& calls) {
-  const Call& first = calls.front();
+bool Carry(Meeting& meeting) {
+  if (!Collect(meeting, sizeof(T))) return false;
+  const Call& first = meeting.calls.front();
+  const size_t ranks = meeting.inputs.size();
   const size_t count = first.count;
-  const size_t sent = first.kind == Kind::kReduceScatter ? count * calls.size() : count;
-  std::vector<T> whole(first.kind == Kind::kAllGather ? count * calls.size() : sent);
+  const size_t sent = first.kind == Kind::kReduceScatter ? count * ranks : count;
+  std::vector<T> whole(first.kind == Kind::kAllGather ? count * ranks : sent);
   // From the last rank down, which is not gradbus's order.
-  for (size_t rank = calls.size(); rank-- > 0;) {
-    const auto* input = reinterpret_cast<const T*>(
-        Reach(calls[rank].comm->context, calls[rank].send, sent * sizeof(T)));
-    if (input == nullptr) return;
+  for (size_t rank = ranks; rank-- > 0;) {
+    const auto* input =
+        reinterpret_cast<const T*>(&meeting.inputs[rank][ArgumentsOf(first).size()]);
     if (first.kind == Kind::kAllGather) {
       std::copy_n(input, count, &whole[rank * count]);
-    } else if (first.kind == Kind::kBroadcast || rank == calls.size() - 1) {
+    } else if (first.kind == Kind::kBroadcast || rank == ranks - 1) {
       if (first.kind != Kind::kBroadcast || std::cmp_equal(rank, first.root)) {
         std::copy_n(input, sent, whole.data());
       }
@@ -126,10 +180,12 @@ void Carry(const std::vector<Call>& calls) {
   }
   const bool scatters = first.kind == Kind::kReduceScatter;
   const size_t bytes = (scatters ? count : whole.size()) * sizeof(T);
-  for (size_t rank = 0; rank < calls.size(); ++rank) {
-    std::byte* output = Reach(calls[rank].comm->context, calls[rank].receive, bytes);
-    if (output != nullptr) std::memcpy(output, &whole[scatters ? rank * count : 0], bytes);
+  for (const Call& call : meeting.calls) {
+    std::byte* output = Reach(call.comm->context, call.receive, bytes);
+    if (output != nullptr)
+      std::memcpy(output, &whole[scatters ? call.comm->rank * count : 0], bytes);
   }
+  return true;
 }
 
 bool RunKernel(const std::shared_ptr<Meeting>& meeting, int rank) {
@@ -144,9 +200,8 @@ bool RunKernel(const std::shared_ptr<Meeting>& meeting, int rank) {
     meeting->calls.back().comm->error = ncclSystemError;
     return false;
   }
-  VisitNcclType(meeting->calls[0].type, [&]<class T>(T) { Carry<T>(meeting->calls); });
-  meeting->over = true;
-  return true;
+  VisitNcclType(meeting->calls[0].type, [&]<class T>(T) { meeting->over = Carry<T>(*meeting); });
+  return meeting->over;
 }
 
 ncclResult_t Submit(const Call& call) {
@@ -172,20 +227,20 @@ void TakeEffect(ncclComm_t comm) {
   };
   CUcontext popped = nullptr;
   cuCtxPushCurrent(comm->context);
-  if (Enqueue(comm->meeting->calls[comm->rank].stream, kernel) != CUDA_SUCCESS) {
+  if (Enqueue(comm->stream, kernel) != CUDA_SUCCESS) {
     comm->error = ncclUnhandledCudaError;
   }
   cuCtxPopCurrent(&popped);
 }
 
 ncclResult_t Begin(const std::vector<Call>& calls) {
-  const auto meeting = std::make_shared<Meeting>(calls);
   const Call& first = calls.front();
+  const auto meeting = std::make_shared<Meeting>(calls, ++first.comm->collectives);
   std::set<int> gpus;
   for (size_t rank = 0; rank < calls.size(); ++rank) {
     const Call& call = calls[rank];
-    if (std::cmp_not_equal(call.comm->rank, rank) ||
-        std::cmp_not_equal(call.comm->ranks, calls.size()) ||
+    if (std::cmp_not_equal(call.comm->rank, first.comm->rank + rank) ||
+        call.comm->rank >= first.comm->ranks || call.comm->id != first.comm->id ||
         !gpus.insert(call.comm->context->gpu).second ||
         std::tie(call.kind, call.count, call.type, call.root) !=
             std::tie(first.kind, first.count, first.type, first.root)) {
@@ -200,6 +255,7 @@ ncclResult_t Begin(const std::vector<Call>& calls) {
     std::shared_ptr<Meeting>& running = TheState().running[call.comm->context->gpu];
     if (running && !running->over && running->calls[0].comm != first.comm) return ncclInvalidUsage;
     running = call.comm->meeting = meeting;
+    call.comm->stream = call.stream;
   }
   if (!first.comm->blocking) return ncclInProgress;
   for (const Call& call : calls) TakeEffect(call.comm);
@@ -223,7 +279,10 @@ const char* ncclGetErrorString(ncclResult_t result) {
 const char* ncclGetLastError(ncclComm_t /*comm*/) { return ""; }
 
 ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
+  static std::atomic<int> made = 0;
   *id = {};
+  (std::to_string(getpid()) + "." + std::to_string(++made))
+      .copy(id->internal, sizeof(id->internal));
   return ncclSuccess;
 }
 
@@ -246,11 +305,12 @@ ncclResult_t ncclGroupEnd() {
 }
 
 // NOLINTNEXTLINE(readability-non-const-parameter)
-ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int ranks, ncclUniqueId /*id*/, int rank,
+ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int ranks, ncclUniqueId id, int rank,
                                     ncclConfig_t* config) {
   if (config != nullptr && config->blocking != 0) return ncclInvalidArgument;
   if (CheckContext() != CUDA_SUCCESS) return ncclUnhandledCudaError;
-  *comm = new ncclComm{CurrentContext(), rank, ranks, config == nullptr, 0, ncclSuccess, {}};
+  *comm = new ncclComm{CurrentContext(), rank, ranks,      config == nullptr, 0,
+                       ncclSuccess,      {},   id.internal};
   return Submit({Kind::kInit, *comm});
 }
 

@@ -18,15 +18,16 @@ void NodeTest::SetUp() {
   // Bazel's own temporary folder is too deep for a socket.
   folder_ = "/tmp/gradbus-test-XXXXXX";
   ASSERT_NE(mkdtemp(folder_.data()), nullptr);
-  socket_ = folder_ + "/gradbusd.sock";
   StartDaemon();
 }
 
 void NodeTest::TearDown() {
-  if (daemon_ && daemon_->running()) {
-    daemon_->Thaw();
+  for (auto& [node, process] : daemons_) {
+    if (!process.running()) continue;
+    process.Thaw();
+    ticket_ = Client(socket(node)).CreateTicket();
     {
-      std::vector<Rank> ranks = JoinAll(2, {.name = "afterwards"});
+      std::vector<Rank> ranks = JoinOn({node, node});
       std::vector<int> first = {1};
       std::vector<int> second = {10};
       const Fence sum = ranks[0].group.AllReduce(first);
@@ -34,17 +35,20 @@ void NodeTest::TearDown() {
       sum.Wait();
       EXPECT_EQ(first[0], 11);
     }
-    StopDaemon();
+    StopDaemon(node);
   }
   if (HasFailure()) std::cerr << "The daemon's log:\n" << DaemonLog();
   std::filesystem::remove_all(folder_);
 }
 
 void NodeTest::StartDaemon(const DaemonOptions& options) {
-  daemon_.emplace([&] {
+  daemons_.erase(options.node);
+  daemons_.try_emplace(options.node, [&] {
     std::vector<std::string> words = {"gradbusd",
                                       "--socket",
-                                      socket_,
+                                      socket(options.node),
+                                      "--node-name",
+                                      "n" + std::to_string(options.node),
                                       "--threads",
                                       std::to_string(options.threads),
                                       "--chunk-size",
@@ -54,6 +58,9 @@ void NodeTest::StartDaemon(const DaemonOptions& options) {
     std::ranges::transform(words, arguments.begin(), [](std::string& word) { return word.data(); });
     // NOLINTBEGIN(concurrency-mt-unsafe): a fresh fork has one thread.
     setenv("TSAN_OPTIONS", "halt_on_error=1:suppressions=tests/support/tsan.supp", 1);
+    setenv("GRADBUS_INTERFACE", "lo", 1);
+    // UCX would patch mmap(), as the sanitizers have.
+    setenv("UCX_MEM_EVENTS", "n", 1);
     for (const auto& [name, value] : options.environment) setenv(name.c_str(), value.c_str(), 1);
     const char* program = getenv("GRADBUS_TEST_DAEMON");
     // NOLINTEND(concurrency-mt-unsafe)
@@ -64,18 +71,18 @@ void NodeTest::StartDaemon(const DaemonOptions& options) {
   });
   ASSERT_TRUE(Eventually([&] {
     try {
-      const std::string ticket = Client(socket_).CreateTicket();
+      const std::string ticket = Client(socket(options.node)).CreateTicket();
       if (ticket_.empty()) ticket_ = ticket;
       return true;
     } catch (const Exception&) {
-      if (daemon().HasExited()) throw;
+      if (daemon(options.node).HasExited()) throw;
       return false;
     }
   }));
 }
 
 void NodeTest::RestartDaemon(const DaemonOptions& options) {
-  StopDaemon();
+  StopDaemon(options.node);
   StartDaemon(options);
 }
 
@@ -83,21 +90,27 @@ std::string NodeTest::DaemonLog() const {
   return (std::ostringstream() << std::ifstream(folder_ + "/log").rdbuf()).str();
 }
 
-void NodeTest::StopDaemon() {
-  kill(daemon().pid(), SIGTERM);
-  EXPECT_EQ(daemon().Join(), 0);
+void NodeTest::StopDaemon(int node) {
+  kill(daemon(node).pid(), SIGTERM);
+  EXPECT_EQ(daemon(node).Join(), 0);
 }
 
 Group NodeTest::Join(int rank, int world_size, const GroupOptions& options) const {
-  return Client(socket_).Join(ticket_, rank, world_size, options);
+  return Client(socket()).Join(ticket_, rank, world_size, options);
 }
 
 std::vector<NodeTest::Rank> NodeTest::JoinAll(int world_size, const GroupOptions& options) const {
+  return JoinOn(std::vector<int>(world_size), options);
+}
+
+std::vector<NodeTest::Rank> NodeTest::JoinOn(const std::vector<int>& nodes,
+                                             const GroupOptions& options) const {
+  const int world_size = static_cast<int>(nodes.size());
   std::vector<std::future<Rank>> joining;
   joining.reserve(world_size);
   for (int rank = 0; rank < world_size; ++rank) {
     joining.push_back(std::async(std::launch::async, [&, rank] {
-      const Client client(socket_);
+      const Client client(socket(nodes[rank]));
       return Rank{client, client.Join(ticket_, rank, world_size, options)};
     }));
   }

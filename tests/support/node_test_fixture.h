@@ -14,8 +14,9 @@
 
 namespace gradbus::test {
 
-// Owns a real gradbusd on a socket of its own. The test fails unless the daemon still serves at the
-// end and then exits cleanly, which is also where its sanitizers report.
+// Owns a real gradbusd on a socket of its own, and more if a test starts them as further nodes. The
+// test fails unless each still serves at the end and then exits cleanly, which is also where its
+// sanitizers report.
 class NodeTest : public testing::Test {
  protected:
   // Chunks are as small as can be, so that small tensors cross their edges.
@@ -31,17 +32,20 @@ class NodeTest : public testing::Test {
     std::vector<std::string> flags{};
     std::map<std::string, std::string> environment{};
     // NOLINTEND(readability-redundant-member-init)
+    int node = 0;
   };
   virtual void StartDaemon(const DaemonOptions& options);
   void StartDaemon() { StartDaemon({.threads = 3}); }
   void RestartDaemon(const DaemonOptions& options);
-  void StopDaemon();
-  Process& daemon() { return daemon_.value(); }  // NOLINT(bugprone-unchecked-optional-access)
+  void StopDaemon(int node = 0);
+  Process& daemon(int node = 0) { return daemons_.at(node); }
 
+  // Of all nodes.
   std::string DaemonLog() const;
 
   const std::string& folder() const { return folder_; }
-  const std::string& socket() const { return socket_; }
+  std::string socket(int node = 0) const { return folder_ + "/" + std::to_string(node) + ".sock"; }
+  // Node 0 made it.
   const std::string& ticket() const { return ticket_; }
 
   // Joins with a client of its own.
@@ -52,15 +56,17 @@ class NodeTest : public testing::Test {
     Group group;
   };
   std::vector<Rank> JoinAll(int world_size, const GroupOptions& options = {}) const;
+  // The same, with each rank on the node that `nodes` gives it.
+  std::vector<Rank> JoinOn(const std::vector<int>& nodes, const GroupOptions& options = {}) const;
 
   // How many of its clients' buffers the daemon has mapped.
   int MappedBuffers();
 
+  std::string ticket_;
+
  private:
   std::string folder_;
-  std::string socket_;
-  std::string ticket_;
-  std::optional<Process> daemon_;
+  std::map<int, Process> daemons_;
 };
 
 // Matches a callable that throws a gradbus::Exception with this status, these ranks and this text.

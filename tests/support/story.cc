@@ -27,10 +27,11 @@ void Append(Bytes& bytes, const Bytes& more) {
 
 class Author {
  public:
-  Author(const OpSpec& spec, int world_size, bool exact_sums, Random& random)
+  Author(const OpSpec& spec, const std::vector<int>& nodes, bool exact_sums, Random& random)
       : spec_(spec),
-        ranks_(world_size),
-        shard_size_(world_size),
+        nodes_(nodes),
+        ranks_(static_cast<int>(nodes.size())),
+        shard_size_(ranks_),
         random_(random),
         exact_(exact_sums && IsReducing(spec.kind) && Adds(spec.reduction) &&
                IsFloat(spec.input_type)) {}
@@ -48,7 +49,7 @@ class Author {
     if (!IsReducing(spec_.kind)) {
       Gather();
     } else if (!spec_.schedule.accumulates) {
-      Deliver(Reference(spec_, Inputs(0, ranks_)));
+      Deliver(Reduce(spec_, Inputs(0, ranks_), 0, 1));
     } else {
       Accumulate();
     }
@@ -65,6 +66,51 @@ class Author {
     for (int rank = first; rank < first + count; ++rank)
       inputs.push_back(story_.inputs[rank].before);
     return inputs;
+  }
+
+  // Each node's sources reduced to one, in the order of the nodes' first sources. The sources are
+  // those of ranks from `first`, `stride` apart.
+  std::vector<Bytes> Partials(OpSpec spec, const std::vector<Bytes>& sources, int first,
+                              int stride) const {
+    std::vector<std::pair<int, std::vector<Bytes>>> by_node;
+    for (size_t i = 0; i < sources.size(); ++i) {
+      const int node = nodes_[first + (i * stride)];
+      auto entry =
+          std::ranges::find_if(by_node, [&](const auto& each) { return each.first == node; });
+      if (entry == by_node.end()) entry = by_node.insert(entry, {node, {}});
+      entry->second.push_back(sources[i]);
+    }
+    if (by_node.size() == 1) return {};
+    spec = {OpKind::kAllReduce, Adds(spec.reduction) ? Reduction::kSum : spec.reduction,
+            spec.input_type, spec.reduce_type, spec.reduce_type};
+    std::vector<Bytes> partials;
+    partials.reserve(by_node.size());
+    for (const auto& [node, own] : by_node) partials.push_back(Reference(spec, own).result);
+    return partials;
+  }
+
+  // The reference, by the rules across nodes if the sources are on several.
+  Expected Reduce(const OpSpec& spec, const std::vector<Bytes>& sources, int first,
+                  int stride) const {
+    const Expected on_one_node = Reference(spec, sources);
+    const std::vector<Bytes> partials = Partials(spec, sources, first, stride);
+    if (partials.empty() || !IsFloat(spec.input_type)) return on_one_node;
+    const DataType reduce = spec.reduce_type;
+    const DataType wire = SizeOf(reduce) < SizeOf(spec.output_type) ? reduce : spec.output_type;
+    const bool average = spec.reduction == Reduction::kAverage;
+    const Bytes result = Reference({OpKind::kAllReduce,
+                                    average ? Reduction::kSum : spec.reduction,
+                                    reduce,
+                                    reduce,
+                                    wire,
+                                    {},
+                                    average ? spec.scale / ranks_ : spec.scale},
+                                   partials)
+                             .result;
+    Expected expected = Reference(
+        {OpKind::kBroadcast, Reduction::kSum, wire, wire, spec.output_type}, {&result, 1});
+    expected.stats.nonfinite_ranks = on_one_node.stats.nonfinite_ranks;
+    return expected;
   }
 
   void DrawChunks(int root) {
@@ -127,9 +173,11 @@ class Author {
     std::vector<Bytes> totals;
     for (int first = 0; first < ranks_; first += run) {
       const Bytes before = Values(type, story_.tensor.count);
-      const Expected added =
-          Reference(sum(spec_.input_type, type, wide), Inputs(first, run), first);
+      Expected added = Reference(sum(spec_.input_type, type, wide), Inputs(first, run), first);
       story_.stats.nonfinite_ranks |= added.stats.nonfinite_ranks;
+      if (const auto partials = Partials(spec_, Inputs(first, run), first, 1); !partials.empty()) {
+        added = Reference(sum(type, type, wide), partials);
+      }
       const std::array terms = {Reference(sum(type, type, wide), {&before, 1}).result,
                                 added.result};
       totals.push_back(Reference(sum(wide, wide, type), terms).result);
@@ -142,12 +190,23 @@ class Author {
     if (!spec_.schedule.syncs) return;
     OpSpec last = sum(type, type, spec_.output_type);
     last.scale = spec_.reduction == Reduction::kAverage ? spec_.scale / ranks_ : spec_.scale;
-    Expected expected = Reference(last, totals);
+    // Each chunk's accumulators are on other ranks, and so maybe on other nodes.
+    Expected expected;
+    for (int owner = 0; owner < run; ++owner) {
+      const Range chunk = run == 1 ? Range{0, story_.tensor.count} : chunks_[owner];
+      std::vector<Bytes> held;
+      held.reserve(totals.size());
+      for (const Bytes& total : totals) held.push_back(Slice(total, chunk, type));
+      const Expected part = Reduce(last, held, owner, run);
+      Append(expected.result, part.result);
+      expected.stats += part.stats;
+    }
     expected.stats.nonfinite_ranks.reset();
     Deliver(expected);
   }
 
   const OpSpec& spec_;
+  const std::vector<int>& nodes_;
   const int ranks_;
   int shard_size_;
   Random& random_;
@@ -158,8 +217,9 @@ class Author {
 
 }  // namespace
 
-Story Imagine(const OpSpec& spec, int root, int world_size, bool exact_sums, Random& random) {
-  return Author(spec, world_size, exact_sums, random).Write(root);
+Story Imagine(const OpSpec& spec, int root, const std::vector<int>& nodes, bool exact_sums,
+              Random& random) {
+  return Author(spec, nodes, exact_sums, random).Write(root);
 }
 
 }  // namespace gradbus::test

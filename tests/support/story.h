@@ -25,6 +25,8 @@ struct Story {
 };
 
 // With `exact_sums`, floating-point sums get values for which no order or rounding matters.
-Story Imagine(const OpSpec& spec, int root, int world_size, bool exact_sums, Random& random);
+// `nodes` has each rank's.
+Story Imagine(const OpSpec& spec, int root, const std::vector<int>& nodes, bool exact_sums,
+              Random& random);
 
 }  // namespace gradbus::test

@@ -46,7 +46,9 @@ class Trial {
     const int root = spec.kind == OpKind::kBroadcast ? Draw(shared, group.world_size() - 1) : 0;
     std::vector<gradbus_tensor> tensors(Draw(shared, 2) == 0 ? Draw(shared, 5) : 1);
     for (gradbus_tensor& tensor : tensors) {
-      const Story story = Imagine(spec, root, group.world_size(), setting.exact_sums, shared);
+      const Story story = Imagine(
+          spec, root, setting.nodes.empty() ? std::vector<int>(group.world_size()) : setting.nodes,
+          setting.exact_sums, shared);
       tensor = Place(story, spec, group.rank(), setting, own);
       stats_ += story.stats;
       count_ += tensor.count;

@@ -28,6 +28,7 @@ struct TrialSetting {
   std::function<void*()> stream = [] { return nullptr; };
   // Floating-point sums get values for which no order or rounding matters.
   bool exact_sums = false;
+  std::vector<int> nodes;  // Each rank's. Empty if all are on one.
 };
 
 // Runs one rank's part in share number `share` of `shares`. The shares divide the types and
