@@ -39,12 +39,13 @@ class _Cluster(namespaces.Network, Site):
         for rank in range(0, self.ranks, ranks_each):
             # With a port that is always open, a ticket needs no launcher to say that it will travel.
             command = [*self.prefix(rank), "gradbusd", "--peer-port", "7000", *flags]
+            command = ["setpriv", "--pdeathsig=KILL", *command]
             daemon = self.enter_context(subprocess.Popen(command, stderr=subprocess.PIPE))
             self.callback(daemon.kill)
             assert daemon.stderr
             daemon.stderr.readline()  # It says that it is listening.
             self.daemons.append(daemon)
-        self._launcher = self.enter_context(gradbus.Client(self.socket(0)))
+        self._launcher = gradbus.Client(self.socket(0))
         self.mpi_settings = self._prepare_mpi()
 
     def socket(self, rank: int) -> str:

@@ -38,7 +38,7 @@ CUdeviceptr AddressOf(std::span<T> memory) {
 }
 
 // Makes a GPU's context the calling thread's. Failures throw. Memory lasts until it is freed.
-class Cuda : gpu::Symbols {
+class Cuda : Symbols {
  public:
   explicit Cuda(int ordinal = 0);
 
