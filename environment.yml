@@ -29,4 +29,5 @@ dependencies:
   - shellcheck=0.11.0
   - spdlog=1.17.0
   - sysroot_linux-64=2.28
+  - ucx=1.22.0
   - zlib=1.3.2

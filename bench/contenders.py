@@ -58,6 +58,7 @@ class Site:
 
     interface = "lo"
     mpi_settings = _MPI_SETTINGS
+    mpi_flags: Sequence[object] = ()
 
     def prefix(self, rank: int) -> list[str]:
         """What a rank's command begins with."""
@@ -132,7 +133,7 @@ class Contenders(ExitStack):
             "--allow-run-as-root",
             "--oversubscribe",
         ]
-        command += ["-n", self._ranks, "-x", "BENCH_REPORT"]
+        command += ["-n", self._ranks, "-x", "BENCH_REPORT", *self._site.mpi_flags]
         for name, value in {"pml": "ob1", "btl": "self,sm", **mca}.items():
             command += ["--mca", name, value]
         return self._run([[*command, self._programs / "mpi_worker"]], case, samples)

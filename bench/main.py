@@ -49,7 +49,7 @@ def _arguments() -> argparse.Namespace:
 @contextmanager
 def _daemon(scratch: Path) -> Iterator[dict[str, Any]]:
     os.environ["GRADBUS_SOCKET"] = str(scratch / "gradbusd.sock")
-    with subprocess.Popen(["gradbusd"], stderr=subprocess.PIPE) as daemon:
+    with subprocess.Popen(["gradbusd", "--interface", "lo"], stderr=subprocess.PIPE) as daemon:
         try:
             assert daemon.stderr
             daemon.stderr.readline()  # It says that it is listening.

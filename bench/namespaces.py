@@ -14,7 +14,9 @@ INTERFACE = "eth0"
 def obstacle() -> str | None:
     """Why namespaces cannot be made here, if so."""
     if missing := [
-        tool for tool in ("ip", "ss", "tc", "nsenter", "setpriv", "unshare") if not shutil.which(tool)
+        tool
+        for tool in ("ip", "ss", "tc", "nsenter", "setpriv", "unshare")
+        if not shutil.which(tool)
     ]:
         return f"{' and '.join(missing)} must be installed, from iproute2 and util-linux"
     attempt = subprocess.run(

@@ -23,6 +23,7 @@ _SMALL = Case(4, "float32", 4 * KIB)
 _GIGABIT = 10**9
 _LIVENESS_SECONDS = 2
 _LOSSES = 5
+_FRUGAL_MPI = ("hierarchical", "ring", "Rabenseifner")
 _SHOWN = ("gradbus", "torch-shared", "torch-ordinary", "gloo", "mpi")
 
 
@@ -67,10 +68,16 @@ class _Cluster(namespaces.Network, Site):
         )
         agent.chmod(0o700)
         hosts.write_text("".join(f"{n.address} slots={self.ranks_each}\n" for n in self.nodes))
+        self.mpi_flags = [
+            "--hostfile",
+            hosts,
+            "--prtemca",
+            "plm_ssh_agent",
+            agent,
+            "--bind-to",
+            "none",
+        ]
         common = {
-            "plm_ssh_agent": str(agent),
-            "prte_default_hostfile": str(hosts),
-            "hwloc_default_binding_policy": "none",
             "btl": "self,sm,tcp",
             "btl_tcp_if_include": self.interface,
             "mpi_yield_when_idle": "1",
@@ -78,11 +85,6 @@ class _Cluster(namespaces.Network, Site):
         flat = {**common, "coll": "^han", "coll_tuned_use_dynamic_rules": "1"}
         return {
             "hierarchical": {**common, "coll_han_priority": "100"},
-            "hierarchical, simple": {
-                **common,
-                "coll_han_priority": "100",
-                "coll_han_use_simple_allreduce": "1",
-            },
             **{
                 name: {**flat, "coll_tuned_allreduce_algorithm": str(number)}
                 for name, number in MPI_ALGORITHMS.items()
@@ -212,6 +214,9 @@ def tables(programs: Path, mpirun: Path, rounds: int) -> Iterator[str]:
         for link, case in (("not shaped", _SMALL), ("not shaped", _LARGE), ("1 Gbit/s", _LARGE)):
             if link == "1 Gbit/s":
                 cluster.shape(_GIGABIT)
+                # The others send more, and each try takes seconds.
+                mpi = contenders.settings["mpi"]
+                contenders.settings["mpi"] = {name: mpi[name] for name in _FRUGAL_MPI}
             row = measure(contenders, case, rounds)
             times[link] = {name: row[name]["median_us"] / 1000 for name in _SHOWN}
             cells = " | ".join(f"{ms:.3g}" for ms in times[link].values())
@@ -221,6 +226,8 @@ def tables(programs: Path, mpirun: Path, rounds: int) -> Iterator[str]:
 
     slow, fast = times["1 Gbit/s"], times["not shaped"]
     line_ms = 1000 * 8 * _LARGE.nbytes / _GIGABIT
+    if min(slow.values()) < line_ms:
+        raise RuntimeError(f"a contender has not used the link: {slow}")
     yield from ("", "| | target | measured |", "|---|---|---|")
     for row_name, target, measured in (
         ("bytes on the link, each way", "within 5% of N", f"{full:.3f} N"),

@@ -9,6 +9,7 @@
 #include <cstdlib>
 #include <filesystem>
 #include <fstream>
+#include <optional>
 #include <string>
 
 #include "base/version.h"
@@ -129,7 +130,7 @@ void Serve(const Flags& flags) {
   session::Listener control(shm::ControlSocket(socket), SOCK_STREAM, 0660);
   session::Listener sessions(socket, SOCK_SEQPACKET, 0666);
   // The sockets listen by now, so whoever waits for this process to exit can connect.
-  if (flags.is_private) Detach(shm::PrivateFolder() + "/gradbusd.log");
+  UniqueFd starter = flags.is_private ? Detach(shm::PrivateFolder() + "/gradbusd.log") : UniqueFd();
 
   options.threads =
       flags.threads != 0 ? flags.threads : std::min(engine::UsableCpus(), kMostThreadsByDefault);
@@ -146,11 +147,18 @@ void Serve(const Flags& flags) {
   if (flags.is_private) options.idle_exit = kPrivateIdleExit;
 
   spdlog::set_default_logger(spdlog::stderr_color_mt("gradbusd"));
-  Node node(options, sessions, control, signals.get());
+  std::optional<Node> node;
+  try {
+    node.emplace(options, sessions, control, signals.get());
+  } catch (const Error&) {
+    if (starter) dup2(starter.get(), STDERR_FILENO);
+    throw;
+  }
+  starter.Reset();
   spdlog::info("gradbusd {} is listening at {:?} (threads: {}, {}, chunks of {} bytes)", kVersion,
                socket, options.threads, engine::KernelTarget(), flags.chunk_bytes);
   try {
-    node.Run();
+    node->Run();
   } catch (const Error& error) {
     spdlog::error("exiting: {}", error.what());
     // Tidying up after a failed GPU might never end.

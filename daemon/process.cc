@@ -30,12 +30,15 @@ void ForgetParent() {
   sched_setaffinity(0, sizeof(all), &all);
 }
 
-void Detach(const std::string& log) {
+UniqueFd Detach(const std::string& log) {
   const UniqueFd file =
       UniqueFd::Checked(open(log.c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0600),
                         fmt::format("open the log {:?}", log));
+  UniqueFd starter =
+      UniqueFd::Checked(fcntl(STDERR_FILENO, F_DUPFD_CLOEXEC, 0), "keep standard error");
   if (daemon(/*nochdir=*/0, /*noclose=*/0) != 0) ThrowSystemError(errno, "go to the background");
   dup2(file.get(), STDERR_FILENO);
+  return starter;
 }
 
 // NOLINTNEXTLINE(concurrency-mt-unsafe): there is no other thread.

@@ -12,7 +12,8 @@ namespace gradbus {
 void ForgetParent();
 
 // Goes on in a new session in the background, writing to `log`, while the caller's process exits.
-void Detach(const std::string& log);
+// Returns the old standard error: whoever reads that to its end knows when the daemon is up.
+UniqueFd Detach(const std::string& log);
 
 void RaiseFileLimit();
 

@@ -14,6 +14,7 @@ def folder(monkeypatch):
     with tempfile.TemporaryDirectory(dir="/tmp") as name:
         monkeypatch.setenv("TMPDIR", name)
         monkeypatch.delenv("GRADBUS_SOCKET", raising=False)
+        monkeypatch.setenv("GRADBUS_INTERFACE", "lo")
         monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
         monkeypatch.setenv("OMP_NUM_THREADS", "1")
         yield Path(name)

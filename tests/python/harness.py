@@ -38,9 +38,9 @@ def is_running(pid):
 
 
 class Daemon:
-    def __init__(self, *flags, **options):
+    def __init__(self, *flags, prefix=(), **options):
         self.process = subprocess.Popen(
-            ["gradbusd", *flags], stderr=subprocess.PIPE, text=True, **options
+            [*prefix, "gradbusd", *flags], stderr=subprocess.PIPE, text=True, **options
         )
         self.greeting = self.process.stderr.readline()
         assert "is listening" in self.greeting

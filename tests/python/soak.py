@@ -1,10 +1,11 @@
 """Several jobs under random faults. Each job's faults follow from the seed; their timing does not.
 
-./dev run python tests/python/soak.py --seconds 1200
+./dev run python tests/python/soak.py --seconds 1200 [--nodes 3]
 """
 
 import argparse
 import collections
+import contextlib
 import multiprocessing
 import os
 import random
@@ -37,14 +38,22 @@ def pause(seconds):
 
 
 class Job:
-    def __init__(self, number, ticket, world_size, seed):
-        self.name, self.ticket = f"job {number}", ticket
+    def __init__(self, number, ticket, sockets, seed):
+        self.name, self.ticket, self.sockets = f"job {number}", ticket, sockets
+        world_size = len(sockets)
         self.dice = random.Random(f"{seed} {number}")
         self.boards = [FORK.RawValue(Board) for _ in range(world_size)]
         self.ranks = [self.start(rank) for rank in range(world_size)]
 
     def start(self, rank):
-        arguments = self.name, self.ticket, rank, len(self.boards), self.boards[rank]
+        arguments = (
+            self.name,
+            self.sockets[rank],
+            self.ticket,
+            rank,
+            len(self.boards),
+            self.boards[rank],
+        )
         process = FORK.Process(target=run_rank, args=arguments, daemon=True)
         process.start()
         return process
@@ -103,15 +112,22 @@ class Job:
             rank.join()
 
 
-class Soak:
-    def __init__(self, folder, seed):
-        self.log, self.seed = folder / "log", seed
-        self.counts = collections.Counter()
-        self.start_daemon()
+class Node:
+    def __init__(self, folder, number):
+        self.socket, self.log = str(folder / f"{number}.sock"), folder / f"{number}.log"
+        self.start()
 
-    def start_daemon(self):
+    def start(self):
+        flags = ["--socket", self.socket, "--interface", "lo", "--chunk-size", "16KiB"]
         with self.log.open("a") as log:
-            self.daemon = subprocess.Popen(["gradbusd", "--chunk-size", "16KiB"], stderr=log)
+            self.daemon = subprocess.Popen(["gradbusd", *flags], stderr=log)
+
+    def idle(self):
+        """Whether it has no socket but the two that it listens at."""
+        with contextlib.suppress(FileNotFoundError):
+            files = [str(fd.readlink()) for fd in Path(f"/proc/{self.daemon.pid}/fd").iterdir()]
+            return sum(name.startswith("socket:") for name in files) == 2
+        return False
 
     def held(self):
         process = Path(f"/proc/{self.daemon.pid}")
@@ -123,30 +139,47 @@ class Soak:
             "KiB": sum(int(status[kind].split()[0]) for kind in ("RssAnon", "RssShmem")),
         }
 
+
+class Soak:
+    def __init__(self, folder, seed, nodes):
+        self.seed, self.counts = seed, collections.Counter()
+        self.nodes = [Node(folder, number) for number in range(nodes)]
+
+    def held(self):
+        """By all the daemons together."""
+        each = [node.held() for node in self.nodes]
+        return {key: sum(held[key] for held in each) for key in each[0]}
+
     def daemon_faults(self, jobs, going_on):
         dice = random.Random(self.seed)
         while going_on():
             yield from pause(dice.uniform(0, 1.5))
+            node = dice.choice(self.nodes)
             stop = dice.choice([signal.SIGKILL, signal.SIGKILL, signal.SIGTERM, signal.SIGSTOP])
-            self.daemon.send_signal(stop)
+            node.daemon.send_signal(stop)
             if stop == signal.SIGSTOP:
                 yield from pause(dice.uniform(0, 0.1))
-                self.daemon.send_signal(signal.SIGCONT)
+                node.daemon.send_signal(signal.SIGCONT)
             else:
-                assert self.daemon.wait(PATIENCE) == (0 if stop == signal.SIGTERM else -stop)
-                self.start_daemon()
+                assert node.daemon.wait(PATIENCE) == (0 if stop == signal.SIGTERM else -stop)
+                node.start()
             for job in jobs:
                 yield from job.progress()
             self.counts[f"daemon_{stop.name}"] += 1
 
     def run_jobs(self, actors_for):
         """Returns how many results the ranks have checked."""
-        tickets = [gradbus.Client().ticket() for _ in WORLD_SIZES]
-        jobs = [Job(n, tickets[n], size, self.seed) for n, size in enumerate(WORLD_SIZES)]
+        jobs = []
+        for number, size in enumerate(WORLD_SIZES):
+            # Each job has another daemon for its host.
+            places = [number + rank * len(self.nodes) // size for rank in range(size)]
+            sockets = [self.nodes[place % len(self.nodes)].socket for place in places]
+            jobs.append(Job(number, gradbus.Client(sockets[0]).ticket(), sockets, self.seed))
         try:
             actors = actors_for(jobs)
             while actors := [actor for actor in actors if next(actor, "over") != "over"]:
-                assert self.daemon.poll() is None, self.log.read_text()[-2000:]
+                for node in self.nodes:
+                    assert node.daemon.poll() is None, node.log.read_text()[-2000:]
                 for job in jobs:
                     job.check_alive()
                 time.sleep(0.001)
@@ -156,12 +189,11 @@ class Soak:
         return sum(board.results for job in jobs for board in job.boards)
 
     def run(self, seconds, least_faults):
-        eventually(lambda: "is listening" in self.log.read_text())
-        descriptors = self.held()["descriptors"]
-        # What it loads and grows for its first jobs is no leak.
+        eventually(lambda: all("is listening" in node.log.read_text() for node in self.nodes))
+        # What a daemon loads and grows for its first jobs is no leak.
         self.run_jobs(lambda jobs: [job.progress() for job in jobs * 3])
         eventually(
-            lambda: (self.held()["descriptors"], self.held()["shared mappings"]) == (descriptors, 0)
+            lambda: self.held()["shared mappings"] == 0 and all(node.idle() for node in self.nodes)
         )
         before, start = self.held(), time.monotonic()
 
@@ -191,15 +223,17 @@ def main():
     parser.add_argument("--seconds", type=float, default=60, help="at least")
     parser.add_argument("--faults", type=int, default=1000, help="at least")
     parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--nodes", type=int, default=1, help="daemons, on loopback")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory(dir="/tmp") as folder:
-        os.environ["GRADBUS_SOCKET"] = f"{folder}/gradbusd.sock"
-        soak = Soak(Path(folder), options.seed)
+        soak = Soak(Path(folder), options.seed, options.nodes)
+        os.environ["GRADBUS_SOCKET"] = soak.nodes[0].socket
         try:
             soak.run(options.seconds, options.faults)
         finally:
-            soak.daemon.kill()
-            soak.daemon.wait()
+            for node in soak.nodes:
+                node.daemon.kill()
+                node.daemon.wait()
 
 
 if __name__ == "__main__":

@@ -97,9 +97,9 @@ def run_generation(client, group, name, board, earlier):
     return operations
 
 
-def run_rank(name, ticket, rank, world_size, board):
+def run_rank(name, socket, ticket, rank, world_size, board):
     board.joining = True
-    client = persist(gradbus.Client)
+    client = persist(lambda: gradbus.Client(socket))
     group = persist(lambda: client.join(ticket, rank, world_size, job_name=name))
     failed = []
     while True:

@@ -59,7 +59,7 @@ void NodeTest::StartDaemon(const DaemonOptions& options) {
     // NOLINTBEGIN(concurrency-mt-unsafe): a fresh fork has one thread.
     setenv("TSAN_OPTIONS", "halt_on_error=1:suppressions=tests/support/tsan.supp", 1);
     setenv("GRADBUS_INTERFACE", "lo", 1);
-    // UCX would patch mmap(), as the sanitizers have.
+    // With RDMA, UCX would patch mmap(), as the sanitizers have.
     setenv("UCX_MEM_EVENTS", "n", 1);
     for (const auto& [name, value] : options.environment) setenv(name.c_str(), value.c_str(), 1);
     const char* program = getenv("GRADBUS_TEST_DAEMON");

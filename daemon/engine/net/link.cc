@@ -11,6 +11,9 @@ constexpr unsigned kLetterHandler = 0;
 constexpr int kNumberBits = 48;
 // Far more than a peer can be ahead by.
 constexpr size_t kMostNotesOfAPeer = 1024;
+// One in so many is done only once the peer has asked for it. Otherwise a broadcast could pile up
+// whole in the memory of a slow node.
+constexpr uint64_t kMessagesPerReceipt = 8;
 // A peer is asked after at most two intervals of silence, and given up within the timeout.
 constexpr int kProbesPerTimeout = 20;
 constexpr int kProbesUntilSilent = 16;
@@ -135,11 +138,12 @@ void Link::Dispatch(int node, std::unique_ptr<Letter> letter) {
 
 void Link::Transmit(int node, uint64_t number, std::span<const std::byte> bytes, int& pending) {
   ++pending;
-  const Peer& peer = peers_[node];
+  Peer& peer = peers_[node];
   if (peer.fault != UCS_OK) return;
+  const auto send = ++peer.transmissions % kMessagesPerReceipt == 0 ? ucx_.ucp_tag_send_sync_nbx
+                                                                    : ucx_.ucp_tag_send_nbx;
   const ucp_request_param_t params = SendParameters();
-  Track(ucx_.ucp_tag_send_nbx(peer.endpoint, bytes.data(), bytes.size(),
-                              TagOf(layout_.here, number), &params),
+  Track(send(peer.endpoint, bytes.data(), bytes.size(), TagOf(layout_.here, number), &params),
         {node, &pending, nullptr});
 }
 

@@ -75,6 +75,7 @@ class Link final : public plan::Post {
     ucp_ep_h endpoint = nullptr;
     ucs_status_t fault = UCS_OK;
     std::vector<std::unique_ptr<Letter>> unsent;
+    uint64_t transmissions = 0;
     bool heard = false;   // Since the last probe.
     Time asked = kNever;  // Unless it has been heard since.
   };

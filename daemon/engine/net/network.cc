@@ -1,9 +1,9 @@
 #include "daemon/engine/net/network.h"
 
 #include <algorithm>
-#include <array>
 #include <cstdlib>
 #include <utility>
+#include <vector>
 
 #include "daemon/engine/net/net_crossing.h"
 
@@ -16,21 +16,29 @@ constexpr size_t kMostLinks = 256;
 }  // namespace
 
 void PrepareForUcx() {
-  constexpr auto kDefaults = std::to_array<std::pair<const char*, const char*>>({
+  std::vector<std::pair<const char*, const char*>> defaults = {
       {"UCX_TLS", "tcp,ib"},
       {"UCX_MODULES", "ib,mlx5,efa"},
       // The event loop must not wait for a connection.
       {"UCX_TCP_CONN_NB", "y"},
       {"UCX_TCP_BRIDGE_ENABLE", "y"},
-      {"UCX_TCP_TX_SEG_SIZE", "64K"},
+      // A step fits in one write.
+      {"UCX_TCP_TX_SEG_SIZE", "260K"},
+      {"UCX_TCP_RX_SEG_SIZE", "260K"},
       // The daemon's signals, files and log are its own.
       {"UCX_HANDLE_ERRORS", "none"},
       {"UCX_DEBUG_SIGNO", "0"},
       {"UCX_VFS_ENABLE", "n"},
       {"UCX_LOG_FILE", "stderr"},
       {"UCX_LOG_LEVEL", "error"},
-  });
-  for (const auto& [name, value] : kDefaults) {
+  };
+  if (net::RdmaPorts().empty()) {
+    // TCP registers no memory, and hooking mmap() for that takes a third of a second.
+    defaults.emplace_back("UCX_MEM_EVENTS", "n");
+    // Over TCP, a rendezvous costs more than the copy that it saves.
+    defaults.emplace_back("UCX_RNDV_THRESH", "inf");
+  }
+  for (const auto& [name, value] : defaults) {
     setenv(name, value, /*replace=*/0);  // NOLINT(concurrency-mt-unsafe): there is no other thread.
   }
 }

@@ -53,8 +53,10 @@ void Pipeline::Slot::Cancel(HostEngine& engine) {
 
 void Pipeline::Start(const Itinerary& itinerary, const plan::Claim& claim, bool interleave) {
   itinerary_ = itinerary;
+  // Fewer steps stay in the cache, and still fill the one link between two nodes.
+  depth_ = itinerary.layout->nodes() == 2 ? kDepth / 2 : kDepth;
   strands_ = interleave ? itinerary.layout->nodes() : 1;
-  itinerary_.spread = std::min({strands_, kDepth, itinerary.plan->steps().count()});
+  itinerary_.spread = std::min({strands_, depth_, itinerary.plan->steps().count()});
   opened_ = finished_ = 0;
   for (Slot& slot : slots_) slot.claim = claim;
 }
@@ -67,8 +69,8 @@ uint64_t Pipeline::StepOf(uint64_t turn) const {
 
 bool Pipeline::Advance(Link& link, uint64_t ready_steps, OpStats& stats) {
   bool moved = false;
-  for (uint64_t turn = finished_; turn < std::min(ready_steps, finished_ + kDepth); ++turn) {
-    Slot& slot = slots_.at(turn % kDepth);
+  for (uint64_t turn = finished_; turn < std::min(ready_steps, finished_ + depth_); ++turn) {
+    Slot& slot = slots_.at(turn % depth_);
     if (turn == opened_) {
       slot.relay.Plan(itinerary_, StepOf(turn), turn);
       ++opened_;

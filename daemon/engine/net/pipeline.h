@@ -14,8 +14,6 @@ namespace gradbus::engine::net {
 // threads work on some while the network carries others. Only the event loop calls it.
 class Pipeline {
  public:
-  static constexpr uint64_t kDepth = 8;
-
   // It must outlive the link, whose transfers use its memory.
   explicit Pipeline(HostEngine& engine) : engine_(engine) {}
 
@@ -30,6 +28,8 @@ class Pipeline {
   void Cancel();
 
  private:
+  static constexpr uint64_t kDepth = 8;
+
   // One step in flight.
   class Slot final : public HostEngine::Batch {
    public:
@@ -61,6 +61,7 @@ class Pipeline {
 
   HostEngine& engine_;
   Itinerary itinerary_;
+  uint64_t depth_ = kDepth;
   uint64_t strands_ = 1;
   uint64_t opened_ = 0;
   uint64_t finished_ = 0;

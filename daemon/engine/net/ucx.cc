@@ -7,20 +7,18 @@
 #include "base/error.h"
 
 namespace gradbus::engine::net {
-namespace {
 
-std::string DevicesFor(std::string interface) {
+std::vector<std::string> RdmaPorts() {
+  std::vector<std::string> ports;
   std::error_code none;
   for (const auto& device : std::filesystem::directory_iterator("/sys/class/infiniband", none)) {
     for (const auto& port : std::filesystem::directory_iterator(device.path() / "ports", none)) {
-      interface +=
-          fmt::format(",{}:{}", device.path().filename().string(), port.path().filename().string());
+      ports.push_back(
+          fmt::format("{}:{}", device.path().filename().string(), port.path().filename().string()));
     }
   }
-  return interface;
+  return ports;
 }
-
-}  // namespace
 
 Ucx::Ucx() {
   constexpr const char* kFix = "install UCX 1.14 or later where gradbusd finds it";
@@ -43,7 +41,9 @@ ucp_context_h Ucx::ContextFor(const std::string& interface) {
   ucp_config_t* config = nullptr;
   Check(ucp_config_read(nullptr, nullptr, &config), "read its UCX_ variables");
   if (secure_getenv("UCX_NET_DEVICES") == nullptr) {
-    ucp_config_modify(config, "NET_DEVICES", DevicesFor(interface).c_str());
+    std::string devices = interface;
+    for (const std::string& port : RdmaPorts()) devices += "," + port;
+    ucp_config_modify(config, "NET_DEVICES", devices.c_str());
   }
   ucp_params_t params{};
   params.field_mask = UCP_PARAM_FIELD_FEATURES;

@@ -6,6 +6,7 @@
 #include <map>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "base/symbols.h"
 
@@ -22,6 +23,7 @@
   X(ucp_request_check_status)       \
   X(ucp_request_free)               \
   X(ucp_tag_recv_nbx)               \
+  X(ucp_tag_send_sync_nbx)          \
   X(ucp_tag_send_nbx)               \
   X(ucp_worker_arm)                 \
   X(ucp_worker_create)              \
@@ -34,6 +36,9 @@
   X(ucs_status_string)
 
 namespace gradbus::engine::net {
+
+// As UCX names them, such as "mlx5_0:1".
+std::vector<std::string> RdmaPorts();
 
 // The library stays loaded for good.
 class Ucx : public Symbols {
