@@ -1,7 +1,6 @@
 """Pretend nodes on one machine: network namespaces on a bridge. The tests use them too."""
 
 import json
-import os
 import re
 import shutil
 import subprocess
@@ -46,12 +45,6 @@ class Node:
 
     def run(self, command: str) -> str:
         return subprocess.check_output([*self.prefix, *command.split()], text=True)
-
-    def enter(self) -> None:
-        """Moves the calling process, which must have one thread, here."""
-        process = os.pidfd_open(self.pid)
-        os.setns(process, os.CLONE_NEWNET | os.CLONE_NEWUTS)
-        os.close(process)
 
     def sent_bytes(self) -> int:
         """So far, with every frame's headers. The link must be shaped."""

@@ -125,7 +125,7 @@ class Node:
     def idle(self):
         """Whether it has no socket but the two that it listens at."""
         with contextlib.suppress(FileNotFoundError):
-            files = [str(fd.readlink()) for fd in Path(f"/proc/{self.daemon.pid}/fd").iterdir()]
+            files = {str(fd.readlink()) for fd in Path(f"/proc/{self.daemon.pid}/fd").iterdir()}
             return sum(name.startswith("socket:") for name in files) == 2
         return False
 

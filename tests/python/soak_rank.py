@@ -35,6 +35,7 @@ class Board(ctypes.Structure):
 
 @dataclass
 class Operation:
+    title: str
     output: np.ndarray
     expected: np.ndarray | None  # None if it must fail.
     fence: gradbus.Fence
@@ -59,14 +60,18 @@ def submit(client, group, dice, *, deviate):
         source, total = filled(base * (group.rank + 1)), base * (ranks * (ranks + 1) // 2)
         expected = total if kind == "all_reduce" else total[chunk]
     output = filled(np.full_like(expected, UNWRITTEN))
+    place = f"rank {group.rank} of {ranks}, generation {group.generation}, shared: {shared}"
     if deviate:
-        return Operation(output, None, group.broadcast(output, timeout=DEADLINE))
-    return Operation(output, expected, getattr(group, kind)(source, output, timeout=DEADLINE))
+        fence = group.broadcast(output, timeout=DEADLINE)
+        return Operation(f"a mismatch ({place})", output, None, fence)
+    fence = getattr(group, kind)(source, output, timeout=DEADLINE)
+    return Operation(f"{kind} of {count} ({place})", output, expected, fence)
 
 
 def check(operation, board):
     operation.fence.wait()
-    assert np.array_equal(operation.output, operation.expected), "a wrong result was a success"
+    assert operation.expected is not None, f"{operation.title} was a success"
+    np.testing.assert_array_equal(operation.output, operation.expected, operation.title)
     board.results += 1
 
 

@@ -25,6 +25,8 @@ void PrepareForUcx() {
       // A step fits in one write.
       {"UCX_TCP_TX_SEG_SIZE", "260K"},
       {"UCX_TCP_RX_SEG_SIZE", "260K"},
+      // On the heap, its buffers would stay resident after their group has gone.
+      {"UCX_TCP_ALLOC", "mmap"},
       // The daemon's signals, files and log are its own.
       {"UCX_HANDLE_ERRORS", "none"},
       {"UCX_DEBUG_SIGNO", "0"},
@@ -35,6 +37,7 @@ void PrepareForUcx() {
   if (net::RdmaPorts().empty()) {
     // TCP registers no memory, and hooking mmap() for that takes a third of a second.
     defaults.emplace_back("UCX_MEM_EVENTS", "n");
+    defaults.emplace_back("UCX_ALLOC_PRIO", "mmap");
     // Over TCP, a rendezvous costs more than the copy that it saves.
     defaults.emplace_back("UCX_RNDV_THRESH", "inf");
   }
