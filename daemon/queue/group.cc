@@ -55,6 +55,7 @@ void Group::Remove(const RankPort& port, const Departure& departure, Time now) {
     Fail(Blame(gave_up ? ErrorCode::kDaemonLost : ErrorCode::kRankLost, rank, departure.cause), now,
          /*quiet=*/departure.kind == Departure::Kind::kLeft && formed_ && arrived_ == 0);
   }
+  deserted_ = formed_;
   roll_.Remove(rank, departure);
 }
 
@@ -208,7 +209,8 @@ RankSet Group::AwaitedHere() const {
 }
 
 void Group::Complete(Time now) {
-  counts_ += {1, recorder_.current().bytes};
+  const OpRecord& record = recorder_.current();
+  counts_ += {1, record.bytes};
   recorder_.Close(plan_.spec(), stats_, now);
   for (const int rank : local_) {
     roll_[rank].staged_bytes += std::exchange(requests_[rank], nullptr)->staged_bytes;
@@ -216,6 +218,14 @@ void Group::Complete(Time now) {
   }
   arrived_ = 0;
   deadline_ = kNever;
+
+  // After the fences, so that no rank waits for the bookkeeping.
+  const Time first = std::ranges::min(record.arrivals);
+  for (int rank = 0; rank < roll_.world_size(); ++rank) {
+    roll_[rank].lateness += record.arrivals[rank] - first;
+    if (record.nonfinite_gradient && record.nonfinite_ranks[rank]) ++roll_[rank].nonfinite_gradients;
+  }
+  setting_.on_success(record);
 }
 
 void Group::SetDeadline(Time now, Milliseconds timeout) {
@@ -309,7 +319,9 @@ GroupStatus Group::Status(Detail detail) const {
     if (member.port == nullptr && !member.departure && !member.far) continue;
     status.ranks.push_back({rank, member.pid, member.uid, member.client,
                             formed_ && requests_[rank] != nullptr, member.staged_bytes, member.gpu,
-                            member.departure, member.far, member.node.value_or("")});
+                            member.departure, member.far, member.node.value_or(""),
+                            member.port != nullptr ? member.port->Backlog() : 0, member.lateness,
+                            member.nonfinite_gradients});
   }
   return status;
 }

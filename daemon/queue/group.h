@@ -45,6 +45,7 @@ class Group {
     plan::Executors executors;
     plan::Tenant tenant;
     FailureObserver on_failure;
+    std::function<void(const OpRecord&)> on_success;
     std::function<void()> wake;
     // Called as it forms, if any rank is far.
     std::function<std::shared_ptr<Tie>(const Roll&)> convene;
@@ -60,8 +61,8 @@ class Group {
   const Roll& roll() const { return roll_; }
   bool formed() const { return formed_; }
   bool failed() const { return failure_.has_value(); }
-  // It has not failed, here or on another node.
-  bool live() const { return !failed() && !(tie_ && tie_->verdict); }
+  // It has not failed, here or on another node, and is not about to.
+  bool live() const { return !failed() && !deserted_ && !(tie_ && tie_->verdict); }
   Time founded() const { return founded_; }
   // Whether somebody may want to know what became of it.
   bool remarkable() const { return (failed() && !closing_) || recorder_.first_nonfinite(); }
@@ -127,6 +128,7 @@ class Group {
 
   Roll roll_;
   bool formed_ = false;
+  bool deserted_ = false;   // A rank has gone since. If it is far, its node has yet to say why.
   std::vector<int> local_;  // This node's ranks, once it has formed.
   std::shared_ptr<Tie> tie_;
   plan::Crossing* crossing_ = nullptr;  // The tie's.

@@ -64,6 +64,33 @@ TEST_F(QueueTest, TheDeadlineRunsFromTheFirstArrival) {
   }
 }
 
+// It died while word of the forming was on its way to its node.
+TEST_F(QueueTest, TheSuccessorOfAFarRankJoinsTheNextGenerationHoweverSoonItComes) {
+  int convened = 0;
+  Queue host({engine, gpu_engine}, kStaging, [](const auto&...) {}, [&](const auto&...) {
+    ++convened;
+    const auto tie = std::make_shared<Tie>();
+    tie->layout.node_of = {0, 1};
+    tie->layout.names = {"near", "far"};
+    return tie;
+  });
+  Membership near = {"secret", "job", "g", 0, 2, 10s, 100};
+  Membership far = {"secret", "job", "g", 1, 2, 10s, 101};
+  far.far_node = "far";
+  host.Add(near, ports[0], nullptr, now);
+  host.Add(far, ports[1], nullptr, now);
+  host.Remove(ports[1], kDied, now);
+  host.Add(far, next_ports[1], nullptr, now);
+  EXPECT_EQ(convened, 1);
+  EXPECT_EQ(ports[0].fences, 1);
+  EXPECT_EQ(next_ports[1].fences, 0);
+
+  near.comeback = {1, false, {}, 5s};
+  host.Add(near, next_ports[0], ports.data(), now);
+  EXPECT_EQ(next_ports[0].seat.generation, 2);
+  EXPECT_EQ(next_ports[1].seat.generation, 2);
+}
+
 TEST_F(QueueTest, ASlowEngineMissesNoDeadline) {
   AddAll();
   engine.stalled = true;

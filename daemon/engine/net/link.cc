@@ -162,6 +162,9 @@ void Link::Track(ucs_status_ptr_t request, Transfer transfer) {
   on_use();
   if (UCS_PTR_IS_PTR(request)) {
     transfers_.emplace(request, std::move(transfer));
+    // A message that had come in several fragments is done before its request is known here.
+    const ucs_status_t status = ucx_.ucp_request_check_status(request);
+    if (status != UCS_INPROGRESS) OnDone(request, status);
   } else if (request != nullptr) {
     peers_[transfer.node].fault = UCS_PTR_STATUS(request);
   } else if (transfer.pending != nullptr) {
@@ -171,6 +174,7 @@ void Link::Track(ucs_status_ptr_t request, Transfer transfer) {
 
 void Link::OnDone(void* request, ucs_status_t status) {
   const auto entry = transfers_.extract(request);
+  if (!entry) return;
   ucx_.ucp_request_free(request);
   const Transfer& transfer = entry.mapped();
   if (status != UCS_OK) {

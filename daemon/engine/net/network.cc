@@ -46,6 +46,11 @@ void PrepareForUcx() {
   }
 }
 
+std::vector<std::string> ProbeUcx() {
+  const net::Ucx loaded;
+  return net::RdmaPorts();
+}
+
 // A crossing whose link the network polls.
 class Network::Member final : public net::NetCrossing {
  public:
@@ -67,8 +72,10 @@ class Network::Member final : public net::NetCrossing {
     }
     const bool due = now >= link().next_probe();
     if (!awake_ && !due) return false;
-    if (link().Progress()) return used_ = true;
+    const bool progressed = link().Progress();
+    // Also on a busy link, where one peer's traffic must not hide another's silence.
     if (due) link().Probe(now);
+    if (progressed) return used_ = true;
     if (now - last_work_ < wakefulness) return due;
     awake_ = !link().Arm();
     return awake_ || due;

@@ -2,6 +2,8 @@
 
 #include <list>
 #include <memory>
+#include <string>
+#include <vector>
 
 #include "daemon/engine/host/host_engine.h"
 #include "daemon/plan/crossing.h"
@@ -15,6 +17,9 @@ class Ucx;
 
 // Sets the UCX_ variables that the environment leaves unset. Call it before any thread starts.
 void PrepareForUcx();
+
+// Loads UCX, or throws why it cannot. Returns the RDMA ports that it would use. Any thread may call it.
+std::vector<std::string> ProbeUcx();
 
 // Carries operations between nodes. It loads UCX when a group first spans them, and polls only the
 // links that were in use a moment ago. Only the event loop calls it.
