@@ -26,8 +26,10 @@ dependencies:
   - openmpi=5.0.11
   - patchelf=0.19.2
   - pkg-config=0.29.2
+  - prometheus-cpp=1.3.0
   - shellcheck=0.11.0
   - spdlog=1.17.0
   - sysroot_linux-64=2.28
   - ucx=1.22.0
+  - yaml-cpp=0.8.0
   - zlib=1.3.2

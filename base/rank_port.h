@@ -70,6 +70,8 @@ class RankPort {
   virtual void SetAsleep(bool asleep) = 0;
   // Where the rank says that it last submitted. It may be any number.
   virtual int cpu() const = 0;
+  // How many unfinished operations the rank says that it has.
+  virtual uint64_t Backlog() const { return 0; }
 };
 
 // Why a rank is in its group no more.

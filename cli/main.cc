@@ -1,9 +1,7 @@
-#include <fcntl.h>
-#include <google/protobuf/json/json.h>
-#include <grpcpp/client_context.h>
-#include <grpcpp/create_channel_posix.h>
+#include <fmt/format.h>
 
 #include <CLI/CLI.hpp>
+#include <functional>
 #include <optional>
 #include <string>
 #include <vector>
@@ -11,145 +9,223 @@
 #include "base/error.h"
 #include "base/limits.h"
 #include "base/version.h"
+#include "cli/commands.h"
+#include "cli/completion.h"
 #include "cli/run.h"
-#include "cli/status_text.h"
-#include "cli/why_text.h"
-#include "proto/control.grpc.pb.h"
+#include "config/file.h"
+#include "config/values.h"
 #include "shm/endpoint.h"
 
 namespace gradbus::cli {
 namespace {
 
-constexpr std::chrono::seconds kCallTimeout{10};
+constexpr const char* kJobHelp = "A job's name or number; by default all that you may see";
 
-struct Daemon {
-  std::string socket;
-  UniqueFd connection;
-};
+class CommandLine {
+ public:
+  CommandLine() {
+    app_.ignore_case()->option_defaults()->ignore_case();
+    app_.set_version_flag("--version", kVersion);
+    app_.failure_message(CLI::FailureMessage::help);
+    app_.require_subcommand(1)->fallthrough();
+    DefineCommon();
+    DefineWatching();
+    DefineControl();
+    DefineConfig();
+    DefineRun();
+    DefineCompletion();
+    app_.footer(
+        "Exit codes: 0 done, 1 no daemon or no answer, 2 bad input, 3 not permitted, 4 no such job, "
+        "5 trouble found. See gradbus COMMAND --help.");
+  }
 
-// Looks where a client would, but starts nothing.
-Daemon FindDaemon(const std::optional<std::string>& chosen) {
-  std::string socket = chosen.value_or(shm::kSystemSocket);
-  shm::Dialed dialed = shm::Dial(shm::ControlSocket(socket), SOCK_STREAM);
-  if (!chosen && dialed.nobody_home()) {
-    shm::CheckPrivateFolder();
-    socket = shm::PrivateSocket();
-    dialed = shm::Dial(shm::ControlSocket(socket), SOCK_STREAM);
-    if (dialed.nobody_home()) {
-      Throw(ErrorCode::kDaemonUnavailable,
-            "no daemon is running at {:?} or {:?}; a training job starts one, or name yours with "
-            "--socket",
-            shm::kSystemSocket, socket);
+  int Run(int argc, char** argv) {
+    try {
+      app_.parse(argc, argv);
+    } catch (const CLI::ParseError& error) {
+      return app_.exit(error) == 0 ? kDone : kBadInput;
+    }
+    return exit_code_;
+  }
+
+ private:
+  CLI::App* Add(CLI::App& parent, const char* name, const char* help, std::function<int()> command,
+                const std::string& more = "") {
+    return parent.add_subcommand(name, help)
+        ->footer(more + (more.empty() ? "" : "\n") + "Takes --json, --socket and --address too.")
+        ->callback([this, command = std::move(command)] { exit_code_ = command(); });
+  }
+
+  template <class Duration>
+  static CLI::Option* AddDuration(CLI::App* command, const char* flag, Duration& duration,
+                                  Milliseconds least, const char* help) {
+    const auto read = [flag, least, &duration](const std::string& text) {
+      try {
+        Milliseconds value;
+        config::ReadDuration(CLI::detail::trim_copy(text), {least, std::chrono::weeks(1)}, value);
+        duration = value;
+      } catch (const Error& error) {
+        throw Failure(kBadInput, fmt::format("{}: {}", flag, error.what()));
+      }
+    };
+    return command->add_option_function<std::string>(flag, read, help)->type_name("DURATION");
+  }
+
+  void DefineCommon() {
+    app_.add_flag("--json", common_.json, "Print JSON");
+    CLI::Option* socket =
+        app_.add_option("--socket", common_.socket,
+                        "Which daemon; by default $GRADBUS_SOCKET, the system's, or your private one")
+            ->type_name("PATH");
+    CLI::Option* address =
+        app_.add_option("--address", common_.address, "Or a daemon's control-address, over TCP")
+            ->type_name("HOST:PORT")
+            ->excludes(socket);
+    for (CLI::Option* file :
+         {app_.add_option("--tls-cert", common_.tls.certificate, "Your certificate, for --address"),
+          app_.add_option("--tls-key", common_.tls.key, "Its private key"),
+          app_.add_option("--tls-ca", common_.tls.authority, "The authority of the daemon's")}) {
+      address->needs(file->type_name("PATH")->needs(address));
     }
   }
-  if (!dialed.socket) throw shm::DialError(socket, dialed.error);
-  return {socket, std::move(dialed.socket)};
-}
 
-// Calls `method` of the control service.
-template <class Request, class Response>
-Response Ask(Daemon& daemon,
-             grpc::Status (v1::Control::Stub::*method)(grpc::ClientContext*, const Request&,
-                                                       Response*),
-             const Request& request) {
-  fcntl(daemon.connection.get(), F_SETFL, O_NONBLOCK);
-  grpc::ChannelArguments arguments;
-  arguments.SetMaxReceiveMessageSize(-1);
-  const auto stub = v1::Control::NewStub(
-      grpc::CreateCustomInsecureChannelFromFd("gradbusd", daemon.connection.Release(), arguments));
-  grpc::ClientContext context;
-  context.set_deadline(std::chrono::system_clock::now() + kCallTimeout);
-  Response response;
-  const grpc::Status call = (*stub.*method)(&context, request, &response);
-  if (call.error_code() == grpc::StatusCode::UNIMPLEMENTED) {
-    Throw(ErrorCode::kUnsupported,
-          "gradbusd at {:?} is older than gradbus {}, and lacks this command; upgrade it",
-          daemon.socket, kVersion);
+  void DefineWatching() {
+    Add(app_, "status", "List jobs, groups and ranks, with their operations and bytes", [this] {
+      return Status(common_, ready_);
+    })->add_flag("--ready", ready_, "Print nothing, and exit with 0 only if the daemon takes jobs");
+
+    CLI::App* top = Add(
+        app_, "top", "Show each group's rates, queue and latest rank, live",
+        [this] { return Top(common_, interval_, count_); }, "With --json, each line is one status.");
+    AddDuration(top, "--interval", interval_, Milliseconds(10), "Between screens; by default 1s");
+    top->add_option("--count", count_, "Exit after so many screens")->check(CLI::PositiveNumber);
+
+    Add(
+        app_, "why", "Say whom stalled groups wait for, who straggles, and what has failed",
+        [this] { return Why(common_, job_); }, "With --json, it adds the latest operations.")
+        ->add_option("job", job_, kJobHelp);
+
+    CLI::App* trace = Add(app_, "trace", "Record a timeline of operations, for Perfetto",
+                          [this] { return Trace(common_, job_, duration_, output_); });
+    trace->add_option("job", job_, kJobHelp);
+    AddDuration(trace, "--duration", duration_, Milliseconds(1), "By default 10s");
+    trace->add_option("-o,--output", output_, "The file")->type_name("PATH")->capture_default_str();
+
+    Add(
+        app_, "doctor", "Check the daemon and its machine, run a reduction, and say what to fix",
+        [this] { return Doctor(common_); }, "Exits with 5 if a check fails; warnings do not count.");
+    Add(app_, "version", "Print this program's version, and the daemon's",
+        [this] { return Version(common_); });
   }
-  if (!call.ok()) {
-    Throw(ErrorCode::kDaemonLost,
-          "gradbusd at {:?} gave no answer ({}); check whether its process is stopped",
-          daemon.socket, call.error_message());
+
+  void DefineControl() {
+    CLI::App* abort = Add(app_, "abort", "Fail a job's groups, so that its ranks get an error",
+                          [this] { return Abort(common_, job_, group_, reason_); });
+    abort->add_option("job", job_, "Its name or number")->required();
+    abort->add_option("--group", group_, "Only this group");
+    abort->add_option("--reason", reason_, "For the ranks' errors");
+
+    CLI::App* drain = Add(
+        app_, "drain", "Refuse new jobs, and wait until the running ones have ended",
+        [this] { return Drain(common_, undo_, timeout_); }, "For administrators.");
+    AddDuration(drain, "--timeout", timeout_, {}, "Exit with 5 if jobs remain by then")
+        ->excludes(drain->add_flag("--undo", undo_, "Take new jobs again"));
   }
-  return response;
-}
 
-std::string JsonText(const google::protobuf::Message& message) {
-  google::protobuf::json::PrintOptions options;
-  options.add_whitespace = true;
-  options.always_print_fields_with_no_presence = true;
-  options.preserve_proto_field_names = true;
-  options.unquote_int64_if_possible = true;
-  std::string text;
-  const absl::Status printed = google::protobuf::json::MessageToJsonString(message, &text, options);
-  if (!printed.ok()) Throw(ErrorCode::kInternal, "cannot write JSON: {}", printed.ToString());
-  return text;
-}
-
-void PrintStatus(const std::optional<std::string>& socket, bool json) {
-  Daemon daemon = FindDaemon(socket);
-  const auto status = Ask(daemon, &v1::Control::Stub::GetStatus, v1::GetStatusRequest());
-  fmt::print("{}", json ? JsonText(status) : StatusText(status, daemon.socket));
-}
-
-void PrintWhy(const std::optional<std::string>& socket, const std::string& job, bool json) {
-  Daemon daemon = FindDaemon(socket);
-  v1::DiagnoseRequest request;
-  request.set_job(job);
-  request.set_history(json);
-  const auto diagnosis = Ask(daemon, &v1::Control::Stub::Diagnose, request);
-  if (!job.empty() && diagnosis.groups().empty()) {
-    Throw(ErrorCode::kInvalidArgument,
-          "no job has the name or number {:?}; gradbus status lists them", job);
+  void DefineConfig() {
+    CLI::App& config =
+        *app_.add_subcommand("config", "Show, change or check the daemon's settings")
+             ->require_subcommand(1)
+             ->footer("gradbusd --help lists the keys.");
+    Add(config, "get", "Print the settings in effect, and where each comes from", [this] {
+      return GetConfig(common_, key_);
+    })->add_option("key", key_, "Only the value of this one");
+    Add(
+        config, "set", "Override settings until the daemon exits: all of them, or none",
+        [this] { return SetConfig(common_, words_); }, "For administrators.")
+        ->add_option("key", words_, "KEY=VALUE for each")
+        ->required();
+    Add(
+        config, "unset", "End such overrides", [this] { return UnsetConfig(common_, words_); },
+        "For administrators.")
+        ->add_option("key", words_, "Their keys")
+        ->required();
+    Add(
+        config, "reload", "Have the daemon read its file again: all of it, or none",
+        [this] { return ReloadConfig(common_); }, "For administrators.");
+    Add(config, "check", "Check a config file, and print what it says; this needs no daemon",
+        [this] { return CheckConfig(common_, file_); })
+        ->add_option("file", file_, "The YAML file")
+        ->envname("GRADBUS_CONFIG")
+        ->capture_default_str();
   }
-  fmt::print("{}", json ? JsonText(diagnosis) : WhyText(diagnosis));
+
+  void DefineRun() {
+    CLI::App* run =
+        app_.add_subcommand("run", "Run a command once for each rank; stop all if one fails");
+    run->fallthrough(false)->prefix_command()->usage(
+        "gradbus [--socket PATH] run -n RANKS COMMAND...");
+    run->add_option("-n,--ranks", ranks_, "How many")->required()->check(CLI::Range(1, kMaxWorldSize));
+    run->callback([this, run] {
+      std::vector<std::string> command = run->remaining();
+      if (!command.empty() && command[0] == "--") command.erase(command.begin());
+      if (command.empty() || command[0].starts_with('-')) throw CLI::RequiredError("A command");
+      if (!common_.address.empty()) throw CLI::ExcludesError("--address", "run");
+      exit_code_ = RunRanks(ranks_, command, common_.socket);
+    });
+  }
+
+  void DefineCompletion() {
+    app_.add_subcommand("completion", "Print a shell's completion script")
+        ->footer("Put this in the shell's startup file: source <(gradbus completion bash)")
+        ->callback([this] { fmt::print("{}", kCompletionScripts.at(shell_)); })
+        ->add_option("shell", shell_, "Which")
+        ->required()
+        ->transform(CLI::IsMember({"bash", "zsh"}, CLI::ignore_case));
+    CLI::App* complete = app_.add_subcommand("complete")->group("")->fallthrough(false);
+    complete->prefix_command()->callback([this, complete] {
+      std::vector<std::string> words = complete->remaining();
+      if (!words.empty() && words[0] == "--") words.erase(words.begin());
+      for (const std::string& offer : Candidates(app_, common_, words)) fmt::println("{}", offer);
+    });
+  }
+
+  CLI::App app_{"Starts jobs, and shows and controls what gradbusd is doing.", "gradbus"};
+  int exit_code_ = kDone;
+
+  Common common_ = {shm::SocketFromEnvironment(), "", {}};
+  std::string job_;
+  std::string group_;
+  std::string reason_;
+  std::string key_;
+  std::string shell_;
+  std::string file_ = config::kSystemFile;
+  std::string output_ = "gradbus-trace.json";
+  std::vector<std::string> words_;
+  Milliseconds interval_{1'000};
+  Milliseconds duration_{10'000};
+  std::optional<Milliseconds> timeout_;
+  uint64_t count_ = 0;
+  int ranks_ = 0;
+  bool ready_ = false;
+  bool undo_ = false;
+};
+
+int Fail(const std::exception& error, ExitCode code) {
+  std::fprintf(stderr, "gradbus: %s\n", error.what());
+  return code;
 }
 
 }  // namespace
 }  // namespace gradbus::cli
 
 int main(int argc, char** argv) try {
-  CLI::App app("Starts jobs, and shows what gradbusd is doing.", "gradbus");
-  app.ignore_case()->option_defaults()->ignore_case();
-  app.set_version_flag("--version", gradbus::kVersion);
-  app.failure_message(CLI::FailureMessage::help);
-  app.require_subcommand(1)->fallthrough();
-  std::optional<std::string> socket = gradbus::shm::SocketFromEnvironment();
-  app.add_option("--socket", socket,
-                 "Which daemon; by default $GRADBUS_SOCKET, the system's, or your private one")
-      ->type_name("PATH");
-  bool json = false;
-  app.add_flag("--json", json, "Print JSON");
-  app.add_subcommand("status", "List jobs, groups and ranks, with their operations and bytes")
-      ->footer("Takes --json and --socket PATH.")
-      ->callback([&] { gradbus::cli::PrintStatus(socket, json); });
-  std::string job;
-  app.add_subcommand("why", "Say whom stalled groups wait for, who straggles, and what has failed")
-      ->footer("Takes --json, which adds the latest operations, and --socket PATH.")
-      ->callback([&] { gradbus::cli::PrintWhy(socket, job, json); })
-      ->add_option("job", job, "A job's name or number; by default all");
-  int ranks = 0;
-  int exit_code = 0;
-  CLI::App* run =
-      app.add_subcommand("run", "Run a command once for each rank; stop all if one fails");
-  run->fallthrough(false)->prefix_command()->usage(
-      "gradbus [--socket PATH] run -n RANKS COMMAND...");
-  run->add_option("-n,--ranks", ranks, "How many")
-      ->required()
-      ->check(CLI::Range(1, gradbus::kMaxWorldSize));
-  run->callback([&] {
-    std::vector<std::string> command = run->remaining();
-    if (!command.empty() && command[0] == "--") command.erase(command.begin());
-    if (command.empty() || command[0].starts_with('-')) throw CLI::RequiredError("A command");
-    exit_code = gradbus::cli::RunRanks(ranks, command, socket);
-  });
-  try {
-    app.parse(argc, argv);
-  } catch (const CLI::ParseError& error) {
-    return app.exit(error) == 0 ? 0 : 2;
-  }
-  return exit_code;
+  return gradbus::cli::CommandLine().Run(argc, argv);
+} catch (const gradbus::cli::Failure& failure) {
+  return gradbus::cli::Fail(failure, failure.code());
+} catch (const gradbus::Error& error) {
+  const bool bad = error.code() == gradbus::ErrorCode::kInvalidArgument;
+  return gradbus::cli::Fail(error, bad ? gradbus::cli::kBadInput : gradbus::cli::kNoAnswer);
 } catch (const std::exception& error) {
-  std::fprintf(stderr, "gradbus: %s\n", error.what());
-  return 1;
+  return gradbus::cli::Fail(error, gradbus::cli::kNoAnswer);
 }

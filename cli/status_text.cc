@@ -42,8 +42,12 @@ std::string StatusText(const v1::GetStatusResponse& status, const std::string& s
       daemon.pid(), absl::FormatDuration(absl::Seconds(daemon.uptime_seconds())),
       Counted(daemon.threads(), "thread"), daemon.simd(), Counted(status.jobs_size(), "job"),
       Counted(daemon.sessions(), "client"), Counts(status.counts()));
-  if (!daemon.peer_address().empty()) {
-    text += fmt::format("listening for other nodes at {}\n", daemon.peer_address());
+  if (daemon.draining()) text += "draining: no new job may start\n";
+  if (!status.administrator()) text += "other users' jobs are not listed\n";
+  for (const auto& [what, address] : {std::pair("other nodes", daemon.peer_address()),
+                                      {"control", daemon.control_address()},
+                                      {"metrics", daemon.metrics_address()}}) {
+    if (!address.empty()) text += fmt::format("listening for {} at {}\n", what, address);
   }
   for (const v1::Gpu& gpu : daemon.gpus()) {
     text += fmt::format("{} ({}): {} mapped, {}\n", gpu.uuid(), gpu.name(),

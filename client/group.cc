@@ -193,6 +193,7 @@ void Group::Record(uint64_t sequence, Memory memory) {
 void Group::Publish() {
   shm::ChannelHeader& header = channel_->header();
   header.cpu.store(sched_getcpu(), std::memory_order_relaxed);
+  header.submitted.store(submitted_.load(std::memory_order_relaxed), std::memory_order_relaxed);
   // Orders the descriptors and the inputs before the count, and the count before WakeDaemon().
   header.published.store(position_);
   connection_.WakeDaemon(header);

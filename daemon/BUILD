@@ -31,6 +31,7 @@ cc_binary(
     deps = [
         ":loop",
         "//base",
+        "//config",
         "//daemon/cluster",
         "//daemon/control",
         "//daemon/engine/cuda",
@@ -40,9 +41,13 @@ cc_binary(
         "//daemon/engine/net",
         "//daemon/queue",
         "//daemon/session",
+        "//gpu:driver",
+        "//gpu:nccl",
         "//proto:control",
         "//shm:endpoint",
+        "@conda//:abseil_log",
         "@conda//:cli11",
+        "@conda//:prometheus",
         "@conda//:spdlog",
     ],
 )

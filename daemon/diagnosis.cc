@@ -75,7 +75,7 @@ class Examiner {
       Fill(straggler, *report.add_stragglers());
     }
     if (!history) return;
-    for (const OpRecord& record : group_.history) Fill(record, *report.add_history());
+    for (const OpRecord& record : group_.history) FillOperationReport(record, now_, *report.add_history());
   }
 
   void FillResidents(v1::Diagnosis& report) const {
@@ -101,23 +101,6 @@ class Examiner {
     report.set_operations(straggler.operations);
     report.set_late_seconds(Seconds(straggler.lateness));
     report.set_share(straggler.share);
-  }
-
-  void Fill(const OpRecord& record, v1::Operation& report) const {
-    report.set_number(record.number);
-    report.set_kind(fmt::to_string(record.kind));
-    report.set_bytes(record.bytes);
-    report.set_seconds_ago(Seconds(now_ - record.opened));
-    for (const Time arrival : record.arrivals) {
-      report.add_arrival_seconds(arrival == kNever ? -1 : Seconds(arrival - record.opened));
-    }
-    if (record.finished == kNever) return;
-    const Time complete = std::ranges::max(record.arrivals);
-    report.set_finished(true);
-    report.set_arriving_seconds(Seconds(complete - record.opened));
-    report.set_staging_seconds(Seconds(record.finished - complete - record.engine));
-    report.set_engine_seconds(Seconds(record.engine));
-    for (const int rank : Members(record.nonfinite_ranks)) report.add_nonfinite_ranks(rank);
   }
 
   void Fill(const GroupStatus& group, uint64_t operation, OpKind kind, Time when,
@@ -175,10 +158,9 @@ class Examiner {
 
 void FillDiagnosis(const queue::QueueStatus& status, Time now, const v1::DiagnoseRequest& request,
                    v1::DiagnoseResponse& report) {
-  const std::string& wanted = request.job();
   for (const std::vector<JobStatus>* jobs : {&status.jobs, &status.ended}) {
     for (const JobStatus& job : *jobs) {
-      if (!wanted.empty() && wanted != job.name && wanted != std::to_string(job.id)) continue;
+      if (!queue::Selects(request.job(), job.id, job.name)) continue;
       for (const GroupStatus& group : job.groups) {
         v1::Diagnosis& entry = *report.add_groups();
         entry.set_ended(jobs == &status.ended);

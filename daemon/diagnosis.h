@@ -5,7 +5,7 @@
 #include <string>
 
 #include "base/clock.h"
-#include "daemon/control/server.h"
+#include "daemon/control/desk.h"
 #include "daemon/queue/status.h"
 
 namespace gradbus {

@@ -31,13 +31,18 @@ class Mailbox {
     Wake();
   }
 
-  // Runs `task` on the loop and waits for it, unless the loop ends first.
-  void Call(const std::function<void()>& task) {
+  // Runs `task` on the loop and waits for it. Returns false if the loop has ended first.
+  bool Call(const std::function<void()>& task) {
     auto promise = std::make_shared<std::promise<void>>();
     // Ready once the promise is destroyed.
     const std::future<void> over = promise->get_future();
-    Post([&task, promise = std::move(promise)] { task(); });
+    bool ran = false;
+    Post([&, promise = std::move(promise)] {
+      task();
+      ran = true;
+    });
     over.wait();
+    return ran;
   }
 
   // The loop calls these.

@@ -2,18 +2,15 @@
 
 #include <malloc.h>
 #include <sched.h>
-#include <spdlog/spdlog.h>
-#include <sys/signalfd.h>
 
 #include <algorithm>
 #include <functional>
-#include <future>
 #include <thread>
 #include <utility>
 
 #include "base/spin.h"
-#include "daemon/diagnosis.h"
 #include "daemon/engine/host/kernel.h"
+#include "daemon/log.h"
 #include "daemon/session/refusal.h"
 #include "shm/endpoint.h"
 
@@ -39,15 +36,15 @@ void Nap(Clock::duration quiet) {
 
 }  // namespace
 
-Node::Node(const NodeOptions& options, session::Listener& sessions, session::Listener& control,
-           int signals)
-    : options_(options),
-      ledger_(options.quotas),
-      host_(options.threads, [this] { mailbox_.Wake(); }),
-      cuda_(engine::CudaEngine::Create(options.cuda, [this] { mailbox_.Wake(); })),
-      network_(poller_, host_, *cuda_, options.greeting.staging),
+Node::Node(NodeOptions options, const Outside& outside)
+    : options_(std::move(options)),
+      store_(outside.store),
+      ledger_({}),
+      host_(options_.threads, [this] { mailbox_.Wake(); }),
+      cuda_(engine::CudaEngine::Create(options_.cuda, [this] { mailbox_.Wake(); })),
+      network_(poller_, host_, *cuda_, options_.greeting.staging),
       queue_(
-          {host_, *cuda_}, options.greeting.staging,
+          {host_, *cuda_}, options_.greeting.staging,
           [this](const plan::Tenant& tenant, std::string_view job_name, const Error& error) {
             log_.Warn(tenant.user,
                       fmt::format("job {} {:?}: {}", tenant.job, job_name, error.what()));
@@ -57,30 +54,39 @@ Node::Node(const NodeOptions& options, session::Listener& sessions, session::Lis
           }),
       witness_(queue_, mailbox_),
       cluster_(cluster::Cluster::Create(
-          options.cluster, queue_, network_, poller_, mailbox_,
+          options_.cluster, queue_, network_, poller_, mailbox_,
           {std::bind_front(&Witness::Testify, &witness_), std::bind_front(&UserLog::Warn, &log_)})),
-      control_({.status =
-                    [this](v1::GetStatusResponse& report) {
-                      const auto status = Snapshot(queue::Detail::kSummary);
-                      if (status) FillStatusReport(*status, report);
-                      return status.has_value();
-                    },
-                .diagnosis = std::bind_front(&Node::Diagnose, this)}) {
+      gate_(*cluster_),
+      lifecycle_(poller_, gate_, outside.notifier, outside.signals,
+                 {.on_serving = [this](bool serving) { control_.SetServing(serving); },
+                  .reload = [this] { desk_.Reload(); }}),
+      desk_({options_, outside.store, mailbox_, queue_, *cluster_, witness_, gate_, tracer_,
+             lifecycle_, std::bind_front(&Node::Status, this), std::bind_front(&Node::Apply, this)}),
+      control_(desk_,
+               {outside.control.fd(), std::bind_front(&session::Listener::Accept, &outside.control)},
+               options_.control) {
+  Apply(store_.initial());
+  queue_.Tap(std::bind_front(&Tracer::Note, &tracer_));
   watches_.emplace_back(poller_, sockets_.fd(), false, [this] { sockets_.Poll(Time()); });
   watches_.emplace_back(poller_, mailbox_.fd(), true, [this] { mailbox_.RunTasks(); });
-  watches_.emplace_back(poller_, signals, false, [this, signals] { OnSignal(signals); });
-  watches_.emplace_back(sockets_, sessions.fd(), false, [this, &sessions] {
-    if (UniqueFd socket = sessions.Accept()) Admit(std::move(socket));
+  watches_.emplace_back(sockets_, outside.sessions.fd(), false, [this, &listener = outside.sessions] {
+    if (UniqueFd socket = listener.Accept()) Admit(std::move(socket));
   });
-  watches_.emplace_back(sockets_, control.fd(), false, [this, &control] {
-    if (UniqueFd socket = control.Accept()) control_.Serve(std::move(socket));
-  });
+  if (!options_.metrics_address.empty()) {
+    metrics_.emplace(options_.metrics_address, [this] {
+      std::optional<NodeStatus> status;
+      mailbox_.Call([&] { status = Status(queue::Detail::kSummary); });
+      return status;
+    });
+  }
+  control_.Start();
 }
 
 Node::~Node() {
   mailbox_.Close();
   cluster_->Disconnect();
   queue_.Stop("gradbusd was told to stop; start it again and rejoin", Clock::now());
+  lifecycle_.AwaitReload();
 }
 
 void Node::Run() {
@@ -92,6 +98,7 @@ void Node::Run() {
       if (poller_.Poll(now)) last_work = now = Clock::now();
       last_poll = now;
       if (now >= next_roll_call_) CallRoll(now);
+      if (now >= StopTime()) return;
     }
     if (now >= cluster_->next_tick()) cluster_->Tick(now);
     bool advanced = cuda_->Advance();
@@ -122,11 +129,12 @@ bool Node::FindOwnCore(Time now) {
 
 void Node::Sleep() {
   if (const auto fault = cuda_->Fault(); fault && !queue_.HasLiveGroup()) throw Error(*fault);
-  if (queue_.Doze(Clock::now()) || network_.Doze(Clock::now())) return;
+  stopping_ = Clock::now() >= StopTime();
+  if (stopping_ || queue_.Doze(Clock::now()) || network_.Doze(Clock::now())) return;
   // Otherwise the heap would stay as large as the busiest moment made it.
   if (clients_.empty()) malloc_trim(0);
   const Time deadline = std::min(
-      {queue_.NextDeadline(), network_.NextDeadline(), cluster_->next_tick(), IdleDeadline()});
+      {queue_.NextDeadline(), network_.NextDeadline(), cluster_->next_tick(), StopTime(), IdleDeadline()});
   for (Time next = next_roll_call_; next < deadline;) {
     if (poller_.Poll(next)) return;
     const RollCall found = CallRoll(Clock::now());
@@ -134,7 +142,7 @@ void Node::Sleep() {
     next = found == RollCall::kSomeoneWaits ? next_roll_call_ : kNever;
   }
   if (!poller_.Poll(deadline) && Clock::now() >= IdleDeadline()) {
-    spdlog::info("no client is left; exiting");
+    LogInfo("no client is left; exiting");
     stopping_ = true;
   }
 }
@@ -154,6 +162,10 @@ Node::RollCall Node::CallRoll(Time now) {
   return found;
 }
 
+Time Node::StopTime() const {
+  return lifecycle_.stop_time() != kNever && idle() ? Time() : lifecycle_.stop_time();
+}
+
 Time Node::IdleDeadline() const {
   return options_.idle_exit && clients_.empty() && !cluster_->connected()
              ? last_client_left_ + *options_.idle_exit
@@ -168,7 +180,7 @@ void Node::Admit(UniqueFd socket) {
     Clients admitted;
     const auto client = admitted.emplace(
         admitted.end(), socket, ++admitted_,
-        session::Services{options_.greeting, *cluster_, *cluster_, *cuda_, ledger_, unmapper_});
+        session::Services{options_.greeting, gate_, *cluster_, *cuda_, ledger_, unmapper_});
     client->socket_watch.emplace(sockets_, client->session.socket(), false,
                                  [this, client] { Serve(client); });
     client->doorbell_watch.emplace(poller_, client->session.doorbell(), true,
@@ -199,59 +211,29 @@ void Node::Dismiss(Clients::iterator client) {
   last_client_left_ = Clock::now();
 }
 
-void Node::OnSignal(int signals) {
-  signalfd_siginfo info{};
-  if (read(signals, &info, sizeof(info)) < 0) return;
-  spdlog::info("got signal {}; exiting", info.ssi_signo);
-  stopping_ = true;
+NodeStatus Node::Status(queue::Detail detail) const {
+  const Time now = Clock::now();
+  return {.now = now,
+          .uptime = now - started_,
+          .threads = options_.threads,
+          .simd = engine::KernelTarget(),
+          .sessions = clients_.size(),
+          .mapped_bytes = ledger_.total()[session::Resource::kMappedBytes],
+          .draining = gate_.draining(),
+          .idle = idle(),
+          .reload_failed = store_.reload_failed(),
+          .queue = queue_.Status(detail),
+          .cuda = cuda_->Status(),
+          .peer_address = cluster_->address(),
+          .control_address = control_.tcp_address(),
+          .metrics_address = metrics_ ? metrics_->address() : NetAddress()};
 }
 
-std::optional<NodeStatus> Node::Snapshot(queue::Detail detail) {
-  std::optional<NodeStatus> status;
-  mailbox_.Call([&] {
-    const Time now = Clock::now();
-    status = {now,
-              now - started_,
-              options_.threads,
-              engine::KernelTarget(),
-              clients_.size(),
-              queue_.Status(detail),
-              cuda_->Status(),
-              cluster_->address()};
-  });
-  return status;
-}
-
-bool Node::Diagnose(const v1::DiagnoseRequest& request, v1::DiagnoseResponse& report) {
-  const std::vector<Testimonies> jobs = AskOtherNodes();
-  const auto status = Snapshot(queue::Detail::kHistory);
-  if (!status) return false;
-  FillDiagnosis(status->queue, status->now, request, report);
-  for (const Testimonies& job : jobs) MergeTestimonies(job, request, report);
-  return true;
-}
-
-std::vector<Testimonies> Node::AskOtherNodes() {
-  std::vector<std::future<Testimonies>> answers;
-  mailbox_.Call([&] {
-    cluster_->Ask([&](const std::string& secret) {
-      const auto promise = std::make_shared<std::promise<Testimonies>>();
-      answers.push_back(promise->get_future());
-      auto survey = std::make_shared<cluster::Survey>(
-          [promise, job = queue_.JobId(secret)](cluster::Survey::Reports reports) {
-            promise->set_value({job, std::move(reports)});
-          });
-      witness_.Testify(secret, survey);
-      return survey;
-    });
-  });
-  std::vector<Testimonies> jobs;
-  // Surveys end sooner, unless the daemon is stopping.
-  const Time deadline = Clock::now() + std::chrono::seconds(3);
-  for (auto& answer : answers) {
-    if (answer.wait_until(deadline) == std::future_status::ready) jobs.push_back(answer.get());
-  }
-  return jobs;
+void Node::Apply(const config::Settings& settings) {
+  ledger_.set_quotas(QuotasOf(settings));
+  lifecycle_.set_drain_timeout(settings.drain_timeout);
+  control_.SetAdminGroup(settings.admin_group);
+  SetLogLevel(settings.log_level);
 }
 
 }  // namespace gradbus

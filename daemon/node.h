@@ -3,43 +3,44 @@
 #include <list>
 #include <memory>
 #include <optional>
-#include <string>
-#include <vector>
 
 #include "base/clock.h"
+#include "config/store.h"
 #include "daemon/cluster/cluster.h"
 #include "daemon/control/server.h"
 #include "daemon/engine/cuda/cuda_engine.h"
 #include "daemon/engine/host/host_engine.h"
 #include "daemon/engine/net/network.h"
+#include "daemon/gate.h"
+#include "daemon/lifecycle.h"
 #include "daemon/mailbox.h"
+#include "daemon/metrics.h"
+#include "daemon/node_desk.h"
+#include "daemon/options.h"
 #include "daemon/placement.h"
 #include "daemon/poller.h"
 #include "daemon/queue/queue.h"
 #include "daemon/session/listener.h"
 #include "daemon/session/session.h"
-#include "daemon/status_report.h"
-#include "daemon/testimonies.h"
+#include "daemon/tracer.h"
 #include "daemon/user_log.h"
 #include "daemon/witness.h"
 
 namespace gradbus {
 
-struct NodeOptions {
-  int threads = 1;
-  session::Greeting greeting;
-  session::Quotas quotas;
-  engine::cuda::Options cuda;
-  cluster::Options cluster;
-  std::optional<Milliseconds> idle_exit;  // How long to outlive the last client.
-};
-
 // The daemon's event loop. One thread owns the sessions and the queue, so they take no locks.
 class Node {
  public:
-  // Borrows the listeners, and `signals`, a signalfd that ends Run().
-  Node(const NodeOptions& options, session::Listener& sessions, session::Listener& control,
-       int signals);
+  // The node borrows these.
+  struct Outside {
+    config::Store& store;
+    session::Listener& sessions;
+    session::Listener& control;
+    const Notifier& notifier;
+    int signals;  // A signalfd.
+  };
+
+  Node(NodeOptions options, const Outside& outside);
   ~Node();
 
   // Throws if it ends because a GPU has failed.
@@ -65,15 +66,15 @@ class Node {
   RollCall CallRoll(Time now);
   bool FindOwnCore(Time now);
   void Sleep();
-  void OnSignal(int signals);
-  // Nothing if the daemon is stopping. Other threads call this.
-  std::optional<NodeStatus> Snapshot(queue::Detail detail);
-  // Other threads call these too.
-  bool Diagnose(const v1::DiagnoseRequest& request, v1::DiagnoseResponse& report);
-  std::vector<Testimonies> AskOtherNodes();
+  // Whether no job needs the daemon.
+  bool idle() const { return gate_.empty() && !cluster_->connected(); }
+  Time StopTime() const;
   Time IdleDeadline() const;
+  NodeStatus Status(queue::Detail detail) const;
+  void Apply(const config::Settings& settings);
 
   const NodeOptions options_;
+  const config::Store& store_;
   const Time started_ = Clock::now();
   Time last_client_left_ = started_;
   Time next_roll_call_ = started_;
@@ -96,8 +97,16 @@ class Node {
   queue::Queue queue_;
   Witness witness_;
   const std::unique_ptr<cluster::Cluster> cluster_;
+  Gate gate_;
+  Tracer tracer_;
   Clients clients_;
+  Lifecycle lifecycle_;
+  NodeDesk desk_;
+  // The threads of these wait for the mailbox, so it closes first however the node ends.
   control::Server control_;
+  std::optional<Metrics> metrics_;
+  const std::unique_ptr<Mailbox, void (*)(Mailbox*)> closer_{&mailbox_,
+                                                             [](Mailbox* open) { open->Close(); }};
   std::list<Poller::Watch> watches_;
 };
 

@@ -51,13 +51,12 @@ void RaiseFileLimit() {
   setrlimit(RLIMIT_NOFILE, &limit);
 }
 
-UniqueFd CatchStopSignals() {
+UniqueFd CatchSignals() {
   // A log reader that goes away must not take the daemon with it.
   std::signal(SIGPIPE, SIG_IGN);
   sigset_t signals;
   sigemptyset(&signals);
-  sigaddset(&signals, SIGINT);
-  sigaddset(&signals, SIGTERM);
+  for (const int signal : {SIGHUP, SIGINT, SIGTERM}) sigaddset(&signals, signal);
   pthread_sigmask(SIG_SETMASK, &signals, nullptr);
   return UniqueFd::Checked(signalfd(-1, &signals, SFD_CLOEXEC | SFD_NONBLOCK), "catch signals");
 }

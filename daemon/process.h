@@ -21,7 +21,7 @@ void RaiseFileLimit();
 // the event loop ever do.
 void UseOneHeap();
 
-// Turns SIGINT and SIGTERM into readable events on the returned descriptor.
-UniqueFd CatchStopSignals();
+// Turns SIGHUP, SIGINT and SIGTERM into readable events on the returned descriptor.
+UniqueFd CatchSignals();
 
 }  // namespace gradbus

@@ -53,6 +53,7 @@ void FillGroupReport(const queue::GroupStatus& group, Time now, v1::Group& repor
   report.set_world_size(group.world_size);
   report.set_state(ToProto(group.state));
   report.set_error(group.error);
+  report.set_waiting_seconds(WaitingSeconds(group, now));
   Fill(group.counts, *report.mutable_counts());
   for (const queue::RankStatus& rank : group.ranks) {
     if (rank.departure) continue;
@@ -64,6 +65,8 @@ void FillGroupReport(const queue::GroupStatus& group, Time now, v1::Group& repor
     entry.set_far(rank.far);
     entry.set_waiting(rank.waiting);
     entry.set_staged_bytes(rank.staged_bytes);
+    entry.set_queued_operations(rank.queued);
+    entry.set_late_seconds(Seconds(rank.lateness));
   }
   if (const auto& first = group.first_nonfinite) {
     v1::NonFinite& entry = *report.mutable_first_nonfinite();
@@ -73,6 +76,23 @@ void FillGroupReport(const queue::GroupStatus& group, Time now, v1::Group& repor
   }
 }
 
+  void FillOperationReport(const queue::OpRecord& record, Time now, v1::Operation& report) {
+    report.set_number(record.number);
+    report.set_kind(fmt::to_string(record.kind));
+    report.set_bytes(record.bytes);
+    report.set_seconds_ago(Seconds(now - record.opened));
+    for (const Time arrival : record.arrivals) {
+      report.add_arrival_seconds(arrival == kNever ? -1 : Seconds(arrival - record.opened));
+    }
+    if (record.finished == kNever) return;
+    const Time complete = std::ranges::max(record.arrivals);
+    report.set_finished(true);
+    report.set_arriving_seconds(Seconds(complete - record.opened));
+    report.set_staging_seconds(Seconds(record.finished - complete - record.engine));
+    report.set_engine_seconds(Seconds(record.engine));
+    for (const int rank : Members(record.nonfinite_ranks)) report.add_nonfinite_ranks(rank);
+  }
+
 void FillStatusReport(const NodeStatus& status, v1::GetStatusResponse& report) {
   v1::Daemon& daemon = *report.mutable_daemon();
   daemon.set_version(kVersion);
@@ -80,7 +100,12 @@ void FillStatusReport(const NodeStatus& status, v1::GetStatusResponse& report) {
   daemon.set_uptime_seconds(static_cast<uint64_t>(Seconds(status.uptime)));
   daemon.set_threads(status.threads);
   daemon.set_simd(status.simd);
-  if (!status.peer_address.empty()) daemon.set_peer_address(format_as(status.peer_address));
+  const auto text = [](const NetAddress& at) { return at.empty() ? "" : format_as(at); };
+  daemon.set_peer_address(text(status.peer_address));
+  daemon.set_control_address(text(status.control_address));
+  daemon.set_metrics_address(text(status.metrics_address));
+  daemon.set_draining(status.draining);
+  daemon.set_idle(status.idle);
   daemon.set_sessions(status.sessions);
   daemon.set_communicators(status.cuda.communicators);
   for (const engine::GpuStatus& gpu : status.cuda.gpus) Fill(gpu, *daemon.add_gpus());
@@ -91,6 +116,7 @@ void FillStatusReport(const NodeStatus& status, v1::GetStatusResponse& report) {
     entry.set_name(job.name);
     Fill(job.counts, *entry.mutable_counts());
     entry.set_weight(job.weight);
+    entry.set_uid(job.user);
     for (const queue::GroupStatus& group : job.groups) {
       v1::Group& group_report = *entry.add_groups();
       FillGroupReport(group, status.now, group_report);

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "daemon/control/server.h"
+#include "daemon/control/desk.h"
 
 namespace gradbus {
 

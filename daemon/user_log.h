@@ -1,12 +1,11 @@
 #pragma once
 
-#include <spdlog/spdlog.h>
-
 #include <cstdint>
 #include <map>
 #include <string_view>
 
 #include "base/clock.h"
+#include "daemon/log.h"
 
 namespace gradbus {
 
@@ -21,10 +20,11 @@ class UserLog {
       lines_.clear();
     }
     const int lines = ++lines_[user];
-    if (lines <= kMostLines) spdlog::warn(line);
+    if (lines <= kMostLines) Log(LogLevel::kWarning, line);
     if (lines == kMostLines) {
-      spdlog::warn("user {} has caused {} lines in {} s; leaving the rest of that time's out", user,
-                   kMostLines, kWindow.count());
+      Log(LogLevel::kWarning,
+          fmt::format("user {} has caused {} lines in {} s; leaving the rest of that time's out",
+                      user, kMostLines, kWindow.count()));
     }
   }
 

@@ -15,6 +15,7 @@ cc_library(
     linkopts = ["-ldl"],
     visibility = [
         "//client:__pkg__",
+        "//daemon:__pkg__",
         "//daemon/engine/cuda:__pkg__",
         "//tests:__subpackages__",
     ],
@@ -27,6 +28,7 @@ cc_library(
     hdrs = ["nccl.h"],
     visibility = [
         "//bench:__subpackages__",
+        "//daemon:__pkg__",
         "//daemon/engine/cuda:__pkg__",
     ],
     deps = [":driver"],

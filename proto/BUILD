@@ -36,3 +36,23 @@ load("@rules_cc//cc:defs.bzl", "cc_library")
         "peer": ["//daemon/cluster:__pkg__"],
     }.items()
 ]
+
+genrule(
+    name = "generate_health",
+    srcs = ["health.proto"],
+    outs = [
+        "health.pb.cc",
+        "health.pb.h",
+    ],
+    cmd = "$(execpath @conda//:protoc) --cpp_out=$(BINDIR) $<",
+    tools = ["@conda//:protoc"],
+)
+
+# Linking it registers its descriptors.
+cc_library(
+    name = "health",
+    srcs = [":generate_health"],
+    visibility = ["//daemon/control:__pkg__"],
+    deps = ["@conda//:protobuf"],
+    alwayslink = True,
+)

@@ -34,7 +34,9 @@ cc_library(
     visibility = [
         "//cli:__pkg__",
         "//client:__pkg__",
+        "//config:__pkg__",
         "//daemon:__pkg__",
+        "//daemon/control:__pkg__",
         "//daemon/session:__pkg__",
         "//tests:__subpackages__",
     ],

@@ -60,6 +60,7 @@ struct ChannelHeader {
   std::atomic<int32_t> cpu;            // Where it last submitted. Only a hint.
   // A robust futex, held by a thread of the client's. The kernel marks it as soon as that dies.
   std::atomic<uint32_t> lifeline;
+  std::atomic<uint64_t> submitted;  // The last operation on the ring. Only for metrics.
 
   // Written by the daemon, except that the client may notify the signals too.
   alignas(kCacheLine) std::atomic<uint64_t> completed;  // The last operation that succeeded.
@@ -96,6 +97,7 @@ struct ChannelHeader {
   // Written by the daemon before it completes the join.
   Seat seat;
 };
+static_assert(offsetof(ChannelHeader, submitted) == 24);
 static_assert(offsetof(ChannelHeader, completed) == 64);
 static_assert(offsetof(ChannelHeader, failed) == 104);
 static_assert(offsetof(ChannelHeader, imminent) == 112);

@@ -137,7 +137,7 @@ TEST_P(LostDaemonTest, IsNamedEverywhereAndTheGroupReformsWithItsSuccessor) {
         [&] { rank.group.Barrier().Wait(); },
         FailsWith(GRADBUS_RANK_LOST, {lost}, fmt::format("lost rank {0} on node \"n{0}\"", lost)));
   }
-  if (signal == SIGTERM) {
+  if (signal == SIGINT) {
     EXPECT_EQ(daemon(lost).Join(), 0);
   } else {
     daemon(lost).Kill();
@@ -149,7 +149,7 @@ TEST_P(LostDaemonTest, IsNamedEverywhereAndTheGroupReformsWithItsSuccessor) {
 
 INSTANTIATE_TEST_SUITE_P(HostAndGuest, LostDaemonTest,
                          testing::Combine(testing::Values(0, 2),
-                                          testing::Values(SIGKILL, SIGTERM, SIGSTOP)));
+                                          testing::Values(SIGKILL, SIGINT, SIGSTOP)));
 
 TEST_F(NodesTest, TheRestGoOnWithoutALostNodeWhichIsThenRefused) {
   PrepareSuccessor(2);

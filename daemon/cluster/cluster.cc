@@ -114,7 +114,8 @@ class Parties final : public Cluster {
   void Ask(const std::function<std::shared_ptr<Survey>(const std::string&)>& survey_for) override {
     const auto ask = [&](const auto& parties) {
       for (const auto& [secret, party] : parties) {
-        if (party->connected()) party->Ask(survey_for(secret), Clock::now());
+        if (const auto survey = party->connected() ? survey_for(secret) : nullptr)
+          party->Ask(survey, Clock::now());
       }
     };
     ask(hosts_);

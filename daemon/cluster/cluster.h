@@ -44,7 +44,8 @@ class Cluster : public Roster, public TicketOffice {
   // Where it listens for good, or empty.
   virtual NetAddress address() const = 0;
 
-  // Calls `survey_for` with the secret of each job that spans nodes, and asks those for reports.
+  // Calls `survey_for` with the secret of each job that spans nodes, and asks those for reports
+  // unless it returns null.
   virtual void Ask(
       const std::function<std::shared_ptr<Survey>(const std::string&)>& survey_for) = 0;
 

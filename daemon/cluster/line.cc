@@ -1,6 +1,7 @@
 #include "daemon/cluster/line.h"
 
 #include <grpcpp/create_channel.h>
+#include <grpcpp/ext/health_check_service_server_builder_option.h>
 #include <grpcpp/passive_listener.h>
 #include <grpcpp/security/credentials.h>
 #include <grpcpp/security/server_credentials.h>
@@ -28,6 +29,13 @@ constexpr int kMostStreams = 4096;
 constexpr int kLargestLetter = 16 << 20;
 // For a connection that has no stream, or has not finished its handshake.
 constexpr int kIdleMilliseconds = 5000;
+
+struct NoPlugins final : grpc::ServerBuilderOption {
+  void UpdateArguments(grpc::ChannelArguments* /*arguments*/) override {}
+  void UpdatePlugins(std::vector<std::unique_ptr<grpc::ServerBuilderPlugin>>* plugins) override {
+    plugins->clear();
+  }
+};
 
 // Counts the streams that gRPC still holds.
 class Census {
@@ -255,6 +263,9 @@ class Exchange::Service final : public peer::Peer::CallbackService {
       credentials = grpc::SslServerCredentials(ssl);
     }
     grpc::ServerBuilder builder;
+    // The control service turns health and reflection on for the whole process.
+    builder.SetOption(std::make_unique<grpc::HealthCheckServiceServerBuilderOption>(nullptr));
+    builder.SetOption(std::make_unique<NoPlugins>());
     builder.experimental().AddPassiveListener(credentials, listener_);
     builder.AddChannelArgument(GRPC_ARG_MAX_CONNECTION_IDLE_MS, kIdleMilliseconds);
     builder.AddChannelArgument(GRPC_ARG_SERVER_HANDSHAKE_TIMEOUT_MS, kIdleMilliseconds);

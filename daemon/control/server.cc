@@ -1,53 +1,121 @@
 #include "daemon/control/server.h"
 
-#include <grpcpp/server.h>
-#include <grpcpp/server_builder.h>
-#include <grpcpp/server_posix.h>
+#include <fcntl.h>
+#include <poll.h>
+#include <pthread.h>
+#include <sys/eventfd.h>
 
-#include <chrono>
+#include <algorithm>
+#include <climits>
+#include <ranges>
 #include <utility>
+#include <vector>
 
-#include "proto/control.grpc.pb.h"
+#include "shm/endpoint.h"
 
 namespace gradbus::control {
+namespace {
 
-class Server::Service final : public v1::Control::Service {
- public:
-  explicit Service(Sources sources)
-      : sources_(std::move(sources)),
-        server_(grpc::ServerBuilder().RegisterService(this).BuildAndStart()) {
-    if (server_ == nullptr) Throw(ErrorCode::kInternal, "cannot start the gRPC server");
+// Neither limit applies to administrators.
+constexpr size_t kMostCallers = 64;
+constexpr size_t kMostConnectionsEach = 64;
+
+// As they were when it connected.
+std::vector<gid_t> GroupsOf(int connection) {
+  std::vector<gid_t> groups(NGROUPS_MAX);
+  socklen_t bytes = groups.size() * sizeof(gid_t);
+  if (getsockopt(connection, SOL_SOCKET, SO_PEERGROUPS, groups.data(), &bytes) != 0) bytes = 0;
+  groups.resize(bytes / sizeof(gid_t));
+  return groups;
+}
+
+}  // namespace
+
+Server::Server(Desk& desk, Socket socket, const std::optional<TcpOptions>& tcp)
+    : desk_(desk),
+      socket_(std::move(socket)),
+      stop_(UniqueFd::Checked(eventfd(0, EFD_CLOEXEC), "create an eventfd")) {
+  // gRPC takes its descriptors now, while there are sure to be some.
+  Add({geteuid(), true}, nullptr);
+  if (tcp) tcp_address_ = {tcp->address.host, Add({std::nullopt, true}, &*tcp).service->port()};
+}
+
+Server::~Server() {
+  eventfd_write(stop_.get(), 1);
+  if (thread_.joinable()) thread_.join();
+}
+
+void Server::Start() { thread_ = std::thread(&Server::Run, this); }
+
+void Server::SetServing(bool serving) {
+  const std::scoped_lock lock(mutex_);
+  serving_ = serving;
+  for (const Visitor& visitor : visitors_) visitor.service->SetServing(serving);
+}
+
+void Server::SetAdminGroup(std::optional<uint32_t> group) {
+  const std::scoped_lock lock(mutex_);
+  admin_group_ = group;
+}
+
+void Server::Run() {
+  pthread_setname_np(pthread_self(), "gradbusd-door");
+  for (;;) {
+    std::vector<pollfd> watched = {{stop_.get(), POLLIN, 0}, {socket_.listener, POLLIN, 0}};
+    for (const Visitor& visitor : visitors_) {
+      for (const UniqueFd& copy : visitor.connections) watched.push_back({copy.get(), POLLRDHUP, 0});
+    }
+    if (poll(watched.data(), watched.size(), -1) < 0) continue;
+    if (watched[0].revents != 0) return;
+    for (const pollfd& connection : watched | std::views::drop(2)) {
+      if (connection.revents != 0) Forget(connection.fd);
+    }
+    try {
+      if (UniqueFd connection = watched[1].revents != 0 ? socket_.accept() : UniqueFd())
+        Admit(std::move(connection));
+    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the caller finds it closed.
+    }
   }
-  ~Service() override { server_->Shutdown(std::chrono::system_clock::now()); }
+}
 
-  void Serve(UniqueFd connection) {
-    grpc::AddInsecureChannelFromFd(server_.get(), connection.Release());
+Caller Server::Identify(int connection) {
+  const ucred peer = shm::PeerCredentials(connection);
+  if (peer.uid == 0 || peer.uid == geteuid()) return {peer.uid, true};
+  std::vector<gid_t> groups = GroupsOf(connection);
+  groups.push_back(peer.gid);
+  const std::scoped_lock lock(mutex_);
+  return {peer.uid, admin_group_ && std::ranges::count(groups, *admin_group_) != 0};
+}
+
+void Server::Admit(UniqueFd connection) {
+  const Caller caller = Identify(connection.get());
+  const auto known = std::ranges::find(visitors_, caller, &Visitor::caller);
+  const bool crowded = known == visitors_.end() ? visitors_.size() >= kMostCallers
+                                                : known->connections.size() >= kMostConnectionsEach;
+  if (crowded && !caller.administrator) return;
+  UniqueFd copy = UniqueFd::Checked(fcntl(connection.get(), F_DUPFD_CLOEXEC, 0), "copy a socket");
+  Visitor& visitor = known != visitors_.end() ? *known : Add(caller, nullptr);
+  visitor.connections.push_back(std::move(copy));
+  visitor.service->Serve(std::move(connection));
+}
+
+Server::Visitor& Server::Add(const Caller& caller, const TcpOptions* tcp) {
+  auto service = std::make_unique<Service>(desk_, caller, tcp);
+  const std::scoped_lock lock(mutex_);
+  service->SetServing(serving_);
+  return visitors_.emplace_back(caller, std::move(service));
+}
+
+void Server::Forget(int connection) {
+  // Ending a service waits for its calls, which may wait for the event loop, and that for the mutex.
+  std::list<Visitor> gone;
+  const std::scoped_lock lock(mutex_);
+  for (auto next = visitors_.begin(); next != visitors_.end();) {
+    const auto visitor = next++;
+    visitor->connections.remove_if([&](const UniqueFd& copy) { return copy.get() == connection; });
+    if (visitor->connections.empty() && visitor->caller.user.value_or(geteuid()) != geteuid())
+      gone.splice(gone.end(), visitors_, visitor);
   }
-
-  grpc::Status GetStatus(grpc::ServerContext* /*context*/, const v1::GetStatusRequest* /*request*/,
-                         v1::GetStatusResponse* response) override {
-    return Outcome(sources_.status(*response));
-  }
-
-  grpc::Status Diagnose(grpc::ServerContext* /*context*/, const v1::DiagnoseRequest* request,
-                        v1::DiagnoseResponse* response) override {
-    return Outcome(sources_.diagnosis(*request, *response));
-  }
-
- private:
-  static grpc::Status Outcome(bool answered) {
-    return answered ? grpc::Status::OK
-                    : grpc::Status(grpc::StatusCode::UNAVAILABLE, "the daemon is stopping");
-  }
-
-  const Sources sources_;
-  const std::unique_ptr<grpc::Server> server_;
-};
-
-Server::Server(Sources sources) : service_(std::make_unique<Service>(std::move(sources))) {}
-
-Server::~Server() = default;
-
-void Server::Serve(UniqueFd connection) { service_->Serve(std::move(connection)); }
+}
 
 }  // namespace gradbus::control

@@ -1,38 +1,60 @@
 #pragma once
 
 #include <functional>
+#include <list>
 #include <memory>
+#include <mutex>
+#include <optional>
+#include <thread>
 
 #include "base/unique_fd.h"
-
-namespace gradbus::v1 {
-class DiagnoseRequest;
-class DiagnoseResponse;
-class GetStatusResponse;
-}  // namespace gradbus::v1
+#include "daemon/control/service.h"
 
 namespace gradbus::control {
 
-// The gRPC control service, on its own threads. It listens nowhere: the daemon accepts connections
-// and hands them over.
+// Takes the control socket's connections on a thread of its own, learns from the kernel who is
+// calling, and hands each to that caller's service. Any thread may call it, and none waits long.
 class Server {
  public:
-  // These are called on gRPC's threads, and return false if the daemon is stopping.
-  struct Sources {
-    std::function<bool(v1::GetStatusResponse&)> status;
-    std::function<bool(const v1::DiagnoseRequest&, v1::DiagnoseResponse&)> diagnosis;
+  struct Socket {
+    int listener = -1;
+    std::function<UniqueFd()> accept;
   };
 
-  explicit Server(Sources sources);
-  // Waits for the calls in progress.
+  // Borrows `desk` and the listener. Nobody is served on the socket until Start().
+  Server(Desk& desk, Socket socket, const std::optional<TcpOptions>& tcp);
   ~Server();
 
-  // Takes a connected, non-blocking stream socket.
-  void Serve(UniqueFd connection);
+  void Start();
+  NetAddress tcp_address() const { return tcp_address_; }
+  void SetServing(bool serving);
+  // It holds for later connections.
+  void SetAdminGroup(std::optional<uint32_t> group);
 
  private:
-  class Service;
-  std::unique_ptr<Service> service_;
+  struct Visitor {
+    Caller caller;
+    std::unique_ptr<Service> service;
+    std::list<UniqueFd> connections;  // Copies, which only tell when they close.
+  };
+
+  void Run();
+  Caller Identify(int connection);
+  void Admit(UniqueFd connection);
+  Visitor& Add(const Caller& caller, const TcpOptions* tcp);
+  void Forget(int connection);
+
+  Desk& desk_;
+  const Socket socket_;
+  const UniqueFd stop_;
+  NetAddress tcp_address_;
+
+  std::mutex mutex_;
+  bool serving_ = true;
+  std::optional<uint32_t> admin_group_;
+  // Only the thread changes it, under the mutex. The daemon's own user and TCP stay for good.
+  std::list<Visitor> visitors_;
+  std::thread thread_;
 };
 
 }  // namespace gradbus::control

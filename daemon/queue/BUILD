@@ -15,6 +15,7 @@ cc_library(
         "queue.h",
         "recorder.h",
         "roll.h",
+        "statistics.h",
         "status.h",
         "stragglers.h",
         "tie.h",

@@ -69,14 +69,39 @@ Queue::Entries::iterator Queue::Found(std::list<Job>::iterator job, const Member
         .staging = staging_,
         .executors = executors_,
         .tenant = job->tenant,
-        .on_failure = [this,
-                       job](const Error& error) { on_failure_(job->tenant, job->name, error); },
+        .on_failure =
+            [this, job, &entry](const Error& error) {
+              Note({job->tenant, job->name, entry.group, nullptr, &error});
+            },
+        .on_success =
+            [this, job, &entry](const OpRecord& record) {
+              Note({job->tenant, job->name, entry.group, &record, nullptr});
+            },
         // It stays awake for as long as its own turns get somewhere.
         .wake = [this, &entry] { Wake(entry, entry.last_progress); },
         .convene = [this, job](const Roll& roll) { return convene_(job->secret, roll); },
     };
   };
   return job->groups.emplace(job->groups.end(), founder, after, setting, now);
+}
+
+void Queue::Note(const Event& event) {
+  if (const OpRecord* record = event.operation) {
+    Statistics::OfKind& totals = statistics_.kinds.at(static_cast<size_t>(record->kind));
+    const Time complete = std::ranges::max(record->arrivals);
+    ++totals.operations;
+    totals.bytes += record->bytes;
+    totals.waiting.Add(complete - record->opened);
+    totals.running.Add(record->finished - complete);
+    if (record->nonfinite_gradient) ++statistics_.nonfinite_gradients;
+  } else {
+    // A later daemon on another node may know more causes.
+    auto code = static_cast<size_t>(event.failure->code());
+    if (code >= statistics_.failures.size()) code = static_cast<size_t>(ErrorCode::kInternal);
+    ++statistics_.failures.at(code);
+    on_failure_(event.tenant, event.job_name, *event.failure);
+  }
+  if (tap_) tap_(event);
 }
 
 RankSet Queue::Supersede(RankPort& earlier, Time now) {
@@ -151,6 +176,7 @@ void Queue::Close(const Place& place) {
   if (group.remarkable()) {
     if (ended_.size() == kEndedGroups) ended_.pop_front();
     ended_.push_back({job.tenant.job,
+                      job.tenant.user,
                       job.name,
                       job.tenant.weight,
                       group.counts(),
@@ -166,6 +192,20 @@ void Queue::Close(const Place& place) {
 
 void Queue::Abort(RankPort& port, std::string_view reason, Time now) {
   places_.at(&port).entry->group.Abort(port, fmt::format("aborted the group: {:?}", reason), now);
+}
+
+std::vector<std::string> Queue::AbortJob(uint64_t id, std::string_view group, const Error& cause,
+                                         Time now) {
+  std::vector<std::string> aborted;
+  for (Job& job : jobs_) {
+    for (Entry& entry : job.groups) {
+      const bool named = group.empty() || group == entry.group.name();
+      if (job.tenant.job != id || !named || entry.group.failed()) continue;
+      entry.group.Fail(cause, now);
+      aborted.push_back(entry.group.name());
+    }
+  }
+  return aborted;
 }
 
 void Queue::Stop(std::string_view cause, Time now) {
@@ -229,9 +269,9 @@ bool Queue::HasLiveGroup() const {
 }
 
 QueueStatus Queue::Status(Detail detail) const {
-  QueueStatus status = {closed_counts_, {}, {}};
+  QueueStatus status = {closed_counts_, {}, {}, statistics_};
   for (const Job& job : jobs_) {
-    JobStatus job_status = {job.tenant.job, job.name, job.tenant.weight, job.closed_counts, {}};
+    JobStatus job_status = {job.tenant.job, job.tenant.user, job.name, job.tenant.weight, job.closed_counts, {}};
     for (const Entry& entry : job.groups) {
       job_status.counts += entry.group.counts();
       job_status.groups.push_back(entry.group.Status(detail));

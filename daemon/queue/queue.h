@@ -8,6 +8,7 @@
 #include <string>
 #include <string_view>
 #include <unordered_map>
+#include <utility>
 #include <vector>
 
 #include "base/clock.h"
@@ -24,6 +25,14 @@ namespace gradbus::queue {
 // does no I/O and reads no clock. Only the daemon's event loop calls it.
 class Queue final : public Roster {
  public:
+  // An operation that has succeeded, or else a failure.
+  struct Event {
+    const plan::Tenant& tenant;
+    std::string_view job_name;
+    const Group& group;
+    const OpRecord* operation;
+    const Error* failure;
+  };
   using Observer =
       std::function<void(const plan::Tenant&, std::string_view job_name, const Error&)>;
   // Called with a job's secret as a group with far ranks forms. It must not call the queue.
@@ -49,6 +58,12 @@ class Queue final : public Roster {
   // 0 if the job has no group here.
   uint64_t JobId(const std::string& secret) const;
 
+  // Calls `tap` with every event from now on. It must not call the queue.
+  void Tap(std::function<void(const Event&)> tap) { tap_ = std::move(tap); }
+
+  // Fails the job's group of that name, or all its groups if that is empty. Returns their names.
+  std::vector<std::string> AbortJob(uint64_t id, std::string_view group, const Error& cause,
+                                    Time now);
   // Fails every group because the daemon is about to exit.
   void Stop(std::string_view cause, Time now);
 
@@ -113,6 +128,7 @@ class Queue final : public Roster {
   static uint32_t LatestGeneration(const Job& job, std::string_view name);
   static void CheckComeback(Job& job, const Membership& membership, const Comeback& comeback);
   void Close(const Place& place);
+  void Note(const Event& event);
 
   const plan::Executors executors_;
   const StagingGeometry staging_;
@@ -125,6 +141,8 @@ class Queue final : public Roster {
   uint64_t last_job_id_ = 0;
   Counts closed_counts_;
   std::deque<JobStatus> ended_;
+  Statistics statistics_;
+  std::function<void(const Event&)> tap_;
 };
 
 }  // namespace gradbus::queue

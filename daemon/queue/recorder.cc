@@ -23,7 +23,8 @@ void Recorder::Close(const OpSpec& spec, const OpStats& stats, Time now) {
   record.nonfinite_ranks = stats.nonfinite_ranks;
   // Infinities are at home in a minimum, and a gather only spreads what a gradient did.
   const bool gradient = IsReducing(spec.kind) && Adds(spec.reduction);
-  if (gradient && stats.nonfinite_ranks.any() && !first_nonfinite_) {
+  record.nonfinite_gradient = gradient && stats.nonfinite_ranks.any();
+  if (record.nonfinite_gradient && !first_nonfinite_) {
     first_nonfinite_ = {record.number, stats.nonfinite_ranks, now};
   }
 }

@@ -28,6 +28,8 @@ class Roll {
     std::optional<Departure> departure = std::nullopt;
     bool far = false;                                // It is on another node.
     std::optional<std::string> node = std::nullopt;  // Unless the group is this node's alone.
+    Clock::duration lateness{};
+    uint64_t nonfinite_gradients = 0;
   };
 
   // The group follows generation `after`, or 0.

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "base/clock.h"
@@ -11,6 +12,7 @@
 #include "base/rank_port.h"
 #include "base/ranks.h"
 #include "base/types.h"
+#include "daemon/queue/statistics.h"
 
 namespace gradbus::queue {
 
@@ -38,6 +40,9 @@ struct RankStatus {
   std::optional<Departure> departure;
   bool far = false;  // It is on another node, which alone knows more than its pid.
   std::string node;  // Empty if the group is this node's alone.
+  uint64_t queued = 0;          // Operations that it has submitted, and that have not finished.
+  Clock::duration lateness{};   // After the first rank, over all finished operations.
+  uint64_t nonfinite_gradients = 0;
 };
 
 // What happened to one operation, and when. kNever stands for what has not happened.
@@ -53,6 +58,7 @@ struct OpRecord {
   Clock::duration engine{};    // For which the engine had a slice of it.
   Time finished = kNever;
   RankSet nonfinite_ranks;
+  bool nonfinite_gradient = false;  // They handed those in to be added up.
 };
 
 // What a group waits for, or did when it failed.
@@ -89,6 +95,7 @@ struct GroupStatus {
 
 struct JobStatus {
   uint64_t id = 0;
+  uint32_t user = 0;
   std::string name;
   uint32_t weight = 0;
   Counts counts;  // Groups that have closed count too.
@@ -101,7 +108,13 @@ struct QueueStatus {
   // The latest groups that have closed after a failure or a non-finite gradient, oldest first, each
   // with its job.
   std::vector<JobStatus> ended;
+  Statistics statistics;
 };
+
+// Whether `wanted` is the job's name or number, or is empty.
+inline bool Selects(std::string_view wanted, uint64_t id, std::string_view name) {
+  return wanted.empty() || wanted == name || wanted == std::to_string(id);
+}
 
 // A group's history is most of its status.
 enum class Detail : uint8_t { kSummary, kHistory };

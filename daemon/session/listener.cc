@@ -34,7 +34,7 @@ UniqueFd LockSocketPath(const std::string& socket) {
   return lock;
 }
 
-Listener::Listener(std::string path, int type, mode_t mode)
+Listener::Listener(std::string path, int type)
     : path_(std::move(path)),
       type_(type),
       socket_(UniqueFd::Checked(socket(AF_UNIX, type | SOCK_CLOEXEC | SOCK_NONBLOCK, 0),
@@ -50,12 +50,19 @@ Listener::Listener(std::string path, int type, mode_t mode)
     unlink(path_.c_str());
   }
   if (bind(fd(), reinterpret_cast<const sockaddr*>(&address), sizeof(address)) != 0 ||
-      chmod(path_.c_str(), mode) != 0 || listen(fd(), SOMAXCONN) != 0) {
+      chmod(path_.c_str(), 0666) != 0 || listen(fd(), SOMAXCONN) != 0) {
     ThrowCannotListen(path_, errno);
   }
 }
 
-Listener::~Listener() { unlink(path_.c_str()); }
+Listener::Listener(UniqueFd socket, int type)
+    : type_(type), socket_(std::move(socket)), spare_(fcntl(fd(), F_DUPFD_CLOEXEC, 0)) {
+  fcntl(fd(), F_SETFL, O_NONBLOCK);
+}
+
+Listener::~Listener() {
+  if (!path_.empty()) unlink(path_.c_str());
+}
 
 UniqueFd Listener::Accept() {
   const auto accept = [this] {

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <sys/types.h>
-
 #include <string>
 
 #include "base/unique_fd.h"
@@ -13,10 +11,13 @@ namespace gradbus::session {
 // the socket it finds is stale.
 UniqueFd LockSocketPath(const std::string& socket);
 
-// A listening Unix socket, which it removes again. The caller holds the lock on the path.
+// A listening Unix socket. One thread at a time may call it.
 class Listener {
  public:
-  Listener(std::string path, int type, mode_t mode);
+  // Listens at `path`, for anyone who can reach it, and removes it again. The caller holds its lock.
+  Listener(std::string path, int type);
+  // Takes a socket that the service manager listens on, and leaves its path alone.
+  Listener(UniqueFd socket, int type);
   ~Listener();
 
   int fd() const { return socket_.get(); }

@@ -10,7 +10,7 @@
 
 namespace gradbus::session {
 
-Quotas Quotas::Defaults() {
+Quotas Quotas::OfMachine() {
   rlimit files{};
   getrlimit(RLIMIT_NOFILE, &files);
   uint64_t mappings = 65530;
@@ -18,16 +18,10 @@ Quotas Quotas::Defaults() {
 
   Quotas quotas;
   Amounts& each = quotas.per_user;
-  each[Resource::kClients] = 1024;
-  each[Resource::kGroups] = 4096;
-  each[Resource::kBuffers] = 32768;
-  each[Resource::kMappedBytes] = shm::MachineMemoryBytes();
-  each[Resource::kGpuBytes] = uint64_t{8} << 40;
-  each[Resource::kDescriptors] = std::min<uint64_t>(16384, files.rlim_cur / 2);
-  each[Resource::kQueuedTensors] = uint64_t{1} << 22;
-
   Amounts& all = quotas.in_all;
-  for (const ResourceName& name : kResources) all[name.resource] = UINT64_MAX;
+  for (const ResourceName& name : kResources) each[name.resource] = all[name.resource] = UINT64_MAX;
+  each[Resource::kMappedBytes] = shm::MachineMemoryBytes();
+  each[Resource::kDescriptors] = std::min<uint64_t>(16384, files.rlim_cur / 2);
   all[Resource::kClients] = 4096;
   // Each of these is a mapping. A process that runs out of them cannot even allocate.
   all[Resource::kGroups] = mappings / 8;
@@ -45,13 +39,13 @@ void Ledger::Charge::Add(uint64_t more) {
   const ResourceName& name = kResources.at(static_cast<size_t>(resource_));
   const auto found = ledger_.users_.find(user_);
   const uint64_t held = found == ledger_.users_.end() ? 0 : found->second[resource_];
-  if (const uint64_t quota = ledger_.quotas_.per_user[resource_]; more > quota - held) {
+  if (const uint64_t quota = ledger_.quotas_.per_user[resource_]; more > quota - std::min(quota, held)) {
     Throw(ErrorCode::kResourceExhausted,
           "user {} may have {} {}, has {} and asks for {} more; {}, or raise gradbusd's {}", user_,
           quota, name.noun, held, more, name.advice, name.flag);
   }
   if (const uint64_t most = ledger_.quotas_.in_all[resource_];
-      more > most - ledger_.total_[resource_]) {
+      more > most - std::min(most, ledger_.total_[resource_])) {
     Throw(ErrorCode::kResourceExhausted, "gradbusd holds at most {} {} for all its users; {}", most,
           name.noun, name.advice);
   }

@@ -48,8 +48,8 @@ class Amounts {
 };
 
 struct Quotas {
-  // For this machine, and this process's limits as they are now.
-  static Quotas Defaults();
+  // Only those that follow from this machine, and from this process's limits as they are now.
+  static Quotas OfMachine();
 
   Amounts per_user;
   Amounts in_all;
@@ -82,9 +82,12 @@ class Ledger {
   explicit Ledger(const Quotas& quotas) : quotas_(quotas) {}
 
   bool empty() const { return users_.empty(); }
+  const Amounts& total() const { return total_; }
+  // A user who holds more than a new quota keeps it, and gets no more.
+  void set_quotas(const Quotas& quotas) { quotas_ = quotas; }
 
  private:
-  const Quotas quotas_;
+  Quotas quotas_;
   Amounts total_;
   std::map<uint32_t, Amounts> users_;  // Those that hold anything.
 };

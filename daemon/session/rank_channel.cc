@@ -154,6 +154,12 @@ void RankChannel::SetAsleep(bool asleep) {
   channel_.header().daemon_asleep.store(asleep ? 1 : 0);
 }
 
+uint64_t RankChannel::Backlog() const {
+  const uint64_t submitted = channel_.header().submitted.load(std::memory_order_relaxed);
+  if (failed_) return 0;
+  return std::clamp(submitted, completed_, completed_ + channel_.geometry().max_ops) - completed_;
+}
+
 bool RankChannel::dead() const {
   return (channel_.header().lifeline.load(std::memory_order_relaxed) & FUTEX_OWNER_DIED) != 0;
 }

@@ -31,6 +31,7 @@ class RankChannel final : public RankPort {
   void Fail(const Error& error) override;
   void SetAsleep(bool asleep) override;
   int cpu() const override { return channel_.header().cpu.load(std::memory_order_relaxed); }
+  uint64_t Backlog() const override;
 
   // The session is about to drop this buffer. Keeps it for the operations on the ring that name it.
   void KeepIfNamed(uint64_t buffer);

@@ -22,7 +22,7 @@ def folder(monkeypatch):
         os.environ["GRADBUS_SOCKET"] = str(socket)
         if socket.exists() and run("gradbus", "status").returncode == 0:
             pid = status()["daemon"]["pid"]
-            os.kill(pid, signal.SIGTERM)
+            os.kill(pid, signal.SIGINT)
             eventually(lambda: not is_running(pid))
         del os.environ["GRADBUS_SOCKET"]
 

@@ -47,7 +47,7 @@ class Daemon:
 
     def stop(self):
         """Returns the log."""
-        self.process.terminate()
+        self.process.send_signal(signal.SIGINT)
         log = self.process.communicate()[1]
         assert self.process.returncode in (0, -signal.SIGKILL), log
         return log

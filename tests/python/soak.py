@@ -155,13 +155,13 @@ class Soak:
         while going_on():
             yield from pause(dice.uniform(0, 1.5))
             node = dice.choice(self.nodes)
-            stop = dice.choice([signal.SIGKILL, signal.SIGKILL, signal.SIGTERM, signal.SIGSTOP])
+            stop = dice.choice([signal.SIGKILL, signal.SIGKILL, signal.SIGINT, signal.SIGSTOP])
             node.daemon.send_signal(stop)
             if stop == signal.SIGSTOP:
                 yield from pause(dice.uniform(0, 0.1))
                 node.daemon.send_signal(signal.SIGCONT)
             else:
-                assert node.daemon.wait(PATIENCE) == (0 if stop == signal.SIGTERM else -stop)
+                assert node.daemon.wait(PATIENCE) == (0 if stop == signal.SIGINT else -stop)
                 node.start()
             for job in jobs:
                 yield from job.progress()

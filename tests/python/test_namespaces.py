@@ -151,7 +151,7 @@ def torchrun(nodes, folder):
     for path in folder.glob("node*/gradbus-*/gradbusd.sock"):
         if report_text := run("gradbus", "status", "--json", "--socket", path).stdout:
             pid = json.loads(report_text)["daemon"]["pid"]
-            os.kill(pid, signal.SIGTERM)
+            os.kill(pid, signal.SIGINT)
             eventually(lambda pid=pid: not is_running(pid))
     return json.loads(report.read_text())
 

@@ -91,7 +91,7 @@ std::string NodeTest::DaemonLog() const {
 }
 
 void NodeTest::StopDaemon(int node) {
-  kill(daemon(node).pid(), SIGTERM);
+  kill(daemon(node).pid(), SIGINT);
   EXPECT_EQ(daemon(node).Join(), 0);
 }
 

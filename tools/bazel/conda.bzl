@@ -6,6 +6,7 @@ Headers need no rule: ./dev makes the environment's include folders part of the 
 # Target name to pkg-config modules.
 _LIBRARIES = {
     "abseil": ["absl_flat_hash_map", "absl_strings", "absl_time"],
+    "abseil_log": ["absl_log_globals", "absl_log_initialize", "absl_log_sink_registry"],
     "boost_interprocess": [],
     "cli11": [],
     "fmt": ["fmt"],
@@ -13,9 +14,11 @@ _LIBRARIES = {
     "gtest": ["gmock_main"],
     "highway": ["libhwy"],
     "mpi": ["ompi-c"],
+    "prometheus": ["prometheus-cpp-pull"],
     "protobuf": ["protobuf"],
     "spdlog": ["spdlog"],
     "utf8": ["utf8_range"],
+    "yaml": ["yaml-cpp"],
 }
 
 _TOOLS = ["grpc_cpp_plugin", "protoc"]

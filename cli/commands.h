@@ -1,0 +1,46 @@
+// The commands that talk to a daemon. Each prints its report, and returns or throws its exit code.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "base/clock.h"
+#include "cli/outcome.h"
+#include "config/settings.h"
+
+namespace gradbus::cli {
+
+// What every command takes.
+struct Common {
+  std::optional<std::string> socket;
+  std::string address;  // If set, the daemon is reached over TCP.
+  config::TlsFiles tls;
+  bool json = false;
+};
+
+ExitCode Status(const Common& common, bool ready);
+ExitCode Why(const Common& common, const std::string& job);
+ExitCode Abort(const Common& common, const std::string& job, const std::string& group,
+               const std::string& reason);
+ExitCode Drain(const Common& common, bool undo, std::optional<Milliseconds> timeout);
+ExitCode Version(const Common& common);
+
+// A `count` of 0 is until it is interrupted.
+ExitCode Top(const Common& common, Milliseconds interval, uint64_t count);
+ExitCode Trace(const Common& common, const std::string& job, Milliseconds duration,
+               const std::string& path);
+ExitCode Doctor(const Common& common);
+
+ExitCode GetConfig(const Common& common, const std::string& key);
+// `words` are KEY=VALUE each, or a key and its value.
+ExitCode SetConfig(const Common& common, const std::vector<std::string>& words);
+ExitCode UnsetConfig(const Common& common, const std::vector<std::string>& keys);
+ExitCode ReloadConfig(const Common& common);
+ExitCode CheckConfig(const Common& common, const std::string& path);
+
+// For completion, so it is quick, and says nothing if no daemon answers.
+std::vector<std::string> JobNumbers(const Common& common);
+
+}  // namespace gradbus::cli

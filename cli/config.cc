@@ -1,0 +1,106 @@
+#include <absl/strings/ascii.h>
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "base/error.h"
+#include "cli/daemon.h"
+#include "config/file.h"
+
+namespace gradbus::cli {
+namespace {
+
+// As a line of a config file.
+std::string Line(const v1::Setting& setting, std::string_view remark) {
+  return fmt::format("{:<40}  # {}\n", config::FileLine(setting.key(), setting.value()), remark);
+}
+
+std::string Lines(const google::protobuf::RepeatedPtrField<v1::Setting>& settings,
+                  std::string_view remark) {
+  std::string text;
+  for (const v1::Setting& setting : settings) text += Line(setting, remark);
+  return text;
+}
+
+ExitCode Report(const Common& common, const v1::ConfigChange& change) {
+  const std::string text =
+      Lines(change.applied(), "applied") + Lines(change.needs_restart(), "needs a restart");
+  fmt::print("{}", common.json ? JsonText(change) : text.empty() ? "Nothing has changed.\n" : text);
+  return kDone;
+}
+
+void Add(v1::SetConfigRequest& request, const std::string& key, const std::string& value) {
+  v1::Setting& setting = *request.add_settings();
+  setting.set_key(Utf8(key, "key"));
+  setting.set_value(Utf8(value, "value"));
+}
+
+}  // namespace
+
+ExitCode GetConfig(const Common& common, const std::string& key) {
+  const v1::GetConfigResponse all = Daemon(common).GetConfig();
+  if (!key.empty()) {
+    auto setting = std::ranges::find(all.settings(), key, &v1::Setting::key);
+    if (setting == all.settings().end())
+      setting = std::ranges::find(all.settings(), config::FindKey(key).name, &v1::Setting::key);
+    if (setting == all.settings().end())
+      throw Failure(kBadInput, fmt::format("that gradbusd has no key {:?}; upgrade it", key));
+    fmt::print("{}", common.json ? JsonText(*setting) : setting->value() + "\n");
+    return kDone;
+  }
+  std::string text = all.file().empty() ? "" : fmt::format("# The file is {}\n", all.file());
+  if (!all.reload_error().empty()) text += "# Its last reload was refused; see gradbus doctor\n";
+  for (const v1::Setting& setting : all.settings()) {
+    std::string remark = absl::AsciiStrToLower(v1::Setting::Source_Name(setting.source()));
+    const auto next = std::ranges::find(all.needs_restart(), setting.key(), &v1::Setting::key);
+    if (next != all.needs_restart().end())
+      remark += fmt::format("; a restart makes it {:?}", next->value());
+    text += Line(setting, remark);
+  }
+  fmt::print("{}", common.json ? JsonText(all) : text);
+  return kDone;
+}
+
+ExitCode SetConfig(const Common& common, const std::vector<std::string>& words) {
+  v1::SetConfigRequest request;
+  if (words.size() == 2 && words[0].find('=') == std::string::npos) {
+    Add(request, words[0], words[1]);
+    return Report(common, Daemon(common).SetConfig(request));
+  }
+  for (const std::string& word : words) {
+    const size_t equals = word.find('=');
+    if (equals == std::string::npos) {
+      throw Failure(kBadInput,
+                    fmt::format("{:?} is not KEY=VALUE; quote a value that has spaces", word));
+    }
+    Add(request, word.substr(0, equals), word.substr(equals + 1));
+  }
+  return Report(common, Daemon(common).SetConfig(request));
+}
+
+ExitCode UnsetConfig(const Common& common, const std::vector<std::string>& keys) {
+  v1::SetConfigRequest request;
+  for (const std::string& key : keys) Add(request, key, "");
+  return Report(common, Daemon(common).SetConfig(request));
+}
+
+ExitCode ReloadConfig(const Common& common) { return Report(common, Daemon(common).ReloadConfig()); }
+
+ExitCode CheckConfig(const Common& common, const std::string& path) {
+  const config::Resolved resolved = config::Resolve({config::ReadFile(path)});
+  v1::GetConfigResponse found;
+  std::string text;
+  for (const config::Value& value : resolved.values) {
+    if (value.source != config::Source::kFile) continue;
+    v1::Setting& setting = *found.add_settings();
+    setting.set_key(value.key->name);
+    setting.set_value(value.text);
+    setting.set_source(v1::Setting::FILE);
+    setting.set_live(value.key->applies == config::Key::Applies::kAtOnce);
+    text += config::FileLine(setting.key(), setting.value()) + "\n";
+  }
+  fmt::print("{}", common.json ? JsonText(found) : text + "# The file is valid.\n");
+  return kDone;
+}
+
+}  // namespace gradbus::cli

@@ -1,0 +1,120 @@
+#include <absl/strings/ascii.h>
+#include <absl/strings/str_replace.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <optional>
+
+#include "base/version.h"
+#include "cli/daemon.h"
+#include "cli/trial.h"
+
+namespace gradbus::cli {
+namespace {
+
+using Check = v1::Check;
+
+// Loading the CUDA driver can take long.
+constexpr std::chrono::seconds kPatience{60};
+
+class Checkup {
+ public:
+  explicit Checkup(const Common& common) : common_(common) {
+    const bool remote = !common.address.empty();
+    // The trial's client also keeps a private daemon from leaving.
+    if (!remote && !Try("socket", [&] { trial_.emplace(common.socket.value_or("")); })) return;
+    Try("control", [&] { AskDaemon(); });
+    if (!trial_) {
+      Add("reduction", Check::SKIPPED, "it needs the daemon's socket");
+    } else if (draining_) {
+      Add("reduction", Check::SKIPPED, "the daemon is draining");
+    } else {
+      Try("reduction", [&] { Add("reduction", Check::OK, trial_->Reduce()); });
+    }
+  }
+
+  const v1::ExamineResponse& report() const { return report_; }
+
+ private:
+  void Add(const char* name, Check::Verdict verdict, std::string_view finding,
+           std::string_view fix = "") {
+    Check& check = *report_.add_checks();
+    check.set_name(name);
+    check.set_verdict(verdict);
+    check.set_finding(finding);
+    check.set_fix(fix);
+  }
+
+  template <class Body>
+  bool Try(const char* name, Body body) try {
+    body();
+    return true;
+  } catch (const std::exception& error) {
+    // Messages end in their fix.
+    const std::string_view message = error.what();
+    const size_t cut = std::min(message.rfind("; "), message.size());
+    Add(name, Check::FAILED, message.substr(0, cut), message.substr(std::min(cut + 2, message.size())));
+    return false;
+  }
+
+  void AskDaemon() {
+    Daemon daemon(common_, kPatience);
+    const v1::Daemon running = daemon.GetStatus().daemon();
+    const std::string found = fmt::format("gradbusd answers at {:?}", daemon.place());
+    draining_ = running.draining();
+    if (draining_) {
+      Add("socket", Check::FAILED, found + ", but is draining, and takes no new job",
+          "restart it, or run gradbus drain --undo");
+    } else {
+      Add("socket", Check::OK, found);
+    }
+    const std::string versions = fmt::format("gradbus {}, gradbusd {}", kVersion, running.version());
+    if (running.version() == kVersion) {
+      Add("versions", Check::OK, versions);
+    } else {
+      Add("versions", Check::WARNING, versions,
+          "install the same version of both, and restart the daemon; older trainers keep working");
+    }
+    CheckConfig(daemon.GetConfig());
+    report_.MergeFrom(daemon.Examine());
+  }
+
+  void CheckConfig(const v1::GetConfigResponse& config) {
+    if (!config.reload_error().empty()) {
+      return Add("config", Check::FAILED, "the last reload was refused: " + config.reload_error(),
+                 "mend the file before the daemon restarts, and run gradbus config reload");
+    }
+    std::vector<std::string> keys;
+    for (const v1::Setting& setting : config.needs_restart()) keys.push_back(setting.key());
+    if (keys.empty()) return Add("config", Check::OK, "all that it has read is in effect");
+    Add("config", Check::WARNING, fmt::format("not yet in effect: {}", fmt::join(keys, ", ")),
+        "restart the daemon");
+  }
+
+  const Common& common_;
+  std::optional<Trial> trial_;
+  bool draining_ = false;
+  v1::ExamineResponse report_;
+};
+
+std::string Text(const v1::ExamineResponse& report) {
+  const std::string indent = "\n" + std::string(20, ' ');
+  std::string text;
+  for (const Check& check : report.checks()) {
+    text += fmt::format("{:<9}{:<11}{}{}\n", absl::AsciiStrToLower(Check::Verdict_Name(check.verdict())),
+                        check.name(), absl::StrReplaceAll(check.finding(), {{"\n", indent}}),
+                        check.fix().empty() ? "" : indent + "fix: " + check.fix());
+  }
+  return text;
+}
+
+}  // namespace
+
+ExitCode Doctor(const Common& common) {
+  const Checkup checkup(common);
+  const v1::ExamineResponse& report = checkup.report();
+  fmt::print("{}", common.json ? JsonText(report) : Text(report));
+  return std::ranges::count(report.checks(), Check::FAILED, &Check::verdict) == 0 ? kDone : kTrouble;
+}
+
+}  // namespace gradbus::cli

@@ -1,0 +1,105 @@
+// The commands that make one call about the daemon or its jobs.
+
+#include <thread>
+
+#include "base/version.h"
+#include "cli/daemon.h"
+#include "cli/status_text.h"
+#include "cli/text.h"
+#include "cli/why_text.h"
+#include "config/json.h"
+
+namespace gradbus::cli {
+namespace {
+
+constexpr Milliseconds kDrainPoll{100};
+
+}  // namespace
+
+ExitCode Status(const Common& common, bool ready) {
+  Daemon daemon(common);
+  const v1::GetStatusResponse status = daemon.GetStatus();
+  if (ready && status.daemon().draining()) throw Failure(kTrouble, "the daemon is draining");
+  if (!ready) fmt::print("{}", common.json ? JsonText(status) : StatusText(status, daemon.place()));
+  return kDone;
+}
+
+ExitCode Why(const Common& common, const std::string& job) {
+  v1::DiagnoseRequest request;
+  request.set_job(Utf8(job, "job"));
+  request.set_history(common.json);
+  const v1::DiagnoseResponse diagnosis = Daemon(common).Diagnose(request);
+  if (!job.empty() && diagnosis.groups().empty()) {
+    throw Failure(kNoSuchJob,
+                  fmt::format("no job has the name or number {:?}; gradbus status lists them", job));
+  }
+  fmt::print("{}", common.json ? JsonText(diagnosis) : WhyText(diagnosis));
+  return kDone;
+}
+
+ExitCode Abort(const Common& common, const std::string& job, const std::string& group,
+               const std::string& reason) {
+  v1::AbortRequest request;
+  request.set_job(Utf8(job, "job"));
+  request.set_group(Utf8(group, "group"));
+  request.set_reason(Utf8(reason, "reason"));
+  const v1::AbortResponse done = Daemon(common).Abort(request);
+  if (common.json) {
+    fmt::print("{}", JsonText(done));
+  } else {
+    fmt::println("job {} {:?}: {}", done.job_id(), done.job_name(),
+                 done.groups().empty() ? "it had failed already"
+                                       : "aborted " + Counted(done.groups_size(), "group"));
+  }
+  return kDone;
+}
+
+ExitCode Drain(const Common& common, bool undo, std::optional<Milliseconds> timeout) {
+  Daemon daemon(common);
+  v1::DrainRequest request;
+  request.set_undo(undo);
+  v1::DrainResponse state = daemon.Drain(request);
+  const Time deadline = timeout ? Clock::now() + *timeout : kNever;
+  const auto waiting = [&] { return !undo && !state.idle() && Clock::now() < deadline; };
+  if (waiting()) fmt::println(stderr, "No new job may start. Waiting for the running ones to end.");
+  while (waiting()) {
+    std::this_thread::sleep_for(kDrainPoll);
+    const v1::Daemon now = daemon.GetStatus().daemon();
+    if (!now.draining()) throw Failure(kTrouble, "somebody has undone the drain");
+    state.set_idle(now.idle());
+  }
+  if (common.json) fmt::print("{}", JsonText(state));
+  if (!undo && !state.idle()) {
+    throw Failure(kTrouble,
+                  "jobs are still running, and no new one may start; wait, end them with gradbus "
+                  "abort, or run gradbus drain --undo");
+  }
+  if (!common.json) fmt::println("{}", undo ? "Jobs may start." : "Drained: no job is left.");
+  return kDone;
+}
+
+ExitCode Version(const Common& common) {
+  std::optional<std::string> running;
+  try {
+    running = Daemon(common).GetStatus().daemon().version();
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the report says so.
+  }
+  if (common.json) {
+    fmt::println(R"({{"gradbus": "{}", "gradbusd": {}}})", kVersion,
+                 running ? config::JsonString(*running) : "null");
+  } else {
+    fmt::println("gradbus {}\ngradbusd {}", kVersion, running.value_or("does not answer"));
+  }
+  return kDone;
+}
+
+std::vector<std::string> JobNumbers(const Common& common) try {
+  const v1::GetStatusResponse status = Daemon(common, std::chrono::seconds(1)).GetStatus();
+  std::vector<std::string> numbers;
+  for (const v1::Job& job : status.jobs()) numbers.push_back(std::to_string(job.id()));
+  return numbers;
+} catch (const std::exception&) {
+  return {};
+}
+
+}  // namespace gradbus::cli

@@ -1,0 +1,163 @@
+// Writes the Trace Event Format, the JSON that Perfetto and Chrome read.
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <atomic>
+#include <cerrno>
+#include <cmath>
+#include <csignal>
+#include <fstream>
+#include <map>
+#include <optional>
+#include <set>
+#include <tuple>
+
+#include "base/error.h"
+#include "base/printable.h"
+#include "cli/daemon.h"
+#include "cli/text.h"
+#include "config/json.h"
+
+namespace gradbus::cli {
+namespace {
+
+using config::JsonString;
+
+std::atomic<bool> interrupted = false;
+
+// A job is a process of the timeline. Each of its groups has a thread, and so has each rank of one.
+class Timeline {
+ public:
+  explicit Timeline(const std::string& path) : path_(path), file_(path) {
+    file_ << R"({"displayTimeUnit": "ms", "traceEvents": [)";
+    Flush();
+  }
+
+  void Add(const v1::TraceEvent& event, double now) {
+    const v1::Operation& operation = event.operation();
+    const double opened = now - operation.seconds_ago();
+    if (!event.error().empty()) {
+      ++failures;
+      return Write(R"("ph": "i", "s": "t", "name": "failure", {}, "ts": {}, "args": {{"error": {}}})",
+                   TrackOf(event, kGroup).place, Microseconds(opened), JsonString(event.error()));
+    }
+    ++operations;
+    const double complete = opened + operation.arriving_seconds();
+    Slice(TrackOf(event, kGroup), operation.kind(), complete,
+          complete + operation.staging_seconds() + operation.engine_seconds(),
+          fmt::format(R"("operation": {}, "generation": {}, "bytes": {}, "nonfinite_ranks": [{}])",
+                      operation.number(), event.generation(), operation.bytes(),
+                      fmt::join(operation.nonfinite_ranks(), ", ")));
+    for (int rank = 0; rank < operation.arrival_seconds_size(); ++rank) {
+      const double arrival = opened + operation.arrival_seconds(rank);
+      if (Microseconds(arrival) >= Microseconds(complete)) continue;
+      Slice(TrackOf(event, rank), "waits for other ranks", arrival, complete,
+            fmt::format(R"("operation": {})", operation.number()));
+    }
+  }
+
+  void Close() {
+    file_ << "\n]}\n";
+    Flush();
+  }
+
+  uint64_t operations = 0;
+  uint64_t failures = 0;
+
+ private:
+  struct Track {
+    std::string place;
+    int64_t busy_until = 0;
+  };
+
+  static constexpr int kGroup = -1;
+
+  // What began before the trace is cut off at its start.
+  static int64_t Microseconds(double seconds) { return std::llround(std::max(seconds, 0.0) * 1e6); }
+
+  template <class... Args>
+  void Write(fmt::format_string<Args...> format, Args&&... args) {
+    file_ << (std::exchange(first_, false) ? "\n{" : ",\n{")
+          << fmt::format(format, std::forward<Args>(args)...) << '}';
+  }
+
+  // Viewers drop slices that overlap on one track, as rounding could make them.
+  void Slice(Track& track, const std::string& name, double begin, double end, std::string_view args) {
+    const int64_t start = std::max(Microseconds(begin), track.busy_until);
+    track.busy_until = std::max(Microseconds(end), start + 1);
+    Write(R"("ph": "X", "name": {}, {}, "ts": {}, "dur": {}, "args": {{{}}})", JsonString(name),
+          track.place, start, track.busy_until - start, args);
+  }
+
+  Track& TrackOf(const v1::TraceEvent& event, int rank) {
+    const uint64_t job = event.job_id();
+    if (jobs_.insert(job).second) {
+      Write(R"("ph": "M", "name": "process_name", "pid": {}, "args": {{"name": {}}})", job,
+            JsonString(Printable(event.job_name())));
+    }
+    const auto [entry, fresh] = tracks_.try_emplace({job, event.group(), rank});
+    if (fresh) {
+      // Viewers take a thread with its process's number for that process's main one.
+      entry->second.place = fmt::format(R"("pid": {}, "tid": {})", job, (1 << 30) + tracks_.size());
+      const std::string suffix = rank == kGroup ? "" : fmt::format(", rank {}", rank);
+      Write(R"("ph": "M", "name": "thread_name", {}, "args": {{"name": {}}})", entry->second.place,
+            JsonString("group " + Printable(event.group()) + suffix));
+    }
+    return entry->second;
+  }
+
+  void Flush() {
+    if (file_.flush()) return;
+    throw Failure(kNoAnswer, fmt::format("cannot write {:?}: {}; choose another --output", path_,
+                                         DescribeErrno(errno)));
+  }
+
+  const std::string path_;
+  std::ofstream file_;
+  bool first_ = true;
+  std::set<uint64_t> jobs_;
+  std::map<std::tuple<uint64_t, std::string, int>, Track> tracks_;
+};
+
+}  // namespace
+
+ExitCode Trace(const Common& common, const std::string& job, Milliseconds duration,
+               const std::string& path) {
+  v1::TraceRequest request;
+  request.set_job(Utf8(job, "job"));
+  request.set_seconds(Seconds(duration));
+  // Only once the daemon has answered, so that a refusal leaves an earlier trace alone.
+  std::optional<Timeline> timeline;
+  uint64_t dropped = 0;
+  const auto take = [&](const v1::TraceResponse& batch) {
+    if (!timeline) {
+      timeline.emplace(path);
+      // The second one ends the process.
+      for (const int signal : {SIGINT, SIGTERM}) sysv_signal(signal, [](int) { interrupted = true; });
+      fmt::println(stderr, "Tracing for {}; Ctrl-C ends it sooner.", Duration(Seconds(duration)));
+    }
+    for (const v1::TraceEvent& event : batch.events()) timeline->Add(event, batch.seconds());
+    dropped += batch.dropped();
+    return !interrupted;
+  };
+  try {
+    Daemon(common).Trace(request, take);
+  } catch (const Failure&) {
+    // How the daemon came to its end may be what the user is after.
+    if (timeline) timeline->Close();
+    throw;
+  }
+  if (!timeline) throw Failure(kNoAnswer, "the daemon has sent no trace");
+  timeline->Close();
+  if (common.json) {
+    fmt::println(R"({{"file": {}, "operations": {}, "failures": {}, "dropped": {}}})",
+                 JsonString(path), timeline->operations, timeline->failures, dropped);
+  } else {
+    fmt::println("Wrote {} and {} to {:?}; open it in Perfetto.{}",
+                 Counted(timeline->operations, "operation"), Counted(timeline->failures, "failure"),
+                 path, dropped == 0 ? "" : fmt::format(" {} more came too fast.", dropped));
+  }
+  return kDone;
+}
+
+}  // namespace gradbus::cli

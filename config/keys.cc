@@ -1,0 +1,220 @@
+#include "config/keys.h"
+
+#include <absl/strings/ascii.h>
+#include <absl/strings/match.h>
+#include <grp.h>
+
+#include <algorithm>
+#include <array>
+#include <vector>
+
+#include "base/error.h"
+#include "config/values.h"
+#include "shm/endpoint.h"
+
+namespace gradbus::config {
+namespace {
+
+using enum Key::Applies;
+using Text = std::string_view;
+
+constexpr uint64_t kPage = 4096;
+constexpr Bounds<uint64_t> kAnyQuota = {1, uint64_t{1} << 60};
+constexpr Milliseconds kWeek = std::chrono::weeks(1);
+constexpr std::array<Text, 4> kLogLevels = {"info", "warning", "warn", "error"};
+constexpr std::array<Text, 2> kLogFormats = {"text", "json"};
+
+std::string OrAuto(decltype(ReadCount) read, Text text, Bounds<uint64_t> bounds, uint64_t& number) {
+  number = 0;
+  return absl::EqualsIgnoreCase(text, "auto") ? "auto" : read(text, bounds, number);
+}
+
+std::string ReadChunkSize(Text text, Settings& settings) {
+  std::string size = ReadSize(text, {kPage, uint64_t{64} << 20}, settings.chunk_bytes);
+  if (settings.chunk_bytes % kPage == 0) return size;
+  Throw(ErrorCode::kInvalidArgument, "{} bytes is no multiple of 4KiB; the nearest is {}",
+        settings.chunk_bytes, SizeText((settings.chunk_bytes + (kPage / 2)) / kPage * kPage));
+}
+
+std::string ReadPeerPort(Text text, Settings& settings) {
+  uint64_t port = 0;
+  std::string digits = ReadCount(text, {0, UINT16_MAX}, port);
+  settings.peer_port = port;
+  return digits;
+}
+
+std::string ReadAdminGroup(Text text, Settings& settings) {
+  std::string name(text);
+  uint64_t number = 0;
+  if (std::ranges::all_of(text, absl::ascii_isdigit)) {
+    name = ReadCount(text, {0, UINT32_MAX - 1}, number);
+  } else {
+    group entry{};
+    group* found = nullptr;
+    std::vector<char> members(size_t{1} << 20);
+    getgrnam_r(name.c_str(), &entry, members.data(), members.size(), &found);
+    if (found == nullptr) {
+      Throw(ErrorCode::kInvalidArgument, "no group is called {:?}; create it, or give its number",
+            name);
+    }
+    number = entry.gr_gid;
+  }
+  settings.admin_group = number;
+  return name;
+}
+
+std::string ReadLogLevel(Text text, Settings& settings) {
+  if (ReadChoice(text, kLogLevels, settings.log_level) == "warn") settings.log_level = "warning";
+  return settings.log_level;
+}
+
+template <auto kField>
+std::string Plain(Text text, Settings& settings) {
+  return settings.*kField = text;
+}
+
+template <auto kFiles, auto kFile>
+std::string Pem(Text text, Settings& settings) {
+  return (settings.*kFiles).*kFile = text;
+}
+
+template <auto kField>
+std::string Switch(Text text, Settings& settings) {
+  return ReadSwitch(text, settings.*kField);
+}
+
+template <auto kField>
+std::string Endpoint(Text text, Settings& settings) {
+  return ReadEndpoint(text, settings.*kField);
+}
+
+template <auto kField, int kLeastMilliseconds>
+std::string Timeout(Text text, Settings& settings) {
+  return ReadDuration(text, {Milliseconds(kLeastMilliseconds), kWeek}, settings.*kField);
+}
+
+template <auto kField, auto kRead = ReadCount>
+std::string Quota(Text text, Settings& settings) {
+  return kRead(text, kAnyQuota, settings.*kField);
+}
+
+template <auto kField, auto kRead = ReadCount>
+std::string QuotaOrAuto(Text text, Settings& settings) {
+  return OrAuto(kRead, text, kAnyQuota, settings.*kField);
+}
+
+constexpr Text kDaemon = "The daemon";
+constexpr Text kGpus = "GPUs";
+constexpr Text kQuotas = "Quotas of each user";
+constexpr Text kNodes = "Other nodes";
+constexpr Text kControl = "Control";
+constexpr Text kWatching = "Watching";
+
+constexpr auto kKeys = std::to_array<Key>({
+    {kDaemon, "socket", "PATH", shm::kSystemSocket, kAtRestart,
+     "Where trainers connect; PATH.grpc and PATH.lock appear beside it", Plain<&Settings::socket>},
+    {kDaemon, "threads", "NUMBER", "auto", kAtRestart,
+     "Threads that reduce; auto is the CPUs that its affinity and its cgroup allow, up to 16",
+     [](Text text, Settings& settings) {
+       return OrAuto(ReadCount, text, {1, 1024}, settings.threads);
+     }},
+    {kDaemon, "chunk-size", "SIZE", "256KiB", kAtRestart,
+     "The unit of work and of staging: a multiple of 4KiB, up to 64MiB", ReadChunkSize},
+    {kDaemon, "drain-timeout", "DURATION", "1m", kAtOnce,
+     "How long jobs may go on after SIGTERM", Timeout<&Settings::drain_timeout, 0>},
+
+    {kGpus, "nccl", "LIBRARY", "libnccl.so.2", kAtRestart,
+     "NCCL's library, for ranks on different GPUs", Plain<&Settings::nccl>},
+    {kGpus, "gpu-timeout", "DURATION", "2m", kAtRestart,
+     "How long a kernel or a call of NCCL may take", Timeout<&Settings::gpu_timeout, 1>},
+    {kGpus, "always-nccl", "BOOL", "false", kAtRestart,
+     "Use NCCL even for ranks that share one GPU, to test that path",
+     Switch<&Settings::always_nccl>},
+
+    {kQuotas, "max-clients", "NUMBER", "1024", kAtOnce, "Sessions; a process needs one",
+     Quota<&Settings::max_clients>},
+    {kQuotas, "max-groups", "NUMBER", "4096", kAtOnce, "Ranks in groups",
+     Quota<&Settings::max_groups>},
+    {kQuotas, "max-buffers", "NUMBER", "32768", kAtOnce, "Allocations, on the host and on GPUs",
+     Quota<&Settings::max_buffers>},
+    {kQuotas, "max-mapped-bytes", "SIZE", "auto", kAtOnce,
+     "Shared memory, with 5MiB for each rank in a group; auto is the machine's memory and swap",
+     QuotaOrAuto<&Settings::max_mapped_bytes, ReadSize>},
+    {kQuotas, "max-gpu-bytes", "SIZE", "8TiB", kAtOnce, "GPU memory that the daemon has mapped",
+     Quota<&Settings::max_gpu_bytes, ReadSize>},
+    {kQuotas, "max-descriptors", "NUMBER", "auto", kAtOnce,
+     "Three for each client, and those of a GPU import; auto is half of the daemon's, up to 16384",
+     QuotaOrAuto<&Settings::max_descriptors>},
+    {kQuotas, "max-queued-tensors", "NUMBER", "4194304", kAtOnce,
+     "The longest lists of tensors that ranks have had at the heads of their queues",
+     Quota<&Settings::max_queued_tensors>},
+
+    {kNodes, "interface", "NAME", "", kAtRestart,
+     "A network interface, or an address or host name of one; by default the route to each job's "
+     "other nodes",
+     Plain<&Settings::interface>},
+    {kNodes, "peer-port", "PORT", "", kAtRestart,
+     "Always listen for other daemons there, or anywhere if 0; by default only while needed",
+     ReadPeerPort},
+    {kNodes, "peer-timeout", "DURATION", "10s", kAtRestart,
+     "Within which a silent node is given up; of two daemons', the shorter holds",
+     Timeout<&Settings::peer_timeout, 100>},
+    {kNodes, "node-name", "NAME", "", kAtRestart, "For messages; by default the host name",
+     Plain<&Settings::node_name>},
+    {kNodes, "tls-cert", "PATH", "", kAtRestart,
+     "This daemon's certificate, for the name gradbusd",
+     Pem<&Settings::peer_tls, &TlsFiles::certificate>},
+    {kNodes, "tls-key", "PATH", "", kAtRestart, "Its private key",
+     Pem<&Settings::peer_tls, &TlsFiles::key>},
+    {kNodes, "tls-ca", "PATH", "", kAtRestart, "The authority that signs every daemon's",
+     Pem<&Settings::peer_tls, &TlsFiles::authority>},
+    {kNodes, "single-node", "BOOL", "false", kAtRestart, "Never meet other daemons",
+     Switch<&Settings::single_node>},
+
+    {kControl, "admin-group", "GROUP", "", kAtOnce,
+     "Its members administer the daemon, as root and the daemon's user do", ReadAdminGroup},
+    {kControl, "control-address", "HOST:PORT", "", kAtRestart,
+     "Serve the control service over TCP too, with mutual TLS",
+     Endpoint<&Settings::control_address>},
+    {kControl, "control-tls-cert", "PATH", "", kAtRestart,
+     "The certificate that it shows there, for the name gradbusd",
+     Pem<&Settings::control_tls, &TlsFiles::certificate>},
+    {kControl, "control-tls-key", "PATH", "", kAtRestart, "Its private key",
+     Pem<&Settings::control_tls, &TlsFiles::key>},
+    {kControl, "control-tls-ca", "PATH", "", kAtRestart,
+     "Whoever has a certificate of this authority administers the daemon",
+     Pem<&Settings::control_tls, &TlsFiles::authority>},
+
+    {kWatching, "metrics-address", "HOST:PORT", "", kAtRestart,
+     "Serve Prometheus metrics there, over plain HTTP", Endpoint<&Settings::metrics_address>},
+    {kWatching, "log-level", "LEVEL", "info", kAtOnce, "One of info, warning and error",
+     ReadLogLevel},
+    {kWatching, "log-format", "FORMAT", "text", kAtRestart, "Either text or json",
+     [](Text text, Settings& settings) {
+       return ReadChoice(text, kLogFormats, settings.log_format);
+     }},
+});
+
+}  // namespace
+
+std::string Key::variable() const {
+  std::string variable = "GRADBUS_" + absl::AsciiStrToUpper(name);
+  std::ranges::replace(variable, '-', '_');
+  return variable;
+}
+
+std::span<const Key> Keys() { return kKeys; }
+
+const Key& FindKey(std::string_view name) {
+  std::string plain = absl::AsciiStrToLower(absl::StripAsciiWhitespace(name));
+  std::ranges::replace(plain, '_', '-');
+  std::vector<std::string_view> names;
+  for (const Key& key : kKeys) {
+    if (key.name == plain) return key;
+    names.push_back(key.name);
+  }
+  Throw(ErrorCode::kInvalidArgument, "no key is called {:?}; did you mean {}?", name,
+        Nearest(plain, names));
+}
+
+}  // namespace gradbus::config

@@ -1,0 +1,54 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+
+#include "base/clock.h"
+#include "base/net_address.h"
+
+namespace gradbus::config {
+
+// Paths of PEM files: all three, or none.
+struct TlsFiles {
+  std::string certificate;
+  std::string key;
+  std::string authority;
+};
+
+// What the keys of config/keys.cc say, which also has their defaults. 0 stands for "auto".
+struct Settings {
+  std::string socket;
+  uint64_t threads = 0;
+  uint64_t chunk_bytes = 0;
+  Milliseconds drain_timeout{};
+
+  std::string nccl;
+  bool always_nccl = false;
+  Milliseconds gpu_timeout{};
+
+  uint64_t max_clients = 0;
+  uint64_t max_groups = 0;
+  uint64_t max_buffers = 0;
+  uint64_t max_mapped_bytes = 0;
+  uint64_t max_gpu_bytes = 0;
+  uint64_t max_descriptors = 0;
+  uint64_t max_queued_tensors = 0;
+
+  std::string interface;
+  std::optional<uint16_t> peer_port;
+  Milliseconds peer_timeout{};
+  std::string node_name;
+  TlsFiles peer_tls;
+  bool single_node = false;
+
+  std::optional<uint32_t> admin_group;
+  NetAddress control_address;
+  TlsFiles control_tls;
+
+  NetAddress metrics_address;
+  std::string log_level;
+  std::string log_format;
+};
+
+}  // namespace gradbus::config

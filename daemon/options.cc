@@ -1,0 +1,87 @@
+#include "daemon/options.h"
+
+#include <sys/stat.h>
+
+#include <algorithm>
+#include <array>
+#include <fstream>
+#include <utility>
+
+#include "config/file.h"
+#include "daemon/engine/host/cpu_budget.h"
+#include "daemon/log.h"
+
+namespace gradbus {
+namespace {
+
+// Memory bandwidth runs out before more threads than this help.
+constexpr int kMostThreadsByDefault = 16;
+constexpr uint32_t kStagingSlots = 8;
+constexpr uint64_t kChunksPerExchange = 256;
+constexpr uint64_t kLargestExchange = uint64_t{64} << 20;
+
+uint64_t DaemonAddress(const std::string& socket) {
+  std::string boot_id;
+  std::ifstream("/proc/sys/kernel/random/boot_id") >> boot_id;
+  // Containers share a boot, and may have their sockets at the same path.
+  struct stat network{};
+  stat("/proc/self/ns/net", &network);
+  const std::hash<std::string> hash;
+  return (hash(boot_id + std::to_string(network.st_ino)) << 32) | (hash(socket) >> 32);
+}
+
+cluster::Options ClusterOf(const config::Settings& settings, const std::string& socket) {
+  cluster::Options options;
+  options.single_node = settings.single_node;
+  options.daemon = DaemonAddress(socket);
+  std::array<char, 256> host{};
+  gethostname(host.data(), host.size() - 1);
+  options.node_name = settings.node_name.empty() ? host.data() : settings.node_name;
+  if (!settings.interface.empty()) options.interface = cluster::ChooseInterface(settings.interface);
+  options.port = settings.peer_port;
+  options.timeout = settings.peer_timeout;
+  if (const auto& [certificate, key, authority] = settings.peer_tls; !key.empty())
+    options.tls = {config::ReadPem(certificate), config::ReadPem(key), config::ReadPem(authority)};
+  return options;
+}
+
+}  // namespace
+
+NodeOptions NodeOptions::Of(const config::Settings& settings, const std::string& socket) {
+  NodeOptions options;
+  options.threads = settings.threads != 0 ? static_cast<int>(settings.threads)
+                                          : std::min(engine::UsableCpus(), kMostThreadsByDefault);
+  options.cluster = ClusterOf(settings, socket);
+  options.greeting = {options.cluster.daemon,
+                      {kStagingSlots, static_cast<uint32_t>(settings.chunk_bytes)}};
+  options.cuda = {
+      .nccl_library = settings.nccl,
+      .always_nccl = settings.always_nccl,
+      .timeout = settings.gpu_timeout,
+      .exchange_bytes = std::min(kLargestExchange, kChunksPerExchange * settings.chunk_bytes),
+      .log = [](std::string_view text) { Log(LogLevel::kInfo, text); },
+  };
+  if (const auto& [certificate, key, authority] = settings.control_tls; !key.empty()) {
+    options.control = {settings.control_address, config::ReadPem(certificate), config::ReadPem(key),
+                       config::ReadPem(authority)};
+  }
+  options.metrics_address = settings.metrics_address;
+  return options;
+}
+
+session::Quotas QuotasOf(const config::Settings& settings) {
+  using enum session::Resource;
+  session::Quotas quotas = session::Quotas::OfMachine();
+  for (const auto& [resource, quota] : {std::pair(kClients, settings.max_clients),
+                                        {kGroups, settings.max_groups},
+                                        {kBuffers, settings.max_buffers},
+                                        {kMappedBytes, settings.max_mapped_bytes},
+                                        {kGpuBytes, settings.max_gpu_bytes},
+                                        {kDescriptors, settings.max_descriptors},
+                                        {kQueuedTensors, settings.max_queued_tensors}}) {
+    if (quota != 0) quotas.per_user[resource] = quota;
+  }
+  return quotas;
+}
+
+}  // namespace gradbus
