@@ -9,5 +9,4 @@ dependencies:
   - grpcurl=1.9.3
   - kubernetes-client=1.34.3
   - kubernetes-server=1.34.3
-  - prometheus=2.34.0
   - zsh=5.9

@@ -4,6 +4,8 @@ name: gradbus-python
 channels:
   - conda-forge
 dependencies:
+  - accelerate=1.13.0
+  - hatchling=1.32.4
   - matplotlib-base=3.11.2
   - ml_dtypes=0.5.4
   - mypy=1.20.0
@@ -11,6 +13,7 @@ dependencies:
   - pip
   - pytest=9.1.1
   - pytest-timeout=2.4.0
+  - pytest-xdist=3.8.0
   - python=3.12
   - pytorch-cpu=2.13.0
   - ruff=0.16.9

@@ -49,7 +49,7 @@ def measure(daemon_pid: int, scratch: Path) -> Footprint:
         busy = _cpu_seconds(daemon_pid) - before
         resident = _memory_mib(daemon_pid, "VmRSS")
 
-    library = shutil.copy(Path(gradbus.__file__).with_name("libgradbus.so"), scratch)
+    library = shutil.copy(Path(gradbus.__file__).parent / "lib/libgradbus.so", scratch)
     subprocess.run(["strip", library], check=True)
     stripped = Path(library).stat().st_size / MIB
     return Footprint(100 * busy / _IDLE_SECONDS, resident, own[0], own[1], stripped)

@@ -1,11 +1,13 @@
 import os
 import signal
+import subprocess
+import tarfile
 import tempfile
 from pathlib import Path
 
 import pytest
 
-from harness import Daemon, eventually, is_running, run, status
+from harness import ROOT, Daemon, eventually, is_running, run, status
 
 
 @pytest.fixture
@@ -52,3 +54,39 @@ def start_daemon(folder):
 @pytest.fixture
 def daemon(start_daemon):
     return start_daemon()
+
+
+@pytest.fixture
+def tls(folder):
+    """The flags for a certificate of that authority's. The commands are those of docs/nodes.md."""
+
+    def flags(authority):
+        key = "-newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 365"
+        ca, own = folder / authority, folder / f"{authority}-node"
+        if not own.with_suffix(".pem").exists():
+            for command in (
+                f"req -x509 {key} -subj /CN=gradbus-ca -keyout {ca}.key -out {ca}.pem",
+                f"req -x509 {key} -subj /CN=gradbusd -addext subjectAltName=DNS:gradbusd "
+                f"-CA {ca}.pem -CAkey {ca}.key -keyout {own}.key -out {own}.pem",
+            ):
+                subprocess.run(["openssl", *command.split()], check=True, capture_output=True)
+        return ["--tls-cert", f"{own}.pem", "--tls-key", f"{own}.key", "--tls-ca", f"{ca}.pem"]
+
+    return flags
+
+
+@pytest.fixture(scope="session")
+def packages():
+    built = run(ROOT / "dev", "package")
+    assert built.returncode == 0, built.stderr
+    return ROOT / "build/packages"
+
+
+@pytest.fixture(scope="session")
+def installed(packages):
+    """The tarball, unpacked where every user can run it."""
+    with tempfile.TemporaryDirectory(dir="/tmp") as name:
+        Path(name).chmod(0o755)
+        with tarfile.open(next(packages.glob("*.tar.gz"))) as archive:
+            archive.extractall(name, filter="data")
+        yield next(Path(name).iterdir())

@@ -7,6 +7,8 @@ import signal
 import subprocess
 import time
 import traceback
+from array import array
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import gradbus
@@ -45,12 +47,33 @@ class Daemon:
         self.greeting = self.process.stderr.readline()
         assert "is listening" in self.greeting
 
+    def wait_for_log(self, text):
+        """Returns the next line that holds `text`."""
+        return next(line for line in self.process.stderr if text in line)
+
     def stop(self):
         """Returns the log."""
         self.process.send_signal(signal.SIGINT)
         log = self.process.communicate()[1]
         assert self.process.returncode in (0, -signal.SIGKILL), log
         return log
+
+
+def join_here(world_size=2, **options):
+    """This process is every rank of a new job."""
+    client = gradbus.connect()
+    ticket = client.ticket()
+    with ThreadPoolExecutor(world_size) as pool:
+        return list(
+            pool.map(lambda r: client.join(ticket, r, world_size, **options), range(world_size))
+        )
+
+
+def sum_here(groups, values=(1.0, 2.0), count=256):
+    data = [array("f", [value] * count) for value in values]
+    for fence in [group.all_reduce(own) for group, own in zip(groups, data, strict=True)]:
+        fence.wait()
+    return data[0][0]
 
 
 def die():

@@ -192,6 +192,10 @@ class Soak:
         eventually(lambda: all("is listening" in node.log.read_text() for node in self.nodes))
         # What a daemon loads and grows for its first jobs is no leak.
         self.run_jobs(lambda jobs: [job.progress() for job in jobs * 3])
+        if len(self.nodes) > 1:
+            # gRPC's and UCX's pools fill only as lines come and go.
+            warm = collections.Counter()
+            self.run_jobs(lambda jobs: [j.faults(warm, lambda: warm.total() < 60) for j in jobs])
         eventually(
             lambda: self.held()["shared mappings"] == 0 and all(node.idle() for node in self.nodes)
         )
@@ -209,7 +213,7 @@ class Soak:
             ]
         )
         elapsed = time.monotonic() - start
-        allowed = {**before, "KiB": before["KiB"] + 512}
+        allowed = {**before, "KiB": before["KiB"] + 512 * len(self.nodes)}
         print(f"{self.counts.total()} faults in {elapsed:.0f} s: {dict(self.counts)}")
         print(f"{results} results checked; the daemon held {before} at first")
         try:

@@ -9,7 +9,7 @@ import pytest
 import gradbus
 from harness import ROOT, run
 
-LIBRARY = Path(gradbus.__file__).with_name("libgradbus.so")
+LIBRARY = Path(gradbus.__file__).parent / "lib/libgradbus.so"
 
 
 def test_exports_the_header_and_nothing_else():

@@ -148,25 +148,6 @@ def test_a_nodes_name_stays_text(start_node):
     assert "\x1b" not in why(nodes[0]) + nodes[0].stop()
 
 
-@pytest.fixture
-def tls(folder):
-    """The flags for a certificate of that authority's. The commands are those of docs/nodes.md."""
-
-    def flags(authority):
-        key = "-newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 365"
-        ca, own = folder / authority, folder / f"{authority}-node"
-        if not own.with_suffix(".pem").exists():
-            for command in (
-                f"req -x509 {key} -subj /CN=gradbus-ca -keyout {ca}.key -out {ca}.pem",
-                f"req -x509 {key} -subj /CN=gradbusd -addext subjectAltName=DNS:gradbusd "
-                f"-CA {ca}.pem -CAkey {ca}.key -keyout {own}.key -out {own}.pem",
-            ):
-                subprocess.run(["openssl", *command.split()], check=True, capture_output=True)
-        return ["--tls-cert", f"{own}.pem", "--tls-key", f"{own}.key", "--tls-ca", f"{ca}.pem"]
-
-    return flags
-
-
 def test_mutual_tls_admits_only_the_authoritys_daemons(start_node, tls):
     host = start_node(0, "--peer-port", "0", *tls("ours"))
     groups = join_on([host, start_node(1, *tls("ours"))])

@@ -151,8 +151,14 @@ def test_fits_one_screen_and_names_stay_text():
     assert why(str(status()["jobs"][7]["id"])).splitlines()[0] == why(f"{name}7").splitlines()[0]
 
 
-@pytest.mark.parametrize("job", ["absent", os.fsdecode(b"\xff\x1b")])
-def test_says_that_there_is_no_such_job(job):
+@pytest.mark.parametrize(
+    ("job", "code", "text"),
+    [
+        ("absent\x1b", 4, r'no job has the name or number "absent\x1b"; '),
+        (os.fsdecode(b"\xff\x1b"), 2, r'the job "\xff\x1b" is not UTF-8; '),
+    ],
+)
+def test_says_that_there_is_no_such_job(job, code, text):
     outcome = run("gradbus", "why", job)
-    assert outcome.returncode == 1
-    assert re.fullmatch(r'gradbus: no job has the name or number "[ -~]+"; .*\n', outcome.stderr)
+    assert outcome.returncode == code
+    assert outcome.stderr.startswith(f"gradbus: {text}")

@@ -67,7 +67,7 @@ class Result(Structure):
 
 
 def _load() -> ctypes.CDLL:
-    path = Path(__file__).with_name("libgradbus.so")
+    path = Path(__file__).parent / "lib/libgradbus.so"
     try:
         library = ctypes.CDLL(str(path))
     except OSError as error:

@@ -1,0 +1,22 @@
+"""The commands that the wheel installs. Each becomes the program of that name in the package."""
+
+import os
+import signal
+import sys
+from pathlib import Path
+from typing import NoReturn
+
+
+def _become(name: str) -> NoReturn:
+    # Python ignores these, and so would the program and whatever it starts.
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(number, signal.SIG_DFL)
+    os.execv(Path(__file__).parent / "bin" / name, [name, *sys.argv[1:]])
+
+
+def gradbus() -> NoReturn:
+    _become("gradbus")
+
+
+def gradbusd() -> NoReturn:
+    _become("gradbusd")

@@ -1,0 +1,47 @@
+"""Packs the product, the GPU tests and the GPU benchmark into a folder that runs anywhere."""
+
+import shutil
+import tarfile
+import tempfile
+from pathlib import Path
+
+from relocate import BUILT, ROOT, lay_out
+
+_PROGRAMS = ("tests/gpu/gpu_test", "bench/gpu/gpu_worker")
+_SCRIPTS = {
+    "tools/packaging/run_gpu_bundle.sh": "run",
+    "tests/gpu/torch_training.py": "tests/torch_training.py",
+    "bench/gpu/gpu_bench.py": "bench/gpu_bench.py",
+    "bench/gpu/gpu_torch_worker.py": "bench/gpu_torch_worker.py",
+}
+_MOST_BYTES = 50 * 2**20
+
+
+def _fill(folder: Path) -> None:
+    lay_out(folder, [BUILT / "bazel-bin" / name for name in _PROGRAMS])
+    package = folder / "python/gradbus"
+    ignored = shutil.ignore_patterns("__pycache__")
+    shutil.copytree(ROOT / "client/python/gradbus", package, ignore=ignored)
+    for name in ("bin", "lib"):
+        (package / name).symlink_to(f"../../{name}")
+    for source, name in _SCRIPTS.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        shutil.copy(ROOT / source, folder / name)
+
+
+def main() -> None:
+    target = BUILT / "gradbus-gpu.tar.gz"
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch, "gradbus-gpu")
+        _fill(folder)
+        unpacked = sum(path.lstat().st_size for path in folder.rglob("*"))
+        with tarfile.open(target, "w:gz", compresslevel=6) as archive:
+            archive.add(folder, folder.name)
+    packed = target.stat().st_size
+    print(f"{target}: {packed / 2**20:.1f} MiB, {unpacked / 2**20:.1f} MiB unpacked")
+    if packed >= _MOST_BYTES:
+        raise SystemExit(f"the bundle must stay under {_MOST_BYTES // 2**20} MiB")
+
+
+if __name__ == "__main__":
+    main()
