@@ -1,8 +1,9 @@
 load("@rules_cc//cc:defs.bzl", "cc_library")
+load("//tools/bazel:unity.bzl", "unity")
 
 # The vocabulary that every part shares. It depends on nothing of gradbus's.
 # Each program links fmt its own way: the client library statically, the others from conda.
-cc_library(
+unity(
     name = "base",
     srcs = [
         "error.cc",
@@ -13,6 +14,7 @@ cc_library(
         "types.cc",
     ],
     hdrs = glob(["*.h"]),
+    rule = cc_library,
     visibility = ["//:__subpackages__"],
 )
 

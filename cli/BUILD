@@ -1,6 +1,7 @@
 load("@rules_cc//cc:defs.bzl", "cc_binary")
+load("//tools/bazel:unity.bzl", "unity")
 
-cc_binary(
+unity(
     name = "gradbus",
     srcs = glob([
         "*.cc",
@@ -8,6 +9,7 @@ cc_binary(
     ]),
     # Nothing here is worth the time that optimizing takes.
     copts = ["-O1"],
+    rule = cc_binary,
     visibility = ["//visibility:public"],
     deps = [
         "//base",

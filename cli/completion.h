@@ -38,7 +38,8 @@ inline std::vector<std::string> Candidates(const CLI::App& app, const Common& co
     if (const CLI::App* next = command->get_subcommand_no_throw(words[i])) command = next;
     for (const CLI::App* level = command; level != nullptr; level = level->get_parent()) {
       const CLI::Option* option = level->get_option_no_throw(words[i]);
-      if (option != nullptr && option->nonpositional() && option->get_expected_min() > 0) awaited = option;
+      if (option != nullptr && option->nonpositional() && option->get_expected_min() > 0)
+        awaited = option;
     }
   }
   std::vector<std::string> offers;

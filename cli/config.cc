@@ -11,20 +11,20 @@ namespace gradbus::cli {
 namespace {
 
 // As a line of a config file.
-std::string Line(const v1::Setting& setting, std::string_view remark) {
+std::string SettingLine(const v1::Setting& setting, std::string_view remark) {
   return fmt::format("{:<40}  # {}\n", config::FileLine(setting.key(), setting.value()), remark);
 }
 
-std::string Lines(const google::protobuf::RepeatedPtrField<v1::Setting>& settings,
-                  std::string_view remark) {
+std::string SettingLines(const google::protobuf::RepeatedPtrField<v1::Setting>& settings,
+                         std::string_view remark) {
   std::string text;
-  for (const v1::Setting& setting : settings) text += Line(setting, remark);
+  for (const v1::Setting& setting : settings) text += SettingLine(setting, remark);
   return text;
 }
 
 ExitCode Report(const Common& common, const v1::ConfigChange& change) {
-  const std::string text =
-      Lines(change.applied(), "applied") + Lines(change.needs_restart(), "needs a restart");
+  const std::string text = SettingLines(change.applied(), "applied") +
+                           SettingLines(change.needs_restart(), "needs a restart");
   fmt::print("{}", common.json ? JsonText(change) : text.empty() ? "Nothing has changed.\n" : text);
   return kDone;
 }
@@ -55,7 +55,7 @@ ExitCode GetConfig(const Common& common, const std::string& key) {
     const auto next = std::ranges::find(all.needs_restart(), setting.key(), &v1::Setting::key);
     if (next != all.needs_restart().end())
       remark += fmt::format("; a restart makes it {:?}", next->value());
-    text += Line(setting, remark);
+    text += SettingLine(setting, remark);
   }
   fmt::print("{}", common.json ? JsonText(all) : text);
   return kDone;
@@ -84,7 +84,9 @@ ExitCode UnsetConfig(const Common& common, const std::vector<std::string>& keys)
   return Report(common, Daemon(common).SetConfig(request));
 }
 
-ExitCode ReloadConfig(const Common& common) { return Report(common, Daemon(common).ReloadConfig()); }
+ExitCode ReloadConfig(const Common& common) {
+  return Report(common, Daemon(common).ReloadConfig());
+}
 
 ExitCode CheckConfig(const Common& common, const std::string& path) {
   const config::Resolved resolved = config::Resolve({config::ReadFile(path)});

@@ -63,7 +63,10 @@ std::shared_ptr<grpc::Channel> Open(const Common& common, std::string& place) {
 class Daemon::Calls {
  public:
   Calls(const Common& common, Milliseconds patience, std::string& place)
-      : stub_(Open(common, place)), place_(place), patience_(patience), tcp_(!common.address.empty()) {}
+      : stub_(Open(common, place)),
+        place_(place),
+        patience_(patience),
+        tcp_(!common.address.empty()) {}
 
   template <class Request, class Response>
   Response Ask(grpc::Status (Stub::*method)(grpc::ClientContext*, const Request&, Response*),
@@ -109,7 +112,8 @@ class Daemon::Calls {
       default:
         throw Failure(
             kNoAnswer,
-            fmt::format("gradbusd at {:?} gave no answer ({}); check {}", place_, call.error_message(),
+            fmt::format("gradbusd at {:?} gave no answer ({}); check {}", place_,
+                        call.error_message(),
                         tcp_ ? "its control-address, and that each side's authority has signed the "
                                "other's certificate"
                              : "whether its process is stopped"));

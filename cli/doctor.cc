@@ -53,7 +53,8 @@ class Checkup {
     // Messages end in their fix.
     const std::string_view message = error.what();
     const size_t cut = std::min(message.rfind("; "), message.size());
-    Add(name, Check::FAILED, message.substr(0, cut), message.substr(std::min(cut + 2, message.size())));
+    Add(name, Check::FAILED, message.substr(0, cut),
+        message.substr(std::min(cut + 2, message.size())));
     return false;
   }
 
@@ -68,7 +69,8 @@ class Checkup {
     } else {
       Add("socket", Check::OK, found);
     }
-    const std::string versions = fmt::format("gradbus {}, gradbusd {}", kVersion, running.version());
+    const std::string versions =
+        fmt::format("gradbus {}, gradbusd {}", kVersion, running.version());
     if (running.version() == kVersion) {
       Add("versions", Check::OK, versions);
     } else {
@@ -101,8 +103,9 @@ std::string Text(const v1::ExamineResponse& report) {
   const std::string indent = "\n" + std::string(20, ' ');
   std::string text;
   for (const Check& check : report.checks()) {
-    text += fmt::format("{:<9}{:<11}{}{}\n", absl::AsciiStrToLower(Check::Verdict_Name(check.verdict())),
-                        check.name(), absl::StrReplaceAll(check.finding(), {{"\n", indent}}),
+    text += fmt::format("{:<9}{:<11}{}{}\n",
+                        absl::AsciiStrToLower(Check::Verdict_Name(check.verdict())), check.name(),
+                        absl::StrReplaceAll(check.finding(), {{"\n", indent}}),
                         check.fix().empty() ? "" : indent + "fix: " + check.fix());
   }
   return text;
@@ -114,7 +117,8 @@ ExitCode Doctor(const Common& common) {
   const Checkup checkup(common);
   const v1::ExamineResponse& report = checkup.report();
   fmt::print("{}", common.json ? JsonText(report) : Text(report));
-  return std::ranges::count(report.checks(), Check::FAILED, &Check::verdict) == 0 ? kDone : kTrouble;
+  return std::ranges::count(report.checks(), Check::FAILED, &Check::verdict) == 0 ? kDone
+                                                                                  : kTrouble;
 }
 
 }  // namespace gradbus::cli

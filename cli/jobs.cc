@@ -30,8 +30,9 @@ ExitCode Why(const Common& common, const std::string& job) {
   request.set_history(common.json);
   const v1::DiagnoseResponse diagnosis = Daemon(common).Diagnose(request);
   if (!job.empty() && diagnosis.groups().empty()) {
-    throw Failure(kNoSuchJob,
-                  fmt::format("no job has the name or number {:?}; gradbus status lists them", job));
+    throw Failure(
+        kNoSuchJob,
+        fmt::format("no job has the name or number {:?}; gradbus status lists them", job));
   }
   fmt::print("{}", common.json ? JsonText(diagnosis) : WhyText(diagnosis));
   return kDone;

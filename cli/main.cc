@@ -35,7 +35,8 @@ class CommandLine {
     DefineRun();
     DefineCompletion();
     app_.footer(
-        "Exit codes: 0 done, 1 no daemon or no answer, 2 bad input, 3 not permitted, 4 no such job, "
+        "Exit codes: 0 done, 1 no daemon or no answer, 2 bad input, 3 not permitted, 4 no such "
+        "job, "
         "5 trouble found. See gradbus COMMAND --help.");
   }
 
@@ -74,8 +75,9 @@ class CommandLine {
   void DefineCommon() {
     app_.add_flag("--json", common_.json, "Print JSON");
     CLI::Option* socket =
-        app_.add_option("--socket", common_.socket,
-                        "Which daemon; by default $GRADBUS_SOCKET, the system's, or your private one")
+        app_.add_option(
+                "--socket", common_.socket,
+                "Which daemon; by default $GRADBUS_SOCKET, the system's, or your private one")
             ->type_name("PATH");
     CLI::Option* address =
         app_.add_option("--address", common_.address, "Or a daemon's control-address, over TCP")
@@ -96,7 +98,8 @@ class CommandLine {
 
     CLI::App* top = Add(
         app_, "top", "Show each group's rates, queue and latest rank, live",
-        [this] { return Top(common_, interval_, count_); }, "With --json, each line is one status.");
+        [this] { return Top(common_, interval_, count_); },
+        "With --json, each line is one status.");
     AddDuration(top, "--interval", interval_, Milliseconds(10), "Between screens; by default 1s");
     top->add_option("--count", count_, "Exit after so many screens")->check(CLI::PositiveNumber);
 
@@ -113,7 +116,8 @@ class CommandLine {
 
     Add(
         app_, "doctor", "Check the daemon and its machine, run a reduction, and say what to fix",
-        [this] { return Doctor(common_); }, "Exits with 5 if a check fails; warnings do not count.");
+        [this] { return Doctor(common_); },
+        "Exits with 5 if a check fails; warnings do not count.");
     Add(app_, "version", "Print this program's version, and the daemon's",
         [this] { return Version(common_); });
   }
@@ -133,10 +137,9 @@ class CommandLine {
   }
 
   void DefineConfig() {
-    CLI::App& config =
-        *app_.add_subcommand("config", "Show, change or check the daemon's settings")
-             ->require_subcommand(1)
-             ->footer("gradbusd --help lists the keys.");
+    CLI::App& config = *app_.add_subcommand("config", "Show, change or check the daemon's settings")
+                            ->require_subcommand(1)
+                            ->footer("gradbusd --help lists the keys.");
     Add(config, "get", "Print the settings in effect, and where each comes from", [this] {
       return GetConfig(common_, key_);
     })->add_option("key", key_, "Only the value of this one");
@@ -165,7 +168,9 @@ class CommandLine {
         app_.add_subcommand("run", "Run a command once for each rank; stop all if one fails");
     run->fallthrough(false)->prefix_command()->usage(
         "gradbus [--socket PATH] run -n RANKS COMMAND...");
-    run->add_option("-n,--ranks", ranks_, "How many")->required()->check(CLI::Range(1, kMaxWorldSize));
+    run->add_option("-n,--ranks", ranks_, "How many")
+        ->required()
+        ->check(CLI::Range(1, kMaxWorldSize));
     run->callback([this, run] {
       std::vector<std::string> command = run->remaining();
       if (!command.empty() && command[0] == "--") command.erase(command.begin());

@@ -40,9 +40,9 @@ int CpusEach(int ranks) {
 }
 
 // Each rank leads a session, so that one signal reaches whatever it has started too.
-class Ranks {
+class Children {
  public:
-  Ranks() {
+  Children() {
     // If the parent ignored it, the ranks would end unseen.
     std::signal(SIGCHLD, SIG_DFL);
     sigemptyset(&awaited_);
@@ -130,7 +130,7 @@ int RunRanks(int ranks, std::vector<std::string> command,
 
   std::vector<char*> arguments(command.size() + 1);
   std::ranges::transform(command, arguments.begin(), [](std::string& word) { return word.data(); });
-  Ranks started;
+  Children started;
   for (int rank = 0; rank < ranks; ++rank) started.Start(rank, arguments);
   return started.Supervise();
 }

@@ -74,17 +74,19 @@ class Screen {
 
   std::pair<double, std::string> Row(const v1::Job& job, const v1::Group& group) const {
     const auto found = earlier_.find(KeyOf(job, group));
-    const v1::Group& before = found == earlier_.end() ? v1::Group::default_instance() : *found->second;
+    const v1::Group& before =
+        found == earlier_.end() ? v1::Group::default_instance() : *found->second;
     uint64_t queued = 0;
     for (const v1::Rank& rank : group.ranks()) queued = std::max(queued, rank.queued_operations());
     const double bytes = Rate(before.counts().bytes(), group.counts().bytes());
-    return {bytes,
-            fmt::format(kColumns, job.id(), Printable(job.name()), Printable(group.name()),
-                        absl::AsciiStrToLower(v1::Group::State_Name(group.state())),
-                        fmt::format("{}/{}", group.ranks_size(), group.world_size()),
-                        std::llround(Rate(before.counts().operations(), group.counts().operations())),
-                        Bytes(std::llround(bytes)), queued, Duration(group.waiting_seconds()),
-                        Latest(before, group))};
+    return {
+        bytes,
+        fmt::format(kColumns, job.id(), Printable(job.name()), Printable(group.name()),
+                    absl::AsciiStrToLower(v1::Group::State_Name(group.state())),
+                    fmt::format("{}/{}", group.ranks_size(), group.world_size()),
+                    std::llround(Rate(before.counts().operations(), group.counts().operations())),
+                    Bytes(std::llround(bytes)), queued, Duration(group.waiting_seconds()),
+                    Latest(before, group))};
   }
 
   const v1::GetStatusResponse& before_;

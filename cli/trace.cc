@@ -38,8 +38,9 @@ class Timeline {
     const double opened = now - operation.seconds_ago();
     if (!event.error().empty()) {
       ++failures;
-      return Write(R"("ph": "i", "s": "t", "name": "failure", {}, "ts": {}, "args": {{"error": {}}})",
-                   TrackOf(event, kGroup).place, Microseconds(opened), JsonString(event.error()));
+      return Write(
+          R"("ph": "i", "s": "t", "name": "failure", {}, "ts": {}, "args": {{"error": {}}})",
+          TrackOf(event, kGroup).place, Microseconds(opened), JsonString(event.error()));
     }
     ++operations;
     const double complete = opened + operation.arriving_seconds();
@@ -82,7 +83,8 @@ class Timeline {
   }
 
   // Viewers drop slices that overlap on one track, as rounding could make them.
-  void Slice(Track& track, const std::string& name, double begin, double end, std::string_view args) {
+  void Slice(Track& track, const std::string& name, double begin, double end,
+             std::string_view args) {
     const int64_t start = std::max(Microseconds(begin), track.busy_until);
     track.busy_until = std::max(Microseconds(end), start + 1);
     Write(R"("ph": "X", "name": {}, {}, "ts": {}, "dur": {}, "args": {{{}}})", JsonString(name),
@@ -133,7 +135,8 @@ ExitCode Trace(const Common& common, const std::string& job, Milliseconds durati
     if (!timeline) {
       timeline.emplace(path);
       // The second one ends the process.
-      for (const int signal : {SIGINT, SIGTERM}) sysv_signal(signal, [](int) { interrupted = true; });
+      for (const int signal : {SIGINT, SIGTERM})
+        sysv_signal(signal, [](int) { interrupted = true; });
       fmt::println(stderr, "Tracing for {}; Ctrl-C ends it sooner.", Duration(Seconds(duration)));
     }
     for (const v1::TraceEvent& event : batch.events()) timeline->Add(event, batch.seconds());

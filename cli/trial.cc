@@ -10,12 +10,13 @@
 namespace gradbus::cli {
 namespace {
 
-constexpr std::chrono::seconds kPatience{10};
+constexpr std::chrono::seconds kTrialTimeout{10};
 // Several steps, so that staging and the engine's threads take part.
 constexpr size_t kElements = size_t{1} << 20;
 
 void ReduceAs(const Client& client, const std::string& ticket, int rank, std::span<float> data) {
-  Group group = client.Join(ticket, rank, 2, {.job_name = "gradbus doctor", .timeout = kPatience});
+  Group group =
+      client.Join(ticket, rank, 2, {.job_name = "gradbus doctor", .timeout = kTrialTimeout});
   for (size_t i = 0; i < data.size(); ++i) data[i] = static_cast<float>(i * (rank + 1));
   group.AllReduce(data).Wait();
   for (size_t i = 0; i < data.size(); ++i) {
@@ -33,7 +34,7 @@ struct Trial::Session {
 };
 
 Trial::Trial(const std::string& socket)
-    : session_(std::make_unique<Session>(Client(socket, kPatience))) {}
+    : session_(std::make_unique<Session>(Client(socket, kTrialTimeout))) {}
 
 Trial::~Trial() = default;
 

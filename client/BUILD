@@ -1,4 +1,5 @@
 load("@rules_cc//cc:defs.bzl", "cc_binary", "cc_library")
+load("//tools/bazel:unity.bzl", "unity")
 
 cc_library(
     name = "headers",
@@ -7,7 +8,7 @@ cc_library(
 )
 
 # The client as a static library.
-cc_library(
+unity(
     name = "client",
     srcs = glob([
         "*.cc",
@@ -18,6 +19,7 @@ cc_library(
         "-ldl",
         "-pthread",
     ],
+    rule = cc_library,
     visibility = [
         "//bench:__subpackages__",
         "//cli:__pkg__",

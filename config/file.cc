@@ -44,7 +44,8 @@ Layer ReadFile(const std::string& path) try {
       Throw(ErrorCode::kInvalidArgument, "{}: this is no setting; {}",
             PlaceOf(path, document.Mark()), kShape);
     }
-    for (const auto& pair : document) layer.entries.push_back(EntryOf(path, pair.first, pair.second));
+    for (const auto& pair : document)
+      layer.entries.push_back(EntryOf(path, pair.first, pair.second));
   }
   return layer;
 } catch (const YAML::Exception& error) {

@@ -90,8 +90,8 @@ struct Quantity {
 std::optional<Quantity> TakeQuantity(std::string_view& rest) {
   if (rest.starts_with('+')) rest.remove_prefix(1);
   Quantity quantity;
-  const auto [end, error] = std::from_chars(rest.data(), rest.data() + rest.size(),
-                                            quantity.number, std::chars_format::fixed);
+  const auto [end, error] = std::from_chars(rest.data(), rest.data() + rest.size(), quantity.number,
+                                            std::chars_format::fixed);
   if (error != std::errc() || !std::isfinite(quantity.number)) return std::nullopt;
   quantity.digits = {rest.data(), end};
   rest = absl::StripLeadingAsciiWhitespace(rest.substr(quantity.digits.size()));
@@ -190,8 +190,8 @@ std::string ReadDuration(std::string_view text, Bounds<Milliseconds> bounds,
 }
 
 std::string ReadSwitch(std::string_view text, bool& on) {
-  static constexpr auto kWords =
-      std::to_array<std::string_view>({"true", "false", "yes", "no", "on", "off", "y", "n", "1", "0"});
+  static constexpr auto kWords = std::to_array<std::string_view>(
+      {"true", "false", "yes", "no", "on", "off", "y", "n", "1", "0"});
   const std::string_view word = Nearest(text, kWords);
   on = (std::ranges::find(kWords, word) - kWords.begin()) % 2 == 0;
   if (Edits(text, word) != 0) Refuse("{:?} is neither true nor false; did you mean {}?", text, on);

@@ -22,7 +22,8 @@ std::string ReadCount(std::string_view text, Bounds<uint64_t> bounds, uint64_t& 
 // "64MiB", "64 mib", "1.5GB" or a number of bytes.
 std::string ReadSize(std::string_view text, Bounds<uint64_t> bounds, uint64_t& bytes);
 // "500ms", "1m30s", "2 hours" or a number of seconds.
-std::string ReadDuration(std::string_view text, Bounds<Milliseconds> bounds, Milliseconds& duration);
+std::string ReadDuration(std::string_view text, Bounds<Milliseconds> bounds,
+                         Milliseconds& duration);
 std::string ReadSwitch(std::string_view text, bool& on);
 std::string ReadChoice(std::string_view text, std::span<const std::string_view> choices,
                        std::string& choice);

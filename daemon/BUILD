@@ -1,4 +1,5 @@
 load("@rules_cc//cc:defs.bzl", "cc_binary", "cc_library")
+load("//tools/bazel:unity.bzl", "unity")
 
 LOOP = [
     "mailbox.h",
@@ -18,7 +19,7 @@ cc_library(
 )
 
 # The only target that sees all the daemon's parts. It wires them together.
-cc_binary(
+unity(
     name = "gradbusd",
     srcs = glob(
         [
@@ -27,6 +28,14 @@ cc_binary(
         ],
         exclude = LOOP,
     ),
+    # These use Protobuf; see .bazelrc.
+    apart = [
+        "diagnosis.cc",
+        "node_desk.cc",
+        "status_report.cc",
+        "testimonies.cc",
+    ],
+    rule = cc_binary,
     visibility = ["//visibility:public"],
     deps = [
         ":loop",

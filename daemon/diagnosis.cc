@@ -75,7 +75,8 @@ class Examiner {
       Fill(straggler, *report.add_stragglers());
     }
     if (!history) return;
-    for (const OpRecord& record : group_.history) FillOperationReport(record, now_, *report.add_history());
+    for (const OpRecord& record : group_.history)
+      FillOperationReport(record, now_, *report.add_history());
   }
 
   void FillResidents(v1::Diagnosis& report) const {

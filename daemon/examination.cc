@@ -70,22 +70,26 @@ Finding OfDriver(const NodeStatus& status, int& gpus) {
 Finding OfNccl(const NodeOptions& options, int gpus) try {
   if (gpus == 0) return {"nccl", kSkipped, "no GPU"};
   const int version = gpu::Nccl(options.cuda.nccl_library).version;
-  return {"nccl", kOk, fmt::format("{}.{}.{}", version / 10000, version / 100 % 100, version % 100)};
+  return {"nccl", kOk,
+          fmt::format("{}.{}.{}", version / 10000, version / 100 % 100, version % 100)};
 } catch (const Error& error) {
   const bool is_private = options.idle_exit.has_value();
   return {"nccl", gpus > 1 && !is_private ? kFailed : kWarning, error.message(),
-          is_private ? "none, if a trainer starts the private daemon: it then takes that one's NCCL"
-                     : "set nccl in the config file; PyTorch's is in site-packages/nvidia/nccl/lib"};
+          is_private
+              ? "none, if a trainer starts the private daemon: it then takes that one's NCCL"
+              : "set nccl in the config file; PyTorch's is in site-packages/nvidia/nccl/lib"};
 }
 
 Finding OfMps(int gpus) {
   if (gpus == 0) return {"mps", kSkipped, "no GPU"};
   const char* chosen = secure_getenv("CUDA_MPS_PIPE_DIRECTORY");
   const std::string folder = chosen != nullptr ? chosen : "/tmp/nvidia-mps";
-  if (Exists(folder + "/control")) return {"mps", kOk, fmt::format("its pipes are in {:?}", folder)};
-  return {"mps", kWarning,
-          fmt::format("no pipes in {:?}, so the daemon's kernels and the trainers' take turns", folder),
-          "run nvidia-cuda-mps-control -d as the trainers' user, then the daemon as that user too"};
+  if (Exists(folder + "/control"))
+    return {"mps", kOk, fmt::format("its pipes are in {:?}", folder)};
+  return {
+      "mps", kWarning,
+      fmt::format("no pipes in {:?}, so the daemon's kernels and the trainers' take turns", folder),
+      "run nvidia-cuda-mps-control -d as the trainers' user, then the daemon as that user too"};
 }
 
 Finding OfInterface(const cluster::Options& options) {

@@ -50,11 +50,10 @@ void Lifecycle::OnSignal(int signals) {
   if (read(signals, &info, sizeof(info)) < 0) return;
   if (info.ssi_signo == SIGHUP) {
     // The file may be slow to read.
-    reloading_ =
-        std::async(std::launch::async, [this, earlier = std::move(reloading_)]() mutable {
-          earlier = {};
-          hooks_.reload();
-        });
+    reloading_ = std::async(std::launch::async, [this, earlier = std::move(reloading_)]() mutable {
+      earlier = {};
+      hooks_.reload();
+    });
     return;
   }
   const bool at_once = info.ssi_signo == SIGINT || stop_time_ != kNever;
@@ -62,7 +61,8 @@ void Lifecycle::OnSignal(int signals) {
   stop_time_ = Clock::now() + grace;
   notifier_.Send(fmt::format("STOPPING=1\nEXTEND_TIMEOUT_USEC={}",
                              std::chrono::microseconds(grace + kTimeToExit).count()));
-  SetDraining(true, fmt::format("got signal {}; exiting within {} s", info.ssi_signo, Seconds(grace)));
+  SetDraining(true,
+              fmt::format("got signal {}; exiting within {} s", info.ssi_signo, Seconds(grace)));
 }
 
 }  // namespace gradbus

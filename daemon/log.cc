@@ -57,8 +57,7 @@ void OpenLog(std::string_view format) {
 void SetLogLevel(const std::string& level) { spdlog::set_level(spdlog::level::from_str(level)); }
 
 void Log(LogLevel level, std::string_view line) {
-  constexpr std::array kLevels = {spdlog::level::info, spdlog::level::warn,
-                                  spdlog::level::err};
+  constexpr std::array kLevels = {spdlog::level::info, spdlog::level::warn, spdlog::level::err};
   spdlog::log(kLevels.at(static_cast<size_t>(level)), line);
 }
 

@@ -67,8 +67,8 @@ void Serve(config::Store& store, bool is_private) {
     throw;
   }
   starter.Reset();
-  LogInfo("gradbusd {} is listening at {:?} (threads: {}, {}, chunks of {} bytes)", kVersion, socket,
-          options.threads, engine::KernelTarget(), settings.chunk_bytes);
+  LogInfo("gradbusd {} is listening at {:?} (threads: {}, {}, chunks of {} bytes)", kVersion,
+          socket, options.threads, engine::KernelTarget(), settings.chunk_bytes);
   notifier.Send("READY=1\nSTATUS=serving");
   try {
     node->Run();

@@ -53,7 +53,8 @@ class Scrape {
  private:
   ClientMetric& Series(const std::string& name, const char* help, MetricType type, Labels labels) {
     auto family = std::ranges::find(families, "gradbus_" + name, &MetricFamily::name);
-    if (family == families.end()) family = families.insert(family, {"gradbus_" + name, help, type, {}});
+    if (family == families.end())
+      family = families.insert(family, {"gradbus_" + name, help, type, {}});
     ClientMetric& series = family->metric.emplace_back();
     series.label = std::move(labels);
     return series;
@@ -106,8 +107,8 @@ class Scrape {
           labels);
     }
     for (const auto& [code, cause] : kCauses) {
-      Add("failures_total", "Groups that have failed.", totals.failures.at(static_cast<size_t>(code)),
-          {{"cause", cause}});
+      Add("failures_total", "Groups that have failed.",
+          totals.failures.at(static_cast<size_t>(code)), {{"cause", cause}});
     }
     Add("nonfinite_gradients_total", "Sums to which a rank handed in a NaN or an infinity.",
         totals.nonfinite_gradients);
@@ -128,7 +129,8 @@ class Scrape {
         const std::string name = Printable(group.name);
         const size_t own = std::ranges::count(group.ranks, false, &queue::RankStatus::far);
         // Two generations overlap for a moment.
-        if (groups == kMostGroups || ranks + own > kMostRanks || std::ranges::count(names, name) != 0) {
+        if (groups == kMostGroups || ranks + own > kMostRanks ||
+            std::ranges::count(names, name) != 0) {
           ++unlisted;
           continue;
         }
@@ -141,7 +143,8 @@ class Scrape {
       }
     }
     Add("queued_operations", "Operations that have been submitted and have not finished.", queued);
-    Add("longest_wait_seconds", "Of any group, for its ranks or its current operation.", longest_wait);
+    Add("longest_wait_seconds", "Of any group, for its ranks or its current operation.",
+        longest_wait);
     Add("unlisted_groups", "Groups that have no series of their own.", unlisted);
   }
 

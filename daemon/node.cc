@@ -61,17 +61,20 @@ Node::Node(NodeOptions options, const Outside& outside)
                  {.on_serving = [this](bool serving) { control_.SetServing(serving); },
                   .reload = [this] { desk_.Reload(); }}),
       desk_({options_, outside.store, mailbox_, queue_, *cluster_, witness_, gate_, tracer_,
-             lifecycle_, std::bind_front(&Node::Status, this), std::bind_front(&Node::Apply, this)}),
-      control_(desk_,
-               {outside.control.fd(), std::bind_front(&session::Listener::Accept, &outside.control)},
-               options_.control) {
+             lifecycle_, std::bind_front(&Node::Status, this),
+             std::bind_front(&Node::Apply, this)}),
+      control_(
+          desk_,
+          {outside.control.fd(), std::bind_front(&session::Listener::Accept, &outside.control)},
+          options_.control) {
   Apply(store_.initial());
   queue_.Tap(std::bind_front(&Tracer::Note, &tracer_));
   watches_.emplace_back(poller_, sockets_.fd(), false, [this] { sockets_.Poll(Time()); });
   watches_.emplace_back(poller_, mailbox_.fd(), true, [this] { mailbox_.RunTasks(); });
-  watches_.emplace_back(sockets_, outside.sessions.fd(), false, [this, &listener = outside.sessions] {
-    if (UniqueFd socket = listener.Accept()) Admit(std::move(socket));
-  });
+  watches_.emplace_back(sockets_, outside.sessions.fd(), false,
+                        [this, &listener = outside.sessions] {
+                          if (UniqueFd socket = listener.Accept()) Admit(std::move(socket));
+                        });
   if (!options_.metrics_address.empty()) {
     metrics_.emplace(options_.metrics_address, [this] {
       std::optional<NodeStatus> status;
@@ -133,8 +136,8 @@ void Node::Sleep() {
   if (stopping_ || queue_.Doze(Clock::now()) || network_.Doze(Clock::now())) return;
   // Otherwise the heap would stay as large as the busiest moment made it.
   if (clients_.empty()) malloc_trim(0);
-  const Time deadline = std::min(
-      {queue_.NextDeadline(), network_.NextDeadline(), cluster_->next_tick(), StopTime(), IdleDeadline()});
+  const Time deadline = std::min({queue_.NextDeadline(), network_.NextDeadline(),
+                                  cluster_->next_tick(), StopTime(), IdleDeadline()});
   for (Time next = next_roll_call_; next < deadline;) {
     if (poller_.Poll(next)) return;
     const RollCall found = CallRoll(Clock::now());

@@ -62,7 +62,8 @@ void Fill(const Tracer::Batch& batch, Time now, v1::TraceResponse& report) {
   }
 }
 
-const queue::JobStatus& FindJob(const std::vector<queue::JobStatus>& jobs, const std::string& wanted) {
+const queue::JobStatus& FindJob(const std::vector<queue::JobStatus>& jobs,
+                                const std::string& wanted) {
   std::vector<uint64_t> namesakes;
   for (const queue::JobStatus& job : jobs) {
     if (wanted == std::to_string(job.id)) return job;
@@ -70,8 +71,9 @@ const queue::JobStatus& FindJob(const std::vector<queue::JobStatus>& jobs, const
   }
   if (namesakes.size() == 1) return *std::ranges::find(jobs, namesakes[0], &queue::JobStatus::id);
   if (namesakes.empty()) {
-    throw Refusal(kNoSuchJob,
-                  fmt::format("no job has the name or number {:?}; gradbus status lists them", wanted));
+    throw Refusal(
+        kNoSuchJob,
+        fmt::format("no job has the name or number {:?}; gradbus status lists them", wanted));
   }
   throw Refusal(kInvalid, fmt::format("jobs {} are all called {:?}; give one of those numbers",
                                       fmt::join(namesakes, ", "), wanted));
@@ -142,8 +144,8 @@ void NodeDesk::Abort(const Caller& caller, const v1::AbortRequest& request,
   const queue::JobStatus& job = FindJob(status.queue.jobs, request.job());
   const std::string& group = request.group();
   if (!group.empty() && std::ranges::count(job.groups, group, &queue::GroupStatus::name) == 0) {
-    throw Refusal(kNoSuchJob,
-                  fmt::format("job {} has no group {:?}; gradbus status lists them", job.id, group));
+    throw Refusal(kNoSuchJob, fmt::format("job {} has no group {:?}; gradbus status lists them",
+                                          job.id, group));
   }
   const Error cause(
       ErrorCode::kAborted,
@@ -201,7 +203,8 @@ void NodeDesk::Drain(const Caller& caller, const v1::DrainRequest& request,
     if (!stopping) parts_.lifecycle.SetDraining(!request.undo(), "asked by " + caller.title());
     idle = parts_.status(queue::Detail::kSummary).idle;
   });
-  if (stopping && request.undo()) throw Refusal(kTooLate, "a signal has told the daemon to exit; start it again then");
+  if (stopping && request.undo())
+    throw Refusal(kTooLate, "a signal has told the daemon to exit; start it again then");
   report.set_idle(idle);
 }
 

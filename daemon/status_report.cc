@@ -76,22 +76,22 @@ void FillGroupReport(const queue::GroupStatus& group, Time now, v1::Group& repor
   }
 }
 
-  void FillOperationReport(const queue::OpRecord& record, Time now, v1::Operation& report) {
-    report.set_number(record.number);
-    report.set_kind(fmt::to_string(record.kind));
-    report.set_bytes(record.bytes);
-    report.set_seconds_ago(Seconds(now - record.opened));
-    for (const Time arrival : record.arrivals) {
-      report.add_arrival_seconds(arrival == kNever ? -1 : Seconds(arrival - record.opened));
-    }
-    if (record.finished == kNever) return;
-    const Time complete = std::ranges::max(record.arrivals);
-    report.set_finished(true);
-    report.set_arriving_seconds(Seconds(complete - record.opened));
-    report.set_staging_seconds(Seconds(record.finished - complete - record.engine));
-    report.set_engine_seconds(Seconds(record.engine));
-    for (const int rank : Members(record.nonfinite_ranks)) report.add_nonfinite_ranks(rank);
+void FillOperationReport(const queue::OpRecord& record, Time now, v1::Operation& report) {
+  report.set_number(record.number);
+  report.set_kind(fmt::to_string(record.kind));
+  report.set_bytes(record.bytes);
+  report.set_seconds_ago(Seconds(now - record.opened));
+  for (const Time arrival : record.arrivals) {
+    report.add_arrival_seconds(arrival == kNever ? -1 : Seconds(arrival - record.opened));
   }
+  if (record.finished == kNever) return;
+  const Time complete = std::ranges::max(record.arrivals);
+  report.set_finished(true);
+  report.set_arriving_seconds(Seconds(complete - record.opened));
+  report.set_staging_seconds(Seconds(record.finished - complete - record.engine));
+  report.set_engine_seconds(Seconds(record.engine));
+  for (const int rank : Members(record.nonfinite_ranks)) report.add_nonfinite_ranks(rank);
+}
 
 void FillStatusReport(const NodeStatus& status, v1::GetStatusResponse& report) {
   v1::Daemon& daemon = *report.mutable_daemon();

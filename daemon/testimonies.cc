@@ -103,8 +103,7 @@ void MergeTestimonies(const Testimonies& testimonies, const v1::DiagnoseRequest&
   }
   for (const auto& [key, of_group] : views) {
     const v1::Diagnosis& first = *of_group.front();
-    if (!queue::Selects(request.job(), testimonies.job, first.job_name()))
-      continue;
+    if (!queue::Selects(request.job(), testimonies.job, first.job_name())) continue;
     const auto own = std::ranges::find_if(*report.mutable_groups(), [&](const v1::Diagnosis& each) {
       return each.job_id() == testimonies.job && KeyOf(each) == key;
     });

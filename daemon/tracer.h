@@ -12,7 +12,8 @@
 
 namespace gradbus {
 
-// Keeps the queue's events for those who trace, until they fetch them. Only the event loop calls it.
+// Keeps the queue's events for those who trace, until they fetch them. Only the event loop calls
+// it.
 class Tracer {
  public:
   struct Event {

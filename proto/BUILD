@@ -1,4 +1,5 @@
 load("@rules_cc//cc:defs.bzl", "cc_library")
+load("//tools/bazel:unity.bzl", "unity")
 
 [
     (
@@ -13,7 +14,7 @@ load("@rules_cc//cc:defs.bzl", "cc_library")
                 "@conda//:protoc",
             ],
         ),
-        cc_library(
+        unity(
             name = name,
             srcs = [
                 name + ".grpc.pb.cc",
@@ -23,6 +24,7 @@ load("@rules_cc//cc:defs.bzl", "cc_library")
                 name + ".grpc.pb.h",
                 name + ".pb.h",
             ],
+            rule = cc_library,
             visibility = users,
             deps = ["@conda//:grpc"],
         ),

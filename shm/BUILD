@@ -1,6 +1,7 @@
 load("@rules_cc//cc:defs.bzl", "cc_library")
+load("//tools/bazel:unity.bzl", "unity")
 
-cc_library(
+unity(
     name = "shm",
     srcs = [
         "channel.cc",
@@ -16,6 +17,7 @@ cc_library(
         "socket.h",
         "wire_error.h",
     ],
+    rule = cc_library,
     visibility = [
         "//client:__pkg__",
         "//daemon/session:__pkg__",

@@ -48,11 +48,29 @@ tidy_cxx() {
     tidy "${cxx_flags[@]}" -include-pch build/tidy.pch
 }
 
+# Prints the sources that standard input lists, but one file for all those of a folder that
+# tools/bazel/unity.bzl compiles together, and for the same reason.
+unite() {
+  local file folder
+  rm -rf build/tidy
+  while read -r file; do
+    folder=$(dirname "$file")
+    if grep -qs '^unity(' "$folder/BUILD"; then
+      mkdir -p "build/tidy/$folder"
+      [[ -e $folder/.clang-tidy ]] && cp "$folder/.clang-tidy" "build/tidy/$folder"
+      echo "#include \"$file\"  // NOLINT(bugprone-suspicious-include)" >>"build/tidy/$folder/all.cc"
+    else
+      echo "$file"
+    fi
+  done
+  find build/tidy -name all.cc
+}
+
 tidy_all() {
   local status=0 tests='_test\.cc$|^tests/(gpu|support)/'
   files '*.c' | tidy -std=c11 || status=1
-  files '*.cc' | grep -Ev "$tests" | tidy_cxx || status=1
-  files '*.cc' | grep -E "$tests" | tidy_cxx gmock/gmock.h || status=1
+  files '*.cc' | grep -Ev "$tests" | unite | tidy_cxx || status=1
+  files '*.cc' | grep -E "$tests" | unite | tidy_cxx gmock/gmock.h || status=1
   return "$status"
 }
 

@@ -1,4 +1,5 @@
 load("@rules_cc//cc:defs.bzl", "cc_library")
+load("//tools/bazel:unity.bzl", "unity")
 
 HEADERS = [
     "cluster.h",
@@ -6,7 +7,7 @@ HEADERS = [
     "options.h",
 ]
 
-cc_library(
+unity(
     name = "cluster",
     srcs = glob(
         [
@@ -16,6 +17,7 @@ cc_library(
         exclude = HEADERS,
     ),
     hdrs = HEADERS,
+    rule = cc_library,
     visibility = ["//daemon:__pkg__"],
     deps = [
         "//base",

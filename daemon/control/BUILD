@@ -1,10 +1,13 @@
 load("@rules_cc//cc:defs.bzl", "cc_library")
+load("//tools/bazel:unity.bzl", "unity")
 
-cc_library(
+unity(
     name = "control",
     srcs = glob(["*.cc"]),
     hdrs = glob(["*.h"]),
+    apart = ["service.cc"],
     linkopts = ["-lgrpc++_reflection"],
+    rule = cc_library,
     visibility = ["//daemon:__pkg__"],
     deps = [
         "//base",

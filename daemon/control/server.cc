@@ -63,7 +63,8 @@ void Server::Run() {
   for (;;) {
     std::vector<pollfd> watched = {{stop_.get(), POLLIN, 0}, {socket_.listener, POLLIN, 0}};
     for (const Visitor& visitor : visitors_) {
-      for (const UniqueFd& copy : visitor.connections) watched.push_back({copy.get(), POLLRDHUP, 0});
+      for (const UniqueFd& copy : visitor.connections)
+        watched.push_back({copy.get(), POLLRDHUP, 0});
     }
     if (poll(watched.data(), watched.size(), -1) < 0) continue;
     if (watched[0].revents != 0) return;
@@ -107,7 +108,8 @@ Server::Visitor& Server::Add(const Caller& caller, const TcpOptions* tcp) {
 }
 
 void Server::Forget(int connection) {
-  // Ending a service waits for its calls, which may wait for the event loop, and that for the mutex.
+  // Ending a service waits for its calls, which may wait for the event loop, and that for the
+  // mutex.
   std::list<Visitor> gone;
   const std::scoped_lock lock(mutex_);
   for (auto next = visitors_.begin(); next != visitors_.end();) {

@@ -1,6 +1,7 @@
 load("@rules_cc//cc:defs.bzl", "cc_library", "cc_test")
+load("//tools/bazel:unity.bzl", "unity")
 
-cc_library(
+unity(
     name = "queue",
     srcs = [
         "group.cc",
@@ -20,6 +21,7 @@ cc_library(
         "stragglers.h",
         "tie.h",
     ],
+    rule = cc_library,
     visibility = [
         "//daemon:__pkg__",
         "//daemon/cluster:__pkg__",

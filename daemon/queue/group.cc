@@ -223,7 +223,8 @@ void Group::Complete(Time now) {
   const Time first = std::ranges::min(record.arrivals);
   for (int rank = 0; rank < roll_.world_size(); ++rank) {
     roll_[rank].lateness += record.arrivals[rank] - first;
-    if (record.nonfinite_gradient && record.nonfinite_ranks[rank]) ++roll_[rank].nonfinite_gradients;
+    if (record.nonfinite_gradient && record.nonfinite_ranks[rank])
+      ++roll_[rank].nonfinite_gradients;
   }
   setting_.on_success(record);
 }

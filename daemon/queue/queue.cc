@@ -271,7 +271,8 @@ bool Queue::HasLiveGroup() const {
 QueueStatus Queue::Status(Detail detail) const {
   QueueStatus status = {closed_counts_, {}, {}, statistics_};
   for (const Job& job : jobs_) {
-    JobStatus job_status = {job.tenant.job, job.tenant.user, job.name, job.tenant.weight, job.closed_counts, {}};
+    JobStatus job_status = {job.tenant.job,    job.tenant.user,   job.name,
+                            job.tenant.weight, job.closed_counts, {}};
     for (const Entry& entry : job.groups) {
       job_status.counts += entry.group.counts();
       job_status.groups.push_back(entry.group.Status(detail));

@@ -67,13 +67,15 @@ TEST_F(QueueTest, TheDeadlineRunsFromTheFirstArrival) {
 // It died while word of the forming was on its way to its node.
 TEST_F(QueueTest, TheSuccessorOfAFarRankJoinsTheNextGenerationHoweverSoonItComes) {
   int convened = 0;
-  Queue host({engine, gpu_engine}, kStaging, [](const auto&...) {}, [&](const auto&...) {
-    ++convened;
-    const auto tie = std::make_shared<Tie>();
-    tie->layout.node_of = {0, 1};
-    tie->layout.names = {"near", "far"};
-    return tie;
-  });
+  Queue host(
+      {engine, gpu_engine}, kStaging, [](const auto&...) {},
+      [&](const auto&...) {
+        ++convened;
+        const auto tie = std::make_shared<Tie>();
+        tie->layout.node_of = {0, 1};
+        tie->layout.names = {"near", "far"};
+        return tie;
+      });
   Membership near = {"secret", "job", "g", 0, 2, 10s, 100};
   Membership far = {"secret", "job", "g", 1, 2, 10s, 101};
   far.far_node = "far";

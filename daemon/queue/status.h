@@ -38,10 +38,10 @@ struct RankStatus {
   uint64_t staged_bytes = 0;
   int gpu = kHost;  // The last one that it used.
   std::optional<Departure> departure;
-  bool far = false;  // It is on another node, which alone knows more than its pid.
-  std::string node;  // Empty if the group is this node's alone.
-  uint64_t queued = 0;          // Operations that it has submitted, and that have not finished.
-  Clock::duration lateness{};   // After the first rank, over all finished operations.
+  bool far = false;            // It is on another node, which alone knows more than its pid.
+  std::string node;            // Empty if the group is this node's alone.
+  uint64_t queued = 0;         // Operations that it has submitted, and that have not finished.
+  Clock::duration lateness{};  // After the first rank, over all finished operations.
   uint64_t nonfinite_gradients = 0;
 };
 

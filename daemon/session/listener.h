@@ -14,7 +14,8 @@ UniqueFd LockSocketPath(const std::string& socket);
 // A listening Unix socket. One thread at a time may call it.
 class Listener {
  public:
-  // Listens at `path`, for anyone who can reach it, and removes it again. The caller holds its lock.
+  // Listens at `path`, for anyone who can reach it, and removes it again. The caller holds its
+  // lock.
   Listener(std::string path, int type);
   // Takes a socket that the service manager listens on, and leaves its path alone.
   Listener(UniqueFd socket, int type);

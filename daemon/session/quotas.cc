@@ -39,7 +39,8 @@ void Ledger::Charge::Add(uint64_t more) {
   const ResourceName& name = kResources.at(static_cast<size_t>(resource_));
   const auto found = ledger_.users_.find(user_);
   const uint64_t held = found == ledger_.users_.end() ? 0 : found->second[resource_];
-  if (const uint64_t quota = ledger_.quotas_.per_user[resource_]; more > quota - std::min(quota, held)) {
+  if (const uint64_t quota = ledger_.quotas_.per_user[resource_];
+      more > quota - std::min(quota, held)) {
     Throw(ErrorCode::kResourceExhausted,
           "user {} may have {} {}, has {} and asks for {} more; {}, or raise gradbusd's {}", user_,
           quota, name.noun, held, more, name.advice, name.flag);

@@ -1,4 +1,5 @@
 load("@rules_cc//cc:defs.bzl", "cc_library", "cc_test")
+load("//tools/bazel:unity.bzl", "unity")
 
 cc_library(
     name = "cuda",
@@ -9,7 +10,7 @@ cc_library(
 )
 
 # Runs on the simulated driver, or with GRADBUS_TEST_GPU=real on the machine's.
-cc_test(
+unity(
     name = "gpu_test",
     timeout = "long",
     srcs = glob(["*_test.cc"]) + [
@@ -17,6 +18,7 @@ cc_test(
         "fixture.h",
     ],
     data = ["//tests/sim:libcuda.so.1"],
+    rule = cc_test,
     shard_count = 2,
     deps = [
         ":cuda",

@@ -85,13 +85,18 @@ def test_a_file_means_the_same_however_it_was_saved(file, content):
     ],
 )
 def test_a_fault_is_named_with_its_line(file, line, text):
-    for outcome in (check(file, f"# Hello\nthreads: 2\n{line}\n"), run("gradbusd", "--config", file)):
+    for outcome in (
+        check(file, f"# Hello\nthreads: 2\n{line}\n"),
+        run("gradbusd", "--config", file),
+    ):
         assert outcome.returncode == 2
         assert f"{file}:3: " in outcome.stderr
         assert text in outcome.stderr
 
 
-@pytest.mark.parametrize("content", ["threads=2", "[daemon]\nthreads = 2", "a: 'b", b"\xff\x00\x1b"])
+@pytest.mark.parametrize(
+    "content", ["threads=2", "[daemon]\nthreads = 2", "a: 'b", b"\xff\x00\x1b"]
+)
 def test_what_is_no_yaml_is_told_the_shape(file, content):
     outcome = check(file, content)
     assert outcome.returncode == 2
@@ -109,7 +114,9 @@ def test_flags_override_variables_which_override_the_file(file, start_daemon, mo
     monkeypatch.setenv("GRADBUS_MAX_GROUPS", "22")
     monkeypatch.setenv("GRADBUS_MAX_BUFFERS", "22")
     start_daemon("--config", file, "--max-buffers", "33")
-    found = {s["key"]: (s["value"], s["source"]) for s in json.loads(config("get").stdout)["settings"]}
+    found = {
+        s["key"]: (s["value"], s["source"]) for s in json.loads(config("get").stdout)["settings"]
+    }
     assert [found[f"max-{key}"] for key in ("gpu-bytes", "clients", "groups", "buffers")] == [
         ("8TiB", "DEFAULT"),
         ("11", "FILE"),

@@ -18,7 +18,9 @@ needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="needs root to become 
 
 def grpcurl(*words, request=None):
     socket = f"unix://{os.environ['GRADBUS_SOCKET']}.grpc"
-    return run("grpcurl", "-plaintext", *(["-d", json.dumps(request)] if request else []), socket, *words)
+    return run(
+        "grpcurl", "-plaintext", *(["-d", json.dumps(request)] if request else []), socket, *words
+    )
 
 
 def test_grpcurl_finds_and_drives_the_service(daemon):
@@ -80,7 +82,10 @@ def test_users_see_and_control_their_own_jobs_and_administrators_all(daemon, fol
         return run(installed / "bin/gradbus", *words, user=uid, group=uid, extra_groups=groups)
 
     def jobs_of(uid, **options):
-        return [job["name"] for job in json.loads(as_user(uid, "status", "--json", **options).stdout)["jobs"]]
+        return [
+            job["name"]
+            for job in json.loads(as_user(uid, "status", "--json", **options).stdout)["jobs"]
+        ]
 
     roots = join_here(job_name="root's")
     os.seteuid(1001)
@@ -139,7 +144,9 @@ def test_top_shows_queues_and_redraws_on_a_terminal(daemon):
     piped = run(*command).stdout
     assert len(re.findall(r"world +ready +2/2 +0 +0 B +3 ", piped)) == 2
     assert "\x1b" not in piped
-    assert [len(json.loads(line)["jobs"]) for line in run(*command, "--json").stdout.splitlines()] == [1, 1]
+    assert [
+        len(json.loads(line)["jobs"]) for line in run(*command, "--json").stdout.splitlines()
+    ] == [1, 1]
     screen, terminal = pty.openpty()
     subprocess.run(command, stdout=terminal, check=True)
     assert os.read(screen, 4096).startswith(b"\x1b[H\x1b[J")
@@ -183,7 +190,10 @@ def test_doctor_says_how_to_fix_what_it_finds(start_daemon, folder):
 
 def test_version_needs_no_daemon(start_daemon):
     ours = gradbus.__version__
-    assert json.loads(run("gradbus", "version", "--json").stdout) == {"gradbus": ours, "gradbusd": None}
+    assert json.loads(run("gradbus", "version", "--json").stdout) == {
+        "gradbus": ours,
+        "gradbusd": None,
+    }
     start_daemon()
     assert run("gradbus", "VERSION").stdout == f"gradbus {ours}\ngradbusd {ours}\n"
 

@@ -17,7 +17,9 @@ MANIFESTS = ROOT / "deploy/kubernetes"
 
 def free_ports(count):
     with ExitStack() as stack:
-        servers = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
+        servers = [
+            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
+        ]
         return [server.getsockname()[1] for server in servers]
 
 
@@ -41,7 +43,9 @@ def kubectl(tmp_path_factory):
         --insecure-skip-tls-verify --cache-dir={folder}/cache --warnings-as-errors""".split()
     environment = {"PATH": os.environ["PATH"]}
     with (folder / "log").open("w") as log:
-        servers = [subprocess.Popen(each.split(), stderr=log, env=environment) for each in (etcd, server)]
+        servers = [
+            subprocess.Popen(each.split(), stderr=log, env=environment) for each in (etcd, server)
+        ]
 
     def call(*words, **options):
         assert all(each.poll() is None for each in servers), (folder / "log").read_text()[-2000:]
@@ -77,13 +81,16 @@ def test_the_sidecar_meets_the_restricted_standard(kubectl):
 def test_a_job_runs_on_a_daemon_with_which_it_shares_only_a_folder(start_daemon, folder, installed):
     os.chown(folder, 47474, 47474)
     pod = f"""bwrap --unshare-pid --unshare-ipc --unshare-net --unshare-uts --clearenv --as-pid-1
-        --die-with-parent --ro-bind /usr /usr --ro-bind /lib /lib --ro-bind /lib64 /lib64
+        --ro-bind /usr /usr --ro-bind /lib /lib --ro-bind /lib64 /lib64
         --ro-bind {installed} /usr/local --proc /proc --dev /dev --perms 0755 --dir /run
         --bind {folder} /run/gradbus --remount-ro / --setenv PATH /usr/local/bin:/usr/bin
-        setpriv --reuid=47474 --regid=47474 --clear-groups --no-new-privs --pdeathsig=KILL""".split()
+        setpriv --reuid=47474 --regid=47474 --clear-groups --no-new-privs""".split()
     if run(*pod, "true").returncode != 0:
         pytest.skip("cannot make namespaces")
     daemon = start_daemon(prefix=pod)
+    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as probe:
+        probe.connect(os.environ["GRADBUS_SOCKET"])
+        pid = probe.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED)
     try:
         assert status()["daemon"]["pid"] == 1
         trained = run("torchrun", "--standalone", "--nproc-per-node=2", ROOT / "examples/ddp.py")
@@ -94,7 +101,9 @@ def test_a_job_runs_on_a_daemon_with_which_it_shares_only_a_folder(start_daemon,
         client = gradbus.connect()
         ticket = client.ticket()
         victim = "import gradbus, os, sys; g = gradbus.connect().join(sys.argv[1], 1, 2); input()"
-        with subprocess.Popen([sys.executable, "-c", victim, ticket], stdin=subprocess.PIPE) as rank:
+        with subprocess.Popen(
+            [sys.executable, "-c", victim, ticket], stdin=subprocess.PIPE
+        ) as rank:
             group = client.join(ticket, 0, 2)
             rank.kill()
         with pytest.raises(gradbus.RankLostError, match="rank 1"):
@@ -103,6 +112,7 @@ def test_a_job_runs_on_a_daemon_with_which_it_shares_only_a_folder(start_daemon,
         groups = join_here()
         assert sum_here(groups) == 3
     finally:
-        daemon.process.send_signal(signal.SIGKILL)
+        os.kill(pid, signal.SIGKILL)
+        daemon.process.wait()
     with pytest.raises(gradbus.DaemonLostError):
         groups[0].barrier().wait()

@@ -35,7 +35,14 @@ def test_the_wheel_runs_ddp_and_has_the_commands(elsewhere, packages, folder):
     # PyTorch comes from the tests' Python, which has no gradbus.
     elsewhere(sys.executable, "-m", "venv", "--system-site-packages", "--without-pip", "venv")
     python = folder / "venv/bin/python"
-    elsewhere(python, "-m", "pip", "install", "--no-index", shutil.copy(next(packages.glob("*.whl")), folder))
+    elsewhere(
+        python,
+        "-m",
+        "pip",
+        "install",
+        "--no-index",
+        shutil.copy(next(packages.glob("*.whl")), folder),
+    )
     script = shutil.copy(ROOT / "examples/ddp.py", folder)
     torchrun = [python, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
     assert "final loss 0.0000" in elsewhere(*torchrun, script)
@@ -48,7 +55,9 @@ def test_the_wheel_runs_ddp_and_has_the_commands(elsewhere, packages, folder):
 def test_a_c_program_builds_with_pkg_config(elsewhere, installed):
     query = [ROOT / "build/toolchain/bin/pkg-config", "--cflags", "--libs", "gradbus"]
     flags = subprocess.check_output(
-        query, env={"PKG_CONFIG_PATH": installed / "lib/pkgconfig", "PATH": "/usr/bin:/bin"}, text=True
+        query,
+        env={"PKG_CONFIG_PATH": installed / "lib/pkgconfig", "PATH": "/usr/bin:/bin"},
+        text=True,
     )
     elsewhere("cc", installed / "share/gradbus/examples/all_reduce.c", *flags.split())
     assert sorted(elsewhere("./a.out").splitlines()) == RESULT

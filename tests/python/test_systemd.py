@@ -12,7 +12,9 @@ import pytest
 import gradbus
 from harness import eventually, join_here, run, status, sum_here
 
-needs_systemd = pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="needs systemd's tools")
+needs_systemd = pytest.mark.skipif(
+    not shutil.which("systemd-analyze"), reason="needs systemd's tools"
+)
 
 
 @pytest.fixture
@@ -56,7 +58,9 @@ def test_takes_both_of_the_units_sockets_and_those_who_came_early(manager, start
         passing = 'exec 3<&0 4<&1 <&- >&2; LISTEN_PID=$$ LISTEN_FDS=2 exec "$@" </dev/null'
         for _ in range(2):
             with subprocess.Popen(["gradbus", "status", "--ready"]) as early:
-                daemon = start_daemon(prefix=["sh", "-c", passing, "sh"], stdin=control, stdout=sessions)
+                daemon = start_daemon(
+                    prefix=["sh", "-c", passing, "sh"], stdin=control, stdout=sessions
+                )
             assert early.returncode == 0
             manager("READY=1")
             assert sum_here(join_here()) == 3

@@ -79,7 +79,10 @@ def test_alerts_fire_when_they_should():
 def test_the_dashboard_the_alerts_and_the_docs_name_real_metrics(scrape, folder):
     groups = join_here()
     sum_here(groups)
-    real = set(re.findall(r"# TYPE (\w+)", scrape())) | {"gradbus_gpu_failed", "gradbus_gpu_mapped_bytes"}
+    real = set(re.findall(r"# TYPE (gradbus_\w+)", scrape())) | {
+        "gradbus_gpu_failed",
+        "gradbus_gpu_mapped_bytes",
+    }
     assert set(re.findall(r"`(gradbus_\w+)`", (ROOT / "docs/monitoring.md").read_text())) == real
     panels = json.loads((MONITORING / "dashboard.json").read_text())["panels"]
     queries = [t["expr"].replace("$__rate_interval", "1m") for p in panels for t in p["targets"]]
@@ -125,7 +128,9 @@ def test_a_trace_has_each_operation_each_wait_and_each_failure(daemon, folder):
 
     run_through = slices("group world")
     assert [e["name"] for e in run_through] == ["all-reduce"] * 200 + ["barrier"]
-    assert all(a["ts"] + a["dur"] <= b["ts"] for a, b in zip(run_through, run_through[1:], strict=False))
+    assert all(
+        a["ts"] + a["dur"] <= b["ts"] for a, b in zip(run_through, run_through[1:], strict=False)
+    )
     assert slices("group world, rank 1")[-1]["dur"] > 50_000
     assert [e["ph"] for e in events if e["name"] == "failure"] == ["i"]
     assert {e["pid"] for e in events} == {1}

@@ -1,19 +1,22 @@
 load("@rules_cc//cc:defs.bzl", "cc_binary")
+load("//tools/bazel:unity.bzl", "unity")
 
 # A simulated CUDA driver and NCCL, in one library. Tests put it where the real ones would be found,
 # so the product has no test hooks. It never ships and is never timed.
-cc_binary(
+unity(
     name = "libcuda.so.1",
     testonly = True,
     srcs = glob([
         "*.cc",
         "*.h",
     ]),
+    apart = ["kernels.cc"],
     linkopts = [
         "-pthread",
         "-Wl,-soname,libcuda.so.1",
     ],
     linkshared = True,
+    rule = cc_binary,
     visibility = ["//tests:__subpackages__"],
     deps = ["//daemon/engine/cuda:kernel_body"],
 )

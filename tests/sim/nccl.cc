@@ -24,10 +24,10 @@
 namespace gradbus::sim {
 namespace {
 
-enum class Kind : uint8_t { kInit, kAllReduce, kReduceScatter, kAllGather, kBroadcast, kAbort };
+enum class CallKind : uint8_t { kInit, kAllReduce, kReduceScatter, kAllGather, kBroadcast, kAbort };
 
 struct Call {
-  Kind kind = Kind::kInit;
+  CallKind kind = CallKind::kInit;
   ncclComm_t comm = nullptr;
   CUdeviceptr send = 0;
   CUdeviceptr receive = 0;
@@ -131,7 +131,7 @@ bool Collect(Meeting& meeting, size_t element_bytes) {
     meeting.inputs.resize(any.ranks);
     for (const Call& call : meeting.calls) {
       const size_t bytes =
-          call.count * element_bytes * (call.kind == Kind::kReduceScatter ? any.ranks : 1);
+          call.count * element_bytes * (call.kind == CallKind::kReduceScatter ? any.ranks : 1);
       const auto* input =
           reinterpret_cast<const char*>(Reach(call.comm->context, call.send, bytes));
       std::string& mail = meeting.inputs[call.comm->rank] = ArgumentsOf(call);
@@ -162,23 +162,23 @@ bool Carry(Meeting& meeting) {
   const Call& first = meeting.calls.front();
   const size_t ranks = meeting.inputs.size();
   const size_t count = first.count;
-  const size_t sent = first.kind == Kind::kReduceScatter ? count * ranks : count;
-  std::vector<T> whole(first.kind == Kind::kAllGather ? count * ranks : sent);
+  const size_t sent = first.kind == CallKind::kReduceScatter ? count * ranks : count;
+  std::vector<T> whole(first.kind == CallKind::kAllGather ? count * ranks : sent);
   // From the last rank down, which is not gradbus's order.
   for (size_t rank = ranks; rank-- > 0;) {
     const auto* input =
         reinterpret_cast<const T*>(&meeting.inputs[rank][ArgumentsOf(first).size()]);
-    if (first.kind == Kind::kAllGather) {
+    if (first.kind == CallKind::kAllGather) {
       std::copy_n(input, count, &whole[rank * count]);
-    } else if (first.kind == Kind::kBroadcast || rank == ranks - 1) {
-      if (first.kind != Kind::kBroadcast || std::cmp_equal(rank, first.root)) {
+    } else if (first.kind == CallKind::kBroadcast || rank == ranks - 1) {
+      if (first.kind != CallKind::kBroadcast || std::cmp_equal(rank, first.root)) {
         std::copy_n(input, sent, whole.data());
       }
     } else {
       std::transform(input, input + sent, whole.begin(), whole.begin(), Add<T>);
     }
   }
-  const bool scatters = first.kind == Kind::kReduceScatter;
+  const bool scatters = first.kind == CallKind::kReduceScatter;
   const size_t bytes = (scatters ? count : whole.size()) * sizeof(T);
   for (const Call& call : meeting.calls) {
     std::byte* output = Reach(call.comm->context, call.receive, bytes);
@@ -208,12 +208,12 @@ ncclResult_t Submit(const Call& call) {
   const std::scoped_lock lock(TheState().mutex);
   // Alone, one thread would wait for ranks that it has yet to call for.
   if (group_depth == 0) return ncclInvalidUsage;
-  if (call.kind != Kind::kAbort && call.comm->polls_left != 0) return ncclInvalidArgument;
+  if (call.kind != CallKind::kAbort && call.comm->polls_left != 0) return ncclInvalidArgument;
   grouped.push_back(call);
   return ncclSuccess;
 }
 
-ncclResult_t SubmitCollective(Kind kind, const void* send, void* receive, size_t count,
+ncclResult_t SubmitCollective(CallKind kind, const void* send, void* receive, size_t count,
                               ncclDataType_t type, int root, ncclComm_t comm, CUstream stream) {
   return Submit({kind, comm, std::bit_cast<CUdeviceptr>(send), std::bit_cast<CUdeviceptr>(receive),
                  count, type, root, stream});
@@ -247,7 +247,7 @@ ncclResult_t Begin(const std::vector<Call>& calls) {
       return ncclInvalidUsage;
     }
     call.comm->polls_left = 2 + static_cast<int>(rank);
-    if (call.kind == Kind::kInit) {
+    if (call.kind == CallKind::kInit) {
       if (Injected("nccl-init-error")) call.comm->error = ncclUnhandledCudaError;
       continue;
     }
@@ -296,7 +296,7 @@ ncclResult_t ncclGroupEnd() {
   if (--group_depth != 0 || grouped.empty()) return ncclSuccess;
   const std::scoped_lock lock(TheState().mutex);
   const std::vector<Call> calls = std::exchange(grouped, {});
-  if (calls.front().kind != Kind::kAbort) return Begin(calls);
+  if (calls.front().kind != CallKind::kAbort) return Begin(calls);
   for (const Call& call : calls) {
     if (call.comm->meeting) call.comm->meeting->over = true;
     delete call.comm;
@@ -311,11 +311,11 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int ranks, ncclUniqueId id
   if (CheckContext() != CUDA_SUCCESS) return ncclUnhandledCudaError;
   *comm = new ncclComm{CurrentContext(), rank, ranks,      config == nullptr, 0,
                        ncclSuccess,      {},   id.internal};
-  return Submit({Kind::kInit, *comm});
+  return Submit({CallKind::kInit, *comm});
 }
 
 ncclResult_t ncclCommAbort(ncclComm_t comm) {
-  return comm == nullptr ? ncclSuccess : Submit({Kind::kAbort, comm});
+  return comm == nullptr ? ncclSuccess : Submit({CallKind::kAbort, comm});
 }
 
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* state) {
@@ -329,21 +329,21 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* state) {
 ncclResult_t ncclAllReduce(const void* send, void* receive, size_t count, ncclDataType_t type,
                            ncclRedOp_t op, ncclComm_t comm, cudaStream_t stream) {
   if (op != ncclSum) return ncclInvalidArgument;
-  return SubmitCollective(Kind::kAllReduce, send, receive, count, type, 0, comm, stream);
+  return SubmitCollective(CallKind::kAllReduce, send, receive, count, type, 0, comm, stream);
 }
 
 ncclResult_t ncclReduceScatter(const void* send, void* receive, size_t count, ncclDataType_t type,
                                ncclRedOp_t op, ncclComm_t comm, cudaStream_t stream) {
   if (op != ncclSum) return ncclInvalidArgument;
-  return SubmitCollective(Kind::kReduceScatter, send, receive, count, type, 0, comm, stream);
+  return SubmitCollective(CallKind::kReduceScatter, send, receive, count, type, 0, comm, stream);
 }
 
 ncclResult_t ncclAllGather(const void* send, void* receive, size_t count, ncclDataType_t type,
                            ncclComm_t comm, cudaStream_t stream) {
-  return SubmitCollective(Kind::kAllGather, send, receive, count, type, 0, comm, stream);
+  return SubmitCollective(CallKind::kAllGather, send, receive, count, type, 0, comm, stream);
 }
 
 ncclResult_t ncclBroadcast(const void* send, void* receive, size_t count, ncclDataType_t type,
                            int root, ncclComm_t comm, cudaStream_t stream) {
-  return SubmitCollective(Kind::kBroadcast, send, receive, count, type, root, comm, stream);
+  return SubmitCollective(CallKind::kBroadcast, send, receive, count, type, root, comm, stream);
 }

@@ -1,4 +1,5 @@
 load("@rules_cc//cc:defs.bzl", "cc_library")
+load("//tools/bazel:unity.bzl", "unity")
 
 package(
     default_testonly = True,
@@ -12,7 +13,7 @@ cc_library(
     deps = ["//base"],
 )
 
-cc_library(
+unity(
     name = "node",
     srcs = [
         "node_test_fixture.cc",
@@ -26,6 +27,7 @@ cc_library(
         "tsan.supp",
         "//daemon:gradbusd",
     ],
+    rule = cc_library,
     deps = [
         "//client",
         "@conda//:gtest",
@@ -41,7 +43,7 @@ cc_library(
     ],
 )
 
-cc_library(
+unity(
     name = "trial",
     srcs = [
         "story.cc",
@@ -49,6 +51,7 @@ cc_library(
         "trial.cc",
     ],
     hdrs = ["trial.h"],
+    rule = cc_library,
     deps = [
         ":node",
         ":reference",

@@ -72,7 +72,7 @@ def _load() -> ctypes.CDLL:
         library = ctypes.CDLL(str(path))
     except OSError as error:
         raise ImportError(
-            f"cannot load {error}; run ./dev build, and import gradbus from build/python"
+            f"cannot load {error}; install the wheel, or use ./dev run in a checkout"
         ) from None
     handle, fence = c_void_p, c_uint64
     for name, result, *arguments in (

@@ -1,4 +1,5 @@
 load("@rules_cc//cc:defs.bzl", "cc_library")
+load("//tools/bazel:unity.bzl", "unity")
 
 KERNEL_HEADERS = [
     "kernel_body.h",
@@ -51,7 +52,7 @@ cc_library(
     copts = ["-Wa,-I$(GENDIR)"],
 )
 
-cc_library(
+unity(
     name = "cuda",
     srcs = [
         "chores.cc",
@@ -70,6 +71,7 @@ cc_library(
         exclude = KERNEL_HEADERS + ["cuda_engine.h"],
     ),
     hdrs = ["cuda_engine.h"],
+    rule = cc_library,
     visibility = ["//daemon:__pkg__"],
     deps = [
         ":kernel_body",

@@ -1,7 +1,8 @@
 load("@rules_cc//cc:defs.bzl", "cc_library")
+load("//tools/bazel:unity.bzl", "unity")
 
 # Operations across nodes. UCX is loaded at run time.
-cc_library(
+unity(
     name = "net",
     srcs = glob(
         [
@@ -12,6 +13,7 @@ cc_library(
     ),
     hdrs = ["network.h"],
     linkopts = ["-ldl"],
+    rule = cc_library,
     visibility = ["//daemon:__pkg__"],
     deps = [
         "//base",

@@ -18,7 +18,8 @@ class Ucx;
 // Sets the UCX_ variables that the environment leaves unset. Call it before any thread starts.
 void PrepareForUcx();
 
-// Loads UCX, or throws why it cannot. Returns the RDMA ports that it would use. Any thread may call it.
+// Loads UCX, or throws why it cannot. Returns the RDMA ports that it would use. Any thread may call
+// it.
 std::vector<std::string> ProbeUcx();
 
 // Carries operations between nodes. It loads UCX when a group first spans them, and polls only the
