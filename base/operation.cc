@@ -72,6 +72,10 @@ void CheckChunks(OpKind kind, const TensorShape& shape, size_t index, int world_
           kind == OpKind::kBroadcast ? "root" : "first rank",
           static_cast<int32_t>(shape.first_rank), world_size - 1);
   }
+  if (std::cmp_greater_equal(shape.source, world_size)) {
+    Throw(kInvalid, "tensor {}: the source is {}, but the group has ranks 0 to {}", index,
+          static_cast<int32_t>(shape.source), world_size - 1);
+  }
   uint64_t owners = kind == OpKind::kBroadcast ? 1 : world_size - shape.first_rank;
   if (shape.shard_size != 0) owners = shape.shard_size;
   if (shape.chunk > kMaxElementsPerOp || shape.chunk * owners < shape.count) {
@@ -91,6 +95,10 @@ void CheckSpec(const OpSpec& spec) {
   CheckSchedule(spec);
   CheckCast(spec, spec.reduce_type);
   CheckCast(spec, spec.output_type);
+  if (IsBitwise(spec.reduction) && IsFloat(spec.input_type)) {
+    Throw(kInvalid, "the reduction \"{}\" is bitwise, but got {}; use an integer type",
+          spec.reduction, spec.input_type);
+  }
   if (!std::isfinite(spec.scale)) {
     Throw(kInvalid, "the scale is {}; it must be a finite number", spec.scale);
   }

@@ -8,8 +8,8 @@
 //   reduce-scatter   whole        own chunk
 //   all-gather       own chunk    whole
 //   broadcast        own chunk    whole       (one chunk, owned by the root)
-//   gradient         whole        own chunk   (and an accumulator: whole at level 1, else own
-//   chunk)
+//   scatter          whole        own chunk   (only the tensor's source has an input)
+//   gradient         whole        own chunk   (its accumulator is whole only at level 1)
 //
 // With a shard size S, the chunks repeat: rank r owns chunk r % S, as do its replicas.
 #pragma once
@@ -66,6 +66,8 @@ struct TensorShape {
   uint64_t chunk = 0;       // Elements to a chunk; 0 in an all-reduce. The last may be short.
   uint32_t first_rank = 0;  // The owner of the first chunk. Later ranks own the following ones.
   uint32_t shard_size = 0;  // 0 if the chunks do not repeat; never so in a gradient reduction.
+  uint32_t source = 0;      // Of a scatter.
+  uint32_t reserved = 0;
 
   Range ChunkOf(int rank) const {
     if (shard_size != 0) rank %= static_cast<int>(shard_size);
@@ -79,6 +81,8 @@ struct TensorShape {
 
 // The elements of the full tensor that `rank` hands in, accumulates, and gets back.
 inline Range InputRange(const OpSpec& spec, const TensorShape& shape, int rank) {
+  if (spec.kind == OpKind::kScatter)
+    return {0, std::cmp_equal(rank, shape.source) ? shape.count : 0};
   return IsReducing(spec.kind) ? Range{0, shape.count} : shape.ChunkOf(rank);
 }
 inline Range AccumulatorRange(const OpSpec& spec, const TensorShape& shape, int rank) {
@@ -87,7 +91,8 @@ inline Range AccumulatorRange(const OpSpec& spec, const TensorShape& shape, int 
 }
 inline Range OutputRange(const OpSpec& spec, const TensorShape& shape, int rank) {
   if (spec.kind == OpKind::kGradient) return spec.schedule.syncs ? shape.ChunkOf(rank) : Range{};
-  return spec.kind == OpKind::kReduceScatter ? shape.ChunkOf(rank) : Range{0, shape.count};
+  const bool scatters = spec.kind == OpKind::kReduceScatter || spec.kind == OpKind::kScatter;
+  return scatters ? shape.ChunkOf(rank) : Range{0, shape.count};
 }
 
 // What an operation reports about its full result. Every rank gets the same.

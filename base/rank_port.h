@@ -65,6 +65,8 @@ class RankPort {
   virtual void Complete(const OpStats& stats) = 0;
   // Ends every present and future wait. The daemon touches the rank's buffers no more.
   virtual void Fail(const Error& error) = 0;
+  // The same, where the cause is only that a rank has left in good order.
+  virtual void Close(const Error& error) { Fail(error); }
 
   // While this is set, nobody polls the port, so the rank rings for whatever it submits or stages.
   virtual void SetAsleep(bool asleep) = 0;

@@ -13,12 +13,14 @@ std::string_view format_as(DataType type) {
 
 std::string_view format_as(OpKind kind) {
   static constexpr std::array kNames = {"all-reduce", "reduce-scatter", "all-gather",
-                                        "broadcast",  "barrier",        "gradient reduction"};
+                                        "broadcast",  "barrier",        "gradient reduction",
+                                        "scatter"};
   return kNames.at(static_cast<size_t>(kind) - 1);
 }
 
 std::string_view format_as(Reduction reduction) {
-  static constexpr std::array kNames = {"sum", "average", "min", "max"};
+  static constexpr std::array kNames = {"sum",     "average", "min", "max",
+                                        "product", "and",     "or",  "xor"};
   return kNames.at(static_cast<size_t>(reduction));
 }
 

@@ -28,24 +28,27 @@ enum class OpKind : uint32_t {
   kAllGather,
   kBroadcast,
   kBarrier,
-  kGradient
+  kGradient,
+  kScatter,
 };
 
-enum class Reduction : uint32_t { kSum = 0, kAverage, kMin, kMax };
+enum class Reduction : uint32_t { kSum = 0, kAverage, kMin, kMax, kProduct, kAnd, kOr, kXor };
 
 constexpr bool IsKnown(DataType type) {
   return type >= DataType::kFloat32 && type <= DataType::kUint64;
 }
 constexpr bool IsKnown(OpKind kind) {
-  return kind >= OpKind::kAllReduce && kind <= OpKind::kGradient;
+  return kind >= OpKind::kAllReduce && kind <= OpKind::kScatter;
 }
-constexpr bool IsKnown(Reduction reduction) { return reduction <= Reduction::kMax; }
+constexpr bool IsKnown(Reduction reduction) { return reduction <= Reduction::kXor; }
 
 constexpr bool IsFloat(DataType type) { return type <= DataType::kFloat64; }
 
 constexpr bool Adds(Reduction reduction) {
   return reduction == Reduction::kSum || reduction == Reduction::kAverage;
 }
+
+constexpr bool IsBitwise(Reduction reduction) { return reduction >= Reduction::kAnd; }
 
 constexpr bool IsReducing(OpKind kind) {
   return kind == OpKind::kAllReduce || kind == OpKind::kReduceScatter || kind == OpKind::kGradient;

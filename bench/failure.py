@@ -22,12 +22,12 @@ _SETTLE_SECONDS = 0.1
 def _kill_once(backend: Backend, victim_mib: int) -> tuple[float, float]:
     """Milliseconds to the last survivor's error, and from then to the last one's result."""
 
-    def body(rank: int, store: Any, send: Any) -> None:
+    def body(rank: int, store: Any, pipe: Any) -> None:
         data = backend.ones(4096)
         if rank == _VICTIM:
             ballast = mmap.mmap(-1, victim_mib * MIB + 1, mmap.MAP_PRIVATE | mmap.MAP_POPULATE)
         dist.barrier()
-        send(None)
+        pipe.send(None)
         if rank == _VICTIM:
             with ballast:
                 signal.pause()
@@ -50,7 +50,7 @@ def _kill_once(backend: Backend, victim_mib: int) -> tuple[float, float]:
             dist.all_reduce(data)
         resumed = time.monotonic()
         check(data, _RANKS - 1)
-        send((heard, resumed))
+        pipe.send((heard, resumed))
 
     with Job(backend, _RANKS, body) as job:
         job.receive()

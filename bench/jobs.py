@@ -1,12 +1,15 @@
 """Jobs of forked PyTorch ranks, the same on gradbus and on Gloo."""
 
+import json
 import multiprocessing
 import os
 import signal
+import subprocess
 import tempfile
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -36,25 +39,43 @@ def check(data: torch.Tensor, expected: float) -> None:
         raise RuntimeError("the all-reduce gave a wrong result")
 
 
+def set_policy(policy: int) -> None:
+    if os.sched_getscheduler(0) != policy:
+        for thread in Path("/proc/self/task").iterdir():
+            os.sched_setscheduler(int(thread.name), policy, os.sched_param(0))
+
+
+def daemon_status() -> Any:
+    return json.loads(subprocess.check_output(["gradbus", "status", "--json"]))["daemon"]
+
+
 def _stop(pid: int) -> None:
     with suppress(ProcessLookupError):
         os.kill(pid, signal.SIGSTOP)
 
 
 class Job(ExitStack):
-    """Each rank calls `body(rank, store, send)`. Leaving the job kills them."""
+    """Each rank calls `body(rank, store, pipe)`. Leaving the job kills them."""
 
-    def __init__(self, backend: Backend, ranks: int, body: Callable[[int, Any, Any], None]) -> None:
+    def __init__(
+        self,
+        backend: Backend,
+        ranks: int,
+        body: Callable[[int, Any, Any], None],
+        *,
+        initialize: bool = True,
+    ) -> None:
         super().__init__()
         folder = self.enter_context(tempfile.TemporaryDirectory())
 
         def main(rank: int, pipe: Connection) -> None:
             torch.set_num_threads(1)
             os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-            os.sched_setscheduler(0, backend.policy, os.sched_param(0))
+            set_policy(backend.policy)
             store = dist.FileStore(f"{folder}/store")  # type: ignore[attr-defined]
-            dist.init_process_group(backend.name, store=store, rank=rank, world_size=ranks)
-            body(rank, store, pipe.send)
+            if initialize:
+                dist.init_process_group(backend.name, store=store, rank=rank, world_size=ranks)
+            body(rank, store, pipe)
             pipe.recv()  # A rank that exits would take a core from those that are still timed.
 
         self.processes, self.pipes = [], []
@@ -71,6 +92,10 @@ class Job(ExitStack):
         for process in self.processes:
             assert process.pid
             self.callback(_stop, process.pid)
+
+    def send(self, message: object) -> None:
+        for pipe in self.pipes:
+            pipe.send(message)
 
     def receive(self, ranks: int | None = None) -> list[Any]:
         """The next thing that each of the first ranks sends."""

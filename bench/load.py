@@ -37,7 +37,7 @@ def _oversleeping() -> tuple[float, float]:
 
 
 def _small_job(backend: Backend) -> tuple[float, float]:
-    def body(_rank: int, _store: Any, send: Any) -> None:
+    def body(_rank: int, _store: Any, pipe: Any) -> None:
         data, times = backend.ones(4096), []
         for _ in range(_SMALL_OPERATIONS):
             time.sleep(_GAP_SECONDS)
@@ -46,7 +46,7 @@ def _small_job(backend: Backend) -> tuple[float, float]:
             dist.all_reduce(data)
             times.append((began, time.monotonic()))
             check(data, 2)
-        send(times)
+        pipe.send(times)
 
     with Job(backend, 2, body) as job:
         pairs = zip(*job.receive(), strict=True)
@@ -54,10 +54,10 @@ def _small_job(backend: Backend) -> tuple[float, float]:
 
 
 def _saturating_job(backend: Backend) -> Job:
-    def body(_rank: int, _store: Any, send: Any) -> None:
+    def body(_rank: int, _store: Any, pipe: Any) -> None:
         tensors = [backend.ones(128 * MIB).zero_() for _ in range(2)]
         pending = deque(dist.all_reduce(tensor, async_op=True) for tensor in tensors)
-        send(None)
+        pipe.send(None)
         while True:
             for tensor in tensors:
                 pending.popleft().wait()
@@ -106,7 +106,7 @@ def _on_gradbus(worker: Path, ranks: int, nbytes: int, queued: int, samples: int
 
 
 def _on_gloo(backend: Backend, ranks: int, nbytes: int, queued: int, samples: int) -> float:
-    def body(rank: int, _store: Any, send: Any) -> None:
+    def body(rank: int, _store: Any, pipe: Any) -> None:
         side, count = dist.new_group(), min(queued, _MOST_TENSORS)
         data, times = backend.ones(nbytes * count), []
         tensors = data.chunk(count) * (queued // count)
@@ -124,7 +124,7 @@ def _on_gloo(backend: Backend, ranks: int, nbytes: int, queued: int, samples: in
             times.append(1e6 * (time.monotonic() - began))
             dist.barrier(side)
             check(data, ranks ** (queued // count))
-        send(times[1:])
+        pipe.send(times[1:])
 
     with Job(backend, ranks, body) as job:
         return _slowest(job.receive())

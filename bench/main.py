@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -16,9 +17,13 @@ import footprint
 import hsdp
 import load
 import nodes
+import operations
 import report
+import startup
+import steps
 from cases import SIZES, Case, Times, size_name
 from contenders import Contenders, Site
+from jobs import daemon_status
 from rounds import measure
 
 _MOST_TRAINING_ROUNDS = 2
@@ -37,7 +42,8 @@ def _arguments() -> argparse.Namespace:
         parser.add_argument(name, type=Path, required=True, help=argparse.SUPPRESS)
     types = ["float32", "bfloat16"]
     parser.add_argument("--output", type=Path, required=True, help="default: build/bench")
-    parts = ["all-reduce", "hsdp", "failure", "neighbour", "scale", "nodes", "many-nodes"]
+    parts = ["steps", "operations", "startup", "all-reduce", "hsdp"]
+    parts += ["failure", "neighbour", "scale", "nodes", "many-nodes"]
     parser.add_argument("--parts", type=str.lower, nargs="+", default=parts, choices=parts)
     parser.add_argument("--sizes", type=_size, nargs="+", default=SIZES, help="such as 25MiB")
     parser.add_argument("--ranks", type=int, nargs="+", default=[2, 4], choices=[2, 4, 8])
@@ -53,9 +59,9 @@ def _daemon(scratch: Path) -> Iterator[dict[str, Any]]:
         try:
             assert daemon.stderr
             daemon.stderr.readline()  # It says that it is listening.
-            yield json.loads(subprocess.check_output(["gradbus", "status", "--json"]))["daemon"]
+            yield daemon_status()
         finally:
-            daemon.terminate()
+            daemon.send_signal(signal.SIGINT)
 
 
 def _machine(daemon: dict[str, Any]) -> str:
@@ -113,6 +119,9 @@ def main() -> None:
     if "all-reduce" in arguments.parts:
         _all_reduce(arguments)
     for part, lines in {
+        "steps": steps.table(arguments.ranks, 2 * arguments.rounds + 1),
+        "operations": operations.table(arguments.ranks, arguments.sizes),
+        "startup": startup.table(arguments.ranks),
         "hsdp": hsdp.tables(min(arguments.rounds, _MOST_TRAINING_ROUNDS)),
         "failure": failure.table(),
         "neighbour": load.neighbour_table(),

@@ -37,7 +37,8 @@ std::optional<Trouble> TroubleOf(const v1::Diagnosis& found) {
 
 std::string StallText(const v1::Stall& stall) {
   const std::string time = Duration(stall.seconds());
-  const std::string awaited = Ranks(stall.awaited_ranks());
+  const std::string awaited =
+      stall.awaited_ranks().empty() ? "the other nodes" : Ranks(stall.awaited_ranks());
   if (stall.stage() == v1::Stall::JOINING)
     return fmt::format("has waited {} for {} to join", time, awaited);
   const std::string operation = fmt::format("operation {} ({})", stall.operation(), stall.kind());

@@ -20,8 +20,8 @@ static_assert(Same(ErrorCode::kInvalidArgument, GRADBUS_INVALID_ARGUMENT) &&
               Same(ErrorCode::kGpuFailed, GRADBUS_GPU_FAILED));
 static_assert(Same(DataType::kFloat32, GRADBUS_FLOAT32) && Same(DataType::kUint64, GRADBUS_UINT64));
 static_assert(Same(OpKind::kAllReduce, GRADBUS_ALL_REDUCE) &&
-              Same(OpKind::kGradient, GRADBUS_REDUCE_GRADIENT));
-static_assert(Same(Reduction::kMax, GRADBUS_MAX));
+              Same(OpKind::kScatter, GRADBUS_SCATTER));
+static_assert(Same(Reduction::kXor, GRADBUS_XOR));
 static_assert(Same(kTouchedOutputs, GRADBUS_TOUCHED_OUTPUTS) &&
               Same(kTouchedAccumulators, GRADBUS_TOUCHED_ACCUMULATORS) &&
               Same(kTouchedEarlier, GRADBUS_TOUCHED_EARLIER));
@@ -212,6 +212,14 @@ gradbus_status gradbus_rejoin(gradbus_group* group, const gradbus_rejoin_options
         ReadStruct<gradbus_rejoin_options>(options != nullptr ? options : &kDefaults,
                                            "gradbus_rejoin_options"),
         BoundedTimeout(wait_ms));
+  });
+}
+
+gradbus_status gradbus_group_check(gradbus_group* group, int* closing) {
+  return Guarded([&] {
+    const std::optional<Error> failure = Usable(group).Failure();
+    if (closing != nullptr) *closing = failure && group->closing();
+    if (failure) throw Error(*failure);
   });
 }
 

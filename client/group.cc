@@ -126,6 +126,9 @@ uint64_t Group::Submit(const gradbus_op* op) {
 
 int Group::BeginDescribing(uint64_t sequence) {
   if (op_.sharded()) connection_.Require(shm::kFeatureSharding, "gradients or shard sizes");
+  if (op_.spec().kind == OpKind::kScatter || op_.spec().reduction > Reduction::kMax) {
+    connection_.Require(shm::kFeatureScatter, "scatters, products or bitwise reductions");
+  }
   CheckRoom(sequence, shm::SlotsOf(op_.spec(), op_.tensors().size()));
   shm::OpDescriptor head;
   head.tensor_count = op_.tensors().size();

@@ -42,6 +42,7 @@ class Group {
   }
 
   std::optional<Error> Failure();
+  bool closing() const { return channel_->header().failed.load() == shm::kClosing; }
   // Nothing until it has failed, and its streams have copied back what had succeeded.
   std::optional<Aftermath> Conclude();
 

@@ -22,6 +22,8 @@ struct gradbus_group {
   gradbus::Seat seat() const;
 
   gradbus_fence Submit(const gradbus_op* op);
+  std::optional<gradbus::Error> Failure() { return Current().group->Failure(); }
+  bool closing() const { return Current().group->closing(); }
   void Abort(std::string_view reason) { Current().group->Abort(reason); }
   bool Wait(gradbus_fence fence, gradbus::Milliseconds timeout);
   void StreamWait(gradbus_fence fence, void* stream);

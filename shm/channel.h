@@ -53,6 +53,10 @@ struct ChannelGeometry {
   StagingGeometry staging;
 };
 
+// Values of `failed`. To an earlier client they mean the same.
+inline constexpr uint32_t kFailed = 1;
+inline constexpr uint32_t kClosing = 2;  // A rank has left in good order.
+
 struct ChannelHeader {
   // Written by the client.
   alignas(kCacheLine) std::atomic<uint64_t> published;  // Ring slots filled.
@@ -132,7 +136,8 @@ struct BufferRef {
 
 struct TensorDescriptor {
   static TensorDescriptor Of(const TensorShape& shape) {
-    return {SlotTag::kTensor, shape.first_rank, shape.count, shape.chunk, {}, {}, shape.shard_size};
+    return {SlotTag::kTensor, shape.first_rank, shape.count, shape.chunk, {}, {},
+            shape.shard_size, shape.source};
   }
 
   SlotTag tag = SlotTag::kTensor;
@@ -142,7 +147,7 @@ struct TensorDescriptor {
   BufferRef input;  // Ignored if the rank hands in no element of this tensor; output likewise.
   BufferRef output;
   uint32_t shard_size = 0;
-  uint32_t reserved = 0;
+  uint32_t source = 0;
 };
 
 struct AccumulatorDescriptor {

@@ -37,6 +37,8 @@ inline constexpr uint64_t kFeatureSharding = 2;
 inline constexpr uint64_t kFeatureRecovery = 4;
 // It knows Book, and a join's venue.
 inline constexpr uint64_t kFeatureNodes = 8;
+// It knows scatters, products and bitwise reductions.
+inline constexpr uint64_t kFeatureScatter = 16;
 
 template <class Message, MessageType Type>
 struct MessageHeader {  // NOLINT(bugprone-crtp-constructor-accessibility): it must stay plain.

@@ -23,8 +23,8 @@ class ArgumentsTest : public NodeTest {
   void ExpectRefusal(const std::function<void(gradbus_op&, gradbus_tensor*)>& spoil,
                      const std::string& text, gradbus_status status = GRADBUS_INVALID_ARGUMENT) {
     std::array<gradbus_tensor, 2> tensors = {{
-        {sizeof(gradbus_tensor), At(0), At(100), 10, 0, 0, nullptr, 0},
-        {sizeof(gradbus_tensor), At(200), At(300), 10, 0, 0, nullptr, 0},
+        {sizeof(gradbus_tensor), At(0), At(100), 10, 0, 0, nullptr, 0, 0},
+        {sizeof(gradbus_tensor), At(200), At(300), 10, 0, 0, nullptr, 0, 0},
     }};
     gradbus_op op = GRADBUS_OP_INIT;
     op.kind = GRADBUS_ALL_REDUCE;
@@ -43,7 +43,10 @@ class ArgumentsTest : public NodeTest {
 
 TEST_F(ArgumentsTest, RefusesUnknownValues) {
   ExpectRefusal([](auto& op, auto*) { op.kind = 0; }, "rank 1 of group \"world\": the kind");
-  ExpectRefusal([](auto& op, auto*) { op.reduction = 4; }, "the reduction is 4");
+  ExpectRefusal([](auto& op, auto*) { op.reduction = 8; }, "the reduction is 8");
+  ExpectRefusal([](auto& op, auto*) { op.reduction = GRADBUS_XOR; }, "is bitwise, but got float32");
+  ExpectRefusal([](auto& op, auto* t) { op.kind = GRADBUS_SCATTER, t[0].source = 2; },
+                "the source is 2");
   ExpectRefusal([](auto& op, auto*) { op.input_type = 0; }, "the input type is 0");
   ExpectRefusal([](auto& op, auto*) { op.output_type = 13; }, "the output type is 13");
   ExpectRefusal([](auto& op, auto*) { op.scale = NAN; }, "must be a finite number");
@@ -110,7 +113,7 @@ TEST_F(ArgumentsTest, NamesAnOverlap) {
 
 TEST_F(ArgumentsTest, TakesTheOperationOfTheFirstHeader) {
   memory[0] = 7;
-  const gradbus_tensor tensor = {48, At(0), At(1), 1, 0, 0, At(2), 77};
+  const gradbus_tensor tensor = {48, At(0), At(1), 1, 0, 0, At(2), 77, 77};
   gradbus_op op = GRADBUS_OP_INIT;
   op.size = 64;
   op.kind = GRADBUS_ALL_REDUCE;
@@ -162,8 +165,8 @@ TEST_F(ArgumentsTest, TakesANewerHeadersStructsUnlessTheyUseANewField) {
     gradbus_tensor known;
     uint64_t added;
   };
-  std::array<Newer, 2> tensors = {{{{sizeof(Newer), At(0), At(1), 1, 0, 0, nullptr, 0}, 0},
-                                   {{sizeof(Newer), At(0), At(2), 1, 0, 0, nullptr, 0}, 0}}};
+  std::array<Newer, 2> tensors = {{{{sizeof(Newer), At(0), At(1), 1, 0, 0, nullptr, 0, 0}, 0},
+                                   {{sizeof(Newer), At(0), At(2), 1, 0, 0, nullptr, 0, 0}, 0}}};
   memory[0] = 7;
   gradbus_op op = GRADBUS_OP_INIT;
   op.kind = GRADBUS_ALL_REDUCE;

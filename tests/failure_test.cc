@@ -144,7 +144,7 @@ TEST_F(FailureTest, TheDeadlineNamesWhoFrozeWhileStaging) {
   frozen.AwaitFrozen();
   const Buffer<float> shared = client.Allocate<float>(data.size());
   const gradbus_tensor tensor = {
-      sizeof(tensor), shared.data(), shared.data(), data.size(), 0, 0, nullptr, 0};
+      sizeof(tensor), shared.data(), shared.data(), data.size(), 0, 0, nullptr, 0, 0};
   gradbus_op op = GRADBUS_OP_INIT;
   op.kind = GRADBUS_ALL_REDUCE;
   op.input_type = GRADBUS_FLOAT32;
@@ -216,7 +216,7 @@ TEST_F(FailureTest, AMismatchNamesBothRanksAndBothValuesAndWritesNothing) {
     std::vector<Fence> fences;
     for (Rank& rank : ranks) {
       float* output = outputs.emplace_back(rank.client.Allocate<float>(8)).data();
-      gradbus_tensor tensor = {sizeof(tensor), input.data(), output, 8, 0, 0, nullptr, 0};
+      gradbus_tensor tensor = {sizeof(tensor), input.data(), output, 8, 0, 0, nullptr, 0, 0};
       gradbus_op op = GRADBUS_OP_INIT;
       op.kind = test.kind;
       op.input_type = GRADBUS_FLOAT32;

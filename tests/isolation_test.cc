@@ -165,7 +165,7 @@ TEST_F(IsolationTest, APeerThatStopsHalfWayLeavesItSaidWhatMayBeWritten) {
     const Buffer<float> written = client.Allocate<float>(kCount);
     std::ranges::fill(input, 1);
     gradbus_tensor tensor = {
-        sizeof(tensor), input.data(), written.data(), kCount, 0, 0, nullptr, 1};
+        sizeof(tensor), input.data(), written.data(), kCount, 0, 0, nullptr, 1, 0};
     if (accumulates) std::swap(tensor.output, tensor.accumulator);
     gradbus_op op = GRADBUS_OP_INIT;
     op.kind = GRADBUS_REDUCE_GRADIENT;

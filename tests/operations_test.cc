@@ -155,7 +155,7 @@ TEST_F(OperationsTest, TakesTheLongestListThatItPromises) {
   std::vector<gradbus_tensor> tensors;
   tensors.reserve(values.size());
   for (float& value : values)
-    tensors.push_back({sizeof(gradbus_tensor), &value, &value, 1, 0, 0, nullptr, 0});
+    tensors.push_back({sizeof(gradbus_tensor), &value, &value, 1, 0, 0, nullptr, 0, 0});
   gradbus_op op = GRADBUS_OP_INIT;
   op.kind = GRADBUS_ALL_REDUCE;
   op.input_type = GRADBUS_FLOAT32;

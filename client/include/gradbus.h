@@ -174,6 +174,10 @@ typedef struct gradbus_rejoin_options {
 gradbus_status gradbus_rejoin(gradbus_group* group, const gradbus_rejoin_options* options,
                               uint64_t wait_ms);
 
+/* GRADBUS_OK, or what the group's next operation would report. `closing`, which may be NULL, is
+ * set to whether that is only because a rank has left between two operations. */
+gradbus_status gradbus_group_check(gradbus_group* group, int* closing);
+
 /* Ends every rank's present and future waits with an error that quotes `reason`. */
 gradbus_status gradbus_abort(gradbus_group* group, const char* reason);
 
@@ -206,7 +210,10 @@ typedef enum gradbus_kind {
   GRADBUS_BROADCAST = 4,      /* Whole tensor in on the root, whole tensor out. */
   GRADBUS_BARRIER = 5,
   /* Whole gradient in, own chunk of the sum over all ranks out, for any shard size. */
-  GRADBUS_REDUCE_GRADIENT = 6
+  GRADBUS_REDUCE_GRADIENT = 6,
+  /* Whole tensor in on its source, own chunk out. A list of them makes a gather or an all-to-all.
+   */
+  GRADBUS_SCATTER = 7
 } gradbus_kind;
 
 typedef enum gradbus_gradient_flag {
@@ -219,7 +226,11 @@ typedef enum gradbus_reduction {
   GRADBUS_SUM = 0,
   GRADBUS_AVERAGE = 1,
   GRADBUS_MIN = 2,
-  GRADBUS_MAX = 3
+  GRADBUS_MAX = 3,
+  GRADBUS_PRODUCT = 4,
+  GRADBUS_AND = 5, /* These three are bitwise, and take integers. */
+  GRADBUS_OR = 6,
+  GRADBUS_XOR = 7
 } gradbus_reduction;
 
 /* One tensor of an operation, contiguous and at any alignment. All of an operation's memory lies on
@@ -231,8 +242,8 @@ typedef struct gradbus_tensor {
   const void* input;
   void* output;
   uint64_t count; /* Elements of the whole tensor. */
-  /* For reduce-scatter, all-gather and gradients: rank first_rank + i owns `chunk` elements from i
-   * * chunk, or as many as are left. 0 means the smallest chunk that covers the tensor. */
+  /* For the kinds with chunks: rank first_rank + i owns the i-th run of `chunk` elements, or as
+   * many as are left. 0 means the smallest chunk that covers the tensor. */
   uint64_t chunk;
   int32_t first_rank;
   /* With GRADBUS_ACCUMULATE, in the reduce type: at level 1 a whole tensor, else own chunk. */
@@ -240,8 +251,9 @@ typedef struct gradbus_tensor {
   /* For gradients and all-gather: the chunks repeat every so many ranks, and each such shard group
    * gathers its own. It divides the world size. 1 replicates; 0 means the world size. */
   int32_t shard_size;
+  int32_t source; /* The rank that hands in a tensor of a scatter. Other kinds ignore it. */
 } gradbus_tensor;
-#define GRADBUS_TENSOR_INIT {sizeof(gradbus_tensor), NULL, NULL, 0, 0, 0, NULL, 0}
+#define GRADBUS_TENSOR_INIT {sizeof(gradbus_tensor), NULL, NULL, 0, 0, 0, NULL, 0, 0}
 
 /* Ranks must agree on everything here but the pointers, the timeout and the stream. */
 typedef struct gradbus_op {

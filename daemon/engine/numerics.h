@@ -115,12 +115,38 @@ constexpr T Combine(T so_far, T next) {
     return next < so_far || next != next ? next : so_far;  // NOLINT(misc-redundant-expression)
   } else if constexpr (Op == Reduction::kMax) {
     return next > so_far || next != next ? next : so_far;  // NOLINT(misc-redundant-expression)
+  } else if constexpr (Op == Reduction::kAnd) {
+    return so_far & next;
+  } else if constexpr (Op == Reduction::kOr) {
+    return so_far | next;
+  } else if constexpr (Op == Reduction::kXor) {
+    return so_far ^ next;
   } else if constexpr (std::is_integral_v<T>) {
-    using Unsigned = std::make_unsigned_t<T>;
-    return static_cast<T>(static_cast<Unsigned>(so_far) + static_cast<Unsigned>(next));
+    // A narrower type would be promoted to int, which may not overflow.
+    using Unsigned = std::common_type_t<std::make_unsigned_t<T>, unsigned>;
+    const auto a = static_cast<Unsigned>(static_cast<std::make_unsigned_t<T>>(so_far));
+    const auto b = static_cast<Unsigned>(static_cast<std::make_unsigned_t<T>>(next));
+    return static_cast<T>(Op == Reduction::kProduct ? a * b : a + b);
   } else {
-    return so_far + next;
+    return Op == Reduction::kProduct ? so_far * next : so_far + next;
   }
+}
+
+template <Reduction Op>
+using ReductionTag = std::integral_constant<Reduction, Op>;
+
+// Calls `visit` with the tag of what Combine() does for `reduction` of T.
+template <class T, class Visitor>
+constexpr void VisitReduction(Reduction reduction, Visitor visit) {
+  if (reduction == Reduction::kMin) return visit(ReductionTag<Reduction::kMin>{});
+  if (reduction == Reduction::kMax) return visit(ReductionTag<Reduction::kMax>{});
+  if (reduction == Reduction::kProduct) return visit(ReductionTag<Reduction::kProduct>{});
+  if constexpr (std::is_integral_v<T>) {
+    if (reduction == Reduction::kAnd) return visit(ReductionTag<Reduction::kAnd>{});
+    if (reduction == Reduction::kOr) return visit(ReductionTag<Reduction::kOr>{});
+    if (reduction == Reduction::kXor) return visit(ReductionTag<Reduction::kXor>{});
+  }
+  visit(ReductionTag<Reduction::kSum>{});
 }
 
 // Truncates towards zero. The number of ranks need not fit in T.

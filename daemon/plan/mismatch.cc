@@ -52,6 +52,7 @@ std::optional<std::string> FindMismatch(int rank_a, const Request& a, int rank_b
   if (p->count != q->count) return differ("element count" + which, p->count, q->count);
   if (p->shard_size != q->shard_size)
     return differ("shard size" + which, p->shard_size, q->shard_size);
+  if (p->source != q->source) return differ("source" + which, p->source, q->source);
   if (p->chunk != q->chunk) return differ("chunk size" + which, p->chunk, q->chunk);
   return differ((x.kind == OpKind::kBroadcast ? "root" : "first rank") + which, p->first_rank,
                 q->first_rank);

@@ -20,7 +20,8 @@ double Plan::TrafficOf(uint64_t elements) const {
   const double tensors = static_cast<double>(elements) / total_elements() * shapes_.size();
   const double element_bytes = SizeOf(spec_.input_type) + SizeOf(spec_.output_type) +
                                (spec_.schedule.accumulates ? 2 * SizeOf(spec_.reduce_type) : 0);
-  return world_size_ * ((elements * element_bytes) + (tensors * kTensorBytes));
+  const uint32_t ranks = spec_.kind == OpKind::kScatter ? 1 : world_size_;
+  return ranks * ((elements * element_bytes) + (tensors * kTensorBytes));
 }
 
 Piece Plan::FirstPiece(Range positions) const {
@@ -43,6 +44,11 @@ Piece Plan::FirstPiece(Range positions) const {
   piece.elements = piece.elements.Intersect(shape.ChunkOf(owner));
   const uint32_t shard_size = shape.shard_size != 0 ? shape.shard_size : world_size_;
   const Ranks replicas = {static_cast<uint32_t>(owner), world_size_ / shard_size, shard_size};
+  if (spec_.kind == OpKind::kScatter) {
+    piece.sources = {shape.source, 1};
+    piece.destinations = {replicas.first, 1};
+    return piece;
+  }
   if (!IsReducing(spec_.kind)) {
     piece.sources = {replicas.first, 1};
     piece.destinations = {0, shard_size};
@@ -57,7 +63,7 @@ Piece Plan::FirstPiece(Range positions) const {
 }
 
 bool Plan::MoveToNextShardGroup(Piece& piece) const {
-  if (IsReducing(spec_.kind)) return false;
+  if (spec_.kind != OpKind::kAllGather) return false;
   piece.sources.first += piece.destinations.count;
   piece.destinations.first += piece.destinations.count;
   piece.measured = false;

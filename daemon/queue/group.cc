@@ -273,7 +273,7 @@ void Group::Fail(const Error& cause, Time now, bool quiet) {
   arrived_ = 0;
   deadline_ = kNever;
   for (int rank = 0; rank < roll_.world_size(); ++rank) {
-    if (roll_[rank].port != nullptr) roll_[rank].port->Fail(error);
+    if (RankPort* port = roll_[rank].port) quiet ? port->Close(error) : port->Fail(error);
   }
   if (!quiet) setting_.on_failure(error);
 }

@@ -58,7 +58,8 @@ const Request* RankChannel::Next() {
     const auto& tensor =
         descriptors_.emplace_back(channel_.ReadSlot<shm::TensorDescriptor>(position_));
     if (tensor.tag != shm::SlotTag::kTensor) ThrowCorruptRing(position_);
-    request_.shapes.push_back({tensor.count, tensor.chunk, tensor.first_rank, tensor.shard_size});
+    request_.shapes.push_back({tensor.count, tensor.chunk, tensor.first_rank, tensor.shard_size,
+                               op.spec.kind == OpKind::kScatter ? tensor.source : 0});
   }
   CheckShapes(op.spec.kind, request_.shapes, seat_.world_size);
 
@@ -200,11 +201,11 @@ void RankChannel::Complete(const OpStats& stats) {
   }
 }
 
-void RankChannel::Fail(const Error& error) {
+void RankChannel::End(const Error& error, uint32_t how) {
   failed_ = true;
   shm::ChannelHeader& header = channel_.header();
   header.failure = shm::WireError::Of(error);
-  header.failed.store(1, std::memory_order_release);
+  header.failed.store(how, std::memory_order_release);
   // Orders the failure before the release of the streams, so that whoever goes on can see it.
   header.gate.fetch_or(shm::kGateOpen, std::memory_order_release);
   header.fence_signal.Notify();

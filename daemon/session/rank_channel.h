@@ -28,7 +28,8 @@ class RankChannel final : public RankPort {
   uint64_t StagedSteps() const override;
   void FinishSteps(uint64_t steps) override;
   void Complete(const OpStats& stats) override;
-  void Fail(const Error& error) override;
+  void Fail(const Error& error) override { End(error, shm::kFailed); }
+  void Close(const Error& error) override { End(error, shm::kClosing); }
   void SetAsleep(bool asleep) override;
   int cpu() const override { return channel_.header().cpu.load(std::memory_order_relaxed); }
   uint64_t Backlog() const override;
@@ -49,6 +50,7 @@ class RankChannel final : public RankPort {
   void Heartbeat() { channel_.header().heartbeat.store(++heartbeat_, std::memory_order_relaxed); }
 
  private:
+  void End(const Error& error, uint32_t how);
   // A buffer that descriptors on the ring name.
   struct Named {
     uint64_t until = 0;                   // The ring position after the last of them.

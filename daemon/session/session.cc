@@ -132,8 +132,8 @@ bool Session::Greet(shm::Packet& packet) {
   process_ = std::move(packet.fd);
   shm::HelloReply reply;
   reply.version = decltype(reply.version)::Of(kVersion);
-  reply.features =
-      shm::kFeatureGpu | shm::kFeatureSharding | shm::kFeatureRecovery | shm::kFeatureNodes;
+  reply.features = shm::kFeatureGpu | shm::kFeatureSharding | shm::kFeatureRecovery |
+                   shm::kFeatureNodes | shm::kFeatureScatter;
   reply.address = services_.greeting.address;
   reply.geometry = geometry_;
   return shm::Send(socket(), reply, doorbell()) == shm::Transfer::kDone;

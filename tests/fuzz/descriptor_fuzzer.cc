@@ -37,7 +37,7 @@ using Slot = std::array<uint32_t, shm::kCacheLine / sizeof(uint32_t)>;
 OpSpec Spec(FuzzedDataProvider& input) {
   const auto cast = [&] { return static_cast<DataType>(input.ConsumeIntegralInRange(1, 4)); };
   OpSpec spec;
-  spec.kind = static_cast<OpKind>(input.ConsumeIntegralInRange(1, 6));
+  spec.kind = static_cast<OpKind>(input.ConsumeIntegralInRange(1, 7));
   spec.reduce_type = spec.input_type = cast();
   spec.output_type = cast();
   if (spec.kind != OpKind::kGradient) return spec;
@@ -50,6 +50,7 @@ TensorShape Shape(FuzzedDataProvider& input, OpKind kind, uint32_t world_size) {
   TensorShape shape = {Number(input)};
   if (kind == OpKind::kAllReduce) return shape;
   if (kind == OpKind::kGradient) shape.shard_size = input.ConsumeIntegralInRange(1U, world_size);
+  if (kind == OpKind::kScatter) shape.source = input.ConsumeIntegralInRange(0U, world_size);
   shape.chunk = (shape.count / input.ConsumeIntegralInRange(1U, world_size)) + 1;
   return shape;
 }

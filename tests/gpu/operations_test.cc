@@ -119,7 +119,7 @@ TEST_P(LayoutTest, TakesTheLongestListThatItPromises) {
     const auto values = me.cuda.Allocate(8192, 2.0F);
     std::vector<gradbus_tensor> tensors;
     for (float& value : values)
-      tensors.push_back({sizeof(gradbus_tensor), &value, &value, 1, 0, 0, nullptr, 0});
+      tensors.push_back({sizeof(gradbus_tensor), &value, &value, 1, 0, 0, nullptr, 0, 0});
     gradbus_op op = GRADBUS_OP_INIT;
     op.kind = GRADBUS_ALL_REDUCE;
     op.input_type = GRADBUS_FLOAT32;

@@ -90,3 +90,17 @@ def installed(packages):
         with tarfile.open(next(packages.glob("*.tar.gz"))) as archive:
             archive.extractall(name, filter="data")
         yield next(Path(name).iterdir())
+
+
+@pytest.fixture
+def run_ranks(daemon, start_daemon, folder):
+    """Calls `body(rank)` in one process for each rank, under torch.distributed."""
+    import torch_ranks  # noqa: PLC0415 - most tests need no PyTorch
+
+    def start(world_size, body, *, nodes=1, **options):
+        sockets = [os.environ["GRADBUS_SOCKET"], *(f"{folder}/{n}.sock" for n in range(1, nodes))]
+        for socket in sockets[1:]:
+            start_daemon("--socket", socket)
+        return torch_ranks.run(world_size, body, sockets, folder, **options)
+
+    return start

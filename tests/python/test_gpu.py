@@ -327,3 +327,41 @@ def test_every_contender_of_the_benchmark_runs_and_checks_its_result(simulation,
     benchmark = importlib.import_module("gpu_bench").Benchmark
     rows = benchmark(DRIVER.with_name("gpu_worker"), 2, 4096, 4096, 1, "cpu").rows(mps=True)
     assert [row.target for row in rows] == ["85%", "85%", "10 µs", "20x", "", "+5%"]
+
+
+def test_the_backends_other_operations_take_cuda_tensors(run_cuda_ranks):
+    def body(rank, gpu, stream):
+        def cuda(*values):
+            return CudaTensor.of(gpu.array(values))
+
+        group, own, other = dist.group.WORLD, cuda(2 + rank, 4), 1 - rank
+        product, reduced, scattered, received, found = (
+            cuda(2 + rank),
+            cuda(2 + rank),
+            *(cuda(0, 0) for _ in range(3)),
+        )
+        gathered, swapped = ([cuda(0, 0), cuda(0, 0)] for _ in range(2))
+        gpu.pause(stream)
+        works = [
+            group.allreduce([product], dist.ReduceOp.PRODUCT),
+            group.reduce([reduced], 1),
+            group.gather([gathered] if rank == 0 else [], [own], 0),
+            group.scatter([scattered], [[cuda(5, 6), cuda(7, 8)]] if rank == 1 else [], 1),
+            *(group.send([own], other, tag) for tag in (0, 1)),
+            group.recv([received], other, 0),
+            group.recv([found], other, 1),
+        ]
+        with pytest.raises(gradbus.UnsupportedError, match="needs its source"):
+            group.recv_anysource([found], 0)
+        gpu.resume()
+        works.append(group.alltoall(swapped, [own, own]))
+        for work in works:
+            work.wait()
+        gpu.synchronize(stream)
+        results = (product, reduced, *gathered, scattered, received, found, *swapped)
+        return [tensor.array.read() for tensor in results]
+
+    assert run_cuda_ranks(body) == [
+        [[6], [2], [2, 4], [3, 4], [5, 6], [3, 4], [3, 4], [2, 4], [3, 4]],
+        [[6], [5], [0, 0], [0, 0], [7, 8], [2, 4], [2, 4], [2, 4], [3, 4]],
+    ]

@@ -19,6 +19,7 @@ def test_exports_the_header_and_nothing_else():
     assert {symbol.partition("@")[0] for symbol in symbols} == declared | {
         "GRADBUS_0.1",
         "GRADBUS_0.2",
+        "GRADBUS_0.3",
     }
 
 

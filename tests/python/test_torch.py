@@ -1,7 +1,5 @@
 """The torch.distributed backend. Results are compared with Gloo's, in the same processes."""
 
-import copy
-import functools
 import os
 import re
 import sys
@@ -17,62 +15,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 import gradbus.torch
 from harness import ROOT, die, eventually, run, run_processes, status
+from torch_ranks import staged_bytes
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
-
-
-@pytest.fixture
-def run_ranks(daemon, folder):
-    def start(world_size, body, **options):
-        def main(rank):
-            torch.set_num_threads(1)
-            torch.manual_seed(rank)
-            store = f"file://{folder}/store"
-            dist.init_process_group("gradbus", store, rank=rank, world_size=world_size, **options)
-            outcome = body(rank)
-            dist.destroy_process_group()
-            return outcome
-
-        return run_processes(world_size, main)
-
-    return start
-
-
-def same_on_gloo(gloo, call, *tensors):
-    ours, theirs = copy.deepcopy(tensors), copy.deepcopy(tensors)
-    call(*ours, group=None)
-    call(*theirs, group=gloo)
-    torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
-    return ours
-
-
-def staged_bytes():
-    ranks = status()["jobs"][0]["groups"][0]["ranks"]
-    dist.barrier()  # No rank leaves while another is still looking.
-    return ranks[dist.get_rank()]["staged_bytes"]
-
-
-def test_collectives_equal_gloos(run_ranks):
-    def body(rank):
-        compare = functools.partial(same_on_gloo, dist.new_group(backend="gloo"))
-        floats = (torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.complex64)
-        for dtype in (*floats, torch.int8, torch.uint8, torch.int32, torch.int64, torch.bool):
-            data = (4 * torch.rand(6, 5)).floor().to(dtype)
-            ops = ["SUM"] if dtype.is_complex else ["SUM", "MIN", "MAX"]
-            for op in ops:
-                compare(functools.partial(dist.all_reduce, op=getattr(dist.ReduceOp, op)), data)
-            compare(functools.partial(dist.broadcast, src=2), data)
-            compare(dist.all_gather, [torch.zeros_like(data) for _ in range(3)], data)
-            compare(dist.all_gather_into_tensor, data.new_zeros(18, 5), data)
-            if not dtype.is_complex:
-                compare(dist.reduce_scatter_tensor, data.new_zeros(2, 5), data)
-                compare(
-                    dist.reduce_scatter, data.new_zeros(2, 5), [t.clone() for t in data.chunk(3)]
-                )
-        for odd in (torch.tensor(1.0 + rank), torch.empty(0, 3), torch.ones(300_001)):
-            compare(dist.all_reduce, odd)
-
-    run_ranks(3, body)
 
 
 def test_does_what_gloo_does_not(run_ranks):
@@ -263,13 +208,16 @@ def test_names_what_it_cannot_do(run_ranks):
     def body(_):
         data = torch.ones(2)
         for call, text in (
-            (lambda: dist.all_reduce(data, dist.ReduceOp.PRODUCT), "no PRODUCT"),
+            (lambda: dist.all_reduce(data, dist.ReduceOp.BXOR), "is bitwise, but got float32"),
+            (lambda: dist.all_reduce(data, dist._make_nccl_premul_sum(2.0)), "no PREMUL_SUM"),
             (lambda: dist.all_reduce(data.to(torch.float8_e5m2)), "no SUM of torch.float8_e5m2"),
-            (lambda: dist.all_reduce(data.to_sparse()), "dense CPU and CUDA tensors only"),
+            (lambda: dist.broadcast(data.to_sparse(), 0), "dense CPU and CUDA tensors only"),
             (lambda: dist.all_reduce(data.to("meta")), "dense CPU and CUDA tensors only"),
             (lambda: dist.all_reduce(data.expand(2, 2)), "read-only or expanded"),
-            (lambda: dist.reduce(data, 0), "no reduce"),
-            (lambda: dist.all_to_all_single(data, data), "no all_to_all"),
+            (lambda: dist.all_reduce(data.to_sparse(), dist.ReduceOp.MAX), "have no max"),
+            (lambda: dist.all_to_all_single(data, data, [1], [1]), "cannot split 2 rows"),
+            (lambda: dist.gather(data, [torch.ones(3)]), "has 3 elements, but must have 2"),
+            (lambda: dist.group.WORLD.send([data], 1, 0), "the peer is 1"),
             (lambda: dist.all_gather([data, data], data), "one for each of 1 ranks"),
             (lambda: dist.all_gather_into_tensor(torch.ones(3), data), "has 3 elements"),
         ):

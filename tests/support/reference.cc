@@ -93,6 +93,15 @@ double IntegerElement(const OpSpec& spec, std::span<const Bytes> sources, size_t
       total = std::min(total, value);
     } else if (spec.reduction == Reduction::kMax) {
       total = std::max(total, value);
+    } else if (spec.reduction == Reduction::kProduct) {
+      const uint64_t low_bits = static_cast<uint64_t>(total) * static_cast<uint64_t>(value);
+      total = WrapInteger(type, low_bits);
+    } else if (spec.reduction == Reduction::kAnd) {
+      total &= value;
+    } else if (spec.reduction == Reduction::kOr) {
+      total |= value;
+    } else if (spec.reduction == Reduction::kXor) {
+      total ^= value;
     } else {
       total = WrapInteger(type, total + value);
     }
@@ -119,6 +128,8 @@ double FloatElement(const OpSpec& spec, std::span<const Bytes> sources, size_t i
       total = std::min(total, value);
     } else if (spec.reduction == Reduction::kMax) {
       total = std::max(total, value);
+    } else if (spec.reduction == Reduction::kProduct) {
+      total = Round(sum_type, total * value);
     } else {
       total = Round(sum_type, total + value);
     }
@@ -164,8 +175,10 @@ uint64_t WildFloat(DataType type, Random& random) {
 std::vector<OpSpec> EveryReduction() {
   std::vector<OpSpec> specs;
   for (const Reduction reduction :
-       {Reduction::kSum, Reduction::kAverage, Reduction::kMin, Reduction::kMax}) {
+       {Reduction::kSum, Reduction::kAverage, Reduction::kMin, Reduction::kMax, Reduction::kProduct,
+        Reduction::kAnd, Reduction::kOr, Reduction::kXor}) {
     for (const DataType input : kFloatTypes) {
+      if (IsBitwise(reduction)) break;
       for (const DataType reduce : kFloatTypes) {
         for (const DataType output : kFloatTypes) {
           specs.push_back({OpKind::kAllReduce, reduction, input, reduce, output});

@@ -6,10 +6,14 @@
 namespace gradbus::test {
 namespace {
 
-// Small whole numbers, and now and then an infinity or a NaN.
-Bytes ExactlySummable(DataType type, size_t count, Random& random) {
+// Small whole numbers or, for a product, powers of two; now and then an infinity or a NaN.
+Bytes ExactlyReducible(Reduction reduction, DataType type, size_t count, Random& random) {
+  constexpr std::array kFactors = {-2.0, -1.0, 0.5, 2.0};
   std::vector<double> values(count);
-  for (double& value : values) value = static_cast<double>(Draw(random, 16)) - 8;
+  for (double& value : values) {
+    value =
+        Adds(reduction) ? static_cast<double>(Draw(random, 16)) - 8 : kFactors.at(Draw(random, 3));
+  }
   if (count != 0 && Draw(random, 9) == 0) {
     values[Draw(random, count - 1)] = Draw(random, 1) == 0 ? INFINITY : NAN;
   }
@@ -33,20 +37,25 @@ class Author {
         ranks_(static_cast<int>(nodes.size())),
         shard_size_(ranks_),
         random_(random),
-        exact_(exact_sums && IsReducing(spec.kind) && Adds(spec.reduction) &&
+        exact_(exact_sums && IsReducing(spec.kind) &&
+               (Adds(spec.reduction) || spec.reduction == Reduction::kProduct) &&
                IsFloat(spec.input_type)) {}
 
   Story Write(int root) && {
     DrawChunks(root);
     const Range whole = {0, story_.tensor.count};
+    const int source = story_.tensor.source = Draw(random_, ranks_ - 1);
     story_.accumulators.resize(ranks_);
     story_.outputs.resize(ranks_);
     for (int rank = 0; rank < ranks_; ++rank) {
-      const Range held = IsReducing(spec_.kind) ? whole : chunks_[rank];
+      Range held = IsReducing(spec_.kind) ? whole : chunks_[rank];
+      if (spec_.kind == OpKind::kScatter) held = rank == source ? whole : Range{};
       const Bytes values = Values(spec_.input_type, held.size());
       story_.inputs.push_back({held, values, values});
     }
-    if (!IsReducing(spec_.kind)) {
+    if (spec_.kind == OpKind::kScatter) {
+      Deliver(Reference(spec_, Inputs(source, 1), source));
+    } else if (!IsReducing(spec_.kind)) {
       Gather();
     } else if (!spec_.schedule.accumulates) {
       Deliver(Reduce(spec_, Inputs(0, ranks_), 0, 1));
@@ -58,7 +67,8 @@ class Author {
 
  private:
   Bytes Values(DataType type, size_t count) {
-    return exact_ ? ExactlySummable(type, count, random_) : RandomElements(type, count, random_);
+    return exact_ ? ExactlyReducible(spec_.reduction, type, count, random_)
+                  : RandomElements(type, count, random_);
   }
 
   std::vector<Bytes> Inputs(int first, int count) const {

@@ -142,6 +142,7 @@ std::vector<OpSpec> SpecsFor(int share, int shares, Random& random) {
   for (const OpSpec& spec : every) {
     if (spec.reduction != Reduction::kSum || spec.reduce_type != spec.input_type) continue;
     specs.emplace_back(spec).kind = Draw(random, 2) == 0 ? OpKind::kBroadcast : OpKind::kAllGather;
+    if (Draw(random, 1) == 0) specs.emplace_back(spec).kind = OpKind::kScatter;
   }
   std::ranges::shuffle(specs, random);
   return specs;

@@ -27,7 +27,7 @@ from gradbus._errors import (
     UnsupportedError,
 )
 from gradbus._fence import Fence, Result
-from gradbus._group import Group
+from gradbus._group import Group, Move
 from gradbus._native import __version__
 from gradbus._recovery import rejoin
 
@@ -43,6 +43,7 @@ __all__ = [
     "Group",
     "InvalidArgumentError",
     "MismatchError",
+    "Move",
     "OutOfRangeError",
     "RankLostError",
     "ResourceExhaustedError",

@@ -45,6 +45,7 @@ class Part(NamedTuple):
     first_rank: int = 0
     shard_size: int = 0
     accumulator: View | None = None  # Contiguous.
+    source_rank: int = 0
 
     @property
     def written(self) -> tuple[View | None, View | None]:
@@ -106,7 +107,7 @@ class Channel:
             self._make_way(parts, request.stream)
         entry = _InFlight(0, parts, [], [])
         tensors = array("B")
-        for source, target, elements, chunk, first_rank, shard_size, accumulator in parts:
+        for source, target, elements, chunk, first, shard_size, accumulator, source_rank in parts:
             in_place = source is target
             if source and not source.contiguous:
                 source = source.packed()
@@ -119,9 +120,10 @@ class Channel:
             rest = (
                 elements,
                 chunk,
-                first_rank,
+                first,
                 accumulator.address if accumulator else 0,
                 shard_size,
+                source_rank,
             )
             tensors.frombytes(TENSOR.pack(TENSOR.size, *addresses, *rest))
         kind, timeout_ms, stream, reduction, reduce_type, scale, root, level, flags = request

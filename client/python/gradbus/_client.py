@@ -77,6 +77,27 @@ class Client:
         What is left out comes from the launcher: gradbus run, torchrun, msrun, mpirun or srun.
         `weight` is the job's share of the daemon beside this user's other jobs; the default is 100.
         """
+        channel, formed = self._begin_join(
+            ticket, rank, world_size, name, job_name, timeout, weight
+        )
+        try:
+            channel.wait(formed)
+        except BaseException:
+            channel.close()
+            raise
+        return track(Group(channel, name))
+
+    def _begin_join(
+        self,
+        ticket: str | bytes | None,
+        rank: int | None,
+        world_size: int | None,
+        name: str,
+        job_name: str | None = None,
+        timeout: float | None = None,
+        weight: int | None = None,
+    ) -> tuple[Channel, int]:
+        """Also returns the fence that is done once all ranks have joined."""
         if weight is not None and to_int32(weight, "weight") < 1:
             raise InvalidArgumentError(f"the weight is {weight}; it must be 1 to 10000")
         if (rank is None) != (world_size is None) or world_size == 0:
@@ -98,13 +119,7 @@ class Client:
         )
         handle, fence = ctypes.c_void_p(), ctypes.c_uint64()
         check(lib.gradbus_join_async(self._handle, options, handle, fence))
-        channel = Channel(self, handle, name)
-        try:
-            channel.wait(fence.value)
-        except BaseException:
-            channel.close()
-            raise
-        return track(Group(channel, name))
+        return Channel(self, handle, name), fence.value
 
     def allocate(self, nbytes: int) -> memoryview:
         """Zeroed bytes that the daemon reduces where they lie. They go with their last user."""

@@ -19,6 +19,8 @@ class Result(NamedTuple):
 class Fence:
     """Stands for one operation. Its arrays are gradbus's until the fence is done or has failed."""
 
+    _source = -1  # Of a receive.
+
     def __init__(self, group: object, channel: Channel, number: int) -> None:
         self._group = group  # A group that is collected leaves.
         self._channel = channel

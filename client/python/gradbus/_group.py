@@ -2,7 +2,7 @@ import ctypes
 import weakref
 from collections.abc import Sequence
 from types import TracebackType
-from typing import Any
+from typing import Any, NamedTuple
 
 from gradbus import _native
 from gradbus._channel import Channel, Part, Request
@@ -12,12 +12,29 @@ from gradbus._fence import Fence
 from gradbus._native import lib, to_int32, to_milliseconds, to_stream, to_text
 from gradbus._views import View, view_of
 
-_REDUCTIONS = {"sum": 0, "average": 1, "min": 2, "max": 3}
+_REDUCTIONS = {
+    name: code
+    for code, name in enumerate(("sum", "average", "min", "max", "product", "and", "or", "xor"))
+}
 
 # An array that supports DLPack or the buffer protocol, or a list or tuple of them.
 Arrays = Any
 # One for all arrays, or one for each. None is the world size.
 ShardSizes = int | Sequence[int] | None
+
+
+class Move(NamedTuple):
+    """An array that goes from one rank to another, or without `destination` in chunks to all.
+
+    Only those ranks pass an `input` or an `output`. A rank with no part in any move of an operation
+    passes an empty one, for its type.
+    """
+
+    source: int
+    destination: int | None
+    elements: int
+    input: Any = None
+    output: Any = None
 
 
 def _listed(arrays: Arrays) -> Sequence[Any]:
@@ -51,7 +68,10 @@ class Group:
         timeout: float | None = None,
         stream: object = None,
     ) -> Fence:
-        """Reduces by "sum", "average", "min" or "max", in place unless there is an `out`."""
+        """Reduces in place, unless there is an `out`.
+
+        `op` is "sum", "average", "min", "max", "product", or the bitwise "and", "or" or "xor".
+        """
         request = self._reducing(_native.ALL_REDUCE, timeout, stream, op, scale, reduce_dtype)
         return self._submit(request, self._whole_parts(arrays, out, request.stream))
 
@@ -161,6 +181,29 @@ class Group:
             root=to_int32(root, "root"),
         )
         return self._submit(request, self._whole_parts(arrays, out, request.stream))
+
+    def scatter(
+        self, moves: Sequence[Move], *, timeout: float | None = None, stream: object = None
+    ) -> Fence:
+        """Copies arrays between ranks, which all list the same moves. See `Move`."""
+        request = Request(_native.SCATTER, to_milliseconds(timeout), to_stream(stream))
+        parts = []
+        for index, (source, destination, elements, given, taken) in enumerate(moves):
+            sent = None if given is None else view_of(given, request.stream)
+            received = None if taken is None else view_of(taken, request.stream)
+            if destination is None:
+                chunk, first = -(-elements // self.world_size), 0
+                own = len(range(elements)[self.chunk(elements)])
+            else:
+                chunk, first = elements, to_int32(destination, "a destination")
+                own = elements if first == self.rank else 0
+            if elements < 0:
+                raise self._refusal(f"move {index} has {elements} elements; pass 0 or more")
+            self._check_size("input", index, sent, elements if source == self.rank else 0)
+            self._check_size("output", index, received, own)
+            source_rank = to_int32(source, "a source")
+            parts.append(Part(sent, received, elements, chunk, first, 0, None, source_rank))
+        return self._submit(request, parts)
 
     def barrier(self, *, timeout: float | None = None) -> Fence:
         return self._submit(Request(_native.BARRIER, to_milliseconds(timeout)), ())

@@ -22,10 +22,11 @@ from pathlib import Path
 from gradbus._errors import BY_STATUS, GradbusError, InvalidArgumentError, Touched
 
 OK, PENDING = 0, 1
-ALL_REDUCE, REDUCE_SCATTER, ALL_GATHER, BROADCAST, BARRIER, REDUCE_GRADIENT = range(1, 7)
+ALL_REDUCE, REDUCE_SCATTER, ALL_GATHER, BROADCAST, BARRIER, REDUCE_GRADIENT, SCATTER = range(1, 8)
 ACCUMULATE, NO_SYNC = 1, 2
 SHRINK = 1
 MAX_LISTED_RANKS = 16
+MAX_TENSORS = 8192
 TICKET_SIZE = 256
 FOREVER = 2**64 - 1
 
@@ -52,7 +53,7 @@ class RejoinOptions(Structure):
 
 
 # gradbus_tensor and gradbus_op. Packing one is several times faster than filling a Structure.
-TENSOR = struct.Struct("NPPQQiPi0P")
+TENSOR = struct.Struct("NPPQQiPii0P")
 OP = struct.Struct("N5IidPNQPII")
 
 
@@ -93,6 +94,7 @@ def _load() -> ctypes.CDLL:
         ("world_size", c_int, handle),
         ("generation", c_uint32, handle),
         ("rejoin", c_int, handle, POINTER(RejoinOptions), c_uint64),
+        ("group_check", c_int, handle, POINTER(c_int)),
         ("abort", c_int, handle, c_char_p),
         ("leave", None, handle),
         ("submit", c_int, handle, c_char_p, c_void_p),

@@ -40,16 +40,10 @@ GRADBUS_KERNEL_CODE void VisitReduceType(DataType type, Visitor visit) {
 template <class T, size_t N>
 GRADBUS_KERNEL_CODE void Fold(Reduction reduction, std::array<T, N>& so_far,
                               const std::array<T, N>& next) {
-  if (reduction == Reduction::kMin) {
+  VisitReduction<T>(reduction, [&]<Reduction Op>(ReductionTag<Op>) {
     GRADBUS_UNROLL
-    for (size_t i = 0; i < N; ++i) so_far[i] = Combine<Reduction::kMin>(so_far[i], next[i]);
-  } else if (reduction == Reduction::kMax) {
-    GRADBUS_UNROLL
-    for (size_t i = 0; i < N; ++i) so_far[i] = Combine<Reduction::kMax>(so_far[i], next[i]);
-  } else {
-    GRADBUS_UNROLL
-    for (size_t i = 0; i < N; ++i) so_far[i] = Combine<Reduction::kSum>(so_far[i], next[i]);
-  }
+    for (size_t i = 0; i < N; ++i) so_far[i] = Combine<Op>(so_far[i], next[i]);
+  });
 }
 
 // One thread's work on one tile of floating-point elements.
@@ -85,7 +79,7 @@ class FloatTile {
   static constexpr size_t kElements = Access::kElements;
   using Sums = std::array<Sum, kElements>;
 
-  // Only the kernels for every type bother with min and max.
+  // Only the kernels for every type bother with the other reductions.
   GRADBUS_KERNEL_CODE Reduction reduction() const {
     return std::is_same_v<In, AnyFloat> ? math_.reduction : Reduction::kSum;
   }
@@ -93,10 +87,13 @@ class FloatTile {
   // Folding into these changes nothing, not even the sign of a zero.
   GRADBUS_KERNEL_CODE Sums Identity() const {
     constexpr Sum kInfinity = std::numeric_limits<Sum>::infinity();
-    const Sum extreme = reduction() == Reduction::kMin ? kInfinity : -kInfinity;
+    Sum identity = -Sum{0};
+    if (reduction() == Reduction::kMin) identity = kInfinity;
+    if (reduction() == Reduction::kMax) identity = -kInfinity;
+    if (reduction() == Reduction::kProduct) identity = 1;
     Sums values;
     GRADBUS_UNROLL
-    for (Sum& value : values) value = Adds(reduction()) ? -Sum{0} : extreme;
+    for (Sum& value : values) value = identity;
     return values;
   }
 

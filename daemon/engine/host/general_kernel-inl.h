@@ -47,14 +47,8 @@ void FoldWith(T* HWY_RESTRICT so_far, const std::byte* HWY_RESTRICT next, size_t
 
 template <class T>
 void Fold(Reduction reduction, T* so_far, const std::byte* next, size_t count) {
-  switch (reduction) {
-    case Reduction::kMin:
-      return FoldWith<Reduction::kMin>(so_far, next, count);
-    case Reduction::kMax:
-      return FoldWith<Reduction::kMax>(so_far, next, count);
-    default:
-      return FoldWith<Reduction::kSum>(so_far, next, count);
-  }
+  VisitReduction<T>(reduction, [&]<Reduction Op>(ReductionTag<Op>)
+                                   HWY_ATTR { FoldWith<Op>(so_far, next, count); });
 }
 
 template <class T>

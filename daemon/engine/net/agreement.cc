@@ -10,7 +10,7 @@ namespace {
 
 using Topic = plan::Post::Topic;
 
-static_assert(sizeof(OpSpec) == 32 && sizeof(TensorShape) == 24, "padding would enter the digest");
+static_assert(sizeof(OpSpec) == 32 && sizeof(TensorShape) == 32, "padding would enter the digest");
 
 // All that ranks must agree on.
 std::string Terms(const Request& request) {

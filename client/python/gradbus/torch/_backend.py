@@ -4,9 +4,10 @@
 # mypy: disable-error-code="override, assignment"
 
 import atexit
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Sequence
 from datetime import timedelta
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -15,59 +16,29 @@ from torch import Tensor
 from gradbus._client import connect
 from gradbus._errors import InvalidArgumentError, UnsupportedError
 from gradbus._fence import Fence
-from gradbus.torch._cuda import CudaStreams, CudaWork, current_stream
-from gradbus.torch._tensors import TensorView, has_arithmetic
-from gradbus.torch._work import Completer, Work
+from gradbus._messages import Post
+from gradbus._native import MAX_TENSORS
+from gradbus.torch import _moves, _sparse
+from gradbus.torch._cuda import CudaStreams, CudaWork
+from gradbus.torch._fsdp import adapt_fsdp
+from gradbus.torch._options import keywords_of, reduction_of, root_of, stream_of, timeout_of
+from gradbus.torch._tensors import TensorView
+from gradbus.torch._work import AllOf, Completer, Work
 
 BACKEND = "gradbus"
-_NO_TIME = timedelta()
-
-_REDUCTIONS = {"SUM": "sum", "AVG": "average", "MIN": "min", "MAX": "max"}
-# By number, because asking an operation for its name takes microseconds.
-_OP_NAMES = {op.value: name for name, op in dist.ReduceOp.RedOpType.__members__.items()}
-# Booleans travel as bytes, and their sum is "any".
-_BOOL_REDUCTIONS = {"sum": "max", "max": "max", "min": "min"}
-
-
-def _reduction(options: Any, tensors: Sequence[Tensor]) -> str:
-    """Takes c10d's options, a bare ReduceOp, or None."""
-    op = getattr(options, "reduceOp", options)
-    kind = "SUM" if op is None else _OP_NAMES[int(getattr(op, "op", op))]
-    name = _REDUCTIONS.get(kind)
-    if name is None:
-        raise UnsupportedError(f"the gradbus backend has no {kind}; use SUM, AVG, MIN or MAX")
-    dtype = tensors[0].dtype if tensors else torch.float32
-    if dtype is torch.bool and name in _BOOL_REDUCTIONS:
-        return _BOOL_REDUCTIONS[name]
-    if not has_arithmetic(dtype):
-        raise UnsupportedError(f"the gradbus backend has no {kind} of {dtype}; cast it first")
-    return name
-
-
-def _timeout(options: Any) -> float | None:
-    """c10d spells "the group's" as a negative timeout."""
-    timeout = getattr(options, "timeout", _NO_TIME)
-    return timeout.total_seconds() if timeout > _NO_TIME else None
-
-
-def _options(options: Any, tensors: Sequence[Tensor]) -> dict[str, Any]:
-    on_gpu = tensors and tensors[0].is_cuda
-    stream = current_stream(tensors[0].device) if on_gpu else None
-    return {"timeout": _timeout(options), "stream": stream}
 
 
 def _views(tensors: Sequence[Tensor]) -> list[TensorView]:
     return [TensorView(tensor) for tensor in tensors]
 
 
-def _missing(name: str) -> Callable[..., NoReturn]:
-    def refuse(*_arguments: object, **_options: object) -> NoReturn:
-        raise UnsupportedError(
-            f"the gradbus backend has no {name}; call it on a group from "
-            'torch.distributed.new_group(backend="gloo")'
-        )
+def _listed(tensors: Tensor | list[Tensor]) -> list[Tensor]:
+    """Callers of the group's own methods may leave out the outer lists."""
+    return [tensors] if isinstance(tensors, Tensor) else tensors
 
-    return refuse
+
+def _inner(lists: list[Any]) -> list[Tensor]:
+    return lists[0] if lists and not isinstance(lists[0], Tensor) else lists
 
 
 class ProcessGroup(dist.ProcessGroup):
@@ -79,40 +50,71 @@ class ProcessGroup(dist.ProcessGroup):
         super().__init__(rank, world_size)  # type: ignore[arg-type, call-arg]
         self.ticket = ticket
         self.timeout = timeout
-        self.group = connect().join(
-            ticket, rank, world_size, name=name, timeout=timeout.total_seconds()
-        )
+        client, seconds = connect(), timeout.total_seconds()
+        self.group = client.join(ticket, rank, world_size, name=name, timeout=seconds)
+        self._post = Post(client, ticket, self.group, seconds)
+        self._coalesced: list[Work] | None = None
         self._completer = Completer()
         self._streams: CudaStreams | None = None
         # A thread that is inside PyTorch when the interpreter ends would crash the process.
         atexit.register(self.abort)
 
     def allreduce(self, tensors: Tensor | list[Tensor], opts: Any = None) -> Work:
-        tensors = [tensors] if isinstance(tensors, Tensor) else tensors
-        op = _reduction(opts, tensors)
-        fence = self.group.all_reduce(_views(tensors), op=op, **_options(opts, tensors))
+        tensors = _listed(tensors)
+        op = reduction_of(opts, tensors)
+        if tensors and tensors[0].is_sparse:
+            return self._sum_sparse(tensors, op)
+        fence = self.group.all_reduce(_views(tensors), op=op, **keywords_of(opts, tensors))
         return self._work(fence, tensors)
 
     allreduce_coalesced = allreduce
 
+    def reduce(self, tensors: Tensor | list[Tensor], opts: Any = 0, op: Any = None) -> Work:
+        tensors, root = _listed(tensors), root_of(opts)
+        views = _views(tensors)
+        fence = self.group.reduce_scatter(
+            views,
+            views if root == self.group.rank else [None] * len(views),
+            op=reduction_of(op if isinstance(opts, int) else opts, tensors),
+            owners=[root] * len(views),
+            **keywords_of(opts, tensors),
+        )
+        return self._work(fence, tensors)
+
     def broadcast(self, tensors: Tensor | list[Tensor], opts: Any = 0) -> Work:
-        tensors = [tensors] if isinstance(tensors, Tensor) else tensors
-        root = getattr(opts, "rootRank", opts)
-        fence = self.group.broadcast(_views(tensors), root=root, **_options(opts, tensors))
+        tensors = _listed(tensors)
+        root = root_of(opts)
+        fence = self.group.broadcast(_views(tensors), root=root, **keywords_of(opts, tensors))
         return self._work(fence, tensors)
 
     def barrier(self, opts: Any = None) -> Work:
         # As on NCCL, a rank arrives only once its stream has.
         if self._streams is not None:
             torch.cuda.current_stream(self._streams.device).synchronize()
-        return self._work(self.group.barrier(timeout=_timeout(opts)), [])
+        return self._work(self.group.barrier(timeout=timeout_of(opts)), [])
 
     def allgather(
         self, output_lists: list[list[Tensor]], inputs: list[Tensor], opts: Any = None
     ) -> Work:
         wholes, own, owners = self._by_owner(output_lists, inputs)
-        fence = self.group.all_gather(own, _views(wholes), owners=owners, **_options(opts, wholes))
+        fence = self.group.all_gather(
+            own, _views(wholes), owners=owners, **keywords_of(opts, wholes)
+        )
         return self._work(fence, wholes)
+
+    def allgather_coalesced(
+        self, output_lists: list[list[Tensor]], inputs: list[Tensor], opts: Any = None
+    ) -> Work:
+        """Unlike `allgather`, it has a list for each rank."""
+        for tensors in output_lists:
+            if len(tensors) != len(inputs):
+                raise InvalidArgumentError(
+                    f"a rank's list has {len(tensors)} tensors; pass one for each of the "
+                    f"{len(inputs)} inputs"
+                )
+        return self.allgather(
+            [list(each) for each in zip(*output_lists, strict=True)], inputs, opts
+        )
 
     def reduce_scatter(
         self, outputs: list[Tensor], input_lists: list[list[Tensor]], opts: Any = None
@@ -121,25 +123,30 @@ class ProcessGroup(dist.ProcessGroup):
         fence = self.group.reduce_scatter(
             _views(wholes),
             own,
-            op=_reduction(opts, outputs),
+            op=reduction_of(opts, outputs),
             owners=owners,
-            **_options(opts, wholes),
+            **keywords_of(opts, wholes),
         )
         return self._work(fence, outputs)
 
     def all_gather_single_coalesced(
         self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None
     ) -> Work:
+        adapt_fsdp()
         self._check_equal_chunks(outputs, inputs)
-        fence = self.group.all_gather(_views(inputs), _views(outputs), **_options(opts, outputs))
+        fence = self.group.all_gather(_views(inputs), _views(outputs), **keywords_of(opts, outputs))
         return self._work(fence, outputs)
 
     def reduce_scatter_single_coalesced(
         self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None
     ) -> Work:
+        adapt_fsdp()
         self._check_equal_chunks(inputs, outputs)
         fence = self.group.reduce_scatter(
-            _views(inputs), _views(outputs), op=_reduction(opts, outputs), **_options(opts, outputs)
+            _views(inputs),
+            _views(outputs),
+            op=reduction_of(opts, outputs),
+            **keywords_of(opts, outputs),
         )
         return self._work(fence, outputs)
 
@@ -149,19 +156,58 @@ class ProcessGroup(dist.ProcessGroup):
     def reduce_scatter_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> Work:
         return self.reduce_scatter_single_coalesced([output], [tensor], opts)
 
+    def gather(self, output_lists: list[Any], inputs: Any, opts: Any = 0) -> Work:
+        outputs, (own,) = _inner(output_lists), _listed(inputs)
+        moves = _moves.rooted(self.group, root_of(opts), own, outputs, gather=True)
+        return self._work(self.group.scatter(moves, **keywords_of(opts, [own])), outputs or [own])
+
+    def scatter(self, outputs: Any, input_lists: list[Any], opts: Any = 0) -> Work:
+        (own,) = outputs = _listed(outputs)
+        moves = _moves.rooted(self.group, root_of(opts), own, _inner(input_lists), gather=False)
+        return self._work(self.group.scatter(moves, **keywords_of(opts, outputs)), outputs)
+
+    def alltoall(self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None) -> Work:
+        return self._work(self._all_to_all(outputs, inputs, opts), outputs)
+
+    def all_to_all_single(
+        self,
+        output: Tensor,
+        tensor: Tensor,
+        output_sizes: list[int],
+        input_sizes: list[int],
+        opts: Any = None,
+    ) -> Work:
+        if output_sizes or input_sizes:
+            outputs = _moves.split(self.group, output, output_sizes)
+            fence = self._all_to_all(outputs, _moves.split(self.group, tensor, input_sizes), opts)
+        else:
+            moves = _moves.even_all_to_all(self.group, output, tensor)
+            fence = self.group.scatter(moves, **keywords_of(opts, [output]))
+        return self._work(fence, [output])
+
+    def send(self, tensors: list[Tensor], receiver: int, tag: int) -> Work:
+        (view,) = _views(tensors)
+        return self._work(self._post.send(view, receiver, tag, stream_of(tensors)), tensors)
+
+    def recv(self, tensors: list[Tensor], sender: int | None, tag: int) -> Work:
+        (view,) = _views(tensors)
+        return self._work(self._post.receive(view, sender, tag, stream_of(tensors)), tensors)
+
+    def recv_anysource(self, tensors: list[Tensor], tag: int) -> Work:
+        return self.recv(tensors, None, tag)
+
+    def monitored_barrier(
+        self, timeout: timedelta | None = None, wait_all_ranks: bool = False
+    ) -> None:
+        """Every barrier names the ranks that miss it."""
+        self.group.barrier(timeout=timeout.total_seconds() if timeout else None).wait()
+
     # The names that PyTorch 2.11 calls.
+    alltoall_base = all_to_all_single
     _allgather_base = all_gather_single
     _reduce_scatter_base = reduce_scatter_single
     allgather_into_tensor_coalesced = all_gather_single_coalesced
     reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
-
-    reduce = _missing("reduce")
-    gather = _missing("gather")
-    scatter = _missing("scatter")
-    send = _missing("send")
-    recv = recv_anysource = _missing("recv")
-    alltoall = alltoall_base = all_to_all_single = _missing("all_to_all")
-    allgather_coalesced = _missing("all_gather_coalesced")
 
     def shutdown(self) -> None:
         self._leave(wait=True)
@@ -177,21 +223,52 @@ class ProcessGroup(dist.ProcessGroup):
 
     # c10d asks this of a group that was given a `device_id`.
     supports_splitting = False
+    supports_coalescing = False
+
+    @property
+    def _device_types(self) -> list[torch.device]:
+        return [torch.device("cpu"), torch.device("cuda")]
+
+    def _start_coalescing(self, device: torch.device) -> None:
+        self._coalesced = []
+
+    def _end_coalescing(self, device: torch.device) -> dist.Work:
+        works, self._coalesced = self._coalesced or [], None
+        return AllOf(works)
 
     def _get_backend(self, device: torch.device) -> "ProcessGroup":
         return self
 
     def _leave(self, *, wait: bool) -> None:
         atexit.unregister(self.abort)
+        self._post.close()
         self.group.leave(wait=wait)
         self._completer.stop()
 
     def _work(self, fence: Fence, outputs: list[Tensor]) -> Work:
-        if not (outputs and outputs[0].is_cuda):
-            return Work(fence, outputs, self._completer)
-        if self._streams is None:
-            self._streams = CudaStreams(outputs[0].device)
-        return CudaWork(fence, outputs, self._completer, self._streams)
+        if outputs and outputs[0].is_cuda:
+            self._streams = self._streams or CudaStreams(outputs[0].device)
+            work: Work = CudaWork(fence, outputs, self._completer, self._streams)
+        else:
+            work = Work(fence, outputs, self._completer)
+        if self._coalesced is not None:
+            self._coalesced.append(work)
+        return work
+
+    def _all_to_all(self, outputs: list[Tensor], inputs: list[Tensor], opts: Any) -> Fence:
+        rows = _moves.all_to_all(self.group, outputs, inputs)
+        at_once = MAX_TENSORS // len(rows)
+        for first in range(0, len(rows), at_once):
+            moves = list(itertools.chain(*rows[first : first + at_once]))
+            fence = self.group.scatter(moves, **keywords_of(opts, outputs))
+        return fence
+
+    def _sum_sparse(self, tensors: list[Tensor], op: str) -> Work:
+        if op != "sum":
+            raise UnsupportedError(f"sparse tensors have no {op}; use SUM, or make them dense")
+        for tensor in tensors:
+            _sparse.sum_in_place(self, tensor)
+        return Work(self.group.barrier(), tensors, self._completer)
 
     def _by_owner(
         self, lists: list[list[Tensor]], own: list[Tensor]
@@ -201,10 +278,7 @@ class ProcessGroup(dist.ProcessGroup):
             lists, own = [lists], [own]
         ranks = range(self.group.world_size)
         for tensors in lists:
-            if len(tensors) != len(ranks):
-                raise InvalidArgumentError(
-                    f"the list has {len(tensors)} tensors; pass one for each of {len(ranks)} ranks"
-                )
+            _moves.check_one_for_each_rank(self.group, tensors)
         return (
             [tensor for tensors in lists for tensor in tensors],
             [

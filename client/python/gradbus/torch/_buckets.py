@@ -6,6 +6,7 @@ their `aten.empty`. Reducers of other backends are left alone.
 """
 
 import functools
+import math
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -17,6 +18,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from gradbus._recovery import reset_on_rejoin
 from gradbus.torch._backend import ProcessGroup
 from gradbus.torch._tensors import empty
+
+_PADDING = 1024
 
 
 class _BucketAllocation(TorchDispatchMode):
@@ -35,7 +38,9 @@ class _BucketAllocation(TorchDispatchMode):
             dtype = kwargs.get("dtype") or torch.get_default_dtype()
             on_host = str(kwargs.get("device")) == "cpu"
             if on_host and (dtype.is_floating_point or dtype.is_complex):
-                return empty(args[0], dtype)
+                count = math.prod(args[0])
+                # Hooks pad a bucket in place: batched PowerSGD to a square, others to a multiple.
+                return empty(count + 2 * math.isqrt(count) + _PADDING, dtype).resize_(args[0])
         return func(*args, **kwargs)
 
 

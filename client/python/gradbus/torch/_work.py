@@ -81,6 +81,12 @@ class Work(dist.Work):
         self.fence.wait()
         return self._outputs
 
+    def source_rank(self) -> int:
+        self.fence.wait()
+        return self.fence._source
+
+    _source_rank = source_rank
+
     def get_future(self) -> Future:
         if self._future is None:
             fence, outputs = self.fence, self._outputs
@@ -94,3 +100,17 @@ class Work(dist.Work):
             self._future = trigger.then(finish)
             self._completer.fire(trigger)
         return self._future
+
+
+class AllOf(dist.Work):
+    """For the operations under c10d's coalescing manager."""
+
+    def __init__(self, works: list[Work]) -> None:
+        super().__init__()
+        self._works = works
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        return all(work.wait(timeout) for work in self._works)
+
+    def is_completed(self) -> bool:
+        return all(work.is_completed() for work in self._works)
