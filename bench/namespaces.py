@@ -84,5 +84,6 @@ class Network(ExitStack):
     def shape(self, bits_per_second: int) -> None:
         for node in self.nodes:
             node.run(
-                f"tc qdisc replace dev {INTERFACE} root tbf rate {bits_per_second} burst 256kb latency 50ms"
+                f"tc qdisc replace dev {INTERFACE} root tbf rate {bits_per_second} "
+                "burst 256kb latency 50ms"
             )

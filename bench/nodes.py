@@ -38,7 +38,7 @@ class _Cluster(namespaces.Network, Site):
         self.ranks_each, self.ranks = ranks_each, count * ranks_each
         self.daemons = []
         for rank in range(0, self.ranks, ranks_each):
-            # With a port that is always open, a ticket needs no launcher to say that it will travel.
+            # With a port that is always open, no launcher need say that a ticket will travel.
             command = [*self.prefix(rank), "gradbusd", "--peer-port", "7000", *flags]
             command = ["setpriv", "--pdeathsig=KILL", *command]
             daemon = self.enter_context(subprocess.Popen(command, stderr=subprocess.PIPE))

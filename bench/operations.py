@@ -112,7 +112,7 @@ def _ratio(job: Job, name: str, nbytes: int) -> float:
     rounds = _ROUNDS if nbytes > 64 * MIB else 3 * _ROUNDS
     times = [[_sample(job, b, name, nbytes) for b in (GRADBUS, *GLOOS)] for _ in range(rounds)]
     ours, *theirs = map(statistics.median, zip(*times, strict=True))
-    return min(theirs) / ours
+    return float(min(theirs) / ours)
 
 
 def table(world_sizes: Sequence[int], sizes: Sequence[int]) -> Iterator[str]:

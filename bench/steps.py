@@ -99,7 +99,7 @@ def _measure(body: Callable[[int, Any, Any], None], ranks: int, steps: int) -> l
 
 def table(world_sizes: list[int], steps: int) -> Iterator[str]:
     transformers.logging.set_verbosity_error()  # type: ignore[no-untyped-call]
-    yield "| model | | ranks | stubbed step, ms | Gloo adds | gradbus adds | of Gloo's (target 20%) |"
+    yield "| model | | ranks | stubbed step, ms | Gloo adds | gradbus adds | share (target 20%) |"
     yield "|---" * 7 + "|"
     for name, build in {"distilgpt2": _distilgpt2, "ResNet-18": _resnet18}.items():
         for wrapper in ("DDP", "FSDP2"):

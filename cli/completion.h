@@ -12,57 +12,71 @@
 namespace gradbus::cli {
 
 // With no candidate, each shell offers files.
-inline const std::map<std::string, const char*> kCompletionScripts = {
-    {"bash", R"(_gradbus() {
+inline std::map<std::string, const char*> CompletionScripts() {
+  return {
+      {"bash", R"(_gradbus() {
   mapfile -t COMPREPLY < <(gradbus complete -- "${COMP_WORDS[@]:1:COMP_CWORD}" 2>/dev/null)
 }
 complete -o default -F _gradbus gradbus
 )"},
-    {"zsh", R"zsh(_gradbus() {
+      {"zsh", R"zsh(_gradbus() {
   local -a found=(${(f)"$(gradbus complete -- "${(@)words[2,CURRENT]}" 2>/dev/null)"})
   if (($#found)); then compadd -a found; else _files; fi
 }
 compdef _gradbus gradbus
 )zsh"},
-};
+  };
+}
 
-// What may stand in place of the last of `words`, which is begun. Jobs are offered by number, since
-// a shell might run a name.
-inline std::vector<std::string> Candidates(const CLI::App& app, const Common& common,
-                                           const std::vector<std::string>& words) {
+// The subcommand that all but the last of `words` select, or null if the last is an option's value.
+inline const CLI::App* CommandOf(const CLI::App& app, const std::vector<std::string>& words) {
   const CLI::App* command = &app;
-  const CLI::Option* awaited = nullptr;
-  const std::string begun = words.empty() ? "" : words.back();
+  bool value_due = false;
   for (size_t i = 0; i + 1 < words.size(); ++i) {
-    if (std::exchange(awaited, nullptr) != nullptr) continue;
+    if (std::exchange(value_due, false)) continue;
     if (const CLI::App* next = command->get_subcommand_no_throw(words[i])) command = next;
     for (const CLI::App* level = command; level != nullptr; level = level->get_parent()) {
       const CLI::Option* option = level->get_option_no_throw(words[i]);
-      if (option != nullptr && option->nonpositional() && option->get_expected_min() > 0)
-        awaited = option;
+      value_due |= option != nullptr && option->nonpositional() && option->get_expected_min() > 0;
     }
   }
+  return value_due ? nullptr : command;
+}
+
+// Jobs are offered by number, since a shell might run a name.
+inline std::vector<std::string> Operands(const CLI::App& command, const Common& common) {
+  if (command.get_option_no_throw("job") != nullptr) return JobNumbers(common);
   std::vector<std::string> offers;
-  if (awaited != nullptr) return offers;
+  if (command.get_option_no_throw("key") != nullptr) {
+    for (const config::Key& key : config::Keys()) {
+      if (command.get_name() == "get" || key.applies == config::Key::Applies::kAtOnce)
+        offers.emplace_back(key.name);
+    }
+  } else if (command.get_option_no_throw("shell") != nullptr) {
+    for (const auto& [shell, script] : CompletionScripts()) offers.push_back(shell);
+  } else {
+    for (const CLI::App* next : command.get_subcommands(nullptr)) {
+      if (!next->get_group().empty()) offers.push_back(next->get_name());
+    }
+  }
+  return offers;
+}
+
+// What may stand in place of the last of `words`, which is begun.
+inline std::vector<std::string> Candidates(const CLI::App& app, const Common& common,
+                                           const std::vector<std::string>& words) {
+  const CLI::App* command = CommandOf(app, words);
+  if (command == nullptr) return {};
+  const std::string begun = words.empty() ? "" : words.back();
+  std::vector<std::string> offers;
   if (begun.starts_with('-')) {
     for (const CLI::App* level : {command, &app}) {
       for (const CLI::Option* option : level->get_options()) {
         for (const std::string& name : option->get_lnames()) offers.push_back("--" + name);
       }
     }
-  } else if (command->get_option_no_throw("job") != nullptr) {
-    offers = JobNumbers(common);
-  } else if (command->get_option_no_throw("key") != nullptr) {
-    for (const config::Key& key : config::Keys()) {
-      if (command->get_name() == "get" || key.applies == config::Key::Applies::kAtOnce)
-        offers.emplace_back(key.name);
-    }
-  } else if (command->get_option_no_throw("shell") != nullptr) {
-    for (const auto& [shell, script] : kCompletionScripts) offers.push_back(shell);
   } else {
-    for (const CLI::App* next : command->get_subcommands(nullptr)) {
-      if (!next->get_group().empty()) offers.push_back(next->get_name());
-    }
+    offers = Operands(*command, common);
   }
   std::erase_if(offers, [&](const std::string& offer) { return !offer.starts_with(begun); });
   return offers;

@@ -25,7 +25,8 @@ std::string SettingLines(const google::protobuf::RepeatedPtrField<v1::Setting>& 
 ExitCode Report(const Common& common, const v1::ConfigChange& change) {
   const std::string text = SettingLines(change.applied(), "applied") +
                            SettingLines(change.needs_restart(), "needs a restart");
-  fmt::print("{}", common.json ? JsonText(change) : text.empty() ? "Nothing has changed.\n" : text);
+  const std::string plain = text.empty() ? "Nothing has changed.\n" : text;
+  fmt::print("{}", common.json ? JsonText(change) : plain);
   return kDone;
 }
 

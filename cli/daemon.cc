@@ -160,7 +160,7 @@ void Daemon::Trace(const v1::TraceRequest& request,
   calls_->Trace(request, take);
 }
 
-const std::string& Utf8(const std::string& text, const char* what) {
+std::string Utf8(std::string text, const char* what) {
   if (utf8_range::IsStructurallyValid(text)) return text;
   throw Failure(kBadInput, fmt::format("the {} {:?} is not UTF-8; retype it", what, text));
 }

@@ -39,7 +39,7 @@ class Daemon {
 };
 
 // gRPC carries only UTF-8. Throws if `text`, which is the user's `what`, is not.
-const std::string& Utf8(const std::string& text, const char* what);
+std::string Utf8(std::string text, const char* what);
 
 enum class Json : uint8_t { kIndented, kOneLine };
 std::string JsonText(const google::protobuf::Message& message, Json style = Json::kIndented);

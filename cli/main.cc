@@ -183,7 +183,7 @@ class CommandLine {
   void DefineCompletion() {
     app_.add_subcommand("completion", "Print a shell's completion script")
         ->footer("Put this in the shell's startup file: source <(gradbus completion bash)")
-        ->callback([this] { fmt::print("{}", kCompletionScripts.at(shell_)); })
+        ->callback([this] { fmt::print("{}", CompletionScripts().at(shell_)); })
         ->add_option("shell", shell_, "Which")
         ->required()
         ->transform(CLI::IsMember({"bash", "zsh"}, CLI::ignore_case));

@@ -32,6 +32,7 @@ std::shared_ptr<Connection> ConnectionOf(const std::shared_ptr<Session>& session
 gradbus_client::gradbus_client(const gradbus_client_options& options)
     : session_(Connect(options)), allocator_(connection()), gpus_(connection()) {}
 
+// NOLINTNEXTLINE(bugprone-exception-escape): its formats are checked when compiled.
 gradbus_client::~gradbus_client() {
   while (!groups_.empty()) Leave(groups_.back().get());
   session_->connection().Close();

@@ -34,6 +34,7 @@ Session::Session(FoundDaemon found, Milliseconds patience, Milliseconds first_pa
       connection_(found.path, std::move(found.socket), patience, first_patience),
       watchdog_(StartBackgroundThread("gradbus-watch", [this] { RunWatchdog(); })) {}
 
+// NOLINTNEXTLINE(bugprone-exception-escape): its formats are checked when compiled.
 Session::~Session() {
   connection_.Close();
   watchdog_.join();

@@ -76,7 +76,8 @@ class Resolver {
     Settings scratch;
     const std::string spelled = key.read(text, scratch);
     // The loader searches for a library's bare name.
-    const bool path = key.type == "PATH" || (key.type == "LIBRARY" && text.find('/') != text.npos);
+    const bool path =
+        key.type == "PATH" || (key.type == "LIBRARY" && text.find('/') != std::string::npos);
     return path ? (std::filesystem::path(folder) / spelled).string() : spelled;
   } catch (const Error& error) {
     Throw(error.code(), "{}: {}", key.name, error.what());

@@ -19,7 +19,7 @@ namespace gradbus::config {
 namespace {
 
 // It holds every 64-bit integer exactly.
-using Number = long double;
+using Number = long double;  // NOLINT(google-runtime-float)
 
 struct Unit {
   std::string_view name;
@@ -90,10 +90,10 @@ struct Quantity {
 std::optional<Quantity> TakeQuantity(std::string_view& rest) {
   if (rest.starts_with('+')) rest.remove_prefix(1);
   Quantity quantity;
-  const auto [end, error] = std::from_chars(rest.data(), rest.data() + rest.size(), quantity.number,
-                                            std::chars_format::fixed);
+  const auto [end, error] =
+      std::from_chars(rest.begin(), rest.end(), quantity.number, std::chars_format::fixed);
   if (error != std::errc() || !std::isfinite(quantity.number)) return std::nullopt;
-  quantity.digits = {rest.data(), end};
+  quantity.digits = {rest.begin(), end};
   rest = absl::StripLeadingAsciiWhitespace(rest.substr(quantity.digits.size()));
   quantity.unit = {rest.begin(), std::ranges::find_if_not(rest, absl::ascii_isalpha)};
   rest = absl::StripLeadingAsciiWhitespace(rest.substr(quantity.unit.size()));

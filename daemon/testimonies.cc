@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <ranges>
 #include <set>
 #include <utility>
 
@@ -101,8 +102,9 @@ void MergeTestimonies(const Testimonies& testimonies, const v1::DiagnoseRequest&
       views[KeyOf(found)].push_back(&found);
     }
   }
-  for (const auto& [key, of_group] : views) {
+  for (const auto& of_group : std::views::values(views)) {
     const v1::Diagnosis& first = *of_group.front();
+    const auto key = KeyOf(first);
     if (!queue::Selects(request.job(), testimonies.job, first.job_name())) continue;
     const auto own = std::ranges::find_if(*report.mutable_groups(), [&](const v1::Diagnosis& each) {
       return each.job_id() == testimonies.job && KeyOf(each) == key;

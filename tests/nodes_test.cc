@@ -70,6 +70,7 @@ TEST_F(NodesTest, RanksThatDisagreeAreNamedAndNothingIsWritten) {
                                             std::vector<float>(count, 1),
                                             std::vector<float>(count + 1, 1)};
     std::vector<Fence> fences;
+    fences.reserve(ranks.size());
     // The first two agree, and must still wait for the third.
     for (Rank& rank : ranks) fences.push_back(rank.group.Broadcast(data[rank.group.rank()], 0));
     for (const Fence& fence : fences) {
@@ -183,6 +184,7 @@ TEST_F(NodesTest, ARankThatLeavesAfterTheLastOperationFailsNobodys) {
   for (int round = 0; round < 12; ++round) {
     std::vector<Rank> ranks = JoinOn({0, 1, 2}, {.name = std::to_string(round)});
     std::vector<std::future<void>> working;
+    working.reserve(ranks.size());
     for (Rank& rank : ranks) {
       working.push_back(
           std::async(std::launch::async, [round, group = std::move(rank.group)]() mutable {

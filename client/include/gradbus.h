@@ -212,7 +212,7 @@ typedef enum gradbus_kind {
   /* Whole gradient in, own chunk of the sum over all ranks out, for any shard size. */
   GRADBUS_REDUCE_GRADIENT = 6,
   /* Whole tensor in on its source, own chunk out. A list of them makes a gather or an all-to-all.
-   */
+   * On GPUs every rank needs an element in it, if only one that it copies to itself. */
   GRADBUS_SCATTER = 7
 } gradbus_kind;
 

@@ -191,7 +191,7 @@ class Parties final : public Cluster {
 
   // Null if the address is another node's, or another daemon listens there.
   Host* TryToHost(const Membership& membership, const NetAddress& address) try {
-    const std::shared_ptr<Door> door = DoorAt(address);
+    std::shared_ptr<Door> door = DoorAt(address);
     // Only listening keeps a second daemon of this machine from the port.
     const std::shared_ptr<void> claim =
         membership.venue.spread == Venue::Spread::kSeveralNodes ? door->HoldOpen() : nullptr;

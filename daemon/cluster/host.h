@@ -76,7 +76,7 @@ class Host final : public Party, public std::enable_shared_from_this<Host> {
   void Unseat(Guest& guest, uint64_t seat, const Departure& departure);
   // `guest` is null for this node's own.
   void OnGroupLetter(const Guest* guest, const peer::Letter& letter);
-  void OnCard(Gatherings::iterator group, int node, const std::string& card);
+  static void OnCard(Gatherings::iterator group, int node, const std::string& card);
   void OnEnded(Gatherings::iterator group, int node, const queue::Ending& ending);
   static void Broadcast(const Gathering& gathering, const peer::Letter& letter);
   void Lose(Guest& guest, const std::string& cause);

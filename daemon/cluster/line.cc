@@ -104,7 +104,7 @@ namespace {
 
 // What the two ends do alike. It keeps itself alive until gRPC is done with it.
 template <class Reactor>
-class End : public Stream, public Reactor {
+class End : public Stream, public Reactor {  // NOLINT(misc-multiple-inheritance): gRPC's way.
  public:
   End(Mailbox& mailbox, Census& census) : Stream(mailbox), census_(census) {}
 
@@ -147,11 +147,6 @@ class End : public Stream, public Reactor {
   }
 
  protected:
-  // Makes the read fail.
-  virtual void Cancel() = 0;
-  // Called once, after the last read and the start of the last write.
-  virtual void Close() = 0;
-
   void Retire(std::string cause) {
     Lose(std::move(cause));
     Census& census = census_;
@@ -160,6 +155,11 @@ class End : public Stream, public Reactor {
   }
 
  private:
+  // Makes the read fail.
+  virtual void Cancel() = 0;
+  // Called once, after the last read and the start of the last write.
+  virtual void Close() = 0;
+
   Census& census_;
   std::shared_ptr<Stream> self_;
   peer::Letter incoming_;

@@ -44,7 +44,12 @@ std::optional<std::string> FindMismatch(int rank_a, const Request& a, int rank_b
   if (a.shapes.size() != b.shapes.size()) {
     return differ("number of tensors", a.shapes.size(), b.shapes.size());
   }
-  if (a.shapes == b.shapes) return differ("kind of memory", memory(a), memory(b));
+  if (a.shapes == b.shapes) {
+    return differ("kind of memory", memory(a), memory(b)) +
+           (x.kind == OpKind::kScatter ? " (none counts as the host's, so on GPUs let a rank "
+                                         "without elements copy one to itself)"
+                                       : "");
+  }
 
   const auto [p, q] = std::ranges::mismatch(a.shapes, b.shapes);
   const std::string which =

@@ -71,7 +71,7 @@ TEST_F(QueueTest, TheSuccessorOfAFarRankJoinsTheNextGenerationHoweverSoonItComes
       {engine, gpu_engine}, kStaging, [](const auto&...) {},
       [&](const auto&...) {
         ++convened;
-        const auto tie = std::make_shared<Tie>();
+        auto tie = std::make_shared<Tie>();
         tie->layout.node_of = {0, 1};
         tie->layout.names = {"near", "far"};
         return tie;

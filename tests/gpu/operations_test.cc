@@ -87,7 +87,24 @@ TEST_P(LayoutTest, RandomOperationsEqualTheReferenceToTheBit) {
     };
     setting.stream = [&] { return streams.at(Draw(random, 2)); };
     setting.exact_sums = GetParam().nccl;
+    setting.on_gpu = true;
     RunTrials(me.group, setting, GetParam().share, 4);
+  });
+}
+
+TEST_F(GpuTest, TellsARankWithoutElementsInAScatterWhatToDo) {
+  RunTrainers({.ranks = 2}, [](Trainer& me) {
+    const auto data = me.cuda.Allocate(1, 0.0F);
+    gradbus_tensor tensor = GRADBUS_TENSOR_INIT;
+    tensor.input = tensor.output = data.data();
+    tensor.count = 1;
+    gradbus_op op = GRADBUS_OP_INIT;
+    op.kind = GRADBUS_SCATTER;
+    op.input_type = GRADBUS_FLOAT32;
+    op.tensors = &tensor;
+    op.tensor_count = 1;
+    EXPECT_THAT([&] { me.group.Submit(op).Wait(); },
+                testing::ThrowsMessage<Exception>(testing::HasSubstr("copy one to itself")));
   });
 }
 

@@ -1,5 +1,6 @@
 """What is built on torch.distributed gives the same on gradbus as on Gloo."""
 
+import math
 import os
 import tempfile
 
@@ -62,25 +63,34 @@ def train(model, optimizer=None, steps=4):
     return list(model.parameters())
 
 
+def padding_hook(_, bucket):
+    """Pads in place as batched PowerSGD does, which itself fails on any backend in PyTorch 2.13."""
+    data = bucket.buffer()
+    count = len(data)
+    data.resize_((math.isqrt(count) + 1) ** 2)[count:] = 0
+    future = dist.all_reduce(data, async_op=True).get_future()
+    return future.then(lambda _: data.resize_(count))
+
+
 @pytest.mark.parametrize(
     ("state", "hook"),
     [
         (lambda: None, default_hooks.allreduce_hook),
         (lambda: None, default_hooks.fp16_compress_wrapper(default_hooks.allreduce_hook)),
         (lambda: powerSGD_hook.PowerSGDState(None, 2, 2), powerSGD_hook.powerSGD_hook),
-        (lambda: powerSGD_hook.PowerSGDState(None, 2, 2), powerSGD_hook.batched_powerSGD_hook),
+        (lambda: None, padding_hook),
         (
             lambda: post_localSGD_hook.PostLocalSGDState(None, dist.new_subgroups(1)[0], 2),
             post_localSGD_hook.post_localSGD_hook,
         ),
     ],
-    ids=["all-reduce", "fp16", "PowerSGD", "batched PowerSGD", "local SGD"],
+    ids=["all-reduce", "fp16", "PowerSGD", "padding", "local SGD"],
 )
 def test_ddp_with_communication_hooks(same_on_both, state, hook):
     def body(_):
         model = DistributedDataParallel(make_model())
         model.register_comm_hook(state(), hook)
-        # Gloo aborts if a hook's callback, on Gloo's own thread, is the last to let go of the group.
+        # Gloo aborts if a hook's callback, on Gloo's own thread, is the group's last user.
         kept.append(model)
         return train(model)
 

@@ -1,5 +1,6 @@
 """Metrics, alerts, the dashboard, traces and logs."""
 
+import itertools
 import json
 import math
 import re
@@ -128,9 +129,7 @@ def test_a_trace_has_each_operation_each_wait_and_each_failure(daemon, folder):
 
     run_through = slices("group world")
     assert [e["name"] for e in run_through] == ["all-reduce"] * 200 + ["barrier"]
-    assert all(
-        a["ts"] + a["dur"] <= b["ts"] for a, b in zip(run_through, run_through[1:], strict=False)
-    )
+    assert all(a["ts"] + a["dur"] <= b["ts"] for a, b in itertools.pairwise(run_through))
     assert slices("group world, rank 1")[-1]["dur"] > 50_000
     assert [e["ph"] for e in events if e["name"] == "failure"] == ["i"]
     assert {e["pid"] for e in events} == {1}

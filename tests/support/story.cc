@@ -102,7 +102,7 @@ class Author {
   // The reference, by the rules across nodes if the sources are on several.
   Expected Reduce(const OpSpec& spec, const std::vector<Bytes>& sources, int first,
                   int stride) const {
-    const Expected on_one_node = Reference(spec, sources);
+    Expected on_one_node = Reference(spec, sources);
     const std::vector<Bytes> partials = Partials(spec, sources, first, stride);
     if (partials.empty() || !IsFloat(spec.input_type)) return on_one_node;
     const DataType reduce = spec.reduce_type;

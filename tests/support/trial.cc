@@ -7,6 +7,7 @@
 #include <deque>
 #include <list>
 #include <string>
+#include <utility>
 
 #include "tests/support/story.h"
 
@@ -44,14 +45,23 @@ class Trial {
       : label_(fmt::format("{} {} of {} via {} to {}, rank {}", spec.kind, spec.reduction,
                            spec.input_type, spec.reduce_type, spec.output_type, group.rank())) {
     const int root = spec.kind == OpKind::kBroadcast ? Draw(shared, group.world_size() - 1) : 0;
-    std::vector<gradbus_tensor> tensors(Draw(shared, 2) == 0 ? Draw(shared, 5) : 1);
-    for (gradbus_tensor& tensor : tensors) {
+    const uint64_t wanted = Draw(shared, 2) == 0 ? Draw(shared, 5) : 1;
+    std::vector<gradbus_tensor> tensors;
+    RankSet busy;
+    const auto leaves_a_gpu_out = [&] {
+      return setting.on_gpu && busy.any() && std::cmp_less(busy.count(), group.world_size());
+    };
+    while (tensors.size() < wanted || leaves_a_gpu_out()) {
       const Story story = Imagine(
           spec, root, setting.nodes.empty() ? std::vector<int>(group.world_size()) : setting.nodes,
           setting.exact_sums, shared);
-      tensor = Place(story, spec, group.rank(), setting, own);
+      tensors.push_back(Place(story, spec, group.rank(), setting, own));
       stats_ += story.stats;
-      count_ += tensor.count;
+      count_ += story.tensor.count;
+      for (int rank = 0; rank < group.world_size(); ++rank) {
+        if (!story.inputs[rank].elements.empty() || !story.outputs[rank].elements.empty())
+          busy.set(rank);
+      }
     }
     gradbus_op op = GRADBUS_OP_INIT;
     op.kind = static_cast<uint32_t>(spec.kind);

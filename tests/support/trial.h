@@ -28,6 +28,7 @@ struct TrialSetting {
   std::function<void*()> stream = [] { return nullptr; };
   // Floating-point sums get values for which no order or rounding matters.
   bool exact_sums = false;
+  bool on_gpu = false;     // Then every rank takes some part in a scatter.
   std::vector<int> nodes;  // Each rank's. Empty if all are on one.
 };
 

@@ -27,8 +27,9 @@ from gradbus._errors import (
     UnsupportedError,
 )
 from gradbus._fence import Fence, Result
-from gradbus._group import Group, Move
+from gradbus._group import Group
 from gradbus._native import __version__
+from gradbus._parts import Move
 from gradbus._recovery import rejoin
 
 __all__ = [

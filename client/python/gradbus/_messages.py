@@ -22,8 +22,9 @@ from gradbus._errors import (
     UnsupportedError,
 )
 from gradbus._fence import Fence
-from gradbus._group import Group, Move
+from gradbus._group import Group
 from gradbus._native import lib
+from gradbus._parts import Move
 from gradbus._views import View
 
 # Some programs number their messages by tag, so the lanes of other tags carry only one.

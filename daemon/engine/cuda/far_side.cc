@@ -10,6 +10,7 @@ namespace gradbus::engine::cuda {
 
 using Topic = plan::Post::Topic;
 
+// NOLINTNEXTLINE(bugprone-exception-escape): a communicator always has a shared owner.
 FarSide::~FarSide() {
   for (const auto& [gpus, entry] : communicators_) {
     if (entry.communicator) entry.communicator->Abort({ErrorCode::kAborted, "its group has ended"});

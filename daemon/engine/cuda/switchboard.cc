@@ -49,6 +49,7 @@ bool Switchboard::Turn::Take() {
   return taken_;
 }
 
+// NOLINTNEXTLINE(bugprone-exception-escape): a communicator always has a shared owner.
 Switchboard::~Switchboard() {
   for (const auto& communicator : communicators_) {
     communicator->Abort({ErrorCode::kDaemonLost, "gradbusd is exiting"});

@@ -49,6 +49,11 @@ class HostLane final : public plan::Lane, HostEngine::Batch {
     while (unfinished_.load(std::memory_order_acquire) != 0) sched_yield();
   }
 
+ private:
+  static constexpr uint64_t kMaxSliceTasks = 256;
+  // A step reads and writes every rank. In parts, it holds a thread no longer in a large group.
+  static constexpr int kRanksPerPart = 8;
+
   bool Run(uint64_t task) override {
     task_stats_[task] = RunStep(*plan_, ranks_, StepOf(task), PositionsOf(task));
     return unfinished_.fetch_sub(1, std::memory_order_release) == 1;
@@ -57,11 +62,6 @@ class HostLane final : public plan::Lane, HostEngine::Batch {
   double TrafficOf(uint64_t task) const override {
     return plan_->TrafficOf(PositionsOf(task).size());
   }
-
- private:
-  static constexpr uint64_t kMaxSliceTasks = 256;
-  // A step reads and writes every rank. In parts, it holds a thread no longer in a large group.
-  static constexpr int kRanksPerPart = 8;
 
   uint64_t StepOf(uint64_t task) const { return first_step_ + (task / parts_); }
   Range PositionsOf(uint64_t task) const {

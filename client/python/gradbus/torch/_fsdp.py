@@ -1,4 +1,4 @@
-"""Has FSDP2 take the buffers of its collectives from gradbus memory, so that they are never staged."""
+"""Has FSDP2 take the buffers of its collectives from gradbus memory, which is not staged."""
 
 import functools
 import math

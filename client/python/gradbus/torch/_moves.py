@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from gradbus._errors import InvalidArgumentError, MismatchError
-from gradbus._group import Group, Move
+from gradbus._group import Group
+from gradbus._parts import Move
 from gradbus.torch._tensors import TensorView
 
 
