@@ -37,8 +37,13 @@ void NodeTest::TearDown() {
     }
     StopDaemon(node);
   }
+}
+
+// Not in TearDown(), which throws if a daemon has crashed.
+NodeTest::~NodeTest() {
   if (HasFailure()) std::cerr << "The daemon's log:\n" << DaemonLog();
-  std::filesystem::remove_all(folder_);
+  std::error_code ignored;
+  std::filesystem::remove_all(folder_, ignored);
 }
 
 void NodeTest::StartDaemon(const DaemonOptions& options) {
@@ -57,7 +62,8 @@ void NodeTest::StartDaemon(const DaemonOptions& options) {
     std::vector<char*> arguments(words.size() + 1);
     std::ranges::transform(words, arguments.begin(), [](std::string& word) { return word.data(); });
     // NOLINTBEGIN(concurrency-mt-unsafe): a fresh fork has one thread.
-    setenv("TSAN_OPTIONS", "halt_on_error=1:suppressions=tests/support/tsan.supp", 1);
+    setenv("TSAN_OPTIONS", "halt_on_error=1:atexit_sleep_ms=0:suppressions=tests/support/tsan.supp",
+           1);
     setenv("GRADBUS_INTERFACE", "lo", 1);
     // With RDMA, UCX would patch mmap(), as the sanitizers have.
     setenv("UCX_MEM_EVENTS", "n", 1);

@@ -22,6 +22,8 @@ class NodeTest : public testing::Test {
   // Chunks are as small as can be, so that small tensors cross their edges.
   static constexpr size_t kChunkBytes = 4096;
 
+  ~NodeTest() override;
+
   void SetUp() override;
   void TearDown() override;
 
