@@ -104,3 +104,11 @@ def run_ranks(daemon, start_daemon, folder):
         return torch_ranks.run(world_size, body, sockets, folder, **options)
 
     return start
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Tests that write to build/ share a worker."""
+    for item in items:
+        if {"packages", "bundle"} & set(item.fixturenames):
+            item.add_marker(pytest.mark.xdist_group("build"))

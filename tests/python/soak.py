@@ -22,6 +22,7 @@ from soak_rank import Board, run_rank
 WORLD_SIZES = (2, 3, 4)
 PATIENCE = 60  # Seconds without a correct result that count as a hang.
 FORK = multiprocessing.get_context("fork")
+STACK_BYTES = 8 << 20
 
 
 def until(condition, what):
@@ -112,6 +113,14 @@ class Job:
             rank.join()
 
 
+def read_all(paths):
+    text = ""
+    for path in paths:
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+            text += path.read_text()
+    return text
+
+
 class Node:
     def __init__(self, folder, number):
         self.socket, self.log = str(folder / f"{number}.sock"), folder / f"{number}.log"
@@ -120,7 +129,9 @@ class Node:
     def start(self):
         flags = ["--socket", self.socket, "--interface", "lo", "--chunk-size", "16KiB"]
         with self.log.open("a") as log:
-            self.daemon = subprocess.Popen(["gradbusd", *flags], stderr=log)
+            self.daemon = subprocess.Popen(
+                ["prlimit", f"--stack={STACK_BYTES}", "gradbusd", *flags], stderr=log
+            )
 
     def idle(self):
         """Whether it has no socket but the two that it listens at."""
@@ -132,10 +143,16 @@ class Node:
     def held(self):
         process = Path(f"/proc/{self.daemon.pid}")
         status = dict(line.split(":") for line in (process / "status").read_text().splitlines())
+        maps = [line.split() for line in (process / "maps").read_text().splitlines()]
+        # Neighbouring anonymous mappings merge by chance, so they are measured and not counted.
+        # gRPC's threads come and go, and the C library keeps their stacks.
+        spans = [[int(end, 16) for end in m[0].split("-")] for m in maps if len(m) == 5]
         return {
             "descriptors": len(list((process / "fd").iterdir())),
-            "mappings": len((process / "maps").read_text().splitlines()),
-            "shared mappings": (process / "maps").read_text().count("memfd:"),
+            "threads": read_all(process.glob("task/*/comm")).count("gradbusd"),
+            "mappings": sum(len(m) > 5 for m in maps),
+            "shared mappings": sum("memfd:" in m[5] for m in maps if len(m) > 5),
+            "anonymous KiB": sum((high - low) % STACK_BYTES for low, high in spans) // 1024,
             "KiB": sum(int(status[kind].split()[0]) for kind in ("RssAnon", "RssShmem")),
         }
 
@@ -213,7 +230,10 @@ class Soak:
             ]
         )
         elapsed = time.monotonic() - start
-        allowed = {**before, "KiB": before["KiB"] + 512 * len(self.nodes)}
+        allowed = {
+            key: value + (512 * len(self.nodes) if "KiB" in key else 0)
+            for key, value in before.items()
+        }
         print(f"{self.counts.total()} faults in {elapsed:.0f} s: {dict(self.counts)}")
         print(f"{results} results checked; the daemon held {before} at first")
         try:

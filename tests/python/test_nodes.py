@@ -140,12 +140,12 @@ input()
 
 
 def test_a_nodes_name_stays_text(start_node):
-    nodes = [start_node(0), start_node("\x1b[2J\n")]
+    nodes = [start_node(0), start_node("\u202e")]  # It would reverse the rest of a line.
     groups = join_on(nodes)
     groups[1].abort("enough")
-    with pytest.raises(gradbus.AbortedError, match=re.escape(r'on node "n\x1b[2J\n"')):
+    with pytest.raises(gradbus.AbortedError, match=re.escape(r'on node "n\u202e"')):
         groups[0].barrier().wait()
-    assert "\x1b" not in why(nodes[0]) + nodes[0].stop()
+    assert "\u202e" not in why(nodes[0]) + nodes[0].stop()
 
 
 def test_mutual_tls_admits_only_the_authoritys_daemons(start_node, tls):
