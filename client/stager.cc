@@ -13,21 +13,20 @@ Stager::Stager(const shm::Channel& channel, const Connection& connection, int ra
 
 void Stager::Push(const StagedOp& op) {
   const std::scoped_lock lock(queue_mutex_);
-  ops_[pushed_ % ops_.size()] = op;
+  ops_[pushed_] = op;
   if (pushed_++ == popped_) oldest_.store(op.sequence, std::memory_order_release);
 }
 
 void Stager::Pop() {
   const std::scoped_lock lock(queue_mutex_);
   ++popped_;
-  oldest_.store(popped_ == pushed_ ? kNone : ops_[popped_ % ops_.size()].sequence,
-                std::memory_order_release);
+  oldest_.store(popped_ == pushed_ ? kNone : ops_[popped_].sequence, std::memory_order_release);
 }
 
 bool Stager::Advance() {
   const std::scoped_lock lock(copy_mutex_);
   if (stopped_ || oldest() == kNone) return false;
-  const StagedOp& op = ops_[popped_ % ops_.size()];
+  const StagedOp& op = ops_[popped_];
   shm::ChannelHeader& header = channel_.header();
 
   // Filling comes first: it keeps the daemon busy, and the slot just emptied is still in cache.

@@ -4,11 +4,11 @@
 #include <cstddef>
 #include <cstdint>
 #include <mutex>
-#include <vector>
 
 #include "base/operation.h"
 #include "base/steps.h"
 #include "client/connection.h"
+#include "client/lazy_ring.h"
 #include "shm/channel.h"
 
 namespace gradbus::client {
@@ -45,7 +45,7 @@ class Stager {
   void SetRank(int rank) { rank_ = rank; }
 
   // The submitter fills the entries of its ring positions, then pushes the operation.
-  StagedTensor& tensor(uint64_t position) { return tensors_[position & (tensors_.size() - 1)]; }
+  StagedTensor& tensor(uint64_t position) { return tensors_[position]; }
   void Push(const StagedOp& op);
 
   // The first operation whose results are not all back in the caller's memory, or kNone.
@@ -73,11 +73,11 @@ class Stager {
   const shm::Channel& channel_;
   const Connection& connection_;
   int rank_;
-  std::vector<StagedTensor> tensors_;
+  LazyRing<StagedTensor> tensors_;
 
   // Never held during a copy, so that submitting does not wait for one.
   std::mutex queue_mutex_;
-  std::vector<StagedOp> ops_;
+  LazyRing<StagedOp> ops_;
   uint64_t pushed_ = 0;
   uint64_t popped_ = 0;  // Changing this takes both mutexes.
   std::atomic<uint64_t> oldest_ = kNone;

@@ -34,20 +34,25 @@ def rooted(group: Group, root: int, own: Tensor, many: list[Tensor], *, gather: 
     return moves
 
 
-def split(group: Group, tensor: Tensor, sizes: Sequence[int]) -> list[Tensor]:
-    """Along the first dimension; evenly if there are no `sizes`."""
-    rows = len(tensor) if tensor.dim() else 1
+def _row_counts(group: Group, tensor: Tensor, sizes: Sequence[int]) -> Sequence[int]:
+    rows = tensor.size(0) if tensor.dim() else 1
     sizes = sizes or [rows // group.world_size] * group.world_size
     check_one_for_each_rank(group, sizes)
     if sum(sizes) != rows or min(sizes) < 0:
         raise InvalidArgumentError(
             f"cannot split {rows} rows into {list(sizes)}; pass sizes that add up to them"
         )
+    return sizes
+
+
+def split(group: Group, tensor: Tensor, sizes: Sequence[int]) -> list[Tensor]:
+    """Along the first dimension; evenly if there are no `sizes`."""
+    sizes = _row_counts(group, tensor, sizes)
     return list(tensor.split_with_sizes(sizes)) if tensor.dim() else [tensor]
 
 
 def even_all_to_all(group: Group, output: Tensor, tensor: Tensor) -> list[Move]:
-    split(group, tensor, ())
+    _row_counts(group, tensor, ())
     whole = TensorView(tensor)
     return [
         Move(source, None, whole.count, whole if source == group.rank else None, TensorView(part))
