@@ -35,3 +35,5 @@ torch.distributed.Backend.register_backend(
     BACKEND, create_process_group, extended_api=True, devices=["cpu", "cuda"]
 )
 allocate_buckets_in_gradbus_memory()
+# The daemon keeps a record of its own, and newer versions' recorder needs a backend in C++.
+getattr(torch.distributed.distributed_c10d, "_FR_SELF_RECORDING_BACKENDS", set()).add(BACKEND)
