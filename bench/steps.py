@@ -1,11 +1,11 @@
 """What communication adds to a step of an unchanged script. See docs/performance.md."""
 
+import ctypes
 import math
 import statistics
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -14,14 +14,16 @@ import torch.distributed as dist
 import torch.testing._internal.distributed.fake_pg
 import transformers
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
 from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
 
 from jobs import GLOOS, GRADBUS, Backend, Job, set_policy
 
 # PyTorch's own stand-in for a backend, which exchanges nothing.
 _STUB = Backend("fake")
-# DDP lays its buckets out anew in the second step.
-_WARM_UP_STEPS = 2
+# DDP lays its buckets out anew in the second step, and the heap grows for one more.
+_WARM_UP_STEPS = 3
 
 Workload = tuple[nn.Module, list[nn.Module], dict[str, torch.Tensor]]
 
@@ -45,13 +47,26 @@ def _resnet18(rank: int) -> Workload:
     return model, list(model.resnet.encoder.stages), batch
 
 
+def _keep_freed_memory() -> None:
+    """Or page faults would blur every step, and would slow Gloo's and the stub's most."""
+    trim_threshold, mmap_max, arena_max = -1, -4, -8  # From malloc.h.
+    for option, value in ((trim_threshold, -1), (mmap_max, 0), (arena_max, 1)):
+        ctypes.CDLL(None).mallopt(option, value)
+
+
 def _train(
     build: Callable[[int], Workload], wrapper: str, rank: int, _store: Any, pipe: Any
 ) -> None:
+    _keep_freed_memory()
     torch.manual_seed(0)
     model, blocks, batch = build(rank)
-    if wrapper == "DDP":
-        model = nn.parallel.DistributedDataParallel(model, init_sync=dist.get_backend() != "fake")
+    if wrapper == "DDP" and dist.get_backend() == _STUB.name:
+        # DDP needs a real group to lay out its buckets.
+        group = dist.new_group(backend="gloo")
+        model = DistributedDataParallel(model, process_group=group, forward_sync_buffers=False)
+        model.register_comm_hook(None, noop_hook)
+    elif wrapper == "DDP":
+        model = DistributedDataParallel(model)
     else:
         for module in (*blocks, model):
             fully_shard(module)
@@ -73,28 +88,29 @@ def _step(job: Job, backend: Backend, losses: list[float]) -> float:
     return 1e3 * (time.perf_counter() - start)
 
 
+def _run(
+    body: Callable[[int, Any, Any], None], ranks: int, steps: int, *settings: Backend
+) -> tuple[float, list[float]]:
+    """The median step under the best of one backend's `settings`, and the losses."""
+    losses: list[float] = []
+    with Job(settings[0], ranks, body) as job:
+        job.receive()
+        for _ in range(_WARM_UP_STEPS):
+            _step(job, settings[0], losses)
+        rounds = [[_step(job, each, losses) for each in settings] for _ in range(steps)]
+    return min(map(statistics.median, zip(*rounds, strict=True))), losses
+
+
 def _measure(body: Callable[[int, Any, Any], None], ranks: int, steps: int) -> list[float]:
     """Milliseconds: the stubbed step, and what Gloo and gradbus add to it."""
-    backends = (GLOOS[0], _STUB, GRADBUS, GLOOS[1])
-    losses: dict[str, list[float]] = {backend.name: [] for backend in backends}
-    with ExitStack() as stack:
-        jobs = {name: stack.enter_context(Job(Backend(name), ranks, body)) for name in losses}
-        for job in jobs.values():
-            job.receive()
-        # The jobs take turns, and each step is compared with the stubbed one of its own round.
-        rounds = [
-            {each: _step(jobs[each.name], each, losses[each.name]) for each in backends}
-            for _ in range(_WARM_UP_STEPS + steps)
-        ][_WARM_UP_STEPS:]
-    curves = zip(losses["gloo"], losses["gradbus"], strict=False)
-    if not all(math.isclose(theirs, ours, rel_tol=1e-3) for theirs, ours in curves):
-        raise SystemExit(f"gradbus and Gloo trained to different losses: {losses}")
-
-    def added(backend: Backend) -> float:
-        return statistics.median(times[backend] - times[_STUB] for times in rounds)
-
-    stubbed = statistics.median(times[_STUB] for times in rounds)
-    return [stubbed, min(map(added, GLOOS)), added(GRADBUS)]
+    # One job at a time: three of four ranks would not fit in 24 GiB.
+    gloo, their_losses = _run(body, ranks, steps, *GLOOS)
+    stubbed, _ = _run(body, ranks, steps, _STUB)
+    ours, our_losses = _run(body, ranks, steps, GRADBUS)
+    curves = zip(their_losses, our_losses, strict=False)
+    if not all(math.isclose(a, b, rel_tol=1e-3) for a, b in curves):
+        raise SystemExit(f"gradbus trained to {our_losses}, but Gloo to {their_losses}")
+    return [stubbed, gloo - stubbed, ours - stubbed]
 
 
 def table(world_sizes: list[int], steps: int) -> Iterator[str]:
