@@ -221,6 +221,7 @@ def tables(programs: Path, mpirun: Path, rounds: int) -> Iterator[str]:
             times[link] = {name: row[name]["median_us"] / 1000 for name in _SHOWN}
             cells = " | ".join(f"{ms:.3g}" for ms in times[link].values())
             yield f"| {size_name(case.nbytes)}, {link} | {cells} | {row['mpi']['setting']} |"
+        contenders.close()  # Its workers end with their pipes, which a fork would keep open.
         ranks = _Ranks(cluster)
         full, half = (_bytes_for(cluster, ranks, _LARGE.nbytes, w) for w in ("float32", "bfloat16"))
 

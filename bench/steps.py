@@ -121,6 +121,7 @@ def table(world_sizes: list[int], steps: int) -> Iterator[str]:
         for wrapper in ("DDP", "FSDP2"):
             for ranks in world_sizes:
                 stubbed, gloo, ours = _measure(partial(_train, build, wrapper), ranks, steps)
-                row = f"{stubbed:.0f} | {gloo:.0f} | {ours:.0f} | {ours / gloo:.0%}"
+                share = f"{ours / gloo:.0%}" if gloo > 0 else "lost in the machine's drift"
+                row = f"{stubbed:.0f} | {gloo:.0f} | {ours:.0f} | {share}"
                 print(name, wrapper, ranks, row, file=sys.stderr)
                 yield f"| {name} | {wrapper} | {ranks} | {row} |"
