@@ -36,4 +36,4 @@ torch.distributed.Backend.register_backend(
 )
 allocate_buckets_in_gradbus_memory()
 # The daemon keeps a record of its own, and newer versions' recorder needs a backend in C++.
-getattr(torch.distributed.distributed_c10d, "_FR_SELF_RECORDING_BACKENDS", set()).add(BACKEND)
+vars(torch.distributed.distributed_c10d).get("_FR_SELF_RECORDING_BACKENDS", set()).add(BACKEND)
