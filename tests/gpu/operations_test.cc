@@ -104,7 +104,7 @@ TEST_F(GpuTest, TellsARankWithoutElementsInAScatterWhatToDo) {
     op.tensors = &tensor;
     op.tensor_count = 1;
     EXPECT_THAT([&] { me.group.Submit(op).Wait(); },
-                testing::ThrowsMessage<Exception>(testing::HasSubstr("copy one to itself")));
+                FailsWith(GRADBUS_MISMATCH, {0, 1}, "copy one to itself"));
   });
 }
 

@@ -72,7 +72,7 @@ def test_two_slurm_steps_do_not_meet(daemon):
         ({**slurm(1, 0), "RANK": "0", "WORLD_SIZE": "1"}, "0 of 1"),
         (
             {**slurm(0, 0), "SLURM_STEP_TASKS_PER_NODE": "1(x2)"},
-            "MASTER_ADDR and MASTER_PORT are not both set",
+            "Slurm has spread the ranks over several nodes, but MASTER_ADDR and MASTER_PORT",
         ),
         ({"RANK": "one", "WORLD_SIZE": "2"}, 'RANK is "one", but torchrun sets it to a number'),
         ({"RANK": "2", "WORLD_SIZE": "2"}, "the rank is 2, but a world size of 2"),
