@@ -1,12 +1,14 @@
 """What communication adds to a step of an unchanged script. See docs/performance.md."""
 
 import ctypes
+import itertools
 import math
+import random
 import statistics
 import sys
 import time
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -14,16 +16,20 @@ import torch.distributed as dist
 import torch.testing._internal.distributed.fake_pg
 import transformers
 from torch import nn
-from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp._fully_shard._fsdp_collectives import DefaultAllocMixin
 from torch.nn.parallel import DistributedDataParallel
 
+from gradbus.torch._fsdp import adapt_fsdp
 from jobs import GLOOS, GRADBUS, Backend, Job, set_policy
 
 # PyTorch's own stand-in for a backend, which exchanges nothing.
 _STUB = Backend("fake")
+_CONTENDERS = (_STUB, GRADBUS, *GLOOS)
 # DDP lays its buckets out anew in the second step, and the heap grows for one more.
 _WARM_UP_STEPS = 3
+_RESAMPLES = 1000
 
 Workload = tuple[nn.Module, list[nn.Module], dict[str, torch.Tensor]]
 
@@ -54,74 +60,123 @@ def _keep_freed_memory() -> None:
         ctypes.CDLL(None).mallopt(option, value)
 
 
-def _train(
-    build: Callable[[int], Workload], wrapper: str, rank: int, _store: Any, pipe: Any
-) -> None:
-    _keep_freed_memory()
-    torch.manual_seed(0)
-    model, blocks, batch = build(rank)
-    if wrapper == "DDP" and dist.get_backend() == _STUB.name:
-        # DDP needs a real group to lay out its buckets.
-        group = dist.new_group(backend="gloo")
-        model = DistributedDataParallel(model, process_group=group, forward_sync_buffers=False)
-        model.register_comm_hook(None, noop_hook)
-    elif wrapper == "DDP":
-        model = DistributedDataParallel(model)
+class _NoExchange:
+    """For FSDP2's collectives, where the fake backend would still copy the tensors."""
+
+    def __init__(self) -> None:
+        # What is not gathered must look like weights, or pooling and ReLU would take other times.
+        self.allocate = cache(lambda size, **kind: 0.02 * torch.randn(size, **kind))
+
+    def __call__(self, **_: object) -> None:
+        pass
+
+
+def _shard(model: nn.Module, blocks: list[nn.Module], backend: str) -> None:
+    mesh = DeviceMesh.from_group(dist.new_group(backend=backend), "cpu")
+    gather, reduce = _NoExchange(), _NoExchange()
+    for module in (*blocks, model):
+        sharded: Any = fully_shard(module, mesh=mesh)
+        if backend == _STUB.name:
+            sharded.set_custom_all_gather(gather)
+            sharded.set_custom_reduce_scatter(reduce)
+
+
+def _wrap(workload: Workload, wrapper: str, backend: str) -> Callable[[], float]:
+    """Returns a step, which returns its loss."""
+    model, blocks, batch = workload
+    if wrapper == "FSDP2":
+        _shard(model, blocks, backend)
     else:
-        for module in (*blocks, model):
-            fully_shard(module)
+        # DDP cannot run on the fake backend. In a group of one it does all but the exchange.
+        size, name = (1, "gloo") if backend == _STUB.name else (dist.get_world_size(), backend)
+        group, _ = dist.new_subgroups(size, backend=name)  # type: ignore[no-untyped-call]
+        model = DistributedDataParallel(model, process_group=group)
     optimizer = torch.optim.SGD(model.parameters(), 1e-4)
-    pipe.send(None)
-    while True:
-        set_policy(pipe.recv())
+    seeds = itertools.count(dist.get_rank(), dist.get_world_size())
+
+    def step() -> float:
+        torch.default_generator.manual_seed(next(seeds))  # For the same dropout on every backend.
         loss = model(**batch).loss
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
-        pipe.send(loss.item())
+        return float(loss.item())
+
+    return step
 
 
-def _step(job: Job, backend: Backend, losses: list[float]) -> float:
-    start = time.perf_counter()
-    job.send(backend.policy)
-    losses.append(job.receive()[0])
-    return 1e3 * (time.perf_counter() - start)
+def _train(
+    build: Callable[[int], Workload], wrapper: str, rank: int, _store: Any, pipe: Any
+) -> None:
+    """Keeps a model for each backend, so that they can take turns step by step."""
+    _keep_freed_memory()
+    steps = {}
+    for name in dict.fromkeys(backend.name for backend in _CONTENDERS):
+        torch.manual_seed(0)
+        steps[name] = _wrap(build(rank), wrapper, name)
+    # Only gradbus's model gets FSDP2's buffers from gradbus.
+    allocator: Any = DefaultAllocMixin
+    usual = allocator.allocate
+    adapt_fsdp()
+    adapted = allocator.allocate
+    while True:
+        backend = pipe.recv()
+        set_policy(backend.policy)
+        allocator.allocate = adapted if backend == GRADBUS else usual
+        pipe.send(steps[backend.name]())
 
 
-def _run(
-    body: Callable[[int, Any, Any], None], ranks: int, steps: int, *settings: Backend
-) -> tuple[float, list[float]]:
-    """The median step under the best of one backend's `settings`, and the losses."""
-    losses: list[float] = []
-    with Job(settings[0], ranks, body) as job:
-        job.receive()
-        for _ in range(_WARM_UP_STEPS):
-            _step(job, settings[0], losses)
-        rounds = [[_step(job, each, losses) for each in settings] for _ in range(steps)]
-    return min(map(statistics.median, zip(*rounds, strict=True))), losses
+def _measure(body: Callable[[int, Any, Any], None], ranks: int, rounds: int) -> list[list[float]]:
+    """The milliseconds of each contender in each round."""
+    losses: dict[str, list[float]] = {backend.name: [] for backend in _CONTENDERS}
+    order = random.Random(0)
+    with Job(GRADBUS, ranks, body) as job:
+
+        def step(backend: Backend) -> float:
+            start = time.perf_counter()
+            job.send(backend)
+            losses[backend.name].append(job.receive()[0])
+            return 1e3 * (time.perf_counter() - start)
+
+        def take_turns() -> list[float]:
+            times = {each: step(each) for each in order.sample(_CONTENDERS, len(_CONTENDERS))}
+            return [times[each] for each in _CONTENDERS]
+
+        for _, backend in itertools.product(range(_WARM_UP_STEPS), _CONTENDERS[:3]):
+            step(backend)
+        times = [take_turns() for _ in range(rounds)]
+    ours, theirs = losses["gradbus"], losses["gloo"]
+    if not all(math.isclose(a, b, rel_tol=1e-3) for a, b in zip(ours, theirs, strict=False)):
+        raise SystemExit(f"gradbus trained to {ours}, but Gloo to {theirs}")
+    return times
 
 
-def _measure(body: Callable[[int, Any, Any], None], ranks: int, steps: int) -> list[float]:
-    """Milliseconds: the stubbed step, and what Gloo and gradbus add to it."""
-    # One job at a time: three of four ranks would not fit in 24 GiB.
-    gloo, their_losses = _run(body, ranks, steps, *GLOOS)
-    stubbed, _ = _run(body, ranks, steps, _STUB)
-    ours, our_losses = _run(body, ranks, steps, GRADBUS)
-    curves = zip(their_losses, our_losses, strict=False)
-    if not all(math.isclose(a, b, rel_tol=1e-3) for a, b in curves):
-        raise SystemExit(f"gradbus trained to {our_losses}, but Gloo to {their_losses}")
-    return [stubbed, gloo - stubbed, ours - stubbed]
+def _added(rounds: Sequence[Sequence[float]]) -> tuple[float, float]:
+    """What Gloo, under its better setting, and gradbus add to the stubbed step of their round."""
+    excess = [[each - stubbed for each in others] for stubbed, *others in rounds]
+    ours, *gloos = map(statistics.median, zip(*excess, strict=True))
+    return min(gloos), ours
 
 
-def table(world_sizes: list[int], steps: int) -> Iterator[str]:
+def _row(rounds: list[list[float]]) -> str:
+    gloo, ours = _added(rounds)
+    draw = partial(random.Random(0).choices, rounds, k=len(rounds))
+    resampled = (_added(draw()) for _ in range(_RESAMPLES))
+    shares = sorted(b / a if a > 0 else math.inf for a, b in resampled)
+    low, high = shares[_RESAMPLES // 20], shares[-_RESAMPLES // 20]
+    stubbed = statistics.median(times[0] for times in rounds)
+    return f"{stubbed:.0f} | {gloo:.0f} | {ours:.0f} | {ours / gloo:.0%} | {low:.0%} to {high:.0%}"
+
+
+def table(world_sizes: list[int], rounds: int) -> Iterator[str]:
     transformers.logging.set_verbosity_error()  # type: ignore[no-untyped-call]
-    yield "| model | | ranks | stubbed step, ms | Gloo adds | gradbus adds | share (target 20%) |"
-    yield "|---" * 7 + "|"
+    yield (
+        "| model | | ranks | stubbed step, ms | Gloo adds | gradbus adds | share (target 20%) "
+        "| 90% interval |"
+    )
+    yield "|---" * 8 + "|"
     for name, build in {"distilgpt2": _distilgpt2, "ResNet-18": _resnet18}.items():
-        for wrapper in ("DDP", "FSDP2"):
-            for ranks in world_sizes:
-                stubbed, gloo, ours = _measure(partial(_train, build, wrapper), ranks, steps)
-                share = f"{ours / gloo:.0%}" if gloo > 0 else "lost in the machine's drift"
-                row = f"{stubbed:.0f} | {gloo:.0f} | {ours:.0f} | {share}"
-                print(name, wrapper, ranks, row, file=sys.stderr)
-                yield f"| {name} | {wrapper} | {ranks} | {row} |"
+        for wrapper, ranks in itertools.product(("DDP", "FSDP2"), world_sizes):
+            row = _row(_measure(partial(_train, build, wrapper), ranks, rounds))
+            print(name, wrapper, ranks, row, file=sys.stderr)
+            yield f"| {name} | {wrapper} | {ranks} | {row} |"
