@@ -27,6 +27,7 @@ from jobs import daemon_status
 from rounds import measure
 
 _MOST_TRAINING_ROUNDS = 2
+_STEP_SECONDS_A_ROUND = 30
 
 
 def _size(text: str) -> int:
@@ -119,7 +120,7 @@ def main() -> None:
     if "all-reduce" in arguments.parts:
         _all_reduce(arguments)
     for part, lines in {
-        "steps": steps.table(arguments.ranks, 2 * arguments.rounds + 1),
+        "steps": steps.table(arguments.ranks, _STEP_SECONDS_A_ROUND * arguments.rounds),
         "operations": operations.table(arguments.ranks, arguments.sizes),
         "startup": startup.table(arguments.ranks),
         "hsdp": hsdp.tables(min(arguments.rounds, _MOST_TRAINING_ROUNDS)),

@@ -29,6 +29,7 @@ _STUB = Backend("fake")
 _CONTENDERS = (_STUB, GRADBUS, *GLOOS)
 # DDP lays its buckets out anew in the second step, and the heap grows for one more.
 _WARM_UP_STEPS = 3
+_LEAST_ROUNDS = 5
 _RESAMPLES = 1000
 
 Workload = tuple[nn.Module, list[nn.Module], dict[str, torch.Tensor]]
@@ -89,7 +90,7 @@ def _wrap(workload: Workload, wrapper: str, backend: str) -> Callable[[], float]
     else:
         # DDP cannot run on the fake backend. In a group of one it does all but the exchange.
         size, name = (1, "gloo") if backend == _STUB.name else (dist.get_world_size(), backend)
-        group, _ = dist.new_subgroups(size, backend=name)  # type: ignore[no-untyped-call]
+        group, _ = dist.new_subgroups(size, backend=name)
         model = DistributedDataParallel(model, process_group=group)
     optimizer = torch.optim.SGD(model.parameters(), 1e-4)
     seeds = itertools.count(dist.get_rank(), dist.get_world_size())
@@ -126,7 +127,7 @@ def _train(
         pipe.send(steps[backend.name]())
 
 
-def _measure(body: Callable[[int, Any, Any], None], ranks: int, rounds: int) -> list[list[float]]:
+def _measure(body: Callable[[int, Any, Any], None], ranks: int, seconds: int) -> list[list[float]]:
     """The milliseconds of each contender in each round."""
     losses: dict[str, list[float]] = {backend.name: [] for backend in _CONTENDERS}
     order = random.Random(0)
@@ -144,17 +145,24 @@ def _measure(body: Callable[[int, Any, Any], None], ranks: int, rounds: int) -> 
 
         for _, backend in itertools.product(range(_WARM_UP_STEPS), _CONTENDERS[:3]):
             step(backend)
-        times = [take_turns() for _ in range(rounds)]
+        times: list[list[float]] = []
+        while len(times) < _LEAST_ROUNDS or sum(map(sum, times)) < 1e3 * seconds:
+            times.append(take_turns())
     ours, theirs = losses["gradbus"], losses["gloo"]
     if not all(math.isclose(a, b, rel_tol=1e-3) for a, b in zip(ours, theirs, strict=False)):
         raise SystemExit(f"gradbus trained to {ours}, but Gloo to {theirs}")
     return times
 
 
+def _trimmed_mean(values: Sequence[float]) -> float:
+    fifth = len(values) // 5
+    return statistics.fmean(sorted(values)[fifth:-fifth])
+
+
 def _added(rounds: Sequence[Sequence[float]]) -> tuple[float, float]:
     """What Gloo, under its better setting, and gradbus add to the stubbed step of their round."""
     excess = [[each - stubbed for each in others] for stubbed, *others in rounds]
-    ours, *gloos = map(statistics.median, zip(*excess, strict=True))
+    ours, *gloos = map(_trimmed_mean, zip(*excess, strict=True))
     return min(gloos), ours
 
 
@@ -164,19 +172,20 @@ def _row(rounds: list[list[float]]) -> str:
     resampled = (_added(draw()) for _ in range(_RESAMPLES))
     shares = sorted(b / a if a > 0 else math.inf for a, b in resampled)
     low, high = shares[_RESAMPLES // 20], shares[-_RESAMPLES // 20]
-    stubbed = statistics.median(times[0] for times in rounds)
-    return f"{stubbed:.0f} | {gloo:.0f} | {ours:.0f} | {ours / gloo:.0%} | {low:.0%} to {high:.0%}"
+    stubbed = _trimmed_mean([times[0] for times in rounds])
+    figures = f"{len(rounds)} | {stubbed:.0f} | {gloo:.0f} | {ours:.0f}"
+    return f"{figures} | {ours / gloo:.0%} | {low:.0%} to {high:.0%}"
 
 
-def table(world_sizes: list[int], rounds: int) -> Iterator[str]:
+def table(world_sizes: list[int], seconds: int) -> Iterator[str]:
     transformers.logging.set_verbosity_error()  # type: ignore[no-untyped-call]
     yield (
-        "| model | | ranks | stubbed step, ms | Gloo adds | gradbus adds | share (target 20%) "
-        "| 90% interval |"
+        "| model | | ranks | rounds | stubbed step, ms | Gloo adds | gradbus adds "
+        "| share (target 20%) | 90% interval |"
     )
-    yield "|---" * 8 + "|"
+    yield "|---" * 9 + "|"
     for name, build in {"distilgpt2": _distilgpt2, "ResNet-18": _resnet18}.items():
         for wrapper, ranks in itertools.product(("DDP", "FSDP2"), world_sizes):
-            row = _row(_measure(partial(_train, build, wrapper), ranks, rounds))
+            row = _row(_measure(partial(_train, build, wrapper), ranks, seconds))
             print(name, wrapper, ranks, row, file=sys.stderr)
             yield f"| {name} | {wrapper} | {ranks} | {row} |"
