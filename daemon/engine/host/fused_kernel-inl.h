@@ -12,6 +12,7 @@
 #include <hwy/cache_control.h>
 #include <hwy/highway.h>
 
+#include <algorithm>
 #include <type_traits>
 
 #include "daemon/engine/host/kernel.h"
@@ -42,6 +43,12 @@ template <class Vector>
 HWY_INLINE void StoreVector(Vector vector, std::byte* to) {
   const hn::Repartition<uint8_t, hn::DFromV<Vector>> bytes;
   hn::StoreU(hn::BitCast(bytes, vector), bytes, reinterpret_cast<uint8_t*>(to));
+}
+
+// Past the cache, which spares reading the line that it overwrites. `to` is aligned to a vector.
+template <class Vector>
+HWY_INLINE void StreamVector(Vector vector, std::byte* to) {
+  hn::Stream(hn::BitCast(FloatTag(), vector), FloatTag(), reinterpret_cast<float*>(to));
 }
 
 // In integers, since the bfloat16 instructions flush subnormals. May lose a NaN.
@@ -162,6 +169,21 @@ size_t SumWhileFinite(const KernelArgs& args, size_t begin, OpStats& stats) {
                           d = RoundInput(reduce_type, d);
                         };
 
+  const bool streams =
+      args.streams && std::ranges::all_of(destinations, [&](const std::byte* destination) {
+        return reinterpret_cast<uintptr_t>(destination + (begin * sizeof(Out))) % 64 == 0;
+      });
+  const auto store = [&](size_t element, auto... vectors) HWY_ATTR {
+    for (std::byte* destination : destinations) {
+      std::byte* to = destination + (element * sizeof(Out));
+      if (streams) {
+        ((StreamVector(vectors, to), to += lanes * sizeof(float)), ...);
+      } else {
+        ((StoreVector(vectors, to), to += lanes * sizeof(float)), ...);
+      }
+    }
+  };
+
   Doubles squares_a = hn::Zero(DoubleTag());
   Doubles squares_b = squares_a;
   Doubles squares_c = squares_a;
@@ -196,23 +218,10 @@ size_t SumWhileFinite(const KernelArgs& args, size_t begin, OpStats& stats) {
     }
     if (HWY_UNLIKELY(!AllFit<Out>(a, b, c, d))) break;
 
-    const size_t vector_bytes = lanes * sizeof(float);
     if constexpr (std::is_same_v<Out, float>) {
-      for (std::byte* destination : destinations) {
-        std::byte* to = destination + (i * sizeof(Out));
-        StoreVector(a, to);
-        StoreVector(b, to + vector_bytes);
-        StoreVector(c, to + (2 * vector_bytes));
-        StoreVector(d, to + (3 * vector_bytes));
-      }
+      store(i, a, b, c, d);
     } else {
-      const Words first = PackPair<In, Out>(a, b);
-      const Words second = PackPair<In, Out>(c, d);
-      for (std::byte* destination : destinations) {
-        std::byte* to = destination + (i * sizeof(Out));
-        StoreVector(first, to);
-        StoreVector(second, to + vector_bytes);
-      }
+      store(i, PackPair<In, Out>(a, b), PackPair<In, Out>(c, d));
     }
     if constexpr (Accumulates) continue;
     squares_a = AddSquares(squares_a, a);
@@ -220,6 +229,8 @@ size_t SumWhileFinite(const KernelArgs& args, size_t begin, OpStats& stats) {
     squares_c = AddSquares(squares_c, c);
     squares_d = AddSquares(squares_d, d);
   }
+  // No release store orders these.
+  if (streams) hwy::FlushStream();
   stats.sum_of_squares += hn::ReduceSum(
       DoubleTag(), hn::Add(hn::Add(squares_a, squares_b), hn::Add(squares_c, squares_d)));
   return i;

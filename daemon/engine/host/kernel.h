@@ -19,6 +19,8 @@ struct KernelArgs {
   bool accumulates = false;
   // What an average of integers divides by, if the sources are partial sums.
   uint32_t ranks = 0;
+  // The results would leave the cache before anyone reads them, so they may go round it.
+  bool streams = false;
 };
 
 // Writes the results and adds what it saw to `stats`. The results do not depend on the processor.

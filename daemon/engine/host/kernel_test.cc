@@ -29,13 +29,16 @@ class KernelTest : public testing::TestWithParam<int64_t> {
   void TearDown() override { hwy::SetSupportedTargetsForTest(0); }
 
   // Gives each array an odd address and an allocation that ends with it, where ASan stands guard.
+  // In every other run they are aligned instead, so that the results can stream.
   test::Expected Run(const OpSpec& spec, std::span<const Bytes> inputs, bool in_place = false) {
     const size_t count = inputs[0].size() / SizeOf(spec.input_type);
     const size_t output_bytes = count * SizeOf(spec.output_type);
     std::vector<Bytes> memory;
+    const bool aligned = Draw(random, 1) == 0;
     const auto place = [&](size_t bytes) {
-      const size_t offset = 1 + Draw(random, 63);
-      return memory.emplace_back(offset + bytes).data() + offset;
+      const size_t offset = aligned ? 64 : 1 + Draw(random, 63);
+      std::byte* start = memory.emplace_back(offset + bytes).data() + offset;
+      return aligned ? start - (reinterpret_cast<uintptr_t>(start) % 64) : start;
     };
     std::vector<const std::byte*> sources;
     std::vector<std::byte*> destinations;
@@ -46,7 +49,9 @@ class KernelTest : public testing::TestWithParam<int64_t> {
       destinations.push_back(in_place ? source : place(output_bytes));
     }
     test::Expected actual;
-    RunKernel({spec, sources, destinations, 0, count}, actual.stats);
+    KernelArgs args = {spec, sources, destinations, 0, count};
+    args.streams = Draw(random, 3) != 0;
+    RunKernel(args, actual.stats);
     actual.result.assign(destinations[0], destinations[0] + output_bytes);
     for (const std::byte* destination : destinations) {
       EXPECT_TRUE(std::ranges::equal(actual.result, std::span(destination, output_bytes)));

@@ -13,6 +13,8 @@ namespace {
 // The accumulators of so many elements are still in the cache when the second stage reads them,
 // so both stages together are one pass over memory.
 constexpr uint64_t kFusedElements = 4096;
+// An operation that moves more than this leaves little of its results in the last-level cache.
+constexpr double kCachedTraffic = 32 << 20;
 
 // The memory of one piece, which it works through from the front.
 class PieceRunner {
@@ -25,14 +27,28 @@ class PieceRunner {
     };
     find(piece.sources, plan::Side::kInput, sources_.data());
     find(piece.accumulators, plan::Side::kAccumulator, accumulators_.data());
-    find(piece.destinations, plan::Side::kOutput, destinations_.data());
+    streams_ = plan.TrafficOf(plan.total_elements()) > kCachedTraffic;
+    const OpSpec& spec = plan.spec();
+    const bool copies = !IsReducing(spec.kind) && spec.input_type == spec.output_type;
+    for (const int rank : piece.destinations) {
+      std::byte* to = plan.Find(*ranks[rank], rank, plan::Side::kOutput, piece, step);
+      const bool in_place = std::ranges::find(sources(), to) != sources().end();
+      if (in_place && copies) continue;
+      // What was just read is in the cache anyway, and a staging slot is about to be read.
+      streams_ &= !in_place && ranks[rank]->memory[piece.tensor].output != nullptr;
+      destinations_[destination_count_++] = to;
+    }
   }
 
   void Run(OpStats& stats) {
     if (piece_.accumulators.count == 0) {
       OpStats seen;
-      RunKernel({plan_.spec(), sources(), destinations(), static_cast<int>(piece_.sources.first),
-                 piece_.elements.size()},
+      RunKernel({.spec = plan_.spec(),
+                 .sources = sources(),
+                 .destinations = destinations(),
+                 .first_source_rank = static_cast<int>(piece_.sources.first),
+                 .count = piece_.elements.size(),
+                 .streams = streams_},
                 piece_.measured ? stats : seen);
       stats.nonfinite_ranks |= seen.nonfinite_ranks;
       return;
@@ -52,7 +68,7 @@ class PieceRunner {
  private:
   std::span<const std::byte*> sources() { return {sources_.data(), piece_.sources.count}; }
   std::span<std::byte*> accumulators() { return {accumulators_.data(), piece_.accumulators.count}; }
-  std::span<std::byte*> destinations() { return {destinations_.data(), piece_.destinations.count}; }
+  std::span<std::byte*> destinations() { return {destinations_.data(), destination_count_}; }
 
   void Accumulate(uint64_t count, OpStats& stats) {
     OpSpec spec = plan_.spec();
@@ -73,7 +89,11 @@ class PieceRunner {
     spec.reduction = Reduction::kSum;
     // What an accumulator holds, no rank has handed in now.
     const RankSet blamed = stats.nonfinite_ranks;
-    RunKernel({spec, {accumulators_.data(), piece_.accumulators.count}, destinations(), 0, count},
+    RunKernel({.spec = spec,
+               .sources = {accumulators_.data(), piece_.accumulators.count},
+               .destinations = destinations(),
+               .count = count,
+               .streams = streams_},
               stats);
     stats.nonfinite_ranks = blamed;
   }
@@ -83,6 +103,8 @@ class PieceRunner {
   std::array<const std::byte*, kMaxWorldSize> sources_;
   std::array<std::byte*, kMaxWorldSize> accumulators_;
   std::array<std::byte*, kMaxWorldSize> destinations_;
+  size_t destination_count_ = 0;  // A copy onto itself is left out.
+  bool streams_ = false;
 };
 
 }  // namespace
