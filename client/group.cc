@@ -19,12 +19,19 @@ Milliseconds PatienceOf(const Connection& connection, const shm::Join& join) {
   return std::min(connection.patience(), std::max(kLeastPatience, BoundedTimeout(join.timeout_ms)));
 }
 
+// Whether the submitter copies it in, which is quicker than waking a thread. It must fit in the
+// slots, or the other ranks would wait for this one's next call.
+bool IsBrief(const Steps& steps, StagingGeometry staging) {
+  constexpr uint64_t kMostBytes = uint64_t{2} << 20;
+  return steps.count() <= std::clamp<uint64_t>(kMostBytes / staging.slot_bytes, 1, staging.slots);
+}
+
 }  // namespace
 
 Group::Group(Connection& connection, const Allocator& allocator, Gpus& gpus, const shm::Join& join)
     : Group(connection, allocator, gpus, join,
-            shm::Segment::CreateFile("gradbus-channel",
-                                     shm::Channel::Bytes(connection.daemon().geometry))) {}
+            shm::Segment::CreateSparseFile("gradbus-channel",
+                                           shm::Channel::Bytes(connection.daemon().geometry))) {}
 
 Group::Group(Connection& connection, const Allocator& allocator, Gpus& gpus, const shm::Join& join,
              const UniqueFd& file)
@@ -41,6 +48,8 @@ Group::Group(Connection& connection, const Allocator& allocator, Gpus& gpus, con
       timeline_(*channel_, stager_, join.world_size),
       op_(join.rank, join.world_size),
       recent_(channel_->geometry().max_ops + 1) {
+  shm::Claim(&channel_->header(), shm::kHeaderBytes);
+  shm::Claim(&channel_->result(shm::kJoinSequence), sizeof(shm::Result));
   connection_.Call(join, patience_, file.get());
 }
 
@@ -155,7 +164,7 @@ void Group::SubmitOnHost(uint64_t sequence) {
   if (staged) {
     const OpSpec& spec = op_.spec();
     const Steps steps(spec, op_.total_elements(), channel_->geometry().staging);
-    stage_here = steps.count() == 1 && stager_.oldest() == Stager::kNone;
+    stage_here = IsBrief(steps, channel_->geometry().staging) && stager_.oldest() == Stager::kNone;
     stager_.Push(
         {sequence, spec, steps, position_ + 1, static_cast<uint32_t>(op_.tensors().size())});
   }
@@ -163,6 +172,8 @@ void Group::SubmitOnHost(uint64_t sequence) {
   Record(sequence, empty ? Memory::kNoElements : Memory::kOnHost);
   if (stage_here) stager_.Advance();
   Publish();
+  // The daemon works on the first step meanwhile.
+  if (stage_here) stager_.CatchUp(sequence);
   if (staged && !stage_here) timeline_.Delegate(sequence);
 }
 
@@ -188,6 +199,9 @@ void Group::Record(uint64_t sequence, Memory memory) {
   for (const LocalTensor& tensor : op_.tensors()) {
     if (tensor.output.bytes != 0) writes |= kTouchedOutputs;
     if (tensor.accumulator.bytes != 0) writes |= kTouchedAccumulators;
+  }
+  if (sequence < channel_->geometry().max_ops) {
+    shm::Claim(&channel_->result(sequence), sizeof(shm::Result));
   }
   Recent(sequence) = {position_, memory, writes};
   submitted_.store(sequence, std::memory_order_release);

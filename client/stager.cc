@@ -31,6 +31,7 @@ bool Stager::Advance() {
 
   // Filling comes first: it keeps the daemon busy, and the slot just emptied is still in cache.
   if (in_.step < op.steps.count() && in_.step < out_.step + op.steps.slots()) {
+    ClaimSlot();
     CopyIn(op);
     header.steps_staged.store(steps_before_ + in_.step);
     connection_.WakeDaemon(header);
@@ -47,6 +48,13 @@ bool Stager::Advance() {
     header.fence_signal.Notify();
   }
   return true;
+}
+
+// The daemon may write more of a slot than the inputs fill.
+void Stager::ClaimSlot() {
+  const StagingGeometry& geometry = channel_.geometry().staging;
+  if (in_.step != claimed_slots_ || claimed_slots_ == geometry.slots) return;
+  shm::Claim(channel_.staging() + (claimed_slots_++ * geometry.slot_bytes), geometry.slot_bytes);
 }
 
 void Stager::Stop() {

@@ -53,6 +53,11 @@ class Stager {
 
   // Copies one step in or out, and returns whether there was one to copy.
   bool Advance();
+  // Copies what it can of that operation, if it is the oldest.
+  void CatchUp(uint64_t sequence) {
+    while (oldest() == sequence && Advance()) {
+    }
+  }
   // Once this returns, the caller's memory is touched no more.
   void Stop();
 
@@ -66,6 +71,7 @@ class Stager {
 
   template <class Copy>
   void WalkStep(const StagedOp& op, Cursor& cursor, Copy copy);
+  void ClaimSlot();
   void CopyIn(const StagedOp& op);
   void CopyOut(const StagedOp& op);
   void Pop();
@@ -85,6 +91,7 @@ class Stager {
   std::mutex copy_mutex_;
   bool stopped_ = false;
   uint64_t steps_before_ = 0;  // Of earlier operations.
+  uint64_t claimed_slots_ = 0;
   Cursor in_;
   Cursor out_;
 };

@@ -73,10 +73,7 @@ bool Timeline::failed() const {
 bool Timeline::Poll(uint64_t sequence) {
   if (!failed()) {
     const uint64_t oldest = stager_.oldest();
-    if (oldest <= sequence && oldest > delegated_.load()) {
-      while (stager_.oldest() == oldest && stager_.Advance()) {
-      }
-    }
+    if (oldest <= sequence && oldest > delegated_.load()) stager_.CatchUp(oldest);
     return sequence <= Finished();
   }
   Settle();
@@ -90,7 +87,8 @@ bool Timeline::Poll(uint64_t sequence) {
 bool Timeline::Wait(uint64_t sequence, Milliseconds timeout) {
   const Time start = Clock::now();
   for (;;) {
-    const uint32_t seen = header_.fence_signal.Read();
+    const uint32_t fences_seen = header_.fence_signal.Read();
+    const uint32_t steps_seen = header_.step_signal.Read();
     const bool copying = CopyingBack();
     if (Poll(sequence)) return true;
     const Time now = Clock::now();
@@ -99,7 +97,12 @@ bool Timeline::Wait(uint64_t sequence, Milliseconds timeout) {
     if (imminent && now < start + kSpinTime) {
       CpuRelax();
     } else {
-      AwaitSignal(header_.fence_signal, seen, now,
+      // Results that no thread copies out are the waiter's to copy, step by step. Delegate() ends
+      // such a wait, since the thread's last copy would not.
+      const uint64_t oldest = stager_.oldest();
+      const bool stages = oldest <= sequence && oldest > delegated_.load();
+      AwaitSignal(stages ? header_.step_signal : header_.fence_signal,
+                  stages ? steps_seen : fences_seen, now,
                   std::min(start + timeout, copying ? now + kStreamPollInterval : kNever),
                   world_size_);
     }

@@ -13,10 +13,11 @@
 //   | staging       |      the slots that ordinary memory passes through (see base/steps.h)
 //   +---------------+
 //
-// The client creates the segment, zeroed. Counters only grow, and each has one writer. Operations
-// are numbered from 1, which is the join itself, and finish in order, so `completed` is the fence
-// of them all. The client reuses an operation's ring slots only once it has completed; the ring
-// therefore needs no read index, and doubles as the group's queue.
+// The client creates the segment, zeroed, and touches each page before the daemon does, which would
+// otherwise pay for it. Counters only grow, and each has one writer. Operations are numbered from
+// 1, which is the join itself, and finish in order, so `completed` is the fence of them all. The
+// client reuses an operation's ring slots only once it has completed; the ring therefore needs no
+// read index, and doubles as the group's queue.
 //
 // For operations on a GPU, the client registers the header and the ring with CUDA. Its streams
 // write `ready` in the operation's descriptor, and wait on `gate`.

@@ -6,6 +6,7 @@
 #include <sys/stat.h>
 #include <sys/statfs.h>
 #include <sys/sysinfo.h>
+#include <unistd.h>
 
 #include <cerrno>
 
@@ -47,10 +48,22 @@ uint64_t MachineMemoryBytes() {
   return (uint64_t{machine.totalram} + machine.totalswap) * machine.mem_unit;
 }
 
-UniqueFd Segment::CreateFile(const char* name, size_t bytes) {
+UniqueFd Segment::CreateSparseFile(const char* name, size_t bytes) {
   CheckMachineCouldHold(bytes);
   UniqueFd file = UniqueFd::Checked(memfd_create(name, MFD_CLOEXEC | MFD_ALLOW_SEALING),
                                     "create shared memory");
+  if (ftruncate(file.get(), static_cast<off_t>(bytes)) != 0) {
+    const int error = errno;
+    ThrowSystemError(error, fmt::format("allocate {} bytes of shared memory", bytes));
+  }
+  if (fcntl(file.get(), F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) != 0) {
+    ThrowSystemError(errno, "seal shared memory");
+  }
+  return file;
+}
+
+UniqueFd Segment::CreateFile(const char* name, size_t bytes) {
+  UniqueFd file = CreateSparseFile(name, bytes);
   // A signal undoes the call that it interrupts, so one large call might never finish.
   constexpr size_t kPiece = size_t{4} << 20;
   for (size_t offset = 0; offset < bytes; offset += kPiece) {
@@ -59,9 +72,6 @@ UniqueFd Segment::CreateFile(const char* name, size_t bytes) {
       const int error = errno;
       ThrowSystemError(error, fmt::format("allocate {} bytes of shared memory", bytes));
     }
-  }
-  if (fcntl(file.get(), F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) != 0) {
-    ThrowSystemError(errno, "seal shared memory");
   }
   return file;
 }

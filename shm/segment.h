@@ -3,6 +3,7 @@
 #include <boost/interprocess/mapped_region.hpp>
 #include <cstddef>
 #include <cstdint>
+#include <tuple>
 
 #include "base/unique_fd.h"
 
@@ -18,6 +19,8 @@ class Segment {
   // Makes a memfd of `bytes` (at least 1), sealed at that size. Its pages are committed here, so
   // that lack of memory is an error now and is charged to this process.
   static UniqueFd CreateFile(const char* name, size_t bytes);
+  // The same with no pages yet. Each is charged to the process that touches it first; see Claim().
+  static UniqueFd CreateSparseFile(const char* name, size_t bytes);
 
   // Maps all of `file`, which the caller may then close. Refuses a file that could shrink or
   // otherwise make an access fault.
@@ -32,5 +35,13 @@ class Segment {
   boost::interprocess::mapped_region region_;
   size_t size_ = 0;
 };
+
+// Has this process pay for the pages of a sparse file, before another one writes to them.
+inline void Claim(const void* memory, size_t bytes) {
+  constexpr size_t kLeastPageBytes = 4096;
+  for (size_t offset = 0; offset < bytes; offset += kLeastPageBytes) {
+    std::ignore = uint8_t{static_cast<const volatile uint8_t*>(memory)[offset]};
+  }
+}
 
 }  // namespace gradbus::shm

@@ -1,6 +1,7 @@
 // Seeded random operations, from real processes through a real daemon, against the reference.
 #include <algorithm>
 #include <array>
+#include <cstring>
 #include <fstream>
 #include <list>
 
@@ -122,6 +123,44 @@ TEST_F(OperationsTest, EachOperationReadsWhatTheOneBeforeWrote) {
     first.Wait();
     EXPECT_THAT(ordinary, testing::Each(12));
     EXPECT_THAT(std::span(shared), testing::Each(12));
+  }
+}
+
+TEST_F(OperationsTest, NoRankWaitsForAnothersNextCall) {
+  std::vector<Rank> ranks = JoinAll(2);
+  // Up to eight steps are the submitter's to stage, and more a thread's.
+  for (size_t steps = 1; steps <= 10; ++steps) {
+    std::vector<int> elsewhere(steps * kChunkBytes / sizeof(int), 1);
+    std::vector<int> waiting = elsewhere;
+    const Fence late = ranks[0].group.AllReduce(std::span(elsewhere));
+    ranks[1].group.AllReduce(std::span(waiting)).Wait();
+    EXPECT_THAT(waiting, testing::Each(2));
+    late.Wait();
+    EXPECT_THAT(elsewhere, testing::Each(2));
+  }
+}
+
+TEST_F(OperationsTest, ResultsThatGoRoundTheCacheArriveWhole) {
+  RestartDaemon({.chunk_bytes = size_t{256} << 10});
+  std::vector<Rank> ranks = JoinAll(2);
+  // With the odd count, the second chunk is not aligned.
+  for (const size_t chunk : {size_t{1} << 21, (size_t{1} << 21) + 3}) {
+    std::vector<float> expected(2 * chunk);
+    std::vector<Buffer<float>> wholes;
+    std::vector<Buffer<float>> parts;
+    std::vector<Fence> fences;
+    for (size_t i = 0; i < expected.size(); ++i) expected[i] = static_cast<float>(i % 1009);
+    for (Rank& rank : ranks) {
+      const std::span whole(wholes.emplace_back(rank.client.Allocate<float>(2 * chunk)));
+      const std::span part(parts.emplace_back(rank.client.Allocate<float>(chunk)));
+      std::ranges::transform(expected, whole.begin(), [](float value) { return value / 2; });
+      rank.group.ReduceScatter(whole, part);
+      fences.push_back(rank.group.AllGather(part, whole));
+    }
+    for (const Fence& fence : fences) fence.Wait();
+    for (const Buffer<float>& whole : wholes) {
+      EXPECT_EQ(std::memcmp(whole.data(), expected.data(), expected.size() * sizeof(float)), 0);
+    }
   }
 }
 

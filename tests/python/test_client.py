@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import ml_dtypes
@@ -330,6 +331,23 @@ raise KeyError
         assert trainer.wait() == 1
     with pytest.raises(gradbus.RankLostError, match=r"rank 1 .* left the group"):
         group.barrier().wait()
+
+
+def test_a_rank_pays_for_its_channel_as_it_uses_it_and_before_the_daemon_writes():
+    def resident_kib():
+        mappings = Path("/proc/self/smaps").read_text().split("gradbus-channel")[1:]
+        return sum(int(mapping.split("Rss:")[1].split()[0]) for mapping in mappings)
+
+    gc.collect()
+    ticket, before = gradbus.connect().ticket(), resident_kib()
+    with ThreadPoolExecutor() as pool:
+        groups = list(pool.map(lambda rank: gradbus.connect().join(ticket, rank, 2), range(2)))
+    assert resident_kib() - before < 256
+    # Rank 1 copies nothing in, and the daemon writes nothing without rank 0.
+    groups[1].broadcast(np.zeros(2**18, "float32"))
+    assert resident_kib() - before >= 1024
+    for group in groups:
+        group.leave(wait=False)
 
 
 def test_imports_no_framework():
