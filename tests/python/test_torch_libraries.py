@@ -3,6 +3,7 @@
 import math
 import os
 import tempfile
+from datetime import timedelta
 
 import accelerate
 import pytest
@@ -149,6 +150,21 @@ def test_fsdp2s_large_buffers_are_not_staged_and_are_reused(run_ranks):
         assert (staged_bytes(), sorted(os.listdir("/proc/self/fd"))) == (before, files)  # noqa: PTH208
 
     run_ranks(2, body)
+
+
+def test_fsdp2s_prefetch_does_not_wait_for_the_other_ranks(run_ranks):
+    def body(rank):
+        model, side = shard(make_model()), dist.new_group(timeout=timedelta(seconds=20))
+        train(model, steps=1)
+        model[0].set_modules_to_forward_prefetch([model[2]])
+        model[0].unshard()
+        # Rank 0 passes the barrier after FSDP2's hook has prefetched, and rank 1 before.
+        model[0].register_forward_pre_hook(lambda *_: dist.barrier(side), prepend=rank == 1)
+        train(model, steps=1)
+        return model[2].weight.full_tensor().tolist()
+
+    first, second = run_ranks(2, body)
+    assert first == second
 
 
 def test_dtensors_and_tensor_parallelism(same_on_both):

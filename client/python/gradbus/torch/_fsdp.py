@@ -1,4 +1,4 @@
-"""Has FSDP2 take the buffers of its collectives from gradbus memory, which is not staged."""
+"""Gives FSDP2 on CPU tensors buffers that are not staged, and a prefetch that does not block."""
 
 import functools
 import math
@@ -24,9 +24,32 @@ def adapt_fsdp() -> None:
 
 @functools.cache
 def _adapt() -> None:
-    allocator: Any = getattr(sys.modules[_MODULE], "DefaultAllocMixin", None)
-    if allocator is None:
-        return
+    module = vars(sys.modules[_MODULE])
+    if "DefaultAllocMixin" in module:
+        _allocate_in_gradbus_memory(module["DefaultAllocMixin"])
+    if "DefaultAllGather" in module:
+        _gather_in_the_background(module["DefaultAllGather"])
+
+
+def _gather_in_the_background(gather: Any) -> None:
+    """FSDP2 leaves the overlap to streams, which a CPU lacks. It waits for any work it is given."""
+    usual = gather.__call__
+
+    def call(
+        self: object,
+        output_tensor: torch.Tensor,
+        input_tensor: torch.Tensor,
+        group: dist.ProcessGroup,
+        async_op: bool = False,
+    ) -> Any:
+        if output_tensor.is_cpu and not torch.compiler.is_compiling():
+            async_op |= group.name() == "gradbus"
+        return usual(self, output_tensor, input_tensor, group, async_op)
+
+    gather.__call__ = call
+
+
+def _allocate_in_gradbus_memory(allocator: Any) -> None:
     usual, pool = allocator.allocate, Pool()
 
     def allocate(
