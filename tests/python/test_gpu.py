@@ -365,3 +365,20 @@ def test_the_backends_other_operations_take_cuda_tensors(run_cuda_ranks):
         [[6], [2], [2, 4], [3, 4], [5, 6], [3, 4], [3, 4], [2, 4], [3, 4]],
         [[6], [5], [0, 0], [0, 0], [7, 8], [2, 4], [2, 4], [2, 4], [3, 4]],
     ]
+
+
+def test_a_rank_may_have_no_part_in_an_all_to_all_of_cuda_tensors(run_cuda_ranks):
+    def body(rank, gpu, stream):
+        def cuda(count):
+            tensor = torch.empty(count).as_subclass(CudaTensor)
+            tensor.array, tensor.new_empty = gpu.array([rank]), cuda
+            return tensor
+
+        # Rank 1 sends an element to itself, and that is all.
+        sent, received = ([cuda(0), cuda(rank)] for _ in range(2))
+        sent[1].array = gpu.array([7])
+        dist.group.WORLD.alltoall(received, sent).wait()
+        gpu.synchronize(stream)
+        return received[1].array.read()
+
+    assert run_cuda_ranks(body) == [[0], [7]]

@@ -89,7 +89,7 @@ def test_every_copy_of_every_type_and_shape(run_ranks, nodes):
 def test_all_to_all_with_uneven_sizes(run_ranks, nodes):
     def body(rank):
         compare, dice = comparer(), torch.Generator().manual_seed(0)
-        for most in (2, 2, 2, 5, 40_000):
+        for most in (1, 2, 2, 2, 5, 40_000):
             sizes = torch.randint(most, (RANKS, RANKS), generator=dice)
             sent, received = sizes[rank].tolist(), sizes[:, rank].tolist()
             output, data = torch.zeros(sum(received), 3), torch.randn(sum(sent), 3)
@@ -118,10 +118,13 @@ def test_tensors_that_are_not_contiguous_give_what_their_copies_do(run_ranks):
             (functools.partial(dist.scatter, src=1), strided(6), *each_rank(1)),
             (dist.all_to_all, *each_rank(), *each_rank()),
             (dist.all_to_all_single, strided(6), strided(6)),
+            (dist.all_to_all_single, strided(3 * rank + 3), strided(6), [rank + 1] * 3, [1, 2, 3]),
             (dist.all_gather_into_tensor, strided(18), strided(6)),
             (dist.reduce_scatter_tensor, strided(2), strided(6)),
         ):
-            dense = torch.utils._pytree.tree_map(torch.Tensor.contiguous, arguments)
+            dense = torch.utils._pytree.tree_map_only(
+                torch.Tensor, torch.Tensor.contiguous, arguments
+            )
             call(*arguments)
             call(*dense)
             torch.testing.assert_close(arguments, dense, rtol=0, atol=0)

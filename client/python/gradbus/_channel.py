@@ -1,6 +1,7 @@
 """Owns a gradbus_group, and the arrays that its unfinished operations use."""
 
 import ctypes
+import functools
 import math
 import os
 import threading
@@ -12,7 +13,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from gradbus._errors import GradbusError, InvalidArgumentError
-from gradbus._native import OP, TENSOR, RejoinOptions, check, lib
+from gradbus._native import BARRIER, OK, OP, TENSOR, RejoinOptions, check, lib
 from gradbus._views import View
 
 # Python runs signal handlers only between calls, so this is how long Ctrl-C can take.
@@ -60,6 +61,11 @@ class _InFlight:
     write_backs: list[tuple[View, View]]  # The same for outputs, as (original, copy).
 
 
+@functools.lru_cache(maxsize=16)
+def _barrier_op(timeout_ms: int) -> bytes:
+    return OP.pack(OP.size, BARRIER, 0, 0, 0, 0, 0, 1.0, 0, 0, timeout_ms, 0, 0, 0)
+
+
 class Channel:
     """Any thread may call it, and may close it while others wait."""
 
@@ -87,7 +93,8 @@ class Channel:
                 raise InvalidArgumentError(f"this rank has left group {self._name!r}; join again")
             self._users += 1
         try:
-            return check(function(self._handle, *arguments))
+            status = function(self._handle, *arguments)
+            return status == OK or check(status)
         finally:
             self._let_go()
 
@@ -116,8 +123,10 @@ class Channel:
                 copy = source if in_place and source else target.packed()
                 entry.write_backs.append((target, copy))
                 target = copy
-            addresses = source.address if source else 0, target.address if target else 0
-            rest = (
+            tensor = TENSOR.pack(
+                TENSOR.size,
+                source.address if source else 0,
+                target.address if target else 0,
                 elements,
                 chunk,
                 first,
@@ -125,18 +134,30 @@ class Channel:
                 shard_size,
                 source_rank,
             )
-            tensors.frombytes(TENSOR.pack(TENSOR.size, *addresses, *rest))
+            tensors.frombytes(tensor)
         kind, timeout_ms, stream, reduction, reduce_type, scale, root, level, flags = request
         op = OP.pack(
-            *(OP.size, kind, reduction, input_type, reduce_type, output_type, root, scale),
-            *(tensors.buffer_info()[0], len(parts), timeout_ms, stream, level, flags),
+            OP.size,
+            kind,
+            reduction,
+            input_type,
+            reduce_type,
+            output_type,
+            root,
+            scale,
+            tensors.buffer_info()[0],
+            len(parts),
+            timeout_ms,
+            stream,
+            level,
+            flags,
         )
-        fence = array("Q", (0,))
+        fence = ctypes.c_uint64()
         with self._lock:
             try:
-                self.call(lib.gradbus_submit, op, fence.buffer_info()[0])
+                self.call(lib.gradbus_submit, op, fence)
             finally:  # Even after Ctrl-C, a queued operation's arrays must stay alive.
-                entry.fence = fence[0]
+                entry.fence = fence.value
                 if entry.fence:
                     self._in_flight.append(entry)
                     self._write_backs_due += len(entry.write_backs)
@@ -146,6 +167,12 @@ class Channel:
                 entry.copies += [copy for _, copy in entry.write_backs]
                 self._write_back(entry)
         return entry.fence
+
+    def knock(self, timeout_ms: int) -> int:
+        """Submits a barrier with no bookkeeping, so `drain` does not wait for it."""
+        fence = ctypes.c_uint64()
+        self.call(lib.gradbus_submit, _barrier_op(timeout_ms), fence)
+        return fence.value
 
     def forget(self, fence: int) -> None:
         """Lets go of an operation's arrays early, for an allocator that works in stream order."""
@@ -158,19 +185,26 @@ class Channel:
 
     def wait(self, fence: int, timeout: float | None = None) -> bool:
         """Returns whether the operation is done, and raises if it failed."""
-        if fence in self._finished:
+        if timeout is None:
+            while not self.wait_briefly(fence, _SLICE_MS):
+                pass
             return True
-        deadline = None if timeout is None else time.monotonic() + timeout
-        milliseconds = _SLICE_MS
+        deadline = time.monotonic() + timeout
         while True:
-            if deadline is not None:
-                left = 1000 * (deadline - time.monotonic())
-                milliseconds = math.ceil(max(0, min(left, _SLICE_MS)))
-            if self.call(lib.gradbus_wait, fence, milliseconds):
-                self._retire(fence)
+            milliseconds = math.ceil(max(0, min(1000 * (deadline - time.monotonic()), _SLICE_MS)))
+            if self.wait_briefly(fence, milliseconds):
                 return True
             if milliseconds == 0:
                 return False
+
+    def wait_briefly(self, fence: int, milliseconds: int) -> bool:
+        """Like `wait`, but deaf to Ctrl-C meanwhile."""
+        if fence in self._finished:
+            return True
+        if not self.call(lib.gradbus_wait, fence, milliseconds):
+            return False
+        self._retire(fence)
+        return True
 
     def seat(self) -> tuple[int, ...]:
         """The rank, the world size and the generation."""
@@ -215,7 +249,8 @@ class Channel:
             while self._in_flight and first <= self._in_flight[0].fence <= fence:
                 # It stays listed until its results are back, since submit() looks without the lock.
                 try:
-                    self._write_back(self._in_flight[0])
+                    if self._in_flight[0].write_backs:
+                        self._write_back(self._in_flight[0])
                 finally:
                     self._in_flight.popleft()
             if fence >= self._finished.stop:
@@ -227,7 +262,7 @@ class Channel:
             while self._in_flight:
                 oldest = self._in_flight[0]
                 try:
-                    if not self.wait(oldest.fence, 0):
+                    if not self.wait_briefly(oldest.fence, 0):
                         return
                 except GradbusError:
                     self._write_backs_due -= len(oldest.write_backs)
@@ -244,7 +279,7 @@ class Channel:
     def _make_way(self, parts: Sequence[Part], stream: int) -> None:
         """Lets go of finished operations, and waits for those that a copy must not overtake."""
         with self._lock:
-            while self._in_flight and self.wait(self._in_flight[0].fence, 0):
+            while self._in_flight and self.wait_briefly(self._in_flight[0].fence, 0):
                 pass
         views = [view for part in parts for view in (part.input, *part.written) if view]
         packed = [view for view in views if not view.contiguous]

@@ -29,7 +29,7 @@ class Fence:
 
     def done(self) -> bool:
         """Never blocks. Raises if the operation failed."""
-        return self._channel.wait(self._number, 0)
+        return self._channel.wait_briefly(self._number, 0)
 
     def wait(self, timeout: float | None = None) -> None:
         """Raises if the operation failed, or TimeoutError if it is still running by then."""

@@ -14,6 +14,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import NamedTuple
 
+from gradbus._channel import Part, Request
 from gradbus._client import Client
 from gradbus._errors import (
     DeadlineExceededError,
@@ -23,14 +24,14 @@ from gradbus._errors import (
 )
 from gradbus._fence import Fence
 from gradbus._group import Group
-from gradbus._native import lib
-from gradbus._parts import Move
+from gradbus._native import SCATTER, lib, to_milliseconds
 from gradbus._views import View
 
 # Some programs number their messages by tag, so the lanes of other tags carry only one.
 _LASTING_TAGS = range(8)
 # How soon a wait notices that the whole group has failed.
-_LOOK_SECONDS = 0.05
+_LOOK_MS = 50
+_LOOK_SECONDS = _LOOK_MS / 1000
 
 
 class _Route(NamedTuple):
@@ -49,6 +50,25 @@ class _Lane:
         self.group = group
         self.knock: Fence | None = None  # The next message's barrier, if it has been submitted.
 
+    def submit(self, data: View, request: Request) -> tuple[int, int]:
+        """Returns the fences of the barrier and of the scatter."""
+        channel, code, count = self.group._channel, data.dtype.code, data.count
+        if not self.route.side:
+            part = Part(data, None, count, count, 1)
+        elif data.readonly:
+            raise self.group._parts.read_only_output()
+        else:
+            part = Part(None, data, count, count, 1)
+        knock = self.knock._number if self.knock else channel.knock(request.timeout_ms)
+        try:
+            fence = channel.submit(request, code, code, (part,))
+        except BaseException:
+            # The barrier is left for the next message.
+            self.knock = self.knock or Fence(self.group, channel, knock)
+            raise
+        self.knock = None
+        return knock, fence
+
     def translate(self, error: GradbusError) -> GradbusError:
         sender, receiver = self.route.ends
         message = (
@@ -59,8 +79,8 @@ class _Lane:
 
 
 class _Message(Fence):
-    def __init__(self, post: "Post", lane: _Lane, knock: Fence, data: Fence) -> None:
-        super().__init__(lane.group, data._channel, data._number)
+    def __init__(self, post: "Post", lane: _Lane, knock: int, data: int) -> None:
+        super().__init__(lane.group, lane.group._channel, data)
         self._post, self._lane, self._knock = post, lane, knock
         self._source = lane.route.ends[0]
         # The daemon has a deadline too, but not for a lane that a receive from any rank has opened.
@@ -71,8 +91,12 @@ class _Message(Fence):
         return self._finish(0)
 
     def wait(self, timeout: float | None = None) -> None:
-        end = math.inf if timeout is None else time.monotonic() + timeout
-        while not self._finish(min(_LOOK_SECONDS, max(0, end - time.monotonic()))):
+        if timeout is None:
+            while not self._finish(_LOOK_MS):
+                pass
+            return
+        end = time.monotonic() + timeout
+        while not self._finish(math.ceil(min(_LOOK_MS, max(0, 1000 * (end - time.monotonic()))))):
             if time.monotonic() >= end:
                 raise TimeoutError(f"the message is still on its way after {timeout} s")
 
@@ -80,10 +104,10 @@ class _Message(Fence):
         if not self.done():
             super().wait_on(stream)
 
-    def _finish(self, seconds: float) -> bool:
+    def _finish(self, milliseconds: int) -> bool:
         if self._outcome is False:
             try:
-                self._outcome = self._arrived(seconds) or self._look_around()
+                self._outcome = self._arrived(milliseconds) or self._look_around()
             except GradbusError as error:
                 # Another thread may have finished it, and left the lane.
                 self._outcome = self._outcome or error
@@ -93,9 +117,9 @@ class _Message(Fence):
             raise self._outcome
         return self._outcome
 
-    def _arrived(self, seconds: float) -> bool:
+    def _arrived(self, milliseconds: int) -> bool:
         try:
-            return self._channel.wait(self._number, seconds)
+            return self._channel.wait_briefly(self._number, milliseconds)
         except GradbusError as error:
             raise self._lane.translate(error) from None
 
@@ -104,7 +128,7 @@ class _Message(Fence):
         peer = self._lane.route.peer
         try:
             self._post.check(peer if self._channel.seat()[2] == 0 else None)
-            if time.monotonic() > self._deadline and not self._knock.done():
+            if time.monotonic() > self._deadline and not self._channel.wait_briefly(self._knock, 0):
                 raise self._post.overdue([peer])
         except GradbusError:
             if self._arrived(0):
@@ -142,6 +166,7 @@ class Post:
     def __init__(self, client: Client, ticket: str, group: Group, timeout: float) -> None:
         self._client, self._ticket, self._group = client, ticket, group
         self.timeout = timeout
+        self._request = Request(SCATTER, to_milliseconds(timeout))
         self._lock = threading.RLock()
         self._generation = group.generation
         self._lanes: dict[_Route, _Lane] = {}
@@ -205,17 +230,13 @@ class Post:
         return lane
 
     def _submit(self, route: _Route, data: View, stream: int | None) -> _Message:
-        move = Move(0, 1, data.count, *((None, data) if route.side else (data, None)))
+        request = self._request._replace(stream=stream) if stream else self._request
         with self._lock:
             lane = self._lane(route, self.timeout)
             try:
-                # If the data is refused, the barrier is left for the next message.
-                knock = lane.knock = lane.knock or lane.group.barrier(timeout=self.timeout)
-                fence = lane.group.scatter([move], timeout=self.timeout, stream=stream)
+                message = _Message(self, lane, *lane.submit(data, request))
             except GradbusError as error:
                 raise lane.translate(error) from None
-            lane.knock = None
-            message = _Message(self, lane, knock, fence)
             if route.tag not in _LASTING_TAGS:
                 del self._lanes[route]
                 self._keep_until_done(message)
@@ -251,5 +272,5 @@ class Post:
                             raise lane.translate(error) from None
             left = self.check(senders[0] if len(senders) == 1 else None)
             senders = [sender for sender in senders if sender not in left]
-            knocks.poll(1000 * _LOOK_SECONDS)
+            knocks.poll(_LOOK_MS)
         raise self.overdue(senders or [rank])

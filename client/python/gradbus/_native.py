@@ -97,7 +97,7 @@ def _load() -> ctypes.CDLL:
         ("group_check", c_int, handle, POINTER(c_int)),
         ("abort", c_int, handle, c_char_p),
         ("leave", None, handle),
-        ("submit", c_int, handle, c_char_p, c_void_p),
+        ("submit", c_int, handle, c_char_p, POINTER(fence)),
         ("wait", c_int, handle, fence, c_uint64),
         ("stream_wait", c_int, handle, fence, c_void_p),
         ("fence_fd", c_int, handle, fence, POINTER(c_int)),

@@ -43,6 +43,9 @@ class Parts:
         message = f"rank {self.rank} of group {self.name!r}: {cause}"
         return InvalidArgumentError(message, (self.rank,))
 
+    def read_only_output(self) -> InvalidArgumentError:
+        return self.refusal("an output is read-only or expanded; pass a writable array")
+
     def chunk(self, rows: int, shard_size: int | None = None) -> slice:
         shards = shard_size or self.world_size
         size, index = -(-rows // shards), self.rank % shards
@@ -132,7 +135,7 @@ class Parts:
             if part.output:
                 outputs = self._common_type(outputs, part.output)
                 if part.output.readonly:
-                    raise self.refusal("an output is read-only or expanded; pass a writable array")
+                    raise self.read_only_output()
         # A rank that owns nothing has no array to take one side's type from.
         inputs, outputs = inputs or outputs, outputs or inputs
         return (inputs.code, outputs.code) if inputs and outputs else (0, 0)

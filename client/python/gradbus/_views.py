@@ -3,7 +3,7 @@
 import ctypes
 import math
 import sys
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from ctypes import (
     POINTER,
     PYFUNCTYPE,
@@ -28,7 +28,7 @@ from gradbus._dtypes import DType, dtype_of
 from gradbus._errors import InvalidArgumentError, UnsupportedError
 
 
-class View(ABC):
+class View:  # No ABC, whose isinstance() is slow.
     """An array's memory. The view keeps it alive. Framework adapters bring their own kind."""
 
     __slots__ = ("address", "contiguous", "count", "dtype", "on_gpu", "readonly", "shape")

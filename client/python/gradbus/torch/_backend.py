@@ -4,7 +4,6 @@
 # mypy: disable-error-code="override, assignment"
 
 import atexit
-import itertools
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
@@ -17,8 +16,9 @@ from gradbus._client import connect
 from gradbus._errors import InvalidArgumentError, UnsupportedError
 from gradbus._fence import Fence
 from gradbus._messages import Post
-from gradbus._native import MAX_TENSORS
+from gradbus._native import to_milliseconds
 from gradbus.torch import _moves, _sparse
+from gradbus.torch._all_to_all import AllToAll
 from gradbus.torch._cuda import CudaStreams, CudaWork
 from gradbus.torch._fsdp import adapt_fsdp
 from gradbus.torch._options import keywords_of, reduction_of, root_of, stream_of, timeout_of
@@ -53,6 +53,7 @@ class ProcessGroup(dist.ProcessGroup):
         client, seconds = connect(), timeout.total_seconds()
         self.group = client.join(ticket, rank, world_size, name=name, timeout=seconds)
         self._post = Post(client, ticket, self.group, seconds)
+        self._exchange: AllToAll | None = None
         self._coalesced: list[Work] | None = None
         self._completer = Completer()
         self._streams: CudaStreams | None = None
@@ -167,7 +168,10 @@ class ProcessGroup(dist.ProcessGroup):
         return self._work(self.group.scatter(moves, **keywords_of(opts, outputs)), outputs)
 
     def alltoall(self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None) -> Work:
-        return self._work(self._all_to_all(outputs, inputs, opts), outputs)
+        for tensors in (outputs, inputs):
+            _moves.check_one_for_each_rank(self.group, tensors)
+        fence = self._all_to_all(_views(inputs), _views(outputs), inputs[0], opts)
+        return self._work(fence, outputs)
 
     def all_to_all_single(
         self,
@@ -178,20 +182,23 @@ class ProcessGroup(dist.ProcessGroup):
         opts: Any = None,
     ) -> Work:
         if output_sizes or input_sizes:
-            outputs = _moves.split(self.group, output, output_sizes)
-            fence = self._all_to_all(outputs, _moves.split(self.group, tensor, input_sizes), opts)
+            received = _moves.split(self.group, output, output_sizes)
+            sent = _moves.split(self.group, tensor, input_sizes)
+            fence = self._all_to_all(sent, received, tensor, opts)
         else:
             moves = _moves.even_all_to_all(self.group, output, tensor)
             fence = self.group.scatter(moves, **keywords_of(opts, [output]))
         return self._work(fence, [output])
 
     def send(self, tensors: list[Tensor], receiver: int, tag: int) -> Work:
-        (view,) = _views(tensors)
-        return self._work(self._post.send(view, receiver, tag, stream_of(tensors)), tensors)
+        (tensor,) = tensors
+        fence = self._post.send(TensorView(tensor), receiver, tag, stream_of(tensors))
+        return self._work(fence, tensors)
 
     def recv(self, tensors: list[Tensor], sender: int | None, tag: int) -> Work:
-        (view,) = _views(tensors)
-        return self._work(self._post.receive(view, sender, tag, stream_of(tensors)), tensors)
+        (tensor,) = tensors
+        fence = self._post.receive(TensorView(tensor), sender, tag, stream_of(tensors))
+        return self._work(fence, tensors)
 
     def recv_anysource(self, tensors: list[Tensor], tag: int) -> Work:
         return self.recv(tensors, None, tag)
@@ -255,13 +262,12 @@ class ProcessGroup(dist.ProcessGroup):
             self._coalesced.append(work)
         return work
 
-    def _all_to_all(self, outputs: list[Tensor], inputs: list[Tensor], opts: Any) -> Fence:
-        rows = _moves.all_to_all(self.group, outputs, inputs)
-        at_once = MAX_TENSORS // len(rows)
-        for first in range(0, len(rows), at_once):
-            moves = list(itertools.chain(*rows[first : first + at_once]))
-            fence = self.group.scatter(moves, **keywords_of(opts, outputs))
-        return fence
+    def _all_to_all(
+        self, sent: list[TensorView], received: list[TensorView], like: Tensor, opts: Any
+    ) -> Fence:
+        self._exchange = self._exchange or AllToAll(self.group)
+        timeout_ms, stream = to_milliseconds(timeout_of(opts)), stream_of([like]) or 0
+        return self._exchange.submit(sent, received, like, timeout_ms, stream)
 
     def _sum_sparse(self, tensors: list[Tensor], op: str) -> Work:
         if op != "sum":

@@ -58,6 +58,21 @@ class TensorView(View):
         # Without rows, chunks are equal runs of elements, as c10d has them.
         self.shape = tuple(tensor.shape) if rows else (self.count,)
 
+    def split(self, rows: Sequence[int]) -> list["TensorView"]:
+        """Into runs of so many rows, which add up to all of them."""
+        if not self.contiguous:
+            return list(map(TensorView, torch.atleast_1d(self._tensor).split_with_sizes(rows)))
+        # Making tensors of the parts would take several times as long.
+        parts, address, row = [], self.address, self.count // (sum(rows) or 1)
+        for count in rows:
+            part = object.__new__(TensorView)
+            part.address, part.count, part.shape = address, count * row, (count * row,)
+            part.contiguous, part.dtype, part.on_gpu = True, self.dtype, self.on_gpu
+            part.readonly, part._storage, part._tensor = False, self._storage, self._tensor
+            address += part.count * self.dtype.size
+            parts.append(part)
+        return parts
+
     def bounds(self) -> tuple[int, int]:
         if self.contiguous or self.count == 0:
             return self.address, self.address + self.count * self.dtype.size
