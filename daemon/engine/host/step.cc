@@ -32,7 +32,8 @@ class PieceRunner {
     const bool copies = !IsReducing(spec.kind) && spec.input_type == spec.output_type;
     for (const int rank : piece.destinations) {
       std::byte* to = plan.Find(*ranks[rank], rank, plan::Side::kOutput, piece, step);
-      const bool in_place = std::ranges::find(sources(), to) != sources().end();
+      const uint32_t own = rank - piece.sources.first;
+      const bool in_place = own < piece.sources.count && sources_[own] == to;
       if (in_place && copies) continue;
       // What was just read is in the cache anyway, and a staging slot is about to be read.
       streams_ &= !in_place && ranks[rank]->memory[piece.tensor].output != nullptr;
