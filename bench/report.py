@@ -25,6 +25,7 @@ _SPEED_TARGETS = (
     (25 * MIB, None, "gradbus", "mpi", 4),
     (256 * MIB, None, "gradbus", "limit", 1 / 1.3),
     (25 * MIB, None, "torch-ordinary", "gloo", 3),
+    *((nbytes, None, "torch-ordinary", "mpi", 1) for nbytes in (MIB, 25 * MIB, 256 * MIB)),
     (4 * KIB, 2, "gradbus", "mpi", 1 / 2),
     (4 * KIB, 2, "torch-ordinary", "gloo", 5),
 )

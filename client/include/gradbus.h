@@ -91,7 +91,8 @@ void gradbus_disconnect(gradbus_client* client);
 /* ---- Memory ---- */
 
 /* Allocates zeroed, page-aligned memory that the daemon reduces where it lies. Operations take any
- * other memory too, at the price of a copy each way. A forked child shares it, uncopied. */
+ * other memory too, at the price of a copy each way; up to 2 MiB, submitting and waiting make
+ * those. A forked child shares it, uncopied. */
 gradbus_status gradbus_alloc(gradbus_client* client, size_t bytes, void** memory);
 
 /* Safe even while operations on the memory are in flight. NULL is allowed. */
