@@ -27,6 +27,8 @@ from jobs import GLOOS, GRADBUS, Backend, Job, set_policy
 # PyTorch's own stand-in for a backend, which exchanges nothing.
 _STUB = Backend("fake")
 _CONTENDERS = (_STUB, GRADBUS, *GLOOS)
+# Gloo's settings share a model.
+_MODELS = (_STUB, GRADBUS, GLOOS[0])
 # DDP lays its buckets out anew in the second step, and the heap grows for one more.
 _WARM_UP_STEPS = 3
 _LEAST_ROUNDS = 5
@@ -112,9 +114,9 @@ def _train(
     """Keeps a model for each backend, so that they can take turns step by step."""
     _keep_freed_memory()
     steps = {}
-    for name in dict.fromkeys(backend.name for backend in _CONTENDERS):
+    for backend in _MODELS:
         torch.manual_seed(0)
-        steps[name] = _wrap(build(rank), wrapper, name)
+        steps[backend.name] = _wrap(build(rank), wrapper, backend.name)
     # Only gradbus's model gets FSDP2's buffers from gradbus.
     allocator: Any = DefaultAllocMixin
     usual = allocator.allocate
@@ -143,7 +145,7 @@ def _measure(body: Callable[[int, Any, Any], None], ranks: int, seconds: int) ->
             times = {each: step(each) for each in order.sample(_CONTENDERS, len(_CONTENDERS))}
             return [times[each] for each in _CONTENDERS]
 
-        for _, backend in itertools.product(range(_WARM_UP_STEPS), _CONTENDERS[:3]):
+        for _, backend in itertools.product(range(_WARM_UP_STEPS), _MODELS):
             step(backend)
         times: list[list[float]] = []
         while len(times) < _LEAST_ROUNDS or sum(map(sum, times)) < 1e3 * seconds:

@@ -70,10 +70,15 @@ bool Timeline::failed() const {
   return header_.failed.load(std::memory_order_acquire) != 0 || failed_locally_.load();
 }
 
+std::optional<uint64_t> Timeline::LeftToCaller(uint64_t sequence) const {
+  const uint64_t oldest = stager_.oldest();
+  if (oldest > sequence || oldest <= delegated_.load()) return std::nullopt;
+  return oldest;
+}
+
 bool Timeline::Poll(uint64_t sequence) {
   if (!failed()) {
-    const uint64_t oldest = stager_.oldest();
-    if (oldest <= sequence && oldest > delegated_.load()) stager_.CatchUp(oldest);
+    if (const auto staged = LeftToCaller(sequence)) stager_.CatchUp(*staged);
     return sequence <= Finished();
   }
   Settle();
@@ -99,8 +104,7 @@ bool Timeline::Wait(uint64_t sequence, Milliseconds timeout) {
     } else {
       // Results that no thread copies out are the waiter's to copy, step by step. Delegate() ends
       // such a wait, since the thread's last copy would not.
-      const uint64_t oldest = stager_.oldest();
-      const bool stages = oldest <= sequence && oldest > delegated_.load();
+      const bool stages = LeftToCaller(sequence).has_value();
       AwaitSignal(stages ? header_.step_signal : header_.fence_signal,
                   stages ? steps_seen : fences_seen, now,
                   std::min(start + timeout, copying ? now + kStreamPollInterval : kNever),

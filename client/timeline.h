@@ -67,6 +67,8 @@ class Timeline {
 
   // The last operation that will be done without the daemon and the stager.
   uint64_t Delivered() const;
+  // The oldest staged operation, if `sequence` waits for it and the thread will not copy it.
+  std::optional<uint64_t> LeftToCaller(uint64_t sequence) const;
   void Settle();
   void RunThread();
   void SignalWatchers(uint64_t through);

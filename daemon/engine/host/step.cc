@@ -20,14 +20,13 @@ constexpr double kCachedTraffic = 32 << 20;
 class PieceRunner {
  public:
   PieceRunner(const plan::Plan& plan, std::span<const Request* const> ranks, uint64_t step,
-              const plan::Piece& piece)
-      : plan_(plan), piece_(piece) {
+              const plan::Piece& piece, bool outgrows_cache)
+      : plan_(plan), piece_(piece), streams_(outgrows_cache) {
     const auto find = [&](plan::Ranks holders, plan::Side side, auto* to) {
       for (const int rank : holders) *to++ = plan.Find(*ranks[rank], rank, side, piece, step);
     };
     find(piece.sources, plan::Side::kInput, sources_.data());
     find(piece.accumulators, plan::Side::kAccumulator, accumulators_.data());
-    streams_ = plan.TrafficOf(plan.total_elements()) > kCachedTraffic;
     const OpSpec& spec = plan.spec();
     const bool copies = !IsReducing(spec.kind) && spec.input_type == spec.output_type;
     for (const int rank : piece.destinations) {
@@ -105,7 +104,7 @@ class PieceRunner {
   std::array<std::byte*, kMaxWorldSize> accumulators_;
   std::array<std::byte*, kMaxWorldSize> destinations_;
   size_t destination_count_ = 0;  // A copy onto itself is left out.
-  bool streams_ = false;
+  bool streams_;
 };
 
 }  // namespace
@@ -113,8 +112,9 @@ class PieceRunner {
 OpStats RunStep(const plan::Plan& plan, std::span<const Request* const> ranks, uint64_t step,
                 Range positions) {
   OpStats stats;
+  const bool outgrows_cache = plan.TrafficOf(plan.total_elements()) > kCachedTraffic;
   plan.ForEachPiece(positions, [&](const plan::Piece& piece) {
-    PieceRunner(plan, ranks, step, piece).Run(stats);
+    PieceRunner(plan, ranks, step, piece, outgrows_cache).Run(stats);
   });
   return stats;
 }
