@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 
 import numpy as np
 import pytest
@@ -160,6 +161,32 @@ def test_pytorch_repeats_the_step_in_which_the_daemon_died(no_daemon, wrapper, f
         torch.testing.assert_close(train(model, rank, disturbed=True), expected, rtol=0, atol=0)
 
     run_processes(2, body)
+
+
+def test_a_late_callback_of_a_future_stays_out_of_the_next_generation(run_ranks):
+    def body(rank):
+        side, rejoined = dist.new_group(), threading.Event()
+
+        def reduce_again(_):
+            rejoined.wait(1)  # It ends early only if rejoin has not waited for this callback.
+            dist.all_reduce(torch.full((1,), 100.0))
+
+        if rank == 0:
+            late = dist.barrier(async_op=True).get_future().then(reduce_again)
+        dist.barrier(side)
+        if rank == 1:
+            dist.barrier()
+        dist.barrier(side)
+        gradbus.rejoin()
+        rejoined.set()
+        data = torch.ones(1)
+        if rank == 0:
+            with pytest.raises(RuntimeError, match="aborted the group"):
+                late.wait()
+        dist.all_reduce(data)
+        return data.item()
+
+    assert run_ranks(2, body) == [2, 2]
 
 
 def test_the_example_ends_with_the_weights_of_an_undisturbed_run(no_daemon):

@@ -141,3 +141,36 @@ def test_a_wrong_size_or_tag_is_named_and_the_job_can_rejoin(run_ranks):
         return ring(rank, None)[0]
 
     assert run_ranks(3, body) == [3, 1, 2]
+
+
+@pytest.mark.parametrize("source", [1, None])
+def test_a_receive_from_before_a_rejoin_fails_and_takes_no_later_message(run_ranks, source):
+    def body(rank):
+        old, new = torch.zeros(1), torch.full((1,), 7.0 * rank)
+        earlier = dist.irecv(old, source) if rank == 0 else None
+        eventually(lambda: len(status()["jobs"][0]["groups"]) == 2)
+        dist.barrier()
+        gradbus.rejoin()
+        if rank == 1:
+            return dist.send(new, 0)
+        with pytest.raises(gradbus.AbortedError, match="rejoin"):
+            earlier.wait(timedelta(seconds=20))
+        dist.recv(new, 1)
+        return old.item(), new.item()
+
+    assert run_ranks(2, body)[0] == (0, 7)
+
+
+def test_a_sender_that_rejoins_is_not_taken_for_lost(run_ranks):
+    def body(rank):
+        data = torch.ones(1)
+        (dist.recv if rank else dist.send)(data, 1 - rank)
+        waiting = dist.irecv(data, 0) if rank else None
+        dist.barrier()
+        if rank == 1:
+            eventually(lambda: "FORMING" in str(status()["jobs"][0]["groups"]))
+            with pytest.raises(gradbus.AbortedError, match="rank 0"):
+                waiting.wait()
+        gradbus.rejoin()
+
+    run_ranks(2, body)

@@ -1,11 +1,13 @@
+import contextlib
 import ctypes
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import TracebackType
 
 from gradbus import _native
 from gradbus._channel import Channel, Part, Request
 from gradbus._dtypes import dtype_of
+from gradbus._errors import GradbusError
 from gradbus._fence import Fence
 from gradbus._native import lib, to_int32, to_milliseconds, to_stream, to_text
 from gradbus._parts import Arrays, Move, Parts, ShardSizes
@@ -28,6 +30,9 @@ class Group:
     def __init__(self, channel: Channel, name: str) -> None:
         self._channel = channel
         self.name = name
+        # Of adapters whose framework runs ahead of Python. Each waits until what the framework has
+        # queued is over, and raises none of its failures.
+        self._drains: set[Callable[[], None]] = set()
         self._take_seat()
         # Also runs at exit, while the arrays in flight still exist.
         weakref.finalize(self, channel.close)
@@ -172,6 +177,7 @@ class Group:
         and for the others. Once it returns, nothing of the old generation writes any more.
         """
         size, flags = ctypes.sizeof(_native.RejoinOptions), _native.SHRINK if shrink else 0
+        self._drain_frameworks()
         try:
             self._channel.rejoin(_native.RejoinOptions(size, flags, to_milliseconds(timeout)))
         finally:
@@ -195,6 +201,15 @@ class Group:
         traceback: TracebackType | None,
     ) -> None:
         self.leave(wait=error is None)
+
+    def _drain_frameworks(self) -> None:
+        """Or what they submit late would be matched with the next generation's operations."""
+        if self._drains:
+            with contextlib.suppress(GradbusError):  # It has failed already.
+                self._channel.call(lib.gradbus_group_check, ctypes.c_int())
+                self.abort("it is rejoining; call rejoin on every rank")
+        for drain in list(self._drains):
+            drain()
 
     def _take_seat(self) -> None:
         self.rank, self.world_size, self.generation = self._channel.seat()

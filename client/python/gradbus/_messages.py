@@ -6,6 +6,7 @@ is a barrier and then a scatter. The barrier lets a receiver find out who is sen
 
 import collections
 import ctypes
+import functools
 import math
 import select
 import threading
@@ -17,9 +18,11 @@ from typing import NamedTuple
 from gradbus._channel import Part, Request
 from gradbus._client import Client
 from gradbus._errors import (
+    AbortedError,
     DeadlineExceededError,
     GradbusError,
     InvalidArgumentError,
+    RankLostError,
     UnsupportedError,
 )
 from gradbus._fence import Fence
@@ -45,9 +48,10 @@ class _Route(NamedTuple):
 
 
 class _Lane:
-    def __init__(self, route: _Route, group: Group) -> None:
+    def __init__(self, route: _Route, group: Group, rejoins: int) -> None:
         self.route = route
         self.group = group
+        self.rejoins = rejoins  # Those that its rank had begun when it was opened.
         self.knock: Fence | None = None  # The next message's barrier, if it has been submitted.
 
     def submit(self, data: View, request: Request) -> tuple[int, int]:
@@ -121,7 +125,7 @@ class _Message(Fence):
         try:
             return self._channel.wait_briefly(self._number, milliseconds)
         except GradbusError as error:
-            raise self._lane.translate(error) from None
+            raise self._post.explain(self._lane, error) from None
 
     def _look_around(self) -> bool:
         """Ends the wait for a peer that will not come, of which the lane may know nothing."""
@@ -169,6 +173,7 @@ class Post:
         self._request = Request(SCATTER, to_milliseconds(timeout))
         self._lock = threading.RLock()
         self._generation = group.generation
+        self._rejoins = 0
         self._lanes: dict[_Route, _Lane] = {}
         self._opened: collections.Counter[_Route] = collections.Counter()
         self._passing: collections.deque[_Message] = collections.deque()  # On lanes of their own.
@@ -182,7 +187,13 @@ class Post:
         if data.on_gpu:
             # By the time the sender is known, the stream may be waiting for that sender.
             raise UnsupportedError("a receive into GPU memory needs its source; pass src")
-        return _AnyMessage(lambda: self._receive_any(data, tag))
+        return _AnyMessage(functools.partial(self._receive_any, data, tag, self._rejoins))
+
+    def abandon(self) -> None:
+        """Fails every unfinished message, before the group is re-formed."""
+        with self._lock:
+            self._rejoins += 1
+            self.close()
 
     def close(self) -> None:
         with self._lock:
@@ -203,12 +214,31 @@ class Post:
             return error.ranks
         return ()
 
+    def explain(self, lane: _Lane, error: GradbusError) -> GradbusError:
+        if lane.rejoins != self._rejoins:
+            return self._abandoned()
+        if isinstance(error, RankLostError):
+            # A peer also leaves its lanes to rejoin, and is then not the culprit.
+            try:
+                self.check(None)
+            except GradbusError as cause:
+                return cause
+        return lane.translate(error)
+
     def overdue(self, peers: list[int]) -> GradbusError:
         return DeadlineExceededError(
             f"rank {self._group.rank} of group {self._group.name!r}: rank "
             f"{' or '.join(map(str, peers))} did not match its message within {self.timeout} s; "
             "look for a stuck process or another tag, or raise the timeout",
             tuple(peers[:16]),
+        )
+
+    def _abandoned(self) -> GradbusError:
+        rank = self._group.rank
+        return AbortedError(
+            f"rank {rank} of group {self._group.name!r} began to rejoin before this message had "
+            "arrived; send and receive it again",
+            (rank,),
         )
 
     def _lane(self, route: _Route, timeout: float) -> _Lane:
@@ -226,7 +256,7 @@ class Post:
         name = f"{group.name}: {route.ends[0]} to {route.ends[1]}, tag {route.tag}, lane {number}"
         channel, _ = self._client._begin_join(self._ticket, route.side, 2, name, timeout=timeout)
         self._opened[route] += 1
-        lane = self._lanes[route] = _Lane(route, Group(channel, name))
+        lane = self._lanes[route] = _Lane(route, Group(channel, name), self._rejoins)
         return lane
 
     def _submit(self, route: _Route, data: View, stream: int | None) -> _Message:
@@ -236,7 +266,7 @@ class Post:
             try:
                 message = _Message(self, lane, *lane.submit(data, request))
             except GradbusError as error:
-                raise lane.translate(error) from None
+                raise self.explain(lane, error) from None
             if route.tag not in _LASTING_TAGS:
                 del self._lanes[route]
                 self._keep_until_done(message)
@@ -253,12 +283,14 @@ class Post:
                 pass  # Its own wait reports that.
         self._passing.append(message)
 
-    def _receive_any(self, data: View, tag: int) -> _Message:
+    def _receive_any(self, data: View, tag: int, rejoins: int) -> _Message:
         rank, deadline = self._group.rank, time.monotonic() + self.timeout
         senders = [sender for sender in range(self._group.world_size) if sender != rank]
         while senders and time.monotonic() < deadline:
             knocks = select.poll()
             with self._lock:
+                if rejoins != self._rejoins:
+                    raise self._abandoned()
                 for sender in list(senders):
                     lane = self._lane(_Route((sender, rank), tag, 1), math.inf)
                     try:
@@ -269,7 +301,7 @@ class Post:
                     except GradbusError as error:
                         senders.remove(sender)
                         if not senders:
-                            raise lane.translate(error) from None
+                            raise self.explain(lane, error) from None
             left = self.check(senders[0] if len(senders) == 1 else None)
             senders = [sender for sender in senders if sender not in left]
             knocks.poll(_LOOK_MS)

@@ -6,11 +6,13 @@ They run in program order. `group` is a `gradbus.Group`; by default `gradbus.wor
 type travel in one operation.
 """
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
 import numpy as np
+from jax._src.dispatch import runtime_tokens
 from jax.experimental import io_callback
 
 from gradbus._client import world
@@ -34,7 +36,7 @@ def all_reduce(
     group: Group | None = None,
 ) -> Tree:
     """Reduces by "sum", "average", "min" or "max"."""
-    ranks = group or world()
+    ranks = _adopt(group)
 
     def submit(inputs: list[Any], outputs: list[Any]) -> Fence:
         return ranks.all_reduce(inputs, outputs, op=op, scale=scale, reduce_dtype=reduce_dtype)
@@ -51,7 +53,7 @@ def reduce_scatter(
     group: Group | None = None,
 ) -> Tree:
     """Reduces, and returns this rank's rows of each leaf (see `gradbus.Group.chunk`)."""
-    ranks = group or world()
+    ranks = _adopt(group)
 
     def submit(inputs: list[Any], outputs: list[Any]) -> Fence:
         return ranks.reduce_scatter(inputs, outputs, op=op, scale=scale, reduce_dtype=reduce_dtype)
@@ -68,7 +70,7 @@ def all_gather(tree: Tree, *, like: Any = None, group: Group | None = None) -> T
 
     If ranks hold unequal numbers of rows, `like` is a pytree of whatever has the whole shapes.
     """
-    ranks = group or world()
+    ranks = _adopt(group)
     shapes = [(rows * ranks.world_size, *rest) for rows, *rest in _shapes_with_rows(tree)]
     if like is not None:
         given: Any = jax.tree.structure(like)
@@ -76,6 +78,20 @@ def all_gather(tree: Tree, *, like: Any = None, group: Group | None = None) -> T
             raise InvalidArgumentError(f"like is {given}; it must be {jax.tree.structure(tree)}")
         shapes = _shapes_with_rows(like)
     return _run(tree, shapes, ranks.all_gather)
+
+
+def _adopt(group: Group | None) -> Group:
+    group = group or world()
+    group._drains.add(_drain)
+    return group
+
+
+def _drain() -> None:
+    """`jax.effects_barrier()` would stop at a failure, and JAX would raise that ever after."""
+    for token in runtime_tokens.current_tokens.values():
+        with contextlib.suppress(RuntimeError):
+            token.block_until_ready()
+    runtime_tokens.clear()
 
 
 def _shapes_with_rows(tree: Any) -> list[_Shape]:

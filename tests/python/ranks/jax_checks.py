@@ -1,5 +1,7 @@
 """One of three ranks that check gradbus.jax."""
 
+import contextlib
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -56,4 +58,18 @@ with pytest.raises(gradbus.InvalidArgumentError, match="like is"):
     gradbus.jax.all_gather([jnp.ones(1)], like={})
 with pytest.raises(jax.errors.JaxRuntimeError, match="disagree on the element count"):
     jax.jit(gradbus.jax.all_reduce)(jnp.ones(rank + 1)).block_until_ready()
+group.rejoin()
+
+# JAX runs ahead of Python. What it still has queued must not meet a later generation's collectives.
+slowly = jax.jit(lambda x: jax.lax.fori_loop(0, 20, lambda _, y: y @ x, x)[0, 0])
+total = jax.jit(gradbus.jax.all_reduce)
+for rejoin in (gradbus.rejoin, group.rejoin):
+    same(total(slowly(jnp.eye(500))), jnp.float32(3))
+    group.barrier().wait()
+    if rank == 0:
+        with contextlib.suppress(RuntimeError):  # JAX may run it at once after all.
+            total(slowly(jnp.eye(500)))
+    rejoin()
+    same(total(jnp.float32(5)), jnp.float32(15))
+    same(gradbus.jax.all_reduce(7.0), jnp.float32(21))
 print("checked")

@@ -1,5 +1,7 @@
 """One of two ranks that check what is particular to gradbus.mindspore."""
 
+import contextlib
+
 import mindspore as ms
 import numpy as np
 import pytest
@@ -66,13 +68,24 @@ for level, bytes_after_forward in (("level2", 64), ("level3", 0)):
 # After a failure the accumulated steps are forgotten.
 layer = hsdp(dense(), threshold=0, optimizer_level="level3", enable_grad_accumulation=True)
 step = ms.grad(layer, None, layer.trainable_params())
-step(inputs)
+step(inputs)[0].asnumpy()
 gradbus.world().barrier().wait()
 if gradbus.world().rank == 0:
     with pytest.raises(RuntimeError, match="aborted the group"):
         step(inputs)[0].asnumpy()
 gradbus.rejoin()
 layer.set_requires_grad_sync(True)
+assert (step(inputs)[0].asnumpy() == 2).all()
+
+# So is a reduction that MindSpore still has queued, with the work that depends on it.
+layer = hsdp(dense(), threshold=0, optimizer_level="level2")
+step = ms.grad(layer, None, layer.trainable_params())
+if gradbus.world().rank == 0:
+    layer(inputs).asnumpy()
+else:
+    with contextlib.suppress(RuntimeError):  # MindSpore may report the failure at once after all.
+        (step(5 * inputs)[0] + 1).sum()
+gradbus.rejoin()
 assert (step(inputs)[0].asnumpy() == 2).all()
 
 for mode in (ms.PYNATIVE_MODE, ms.GRAPH_MODE):

@@ -1,5 +1,6 @@
 """Hybrid sharded data parallel for a Cell."""
 
+import contextlib
 import functools
 import weakref
 from collections.abc import Callable, Iterable, Mapping
@@ -25,7 +26,15 @@ _ATTRIBUTE = "_gradbus_shard"
 
 @functools.cache
 def _job() -> Job:
-    return Job("mindspore")
+    job = Job("mindspore")
+    for group in (job.gradients, job.parameters):
+        group._drains.add(_drain)
+    return job
+
+
+def _drain() -> None:
+    with contextlib.suppress(RuntimeError):
+        _pynative_executor.sync()
 
 
 def hsdp_sync_stream() -> None:

@@ -57,6 +57,7 @@ class ProcessGroup(dist.ProcessGroup):
         self._coalesced: list[Work] | None = None
         self._completer = Completer()
         self._streams: CudaStreams | None = None
+        self.group._drains.add(self._drain)
         # A thread that is inside PyTorch when the interpreter ends would crash the process.
         atexit.register(self.abort)
 
@@ -246,7 +247,12 @@ class ProcessGroup(dist.ProcessGroup):
     def _get_backend(self, device: torch.device) -> "ProcessGroup":
         return self
 
+    def _drain(self) -> None:
+        self._post.abandon()
+        self._completer.drain()
+
     def _leave(self, *, wait: bool) -> None:
+        self.group._drains.discard(self._drain)
         atexit.unregister(self.abort)
         self._post.close()
         self.group.leave(wait=wait)

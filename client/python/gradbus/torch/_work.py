@@ -34,6 +34,15 @@ class Completer:
                 return
         trigger.set_result(None)
 
+    def drain(self) -> None:
+        """Waits for the callbacks of the futures so far, which may submit further operations."""
+        if self._thread is not None:
+            reached = threading.Event()
+            marker: Future = torch.futures.Future()
+            marker.add_done_callback(lambda _: reached.set())
+            self.fire(marker)
+            reached.wait()
+
     def stop(self) -> None:
         """The group must have been left, so that no wait blocks."""
         with self._lock:
