@@ -2,6 +2,7 @@
 
 #include <dlfcn.h>
 #include <fcntl.h>
+#include <link.h>
 #include <poll.h>
 #include <spawn.h>
 #include <sys/file.h>
@@ -23,12 +24,19 @@
 namespace gradbus::client {
 namespace {
 
-// The gradbusd that was installed with this library, or else whichever is on PATH.
+// The library or the program that holds this code. For a program, dladdr() would give argv[0].
+const char* OwnFile() {
+  Dl_info symbol{};
+  void* object = nullptr;
+  dladdr1(reinterpret_cast<void*>(&OwnFile), &symbol, &object, RTLD_DL_LINKMAP);
+  const char* library = object != nullptr ? static_cast<link_map*>(object)->l_name : "";
+  return *library != '\0' ? library : "/proc/self/exe";
+}
+
+// The gradbusd that was installed with this code, or else whichever is on PATH.
 std::string DaemonProgram() {
-  Dl_info library{};
   std::array<char, PATH_MAX> resolved{};
-  if (dladdr(reinterpret_cast<void*>(&DaemonProgram), &library) != 0 &&
-      realpath(library.dli_fname, resolved.data()) != nullptr) {
+  if (realpath(OwnFile(), resolved.data()) != nullptr) {
     std::string program = resolved.data();
     program.replace(program.rfind('/'), std::string::npos, "/../bin/gradbusd");
     if (access(program.c_str(), X_OK) == 0) return program;

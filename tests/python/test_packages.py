@@ -31,7 +31,9 @@ def elsewhere(no_daemon):
     return call
 
 
-def test_the_wheel_runs_ddp_and_has_the_commands(elsewhere, packages, folder):
+@pytest.fixture
+def python(elsewhere, packages, folder):
+    """Of a virtual environment that has the wheel, and is not on PATH."""
     # PyTorch comes from the tests' Python, which has no gradbus.
     elsewhere(sys.executable, "-m", "venv", "--system-site-packages", "--without-pip", "venv")
     python = folder / "venv/bin/python"
@@ -43,12 +45,27 @@ def test_the_wheel_runs_ddp_and_has_the_commands(elsewhere, packages, folder):
         "--no-index",
         shutil.copy(next(packages.glob("*.whl")), folder),
     )
+    return python
+
+
+def test_the_wheel_runs_ddp(elsewhere, python, folder):
     script = shutil.copy(ROOT / "examples/ddp.py", folder)
     torchrun = [python, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
     assert "final loss 0.0000" in elsewhere(*torchrun, script)
+
+
+@pytest.mark.usefixtures("python")
+def test_the_wheels_commands_start_its_own_daemon(elsewhere):
     assert elsewhere("venv/bin/gradbusd", "--version") == f"{gradbus.__version__}\n"
     checks = json.loads(elsewhere("venv/bin/gradbus", "doctor", "--json"))["checks"]
     assert {check["name"] for check in checks if check["verdict"] == "OK"} >= {"ucx", "reduction"}
+
+
+def test_a_link_to_the_tarballs_command_starts_its_own_daemon(elsewhere, installed, folder):
+    (folder / "links").mkdir()
+    (folder / "links/gradbus").symlink_to(installed / "bin/gradbus")
+    launch = ["env", f"PATH={folder}/links:/usr/bin", "gradbus", "run", "-n", "1", "echo", "ran"]
+    assert elsewhere(*launch) == "ran\n"
 
 
 @needs_cc
