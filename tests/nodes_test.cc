@@ -156,8 +156,9 @@ TEST_F(NodesTest, TheRestGoOnWithoutALostNodeWhichIsThenRefused) {
   PrepareSuccessor(2);
   std::vector<Rank> ranks = JoinOn({0, 1, 2});
   const std::span survivors = std::span(ranks).first(2);
+  const std::vector<Fence> fences = Barriers(survivors);
   daemon(2).Kill();
-  for (const Fence& fence : Barriers(survivors))
+  for (const Fence& fence : fences)
     EXPECT_THAT(WaitingFor(fence), FailsWith(GRADBUS_RANK_LOST, {2}, "n2"));
   Rejoin(survivors, /*shrink=*/true);
   StartSuccessor();
