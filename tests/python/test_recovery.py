@@ -163,19 +163,21 @@ def test_pytorch_repeats_the_step_in_which_the_daemon_died(no_daemon, wrapper, f
     run_processes(2, body)
 
 
-def test_a_late_callback_of_a_future_stays_out_of_the_next_generation(run_ranks):
+@pytest.mark.parametrize("of_a_later_group", [False, True])
+def test_a_late_callback_of_a_future_stays_out_of_the_next_generation(run_ranks, of_a_later_group):
     def body(rank):
         side, rejoined = dist.new_group(), threading.Event()
+        first = dist.new_group() if of_a_later_group else None
 
         def reduce_again(_):
             rejoined.wait(1)  # It ends early only if rejoin has not waited for this callback.
             dist.all_reduce(torch.full((1,), 100.0))
 
         if rank == 0:
-            late = dist.barrier(async_op=True).get_future().then(reduce_again)
+            late = dist.barrier(first, async_op=True).get_future().then(reduce_again)
         dist.barrier(side)
         if rank == 1:
-            dist.barrier()
+            dist.barrier(first)
         dist.barrier(side)
         gradbus.rejoin()
         rejoined.set()

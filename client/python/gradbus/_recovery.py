@@ -37,6 +37,9 @@ def rejoin(*, timeout: float | None = None) -> None:
     for group in groups:
         with contextlib.suppress(GradbusError):
             group.abort("another of its groups has failed; call gradbus.rejoin()")
+    # What is queued for one group may go on to use another.
+    for group in groups:
+        group._drain_frameworks()
     for group in groups:
         group.rejoin(timeout=timeout)
     for owner, reset in list(_resets.items()):
