@@ -22,10 +22,11 @@ struct Mapping {
   bool staging = false;  // The client copies other memory through it.
 };
 
-// GPU memory as a client describes it: by IPC handle or, if there are parts, by descriptors.
+// GPU memory as a client describes it: by IPC handle or, for virtual memory, in parts.
 struct GpuShare {
   struct Part {
-    UniqueFd file;
+    UniqueFd file;  // If there is none, the part has a fabric handle.
+    IpcHandle fabric{};
     uint64_t bytes = 0;
   };
 
@@ -45,8 +46,8 @@ class GpuImporter {
   // Fails with kInvalidArgument if only this memory is at fault, and other memory might do.
   virtual void Import(GpuShare share, std::function<void(Outcome)> done) = 0;
 
-  // Calls `done` once every mapping that has been dropped so far is unmapped.
-  virtual void AwaitUnmapping(std::function<void()> done) = 0;
+  // Calls `done` once every mapping on `gpu` that has been dropped so far is unmapped.
+  virtual void AwaitUnmapping(const GpuUuid& gpu, std::function<void()> done) = 0;
 };
 
 }  // namespace gradbus

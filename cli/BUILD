@@ -15,6 +15,7 @@ unity(
         "//base",
         "//client",
         "//config",
+        "//gpu:driver",
         "//proto:control",
         "//shm:endpoint",
         "@conda//:abseil",

@@ -8,6 +8,7 @@
 #include "base/version.h"
 #include "cli/daemon.h"
 #include "cli/trial.h"
+#include "cli/trial_memory.h"
 
 namespace gradbus::cli {
 namespace {
@@ -30,13 +31,14 @@ class Checkup {
       Add("reduction", Check::SKIPPED, "the daemon is draining");
     } else {
       Try("reduction", [&] { Add("reduction", Check::OK, trial_->Reduce()); });
+      ReduceOnGpus(*trial_);
     }
   }
 
   const v1::ExamineResponse& report() const { return report_; }
 
  private:
-  void Add(const char* name, Check::Verdict verdict, std::string_view finding,
+  void Add(std::string_view name, Check::Verdict verdict, std::string_view finding,
            std::string_view fix = "") {
     Check& check = *report_.add_checks();
     check.set_name(name);
@@ -46,7 +48,7 @@ class Checkup {
   }
 
   template <class Body>
-  bool Try(const char* name, Body body) try {
+  bool Try(std::string_view name, Body body) try {
     body();
     return true;
   } catch (const std::exception& error) {
@@ -56,6 +58,29 @@ class Checkup {
     Add(name, Check::FAILED, message.substr(0, cut),
         message.substr(std::min(cut + 2, message.size())));
     return false;
+  }
+
+  void ReduceOnGpus(const Trial& trial) {
+    int gpus = 0;
+    try {
+      gpus = static_cast<int>(TrialMemory::Gpus().size());
+    } catch (const Error& error) {
+      return Add("gpus", Check::SKIPPED, "this command sees no GPU: " + error.message());
+    }
+    for (int ordinal = 0; ordinal < gpus; ++ordinal) {
+      const std::string name = fmt::format("gpu{}", ordinal);
+      Try(name, [&] { Add(name, Check::OK, trial.ReduceOnGpu(ordinal)); });
+    }
+    if (gpus == 1) return;
+    Try("gpus", [&] {
+      try {
+        Add("gpus", Check::OK, trial.ReduceAcrossGpus(gpus));
+      } catch (const Exception& error) {
+        // The daemon's own check has said how much a missing NCCL matters.
+        if (error.status() != GRADBUS_UNSUPPORTED) throw;
+        Add("gpus", Check::SKIPPED, error.what());
+      }
+    });
   }
 
   void AskDaemon() {
@@ -75,7 +100,7 @@ class Checkup {
       Add("versions", Check::OK, versions);
     } else {
       Add("versions", Check::WARNING, versions,
-          "install the same version of both, and restart the daemon; older trainers keep working");
+          "install the same version of both, and restart the daemon");
     }
     CheckConfig(daemon.GetConfig());
     report_.MergeFrom(daemon.Examine());
@@ -100,10 +125,10 @@ class Checkup {
 };
 
 std::string Text(const v1::ExamineResponse& report) {
-  const std::string indent = "\n" + std::string(20, ' ');
+  const std::string indent = "\n" + std::string(22, ' ');
   std::string text;
   for (const Check& check : report.checks()) {
-    text += fmt::format("{:<9}{:<11}{}{}\n",
+    text += fmt::format("{:<9}{:<13}{}{}\n",
                         absl::AsciiStrToLower(Check::Verdict_Name(check.verdict())), check.name(),
                         absl::StrReplaceAll(check.finding(), {{"\n", indent}}),
                         check.fix().empty() ? "" : indent + "fix: " + check.fix());

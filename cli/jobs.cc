@@ -20,6 +20,9 @@ ExitCode Status(const Common& common, bool ready) {
   Daemon daemon(common);
   const v1::GetStatusResponse status = daemon.GetStatus();
   if (ready && status.daemon().draining()) throw Failure(kTrouble, "the daemon is draining");
+  if (const std::string& stuck = status.daemon().stuck_call(); ready && !stuck.empty()) {
+    throw Failure(kTrouble, stuck);
+  }
   if (!ready) fmt::print("{}", common.json ? JsonText(status) : StatusText(status, daemon.place()));
   return kDone;
 }

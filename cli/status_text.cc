@@ -43,6 +43,7 @@ std::string StatusText(const v1::GetStatusResponse& status, const std::string& s
       Counted(daemon.threads(), "thread"), daemon.simd(), Counted(status.jobs_size(), "job"),
       Counted(daemon.sessions(), "client"), Counts(status.counts()));
   if (daemon.draining()) text += "draining: no new job may start\n";
+  if (!daemon.stuck_call().empty()) text += daemon.stuck_call() + "\n";
   if (!status.administrator()) text += "other users' jobs are not listed\n";
   for (const auto& [what, address] : {std::pair("other nodes", daemon.peer_address()),
                                       {"control", daemon.control_address()},

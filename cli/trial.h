@@ -12,8 +12,10 @@ class Trial {
   explicit Trial(const std::string& socket);
   ~Trial();
 
-  // Sums over two ranks, and checks every element. Returns what it did.
+  // These sum over several ranks, check every element, and return what they did.
   std::string Reduce() const;
+  std::string ReduceOnGpu(int ordinal) const;
+  std::string ReduceAcrossGpus(int count) const;
 
  private:
   struct Session;

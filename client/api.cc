@@ -1,12 +1,16 @@
 // The C ABI. It checks pointers and turns exceptions into statuses; the work is done elsewhere.
 #include <cstring>
 #include <new>
+#include <span>
 #include <system_error>
 #include <type_traits>
 #include <utility>
 
 #include "base/version.h"
 #include "client/client.h"
+#include "client/gpu/allocator_hooks.h"
+#include "client/gpu/shareable_allocations.h"
+#include "client/gpu/stream_gate.h"
 #include "client/group_handle.h"
 #include "client/include/gradbus.h"
 #include "client/sized_struct.h"
@@ -161,9 +165,32 @@ gradbus_status gradbus_free(gradbus_client* client, void* memory) {
   });
 }
 
+gradbus_status gradbus_share(gradbus_client* client, const void* memory) {
+  return Guarded([&] {
+    Usable(client);
+    if (AllowSharing(reinterpret_cast<uintptr_t>(memory))) return;
+    Throw(ErrorCode::kInvalidArgument,
+          "{} is not GPU memory; on the host, the daemon reaches what gradbus_alloc returns",
+          memory);
+  });
+}
+
 gradbus_status gradbus_unshare(gradbus_client* client, const void* memory) {
-  return Guarded(
-      [&] { Usable(client).gpus().exports().Unshare(reinterpret_cast<uintptr_t>(memory)); });
+  return Guarded([&] {
+    const auto address = reinterpret_cast<uintptr_t>(memory);
+    Usable(client).gpus().exports().Unshare({address, address == 0 ? UINT64_MAX : address + 1});
+  });
+}
+
+gradbus_status gradbus_watch_allocator(const char* library, const void* const* allocations,
+                                       size_t count) {
+  return Guarded([&] {
+    if (count != 0) Required(allocations, "allocations");
+    WatchAllocator(&Required(library, "library"));
+    for (const void* allocation : std::span(allocations, count)) {
+      AllowSharing(reinterpret_cast<uintptr_t>(allocation));
+    }
+  });
 }
 
 gradbus_status gradbus_ticket_create(gradbus_client* client, char* ticket) {
@@ -277,6 +304,8 @@ gradbus_status gradbus_wait(gradbus_group* group, gradbus_fence fence, uint64_t 
 gradbus_status gradbus_stream_wait(gradbus_group* group, gradbus_fence fence, void* stream) {
   return Guarded([&] { Usable(group).StreamWait(fence, stream); });
 }
+
+void gradbus_enable_recovery() { StreamGate::EnableRecovery(); }
 
 gradbus_status gradbus_fence_fd(gradbus_group* group, gradbus_fence fence, int* fd) {
   return Guarded([&] {

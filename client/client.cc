@@ -62,10 +62,7 @@ void gradbus_client::Reconnect(gradbus::Time deadline) {
 std::shared_ptr<Group> gradbus_client::OpenGroup(gradbus::shm::Join join, const Group* earlier) {
   const std::shared_ptr<Session> owner = session();
   join.channel = ++last_channel_;
-  if (earlier != nullptr) {
-    owner->connection().Require(gradbus::shm::kFeatureRecovery, "rank that rejoins");
-    join.earlier_channel = earlier->NumberOn(owner->connection());
-  }
+  if (earlier != nullptr) join.earlier_channel = earlier->NumberOn(owner->connection());
   std::shared_ptr<Group> group(new Group(owner->connection(), allocator_, gpus_, join),
                                [owner](Group* leaving) {
                                  owner->Forget(*leaving);

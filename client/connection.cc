@@ -4,7 +4,9 @@
 #include <sys/eventfd.h>
 #include <sys/socket.h>
 
+#include <algorithm>
 #include <cerrno>
+#include <thread>
 #include <utility>
 
 #include "base/version.h"
@@ -36,6 +38,8 @@ Connection::Connection(std::string path, UniqueFd socket, Milliseconds patience,
           path_);
   }
   daemon_ = reply.As<shm::HelloReply>();
+  if (daemon_.protocol != shm::kProtocol)
+    throw shm::ProtocolMismatch(kVersion, daemon_.version.str());
   doorbell_ = std::move(reply.fd);
 }
 
@@ -50,6 +54,17 @@ shm::Packet Connection::Exchange(std::span<const std::byte> message, int fd,
     if (error.code != ErrorCode::kOk) throw error.ToError();
   }
   return std::move(*packet);
+}
+
+// The pauses grow with the wait, so that polling adds at most an eighth to it.
+void Connection::AwaitOutcome(shm::MessageType answer) {
+  constexpr Clock::duration kShortestPause = std::chrono::microseconds(20);
+  constexpr Clock::duration kLongestPause = Milliseconds(20);
+  for (const Time start = Clock::now(); answer == shm::MessageType::kPending;) {
+    std::this_thread::sleep_for(
+        std::clamp((Clock::now() - start) / 8, kShortestPause, kLongestPause));
+    answer = Call(shm::Poll(), patience_).type();
+  }
 }
 
 void Connection::Ask(std::span<const std::byte> message, int fd, Milliseconds patience) {
@@ -79,17 +94,16 @@ bool Connection::Await(short events, Time deadline) const {  // NOLINT(google-ru
   return TEMP_FAILURE_RETRY(poll(&watched, 1, PollTimeout(deadline))) > 0;
 }
 
-void Connection::Require(uint64_t feature, std::string_view what) const {
-  if (Has(feature)) return;
-  Throw(ErrorCode::kUnsupported,
-        "gradbusd {:?} takes no {}, though libgradbus {} does; upgrade the daemon",
-        daemon_.version.str(), what, kVersion);
-}
-
 void Connection::Release(uint64_t buffer) {
   shm::Release release;
   release.buffer = buffer;
   Send(std::as_bytes(std::span(&release, 1)), -1, patience_);
+}
+
+void Connection::Warn(std::string_view text) {
+  shm::Warn warning;
+  warning.text = decltype(warning.text)::Of(text);
+  Send(std::as_bytes(std::span(&warning, 1)), -1, patience_);
 }
 
 void Connection::RingDoorbell() const { eventfd_write(doorbell_.get(), 1); }

@@ -25,15 +25,20 @@ class Connection {
   Connection(std::string path, UniqueFd socket, Milliseconds patience, Milliseconds first_patience);
 
   const shm::HelloReply& daemon() const { return daemon_; }
-  bool Has(uint64_t feature) const { return (daemon_.features & feature) != 0; }
-  // Throws unless the daemon has the feature, which lets it take `what`.
-  void Require(uint64_t feature, std::string_view what) const;
   Milliseconds patience() const { return patience_; }
 
   // Sends `message`, and returns the reply or throws the error in it.
   template <class Message>
   shm::Packet Call(const Message& message, Milliseconds patience, int fd = -1) {
     return Exchange(std::as_bytes(std::span(&message, 1)), fd, patience);
+  }
+
+  // The same for a request that may be pending. It waits for as long as the daemon keeps answering,
+  // and other threads' calls go through meanwhile.
+  template <class Message>
+  void CallAndPoll(const Message& message, int fd = -1) {
+    const std::scoped_lock lock(pending_mutex_);
+    AwaitOutcome(Call(message, patience_, fd).type());
   }
 
   // Sends `message`, and ignores the reply. If that takes longer than `haste` and `may_go` agrees,
@@ -48,8 +53,9 @@ class Connection {
   }
 
   uint64_t NewBufferNumber() { return ++last_buffer_; }
-  // Does not wait for the daemon.
+  // These do not wait for the daemon.
   void Release(uint64_t buffer);
+  void Warn(std::string_view text);
 
   void RingDoorbell() const;
   // Call this after advancing a counter of `channel` with a sequentially consistent store.
@@ -65,6 +71,7 @@ class Connection {
 
  private:
   shm::Packet Exchange(std::span<const std::byte> message, int fd, Milliseconds patience);
+  void AwaitOutcome(shm::MessageType answer);
   void Ask(std::span<const std::byte> message, int fd, Milliseconds patience);
   // The reply to the latest question, unless the deadline passes.
   std::optional<shm::Packet> AwaitReply(Time deadline);
@@ -81,6 +88,7 @@ class Connection {
   shm::HelloReply daemon_;
 
   std::atomic<uint64_t> last_buffer_ = shm::kStagedBuffer;
+  std::mutex pending_mutex_;
   std::mutex exchange_mutex_;
   uint64_t unanswered_ = 0;
   std::mutex loss_mutex_;

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "base/limits.h"
 #include "client/gpu/loaded_libraries.h"
 
 namespace gradbus::client {
@@ -13,6 +14,9 @@ namespace {
 constexpr Milliseconds kLeastPatience{2000};
 // A frozen daemon holds up a trainer's exit no longer than this, unless it is writing its buffers.
 constexpr Milliseconds kLeaveHaste{1000};
+// A trainer's thread runs ahead of its GPU. Leaving waits this long for the operations that its
+// streams wait for, since failing those would end the process.
+constexpr Milliseconds kLeaveGrace{5000};
 
 Milliseconds PatienceOf(const Connection& connection, const shm::Join& join) {
   if (join.timeout_ms == 0) return connection.patience();
@@ -43,6 +47,7 @@ Group::Group(Connection& connection, const Allocator& allocator, Gpus& gpus, con
       rank_(join.rank),
       asked_world_size_(join.world_size),
       patience_(PatienceOf(connection, join)),
+      timeout_(join.timeout_ms != 0 ? BoundedTimeout(join.timeout_ms) : kDefaultTimeout),
       channel_(std::make_shared<shm::Channel>(file.get(), connection.daemon().geometry)),
       stager_(*channel_, connection, join.rank),
       timeline_(*channel_, stager_, join.world_size),
@@ -53,18 +58,25 @@ Group::Group(Connection& connection, const Allocator& allocator, Gpus& gpus, con
   connection_.Call(join, patience_, file.get());
 }
 
+// NOLINTNEXTLINE(bugprone-exception-escape): its formats are checked when compiled.
 Group::~Group() {
   shm::Leave leave;
   leave.channel = number_;
   try {
+    if (const uint64_t guarded = timeline_.gate().guarded()) timeline_.Wait(guarded, kLeaveGrace);
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): it has failed, and may leave at once.
+  }
+  try {
     const auto idle = [this] {
       const uint64_t completed = channel_->header().completed.load();
-      return connection_.Has(shm::kFeatureRecovery) && timeline_.Revoke() <= completed;
+      return timeline_.Revoke() <= completed;
     };
     connection_.CallInHaste(leave, kLeaveHaste, idle, patience_);
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): without a daemon, it has left.
   }
-  timeline_.ReleaseStreams();
+  timeline_.FailLocally(
+      {ErrorCode::kRankLost, fmt::format("rank {} has left group {:?}", rank_.load(), name_)});
+  timeline_.OpenGate();
 }
 
 template <class Body>
@@ -91,8 +103,8 @@ Aftermath Group::AftermathOf(const Error& failure) {
   Aftermath aftermath = {failure, timeline_.LastSuccess(), 0,
                          submitted_.load(std::memory_order_acquire)};
   const uint64_t first = aftermath.last_success + 1;
-  const bool started = !connection_.Has(shm::kFeatureRecovery) || timeline_.Started(first);
-  if (started && first <= aftermath.last_submitted) aftermath.touched = Recent(first).writes;
+  if (timeline_.Started(first) && first <= aftermath.last_submitted)
+    aftermath.touched = Recent(first).writes;
   return aftermath;
 }
 
@@ -100,7 +112,7 @@ std::optional<Error> Group::Failure() { return timeline_.Failure(); }
 
 std::optional<Aftermath> Group::Conclude() {
   const std::optional<Error> failure = timeline_.Failure();
-  if (!failure || timeline_.CopyingBack()) return std::nullopt;
+  if (!failure || timeline_.CopiesOutstanding()) return std::nullopt;
   // Waits for a submission that has not seen the failure.
   const std::scoped_lock lock(submit_mutex_);
   return AftermathOf(*failure);
@@ -110,7 +122,7 @@ Seat Group::seat() const {
   const shm::ChannelHeader& header = channel_->header();
   if (header.completed.load(std::memory_order_acquire) < shm::kJoinSequence)
     return {rank_, asked_world_size_, 0};
-  return connection_.Has(shm::kFeatureRecovery) ? header.seat : Seat{rank_, asked_world_size_, 1};
+  return header.seat;
 }
 
 void Group::TakeSeat() {
@@ -134,10 +146,6 @@ uint64_t Group::Submit(const gradbus_op* op) {
 }
 
 int Group::BeginDescribing(uint64_t sequence) {
-  if (op_.sharded()) connection_.Require(shm::kFeatureSharding, "gradients or shard sizes");
-  if (op_.spec().kind == OpKind::kScatter || op_.spec().reduction > Reduction::kMax) {
-    connection_.Require(shm::kFeatureScatter, "scatters, products or bitwise reductions");
-  }
   CheckRoom(sequence, shm::SlotsOf(op_.spec(), op_.tensors().size()));
   shm::OpDescriptor head;
   head.tensor_count = op_.tensors().size();
@@ -178,14 +186,15 @@ void Group::SubmitOnHost(uint64_t sequence) {
 }
 
 void Group::SubmitOnGpu(uint64_t sequence, int ordinal) {
-  if (!streams_) streams_ = std::make_unique<StreamLink>(channel_, connection_, gpus_, ordinal);
+  if (!streams_) {
+    streams_ = std::make_unique<StreamLink>(channel_, connection_, timeline_, gpus_, ordinal);
+  }
   const auto held = gpus_.exports().Hold();
   streams_->Describe(op_, position_ + 1);
   try {
     streams_->Announce(op_, sequence, position_);
     Record(sequence, Memory::kOnGpu);
     Publish();
-    streams_->CopyBack(op_, sequence);
   } catch (const Error& error) {
     // The stream holds a part of the operation, which cannot be taken back.
     Abort(error.what());
@@ -284,15 +293,20 @@ bool Group::Wait(uint64_t fence, Milliseconds timeout) {
 void Group::StreamWait(uint64_t fence, void* stream) {
   CheckFence(fence);
   const std::scoped_lock lock(submit_mutex_);
-  const bool done = WithAftermath(fence, [&] { return timeline_.Poll(fence); });
+  const auto poll = [&] { return WithAftermath(fence, [&] { return timeline_.Poll(fence); }); };
+  const bool done = poll();
   if (submitted_ - fence >= recent_.size()) return;
   AsThisRank([&] {
     if (Recent(fence).memory == Memory::kOnHost) {
       Throw(ErrorCode::kInvalidArgument,
             "fence {} is not of an operation on GPU memory; wait for it on the host", fence);
     }
-    if (!done && Recent(fence).memory == Memory::kOnGpu) streams_->Wait(stream, fence);
+    if (!done && Recent(fence).memory == Memory::kOnGpu) streams_->CheckStream(stream);
   });
+  if (done || Recent(fence).memory != Memory::kOnGpu) return;
+  // If the group has failed since the first look, the second throws unless the operation succeeded.
+  if (!timeline_.gate().Guard(fence) && poll()) return;
+  AsThisRank([&] { streams_->Wait(stream, fence); });
 }
 
 UniqueFd Group::OpenDescriptor(uint64_t fence) {
@@ -327,15 +341,16 @@ void Group::CheckDaemon(Milliseconds interval) {
   }
 
   const uint64_t finished = timeline_.Finished();
-  const bool stuck = timeline_.CopyingBack() && finished == last_finished_;
+  const bool stuck = timeline_.CopiesOutstanding() && finished == last_finished_;
   copying_back_ = stuck ? copying_back_ + interval : Milliseconds(0);
   last_finished_ = finished;
-  if (copying_back_ <= patience_) return;
+  // The copies may share a hardware queue with any of the trainer's work, however long that takes.
+  if (copying_back_ <= timeout_) return;
   timeline_.GiveUpOnStream(
       {ErrorCode::kGpuFailed,
        fmt::format("rank {} of group {:?}: its stream has not copied staged results back in {} s; "
                    "look for an earlier CUDA error in this process",
-                   rank_.load(), name_, Seconds(patience_)),
+                   rank_.load(), name_, Seconds(timeout_)),
        RankList::Of(OnlyRank(rank_))});
 }
 

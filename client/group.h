@@ -29,7 +29,7 @@ class Group {
   // Announces the rank to the daemon; fence shm::kJoinSequence says when the others are there.
   // Borrows `connection`, `allocator` and `gpus`, which must outlive it.
   Group(Connection& connection, const Allocator& allocator, Gpus& gpus, const shm::Join& join);
-  // Leaves.
+  // Leaves, which fails the unfinished operations.
   ~Group();
 
   // Its generation is 0 until the join is done.
@@ -43,11 +43,11 @@ class Group {
 
   std::optional<Error> Failure();
   bool closing() const { return channel_->header().failed.load() == shm::kClosing; }
-  // Nothing until it has failed, and its streams have copied back what had succeeded.
+  // Nothing until it has failed, and no stream has staged results left to copy.
   std::optional<Aftermath> Conclude();
 
-  // Returns the operation's fence. Unless it meets new GPU memory, it never allocates and never
-  // waits for the daemon.
+  // Returns the operation's fence. It waits for the daemon only to share new GPU memory, and never
+  // allocates for host memory.
   uint64_t Submit(const gradbus_op* op);
   void Abort(std::string_view reason);
 
@@ -99,6 +99,7 @@ class Group {
   std::atomic<int> rank_;  // The watchdog may read it while TakeSeat() runs.
   const int asked_world_size_;
   const Milliseconds patience_;  // With a silent daemon.
+  const Milliseconds timeout_;
   // Streams may use it after the group has gone.
   const std::shared_ptr<const shm::Channel> channel_;
   Stager stager_;

@@ -11,10 +11,7 @@
 namespace gradbus::client {
 namespace {
 
-void SetVenue(const Venue& venue, const Connection& connection, shm::Join& join) {
-  if (venue.kind == Venue::Kind::kElsewhere || venue.spread == Venue::Spread::kSeveralNodes) {
-    connection.Require(shm::kFeatureNodes, "job that spans daemons");
-  }
+void SetVenue(const Venue& venue, shm::Join& join) {
   join.venue = static_cast<uint32_t>(venue.kind);
   join.spread = static_cast<uint32_t>(venue.spread);
   join.venue_address = decltype(join.venue_address)::Of(format_as(venue.address));
@@ -34,11 +31,10 @@ void Identify(const gradbus_group_options& options, const Connection& connection
     Ticket read = ReadTicket(ticket, connection.daemon().address);
     read.venue.spread = FindSpread();
     join.secret = decltype(join.secret)::Of(read.secret);
-    SetVenue(read.venue, connection, join);
+    SetVenue(read.venue, join);
   } else if (!job.name.empty()) {
-    connection.Require(shm::kFeatureSharding, "rank without a ticket");
     join.launch = decltype(join.launch)::Of(job.name);
-    SetVenue(job.venue, connection, join);
+    SetVenue(job.venue, join);
   } else if (join.world_size == 1) {
     join.secret = decltype(join.secret)::Of(CreateSecret());
   } else {
@@ -76,7 +72,6 @@ shm::Join JoinMessage(const gradbus_group_options& options, const Connection& co
   shm::Join join;
   join.timeout_ms = options.timeout_ms;
   join.weight = WeightOf(options);
-  if (join.weight != 0) connection.Require(shm::kFeatureRecovery, "weights");
   Identify(options, connection, join);
   join.job_name = decltype(join.job_name)::Of(job);
   join.group_name = decltype(join.group_name)::Of(name);

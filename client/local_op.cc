@@ -97,10 +97,6 @@ void LocalOp::Read(const gradbus_op* from) {
   for (size_t i = 0; i < tensors_.size(); ++i) MeasureTensor(i);
 }
 
-bool LocalOp::sharded() const {
-  return spec_.kind == OpKind::kGradient || std::ranges::any_of(shapes_, &TensorShape::shard_size);
-}
-
 const void* LocalOp::AnyMemory() const {
   for (const LocalTensor& tensor : tensors_) {
     if (tensor.input.data != nullptr) return tensor.input.data;

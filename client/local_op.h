@@ -43,8 +43,6 @@ class LocalOp {
 
   const OpSpec& spec() const { return spec_; }
   uint64_t timeout_ms() const { return timeout_ms_; }
-  // Whether it has anything that a daemon without kFeatureSharding would misread.
-  bool sharded() const;
   void* stream() const { return stream_; }
   // Null if the operation has no elements.
   const void* AnyMemory() const;

@@ -30,7 +30,6 @@ std::string CreateSecret() {
 std::string CreateTicket(Connection& connection) {
   const std::string secret = CreateSecret();
   std::string ticket = Prefix(connection.daemon().address) + secret;
-  if (!connection.Has(shm::kFeatureNodes)) return ticket;
   shm::Book book;
   book.secret = decltype(book.secret)::Of(secret);
   book.known_peer = decltype(book.known_peer)::Of(KnownPeer().host);

@@ -35,6 +35,7 @@ Timeline::Timeline(const shm::Channel& channel, Stager& stager, int world_size)
     : header_(channel.header()),
       stager_(stager),
       world_size_(world_size),
+      gate_(header_.gate),
       thread_(StartBackgroundThread("gradbus-stage", [this] { RunThread(); })) {}
 
 Timeline::~Timeline() {
@@ -42,7 +43,7 @@ Timeline::~Timeline() {
     const std::scoped_lock lock(mutex_);
     stopping_ = true;
   }
-  delegation_changed_.notify_one();
+  header_.idle_signal.Notify();
   header_.step_signal.Notify();
   thread_.join();
   SignalWatchers(UINT64_MAX);
@@ -55,10 +56,26 @@ uint64_t Timeline::Delivered() const {
 }
 
 uint64_t Timeline::Finished() const {
-  // In this order too: a stream says that it stages before it says that it is ready.
+  // In this order too: a copy back is expected before the daemon can complete its operation.
   const uint64_t delivered = Delivered();
-  const uint64_t staging = header_.gpu_staging.load(std::memory_order_acquire);
-  return staging != 0 && staging % 2 == 0 ? std::min(delivered, (staging / 2) - 1) : delivered;
+  const uint64_t copied = header_.copied_back.load(std::memory_order_acquire);
+  if (last_copy_back_.load(std::memory_order_acquire) <= copied) return delivered;
+  const std::scoped_lock lock(copy_backs_mutex_);
+  const auto next = std::ranges::upper_bound(copy_backs_, copied);
+  return next == copy_backs_.end() ? delivered : std::min(delivered, *next - 1);
+}
+
+void Timeline::ExpectCopyBack(uint64_t sequence) {
+  const std::scoped_lock lock(copy_backs_mutex_);
+  const uint64_t copied = header_.copied_back.load(std::memory_order_acquire);
+  copy_backs_.erase(copy_backs_.begin(), std::ranges::upper_bound(copy_backs_, copied));
+  copy_backs_.push_back(sequence);
+  last_copy_back_.store(sequence, std::memory_order_release);
+}
+
+bool Timeline::CopiesOutstanding() const {
+  return CopyingBack() ||
+         (failed() && !stream_given_up_ && header_.copied_back.load() < last_queued_copy_back_);
 }
 
 bool Timeline::CopyingBack() const {
@@ -113,16 +130,26 @@ bool Timeline::Wait(uint64_t sequence, Milliseconds timeout) {
   }
 }
 
+Error Timeline::Cause() const {
+  if (header_.failed.load(std::memory_order_acquire) != 0) return header_.failure.ToError();
+  return *local_failure_;  // NOLINT(bugprone-unchecked-optional-access)
+}
+
+void Timeline::OpenGate() {
+  if (!gate_.opened()) gate_.Open(header_.completed.load(std::memory_order_acquire), Cause());
+}
+
 void Timeline::Settle() {
   std::call_once(settled_, [this] {
+    // No caller hears of a failure that is to end the process.
+    OpenGate();
     // A rank that leaves right after the last operation must not spoil it for a slower one.
     while (stager_.Advance()) {
     }
     stager_.Stop();
     last_success_ = Delivered();
     last_started_ = header_.started.load();
-    failure_ = header_.failed.load(std::memory_order_acquire) != 0 ? header_.failure.ToError()
-                                                                   : local_failure_;
+    failure_ = Cause();
   });
 }
 
@@ -143,9 +170,9 @@ uint64_t Timeline::Revoke() {
 
 void Timeline::FailLocally(Error error) {
   Revoke();
-  if (!failed_locally_) local_failure_ = std::move(error);
+  std::call_once(local_failure_set_, [&] { local_failure_ = std::move(error); });
   failed_locally_ = true;
-  ReleaseStreams();
+  header_.idle_signal.Notify();
   header_.fence_signal.Notify();
   header_.step_signal.Notify();
 }
@@ -155,15 +182,13 @@ void Timeline::GiveUpOnStream(Error error) {
   stream_given_up_ = true;
 }
 
-void Timeline::ReleaseStreams() { header_.gate.fetch_or(shm::kGateOpen); }
-
 void Timeline::Delegate(uint64_t sequence) {
   {
     const std::scoped_lock lock(mutex_);
     delegated_ = std::max(delegated_.load(), sequence);
   }
   // The thread is either idle or waiting for the daemon.
-  delegation_changed_.notify_one();
+  header_.idle_signal.Notify();
   header_.step_signal.Notify();
 }
 
@@ -188,6 +213,20 @@ void Timeline::SignalWatchers(uint64_t through) {
   });
 }
 
+// A failure opens the gate here, but settles nothing: that would copy small results out, and the
+// trainer may be about to leave without them.
+void Timeline::AwaitDelegation(uint64_t finished) {
+  for (;;) {
+    const uint32_t seen = header_.idle_signal.Read();
+    if (failed()) OpenGate();
+    if (const std::scoped_lock lock(mutex_);
+        stopping_ || delegated_ > finished || !watchers_.empty()) {
+      return;
+    }
+    header_.idle_signal.Sleep(seen, kNever);
+  }
+}
+
 void Timeline::RunThread() {
   const Lifeline lifeline(header_.lifeline);
   while (!stopping_) {
@@ -199,12 +238,9 @@ void Timeline::RunThread() {
     const uint64_t finished = over && !copying ? UINT64_MAX : Finished();
     SignalWatchers(finished);
     if (advanced) continue;
-    std::unique_lock lock(mutex_);
     if (delegated_ <= finished) {
-      delegation_changed_.wait(
-          lock, [&] { return stopping_ || delegated_ > finished || !watchers_.empty(); });
+      AwaitDelegation(finished);
     } else if (!stopping_) {
-      lock.unlock();
       const Time now = Clock::now();
       AwaitSignal(header_.step_signal, seen, now, copying ? now + kStreamPollInterval : kNever,
                   world_size_);

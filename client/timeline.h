@@ -1,8 +1,8 @@
 #pragma once
 
 #include <atomic>
-#include <condition_variable>
 #include <cstdint>
+#include <deque>
 #include <mutex>
 #include <optional>
 #include <string>
@@ -12,6 +12,7 @@
 #include "base/clock.h"
 #include "base/error.h"
 #include "base/unique_fd.h"
+#include "client/gpu/stream_gate.h"
 #include "client/stager.h"
 #include "shm/channel.h"
 
@@ -20,9 +21,10 @@ namespace gradbus::client {
 // The fences of one group. An operation is done once the daemon has completed it and the stager, or
 // the stream that staged it, has copied its results out. Any thread may call this.
 //
-// Its own thread does what must happen while the trainer is elsewhere: staging large operations and
-// signalling descriptors. A small staged operation is left to the callers, since waking the thread
-// would cost more than the copy.
+// Its own thread does what must happen while the trainer is elsewhere: staging large operations,
+// signalling descriptors, and acting on a failure that streams wait for. So it never calls CUDA,
+// which may block until those streams move. A small staged operation is left to the callers, since
+// waking the thread would cost more than the copy.
 class Timeline {
  public:
   // Borrows `channel` and `stager`, which must outlive it.
@@ -35,6 +37,14 @@ class Timeline {
   bool failed() const;
   // Whether a completed operation waits for its stream, which will wake nobody.
   bool CopyingBack() const;
+  // Whether a stream may still copy staged results, if only those of a failed operation.
+  bool CopiesOutstanding() const;
+
+  // For an operation that is staged on a GPU: call the first before it is published, and the second
+  // before a stream is told to copy its results back.
+  void ExpectCopyBack(uint64_t sequence);
+  void NoteQueuedCopyBack(uint64_t sequence) { last_queued_copy_back_ = sequence; }
+  StreamGate& gate() { return gate_; }
 
   // These return whether the operation is done, and throw if it never will be. By then this
   // process touches the operation's memory no more.
@@ -52,12 +62,12 @@ class Timeline {
   void Delegate(uint64_t sequence);
   UniqueFd OpenDescriptor(uint64_t sequence);
 
-  // For failures that the daemon cannot report. Only one thread may call these.
+  // For failures that the daemon cannot report.
   void FailLocally(Error error);
   void GiveUpOnStream(Error error);
 
-  // Ends every present and future wait of a stream.
-  void ReleaseStreams();
+  // Ends every present and future wait of a stream, or else the process. It must have failed.
+  void OpenGate();
 
  private:
   struct Watcher {
@@ -69,7 +79,9 @@ class Timeline {
   uint64_t Delivered() const;
   // The oldest staged operation, if `sequence` waits for it and the thread will not copy it.
   std::optional<uint64_t> LeftToCaller(uint64_t sequence) const;
+  Error Cause() const;
   void Settle();
+  void AwaitDelegation(uint64_t finished);
   void RunThread();
   void SignalWatchers(uint64_t through);
 
@@ -77,6 +89,15 @@ class Timeline {
   Stager& stager_;
   const int world_size_;
 
+  StreamGate gate_;
+
+  // The operations staged on a GPU that were not yet copied back when last looked at.
+  mutable std::mutex copy_backs_mutex_;
+  std::deque<uint64_t> copy_backs_;
+  std::atomic<uint64_t> last_copy_back_ = 0;
+  std::atomic<uint64_t> last_queued_copy_back_ = 0;
+
+  std::once_flag local_failure_set_;
   std::optional<Error> local_failure_;
   std::atomic<bool> failed_locally_ = false;  // Publishes local_failure_.
   std::atomic<bool> stream_given_up_ = false;
@@ -88,7 +109,6 @@ class Timeline {
   std::optional<Error> failure_;
 
   std::mutex mutex_;
-  std::condition_variable delegation_changed_;
   std::atomic<uint64_t> delegated_ = 0;  // Changing this takes the mutex; so does stopping_.
   std::atomic<bool> stopping_ = false;
   std::vector<Watcher> watchers_;

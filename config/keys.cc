@@ -130,6 +130,8 @@ constexpr auto kKeys = std::to_array<Key>({
     {kGpus, "always-nccl", "BOOL", "false", kAtRestart,
      "Use NCCL even for ranks that share one GPU, to test that path",
      Switch<&Settings::always_nccl>},
+    {kGpus, "require-gpu", "BOOL", "false", kAtRestart,
+     "Refuse to start unless the daemon sees a GPU", Switch<&Settings::require_gpu>},
 
     {kQuotas, "max-clients", "NUMBER", "1024", kAtOnce, "Sessions; a process needs one",
      Quota<&Settings::max_clients>},

@@ -25,6 +25,7 @@ struct Settings {
 
   std::string nccl;
   bool always_nccl = false;
+  bool require_gpu = false;
   Milliseconds gpu_timeout{};
 
   uint64_t max_clients = 0;

@@ -3,13 +3,11 @@
 #include <fmt/ranges.h>
 #include <sys/resource.h>
 
-#include <cstdlib>
 #include <fstream>
 
 #include "daemon/engine/host/cpu_budget.h"
 #include "daemon/engine/net/network.h"
-#include "gpu/driver.h"
-#include "gpu/nccl.h"
+#include "daemon/gpu_checks.h"
 
 namespace gradbus {
 namespace {
@@ -25,8 +23,6 @@ rlim_t Limit(int resource) {
   getrlimit(resource, &limit);
   return limit.rlim_cur;
 }
-
-bool Exists(const std::string& path) { return access(path.c_str(), F_OK) == 0; }
 
 Finding OfLimits(const NodeOptions& options) {
   const rlim_t files = Limit(RLIMIT_NOFILE);
@@ -46,50 +42,6 @@ Finding OfLimits(const NodeOptions& options) {
     fix = "set threads to auto, or give the daemon more CPUs";
   }
   return {"limits", *fix == '\0' ? kOk : kWarning, text, fix};
-}
-
-// Counts the GPUs into `gpus`.
-Finding OfDriver(const NodeStatus& status, int& gpus) {
-  try {
-    const gpu::Driver driver = gpu::Driver::Load();
-    driver.Check(driver.cuDeviceGetCount(&gpus), "count the GPUs");
-  } catch (const Error& error) {
-    if (!Exists("/proc/driver/nvidia")) return {"driver", kSkipped, "no GPU; host memory only"};
-    return {"driver", kFailed, error.message(),
-            "let the daemon reach libcuda.so.1 and /dev/nvidia*, as nvidia-smi would"};
-  }
-  for (const engine::GpuStatus& gpu : status.cuda.gpus) {
-    if (!gpu.fault.empty()) return {"driver", kFailed, gpu.fault, "restart the daemon"};
-  }
-  const std::string text = fmt::format("the daemon sees {} GPU{}", gpus, gpus == 1 ? "" : "s");
-  if (secure_getenv("CUDA_VISIBLE_DEVICES") == nullptr) return {"driver", kOk, text};
-  return {"driver", kWarning, text,
-          "start it without CUDA_VISIBLE_DEVICES, or trainers on the others are refused"};
-}
-
-Finding OfNccl(const NodeOptions& options, int gpus) try {
-  if (gpus == 0) return {"nccl", kSkipped, "no GPU"};
-  const int version = gpu::Nccl(options.cuda.nccl_library).version;
-  return {"nccl", kOk,
-          fmt::format("{}.{}.{}", version / 10000, version / 100 % 100, version % 100)};
-} catch (const Error& error) {
-  const bool is_private = options.idle_exit.has_value();
-  return {"nccl", gpus > 1 && !is_private ? kFailed : kWarning, error.message(),
-          is_private
-              ? "none, if a trainer starts the private daemon: it then takes that one's NCCL"
-              : "set nccl in the config file; PyTorch's is in site-packages/nvidia/nccl/lib"};
-}
-
-Finding OfMps(int gpus) {
-  if (gpus == 0) return {"mps", kSkipped, "no GPU"};
-  const char* chosen = secure_getenv("CUDA_MPS_PIPE_DIRECTORY");
-  const std::string folder = chosen != nullptr ? chosen : "/tmp/nvidia-mps";
-  if (Exists(folder + "/control"))
-    return {"mps", kOk, fmt::format("its pipes are in {:?}", folder)};
-  return {
-      "mps", kWarning,
-      fmt::format("no pipes in {:?}, so the daemon's kernels and the trainers' take turns", folder),
-      "run nvidia-cuda-mps-control -d as the trainers' user, then the daemon as that user too"};
 }
 
 Finding OfInterface(const cluster::Options& options) {
@@ -116,10 +68,10 @@ Finding OfUcx(const cluster::Options& options) try {
 }  // namespace
 
 std::vector<Finding> Examine(const NodeOptions& options, const NodeStatus& status) {
-  int gpus = 0;
-  // Braces run these in order.
-  return {OfLimits(options), OfDriver(status, gpus),       OfNccl(options, gpus),
-          OfMps(gpus),       OfInterface(options.cluster), OfUcx(options.cluster)};
+  std::vector<Finding> findings = CheckGpus(options, status);
+  findings.insert(findings.begin(), OfLimits(options));
+  findings.insert(findings.end(), {OfInterface(options.cluster), OfUcx(options.cluster)});
+  return findings;
 }
 
 }  // namespace gradbus

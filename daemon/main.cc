@@ -43,6 +43,7 @@ void Serve(config::Store& store, bool is_private) {
   // While whoever started this can still hear of a bad choice.
   NodeOptions options = NodeOptions::Of(settings, socket);
   if (is_private) options.idle_exit = kPrivateIdleExit;
+  engine::PrepareForCuda();
   engine::PrepareForUcx();
   if (options.cluster.interface) {
     // NOLINTNEXTLINE(concurrency-mt-unsafe): there is no other thread.

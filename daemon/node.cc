@@ -83,9 +83,11 @@ Node::Node(NodeOptions options, const Outside& outside)
     });
   }
   control_.Start();
+  cuda_->ReportHealthTo([this](bool healthy) { control_.SetHealthy(healthy); });
 }
 
 Node::~Node() {
+  cuda_->ReportHealthTo(nullptr);
   mailbox_.Close();
   cluster_->Disconnect();
   queue_.Stop("gradbusd was told to stop; start it again and rejoin", Clock::now());
@@ -181,9 +183,10 @@ void Node::Admit(UniqueFd socket) {
     user = shm::PeerCredentials(socket.get()).uid;
     // Joins the others only once nothing can fail any more.
     Clients admitted;
-    const auto client = admitted.emplace(
-        admitted.end(), socket, ++admitted_,
-        session::Services{options_.greeting, gate_, *cluster_, *cuda_, ledger_, unmapper_});
+    const auto client =
+        admitted.emplace(admitted.end(), socket, ++admitted_,
+                         session::Services{options_.greeting, gate_, *cluster_, *cuda_, ledger_,
+                                           unmapper_, std::bind_front(&UserLog::Warn, &log_)});
     client->socket_watch.emplace(sockets_, client->session.socket(), false,
                                  [this, client] { Serve(client); });
     client->doorbell_watch.emplace(poller_, client->session.doorbell(), true,

@@ -59,7 +59,9 @@ NodeOptions NodeOptions::Of(const config::Settings& settings, const std::string&
       .always_nccl = settings.always_nccl,
       .timeout = settings.gpu_timeout,
       .exchange_bytes = std::min(kLargestExchange, kChunksPerExchange * settings.chunk_bytes),
+      .require_gpu = settings.require_gpu,
       .log = [](std::string_view text) { Log(LogLevel::kInfo, text); },
+      .log_error = [](std::string_view text) { Log(LogLevel::kError, text); },
   };
   if (const auto& [certificate, key, authority] = settings.control_tls; !key.empty()) {
     options.control = {settings.control_address, config::ReadPem(certificate), config::ReadPem(key),

@@ -23,7 +23,12 @@ void ForgetParent() {
   for (const int fd : inherited) {
     if (fd > STDERR_FILENO) close(fd);
   }
-  unsetenv("CUDA_VISIBLE_DEVICES");  // NOLINT(concurrency-mt-unsafe): there is no other thread.
+  // The daemon must see the other ranks' GPUs too, but it sees a MIG instance only if this names
+  // it.
+  const char* visible = secure_getenv("CUDA_VISIBLE_DEVICES");
+  if (visible != nullptr && std::strstr(visible, "MIG-") == nullptr) {
+    unsetenv("CUDA_VISIBLE_DEVICES");  // NOLINT(concurrency-mt-unsafe): there is no other thread.
+  }
   // The kernel narrows this to the cgroup's CPUs.
   cpu_set_t all;
   std::memset(&all, 0xFF, sizeof(all));

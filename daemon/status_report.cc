@@ -107,6 +107,7 @@ void FillStatusReport(const NodeStatus& status, v1::GetStatusResponse& report) {
   daemon.set_draining(status.draining);
   daemon.set_idle(status.idle);
   daemon.set_sessions(status.sessions);
+  daemon.set_stuck_call(status.cuda.stuck_call);
   daemon.set_communicators(status.cuda.communicators);
   for (const engine::GpuStatus& gpu : status.cuda.gpus) Fill(gpu, *daemon.add_gpus());
   Fill(status.queue.counts, *report.mutable_counts());

@@ -14,6 +14,7 @@ cc_library(
     ],
     linkopts = ["-ldl"],
     visibility = [
+        "//cli:__pkg__",
         "//client:__pkg__",
         "//daemon:__pkg__",
         "//daemon/engine/cuda:__pkg__",

@@ -40,6 +40,26 @@ void Driver::Fail(CUresult result, std::string_view action) const {
   Throw(ErrorCode::kGpuFailed, "cannot {}: {}", action, Describe(result));
 }
 
+std::vector<GpuUuid> Driver::Uuids() const {
+  int count = 0;
+  Check(cuDeviceGetCount(&count), "count the GPUs");
+  std::vector<GpuUuid> uuids;
+  for (int ordinal = 0; ordinal < count; ++ordinal) {
+    CUdevice device = 0;
+    Check(cuDeviceGet(&device, ordinal), "find a GPU");
+    uuids.push_back(UuidOf(device));
+  }
+  return uuids;
+}
+
+CUstream Driver::NewUrgentStream() const {
+  // The driver clamps this to the highest priority that there is.
+  constexpr int kUrgent = -100;
+  CUstream stream = nullptr;
+  Check(cuStreamCreateWithPriority(&stream, CU_STREAM_NON_BLOCKING, kUrgent), "create a stream");
+  return stream;
+}
+
 GpuUuid Driver::UuidOf(CUdevice device) const {
   CUuuid uuid{};
   Check(cuDeviceGetUuid_v2(&uuid, device), "read a GPU's UUID");

@@ -5,58 +5,71 @@
 
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "base/error.h"
 #include "base/gpu.h"
 #include "base/symbols.h"
 
-#define GRADBUS_DRIVER_FUNCTIONS(X) \
-  X(cuCtxPopCurrent)                \
-  X(cuCtxPushCurrent)               \
-  X(cuCtxSynchronize)               \
-  X(cuDeviceGet)                    \
-  X(cuDeviceGetAttribute)           \
-  X(cuDeviceGetCount)               \
-  X(cuDeviceGetName)                \
-  X(cuDeviceGetUuid_v2)             \
-  X(cuDevicePrimaryCtxRetain)       \
-  X(cuEventCreate)                  \
-  X(cuEventQuery)                   \
-  X(cuEventRecord)                  \
-  X(cuGetErrorName)                 \
-  X(cuInit)                         \
-  X(cuIpcCloseMemHandle)            \
-  X(cuIpcGetMemHandle)              \
-  X(cuIpcOpenMemHandle)             \
-  X(cuLaunchKernel)                 \
-  X(cuMemAddressFree)               \
-  X(cuMemAddressReserve)            \
-  X(cuMemAlloc)                     \
-  X(cuMemCreate)                    \
-  X(cuMemExportToShareableHandle)   \
-  X(cuMemGetAddressRange)           \
-  X(cuMemGetAllocationGranularity)  \
-  X(cuMemHostAlloc)                 \
-  X(cuMemHostGetDevicePointer)      \
-  X(cuMemHostRegister)              \
-  X(cuMemHostUnregister)            \
-  X(cuMemImportFromShareableHandle) \
-  X(cuMemMap)                       \
-  X(cuMemRelease)                   \
-  X(cuMemRetainAllocationHandle)    \
-  X(cuMemSetAccess)                 \
-  X(cuMemUnmap)                     \
-  X(cuMemcpyDtoDAsync)              \
-  X(cuModuleGetFunction)            \
-  X(cuModuleLoadData)               \
-  X(cuPointerGetAttribute)          \
-  X(cuPointerGetAttributes)         \
-  X(cuStreamCreateWithPriority)     \
-  X(cuStreamGetCtx)                 \
-  X(cuStreamIsCapturing)            \
-  X(cuStreamQuery)                  \
-  X(cuStreamWaitValue64)            \
-  X(cuStreamWriteValue64)
+#define GRADBUS_DRIVER_FUNCTIONS(X)         \
+  X(cuCtxPopCurrent)                        \
+  X(cuCtxPushCurrent)                       \
+  X(cuCtxSynchronize)                       \
+  X(cuDeviceCanAccessPeer)                  \
+  X(cuDeviceGet)                            \
+  X(cuDeviceGetAttribute)                   \
+  X(cuDeviceGetCount)                       \
+  X(cuDeviceGetName)                        \
+  X(cuDeviceGetUuid_v2)                     \
+  X(cuDevicePrimaryCtxRetain)               \
+  X(cuEventCreate)                          \
+  X(cuEventDestroy)                         \
+  X(cuEventQuery)                           \
+  X(cuEventRecord)                          \
+  X(cuEventSynchronize)                     \
+  X(cuGetErrorName)                         \
+  X(cuGetProcAddress)                       \
+  X(cuInit)                                 \
+  X(cuIpcCloseMemHandle)                    \
+  X(cuIpcGetMemHandle)                      \
+  X(cuIpcOpenMemHandle)                     \
+  X(cuLaunchKernel)                         \
+  X(cuMemAddressFree)                       \
+  X(cuMemAddressReserve)                    \
+  X(cuMemAlloc)                             \
+  X(cuMemCreate)                            \
+  X(cuMemExportToShareableHandle)           \
+  X(cuMemFree)                              \
+  X(cuMemGetAddressRange)                   \
+  X(cuMemGetAllocationGranularity)          \
+  X(cuMemGetAllocationPropertiesFromHandle) \
+  X(cuMemHostAlloc)                         \
+  X(cuMemHostGetDevicePointer)              \
+  X(cuMemHostRegister)                      \
+  X(cuMemHostUnregister)                    \
+  X(cuMemImportFromShareableHandle)         \
+  X(cuMemMap)                               \
+  X(cuMemRelease)                           \
+  X(cuMemRetainAllocationHandle)            \
+  X(cuMemSetAccess)                         \
+  X(cuMemUnmap)                             \
+  X(cuMemcpyDtoDAsync)                      \
+  X(cuMemcpyDtoH)                           \
+  X(cuMemcpyHtoD)                           \
+  X(cuModuleGetFunction)                    \
+  X(cuModuleLoadData)                       \
+  X(cuPointerGetAttribute)                  \
+  X(cuPointerGetAttributes)                 \
+  X(cuStreamCreateWithPriority)             \
+  X(cuStreamDestroy)                        \
+  X(cuStreamGetCtx)                         \
+  X(cuStreamIsCapturing)                    \
+  X(cuStreamQuery)                          \
+  X(cuStreamSynchronize)                    \
+  X(cuStreamWaitEvent)                      \
+  X(cuStreamWaitValue64)                    \
+  X(cuStreamWriteValue64)                   \
+  X(cuThreadExchangeStreamCaptureMode)
 
 namespace gradbus::gpu {
 
@@ -79,7 +92,12 @@ struct Driver : Symbols {
   }
   std::string Describe(CUresult result) const;
 
+  // Of the GPUs that this process sees, by their numbers.
+  std::vector<GpuUuid> Uuids() const;
   GpuUuid UuidOf(CUdevice device) const;
+  // A stream of the current context that has the highest priority, and does not wait for the
+  // default stream.
+  CUstream NewUrgentStream() const;
 
   GRADBUS_DRIVER_FUNCTIONS(GRADBUS_DECLARE_FUNCTION)
 
@@ -116,6 +134,22 @@ class ContextScope {
  private:
   const Driver& driver_;
   const bool pushed_;
+};
+
+// Lets the calling thread query events while another thread captures a CUDA graph. Without it such
+// a call fails, and spoils the capture.
+class RelaxedCaptureScope {
+ public:
+  explicit RelaxedCaptureScope(const Driver& driver) : driver_(driver) { Exchange(); }
+  RelaxedCaptureScope(const RelaxedCaptureScope&) = delete;
+  RelaxedCaptureScope& operator=(const RelaxedCaptureScope&) = delete;
+  ~RelaxedCaptureScope() { Exchange(); }
+
+ private:
+  void Exchange() { driver_.cuThreadExchangeStreamCaptureMode(&mode_); }
+
+  const Driver& driver_;
+  CUstreamCaptureMode mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
 };
 
 }  // namespace gradbus::gpu

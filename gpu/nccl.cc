@@ -16,8 +16,20 @@ Nccl::Nccl(const std::string& path) {
   if (missing != nullptr) Throw(ErrorCode::kUnsupported, "{:?} lacks {}; {}", path, missing, kFix);
   ncclGetVersion(&version);
   if (version < NCCL_VERSION(2, 18, 0)) {
-    Throw(ErrorCode::kUnsupported, "{:?} is NCCL {}; {}", path, version, kFix);
+    Throw(ErrorCode::kUnsupported, "{:?} is NCCL {}; {}", path, VersionText(), kFix);
   }
+}
+
+void Nccl::CheckFitForNodes() const {
+  if (version >= NCCL_VERSION(2, 27, 3)) return;
+  Throw(ErrorCode::kUnsupported,
+        "NCCL {} is too old for GPUs on several nodes; start gradbusd with --nccl and the path of "
+        "NCCL 2.27.3 or later",
+        VersionText());
+}
+
+std::string Nccl::VersionText() const {
+  return fmt::format("{}.{}.{}", version / 10000, version / 100 % 100, version % 100);
 }
 
 bool Nccl::Check(ncclResult_t result, std::string_view action) const {

@@ -27,8 +27,13 @@ namespace gradbus::gpu {
 
 // The library stays loaded for good.
 struct Nccl : Symbols {
-  // Throws if there is no NCCL at `path` that has non-blocking communicators.
+  // Throws if there is no NCCL at `path`, or one that is too old.
   explicit Nccl(const std::string& path);
+
+  // Throws unless one thread may have several non-blocking groups in flight, as the daemon has for
+  // communicators that span nodes. Older versions keep a group's state in the calling thread.
+  void CheckFitForNodes() const;
+  std::string VersionText() const;
 
   // Throws if a call failed while trying to do `action`. Returns false if it is still in progress.
   bool Check(ncclResult_t result, std::string_view action) const;

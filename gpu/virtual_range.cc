@@ -32,6 +32,13 @@ void VirtualRange::Append(CUmemGenericAllocationHandle handle, uint64_t bytes) {
   cu.Check(cu.cuMemSetAccess(start, bytes, &access, 1), "reach mapped GPU memory");
 }
 
+void VirtualRange::AppendNew(uint64_t bytes, std::string_view action) {
+  const CUmemAllocationProp properties = ExportableMemory(context_);
+  CUmemGenericAllocationHandle handle = 0;
+  context_.driver->Check(context_.driver->cuMemCreate(&handle, bytes, &properties, 0), action);
+  Append(handle, bytes);
+}
+
 CUmemAllocationProp ExportableMemory(const Context& context) {
   CUmemAllocationProp properties{};
   properties.type = CU_MEM_ALLOCATION_TYPE_PINNED;

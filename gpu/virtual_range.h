@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <string_view>
 #include <vector>
 
 #include "gpu/driver.h"
@@ -22,6 +23,8 @@ class VirtualRange {
 
   // Maps an allocation for reading and writing. Takes over `handle`, even if that fails.
   void Append(CUmemGenericAllocationHandle handle, uint64_t bytes);
+  // Allocates exportable memory, and maps that. An error says that it failed to do `action`.
+  void AppendNew(uint64_t bytes, std::string_view action);
 
  private:
   const Context context_;

@@ -1,5 +1,5 @@
 // The layout of a channel: the segment that one rank of one group shares with the daemon.
-// This header is the specification. Old clients talk to new daemons, so no field ever moves.
+// This header is the specification. A change to it needs a new kProtocol.
 //
 //   +---------------+  0
 //   | ChannelHeader |      counters, signals and the failure record
@@ -47,14 +47,14 @@ inline constexpr uint64_t kJoinSequence = 1;
 // Streams compare cyclically, so the top bit stays clear.
 inline constexpr uint64_t kGateOpen = uint64_t{1} << 62;
 
-// The daemon announces this in its hello, so it can change without breaking old clients.
+// The daemon announces this in its hello.
 struct ChannelGeometry {
   uint32_t ring_slots = 0;  // A power of two.
   uint32_t max_ops = 0;     // Unfinished operations; a power of two.
   StagingGeometry staging;
 };
 
-// Values of `failed`. To an earlier client they mean the same.
+// Values of `failed`.
 inline constexpr uint32_t kFailed = 1;
 inline constexpr uint32_t kClosing = 2;  // A rank has left in good order.
 
@@ -76,6 +76,7 @@ struct ChannelHeader {
   std::atomic<uint32_t> failed;  // Set once, after `failure` and after the last completion.
   // A hint: this operation waits for no other rank, and the daemon runs on another core.
   std::atomic<uint64_t> imminent;
+  Signal idle_signal;  // On failure alone, for a client's thread that has nothing else to do.
 
   // The daemon sets this, looks at the client's counters once more, and stops polling. The client
   // advances a counter, then rings the doorbell if this is set. Both sides use sequentially
@@ -84,13 +85,14 @@ struct ChannelHeader {
 
   alignas(kCacheLine) WireError failure;
 
-  // What streams wait on. The daemon adds 1 after each completion. Whoever records a failure, the
-  // daemon or the client, then sets kGateOpen. The two commute, so no wait is ever closed again.
+  // What streams wait on. The daemon adds 1 after each completion. After a failure the client sets
+  // kGateOpen, unless it ends its process instead (see client/gpu/stream_gate.h). The two commute,
+  // so no wait is ever closed again.
   alignas(kCacheLine) std::atomic<uint64_t> gate;
 
-  // Written by the client's streams, for the client: 2n while operation n is staged on a GPU, and
-  // 2n + 1 once its results are copied back.
-  alignas(kCacheLine) std::atomic<uint64_t> gpu_staging;
+  // Written by a stream of the client's, for the client: the last operation that was staged on a
+  // GPU and has been copied back.
+  alignas(kCacheLine) std::atomic<uint64_t> copied_back;
 
   // The daemon sets `started` to an operation's number, reads `revoked`, and only then writes that
   // operation's buffers. A client that gives up on the daemon sets `revoked`, then reads `started`.
@@ -118,7 +120,7 @@ enum class SlotTag : uint32_t { kOp = 1, kTensor = 2, kAccumulator = 3 };
 struct OpDescriptor {
   SlotTag tag = SlotTag::kOp;
   uint32_t tensor_count = 0;
-  OpSpec spec;              // Older clients leave its schedule undefined.
+  OpSpec spec;
   uint64_t timeout_ms = 0;  // 0 for the group's.
   // On a GPU, the client's stream writes the operation's number here once the inputs are ready.
   // Operations may come from different streams, so one counter would not do.
@@ -129,6 +131,8 @@ static_assert(offsetof(OpDescriptor, timeout_ms) == 40 && offsetof(OpDescriptor,
 
 // The buffer number of memory that the daemon cannot reach, and the client stages.
 inline constexpr uint64_t kStagedBuffer = 0;
+// That of a tensor which runs past its GPU allocation. The offset is how many of its bytes fit.
+inline constexpr uint64_t kOverrunBuffer = UINT64_MAX;
 
 struct BufferRef {
   uint64_t buffer = kStagedBuffer;

@@ -1,8 +1,8 @@
 // The messages of a session: plain structs, one to a packet, on a SOCK_SEQPACKET socket.
 //
-// The client asks and the daemon answers, one exchange at a time. Every message starts with its
-// size and grows only at the end: a reader takes what it knows and leaves the rest at zero. New
-// behaviour is announced by a feature bit in the hello.
+// The client asks and the daemon answers at once, one exchange at a time. A request that has to
+// wait for a GPU's driver is answered with kPending, and the client then sends Poll until it gets
+// the outcome. So a slow driver neither looks like a frozen daemon nor holds up other requests.
 #pragma once
 
 #include <cstdint>
@@ -27,18 +27,14 @@ enum class MessageType : uint32_t {
   kAwaitUnmapping,
   kBook,
   kBooked,
+  kPending,
+  kPoll,
+  kWarn,
 };
 
-// The daemon knows ImportGpu, AwaitUnmapping, and the channel's `ready` and `gate`.
-inline constexpr uint64_t kFeatureGpu = 1;
-// It knows gradient reductions, shard sizes, and joining by launcher.
-inline constexpr uint64_t kFeatureSharding = 2;
-// It knows weights, generations, and the channel's `started`, `revoked` and `seat`.
-inline constexpr uint64_t kFeatureRecovery = 4;
-// It knows Book, and a join's venue.
-inline constexpr uint64_t kFeatureNodes = 8;
-// It knows scatters, products and bitwise reductions.
-inline constexpr uint64_t kFeatureScatter = 16;
+// Library and daemon must agree on this. Raise it with any change to the messages or the channel.
+// Only the hello and a refusal never change, so that any two versions can tell each other apart.
+inline constexpr uint64_t kProtocol = 32;
 
 template <class Message, MessageType Type>
 struct MessageHeader {  // NOLINT(bugprone-crtp-constructor-accessibility): it must stay plain.
@@ -48,20 +44,20 @@ struct MessageHeader {  // NOLINT(bugprone-crtp-constructor-accessibility): it m
   MessageType type = kType;
 };
 
-// The answer to everything but a release, and a hello or a booking that is accepted.
+// The usual answer. A release and a warning get none.
 struct Reply : MessageHeader<Reply, MessageType::kReply> {
   WireError error;
 };
 
 // Comes first. May carry a pidfd of the client, since forks keep a dead client's socket open.
 struct Hello : MessageHeader<Hello, MessageType::kHello> {
-  uint64_t features = 0;
+  uint64_t protocol = kProtocol;
   Text<32> version;
 };
 
 // Carries the doorbell, an eventfd that wakes the daemon.
 struct HelloReply : MessageHeader<HelloReply, MessageType::kHelloReply> {
-  uint64_t features = 0;
+  uint64_t protocol = kProtocol;
   Text<32> version;
   uint64_t address =
       0;  // Tells this daemon from others, and survives a restart. Its upper half is the machine's.
@@ -75,7 +71,7 @@ struct Import : MessageHeader<Import, MessageType::kImport> {
 
 // Shares GPU memory, which descriptors may name by `buffer` once the last part is answered. An
 // ordinary allocation is one message with `handle`. A virtual-memory range is one message for each
-// of its parts, which carries that part's descriptor.
+// of its parts, which carries that part's descriptor, or has its fabric handle in `handle`.
 struct ImportGpu : MessageHeader<ImportGpu, MessageType::kImportGpu> {
   uint64_t buffer = 0;
   GpuUuid gpu;
@@ -83,11 +79,25 @@ struct ImportGpu : MessageHeader<ImportGpu, MessageType::kImportGpu> {
   uint64_t bytes = 0;  // Of this part.
   uint32_t part = 0;
   uint32_t parts = 0;    // 0 for a handle.
-  uint64_t staging = 0;  // 1 if the client copies other memory through it. Only for the status.
+  uint32_t staging = 0;  // 1 if the client copies other memory through it. Only for the status.
+  uint32_t fabric = 0;   // 1 if `handle` is this part's fabric handle.
 };
 
-// Answered once the released GPU buffers that no operation names are unmapped.
-struct AwaitUnmapping : MessageHeader<AwaitUnmapping, MessageType::kAwaitUnmapping> {};
+// Done once the released buffers on that GPU which no operation names are unmapped.
+struct AwaitUnmapping : MessageHeader<AwaitUnmapping, MessageType::kAwaitUnmapping> {
+  GpuUuid gpu;
+};
+
+// The answer to a request that is not done yet. A session has at most one such request.
+struct Pending : MessageHeader<Pending, MessageType::kPending> {};
+
+// Asks for the outcome of that request.
+struct Poll : MessageHeader<Poll, MessageType::kPoll> {};
+
+// A line for the daemon's log.
+struct Warn : MessageHeader<Warn, MessageType::kWarn> {
+  Text<512> text;
+};
 
 // The daemon unmaps the buffer once the operations published so far are done with it.
 struct Release : MessageHeader<Release, MessageType::kRelease> {
@@ -140,10 +150,18 @@ struct Leave : MessageHeader<Leave, MessageType::kLeave> {
   uint64_t channel = 0;
 };
 
+// What a library and a daemon of different protocols say.
+inline Error ProtocolMismatch(std::string_view library_version, std::string_view daemon_version) {
+  return {ErrorCode::kUnsupported,
+          fmt::format("libgradbus {:?} and gradbusd {:?} speak different protocols; install the "
+                      "same version of both, and restart the daemon",
+                      library_version, daemon_version)};
+}
+
 static_assert(sizeof(Reply) == 2056 && sizeof(Hello) == 48 && sizeof(HelloReply) == 72);
 static_assert(sizeof(Import) == 16 && sizeof(Release) == 16 && sizeof(Leave) == 16);
 static_assert(sizeof(Join) == 776 && sizeof(Abort) == 272 && sizeof(Book) == 104 &&
               sizeof(Booked) == 72);
-static_assert(sizeof(ImportGpu) == 120 && sizeof(AwaitUnmapping) == 8);
+static_assert(sizeof(ImportGpu) == 120 && sizeof(AwaitUnmapping) == 24);
 
 }  // namespace gradbus::shm

@@ -12,7 +12,7 @@
 namespace gradbus::shm {
 
 struct Packet {
-  // Fields that an older sender left out read as zero.
+  // What a short packet lacks reads as zero.
   template <class Message>
   Message As() const {
     static_assert(sizeof(Message) <= sizeof(bytes));

@@ -92,23 +92,43 @@ TEST_F(ProtocolTest, RefusesGpuMemoryThatIsNotWhole) {
                              HasSubstr("cannot see GPU-00000000-")));
 }
 
-TEST_F(ProtocolTest, TakesShorterAndLongerMessagesThanItKnows) {
-  EXPECT_EQ(RawClient(socket()).Exchange(shm::Hello(), -1, 8).type(),
-            shm::MessageType::kHelloReply);
-  struct {
-    shm::Hello known;
-    std::array<char, 5000> added{};
-  } const newer;
-  EXPECT_EQ(RawClient(socket()).Exchange(newer).type(), shm::MessageType::kHelloReply);
+TEST_F(ProtocolTest, ADaemonRefusesALibraryOfAnotherProtocolAndNamesBothVersions) {
+  shm::Hello hello;
+  hello.protocol = 0;
+  hello.version = decltype(hello.version)::Of("9.9.9");
+  EXPECT_THAT(RawClient(socket()).ErrorFrom(hello),
+              HasSubstr("libgradbus \"9.9.9\" and gradbusd \"" + std::string(gradbus_version()) +
+                        "\" speak different protocols; install the same version"));
 }
 
-TEST_F(ProtocolTest, NamesBothVersionsWhenAMessageIsUnknown) {
+TEST_F(ProtocolTest, ALibraryRefusesADaemonOfAnotherProtocolAndNamesBothVersions) {
+  const std::string path = folder() + "/other.sock";
+  const UniqueFd listener(::socket(AF_UNIX, SOCK_SEQPACKET, 0));
+  const sockaddr_un address = shm::SocketAddress(path);
+  ASSERT_EQ(bind(listener.get(), reinterpret_cast<const sockaddr*>(&address), sizeof(address)), 0);
+  ASSERT_EQ(listen(listener.get(), 1), 0);
+  const Process other([&] {
+    shm::HelloReply reply;
+    reply.protocol = shm::kProtocol - 1;
+    reply.version = decltype(reply.version)::Of("0.0.1");
+    shm::Send(accept(listener.get(), nullptr, nullptr), reply, eventfd(0, 0));
+    Linger();
+  });
+  EXPECT_THAT([&] { const Client client(path); },
+              FailsWith(GRADBUS_UNSUPPORTED, {},
+                        std::string(gradbus_version()) + "\" and gradbusd \"0.0.1\" speak"));
+}
+
+TEST_F(ProtocolTest, RefusesMessagesThatAreUnknownOrOutOfTurn) {
   RawClient raw(socket());
   raw.Greet();
   shm::Leave future;
   future.type = shm::MessageType{77};
-  EXPECT_THAT(raw.ErrorFrom(future), HasSubstr("gradbusd " + std::string(gradbus_version()) +
-                                               " does not know message 77 of client \"9.9.9\""));
+  EXPECT_THAT(raw.ErrorFrom(future), HasSubstr("does not know message 77"));
+  EXPECT_THAT(raw.ErrorFrom(shm::Poll()), HasSubstr("no request is pending"));
+  EXPECT_EQ(raw.Exchange(shm::AwaitUnmapping()).type(), shm::MessageType::kPending);
+  EXPECT_THAT(raw.ErrorFrom(shm::AwaitUnmapping()), HasSubstr("an earlier request is pending"));
+  EXPECT_EQ(raw.ErrorFrom(shm::Poll()), "");
   EXPECT_THAT(RawClient(socket()).ErrorFrom(shm::Leave()), HasSubstr("must begin with a hello"));
 }
 

@@ -110,7 +110,9 @@ void Gradbus(size_t bytes, int samples, int gpu_count, const std::string& ticket
              int world_size) {
   std::deque<Buffers> gpus;
   Buffers& gpu = gpus.emplace_back(rank % gpu_count, bytes, rank + 1);
-  Group group = Client().Join(ticket, rank, world_size);
+  const Client client;
+  for (const std::span<float> memory : {gpu.input, gpu.output}) client.Share(memory.data());
+  Group group = client.Join(ticket, rank, world_size);
   std::vector<double> submits;
   const auto all_reduce = [&] {
     Fence fence(nullptr, 0);
@@ -124,9 +126,8 @@ void Gradbus(size_t bytes, int samples, int gpu_count, const std::string& ticket
 }
 
 void Count() {
-  int count = 0;
   const gpu::Driver driver = gpu::Driver::Load();
-  driver.Check(driver.cuDeviceGetCount(&count), "count the GPUs");
+  const size_t count = driver.Uuids().size();
   std::array<char, 256> name{};
   driver.Check(driver.cuDeviceGetName(name.data(), name.size() - 1, 0), "read a GPU's name");
   fmt::println(R"({{"count": {}, "name": {:?}}})", count, std::string_view(name.data()));

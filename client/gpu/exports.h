@@ -1,12 +1,14 @@
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <map>
 #include <memory>
 #include <mutex>
+#include <set>
 #include <shared_mutex>
 #include <span>
-#include <utility>
+#include <string_view>
 #include <vector>
 
 #include "client/connection.h"
@@ -22,10 +24,39 @@ namespace gradbus::client {
 class Exports {
  public:
   struct Location {
-    shm::BufferRef ref;  // Says "staged" for memory that cannot be exported.
-    bool fits = true;
+    shm::BufferRef ref;     // It may say "staged", or "overrun".
+    bool mappable = false;  // It is staged, but other tensors in that memory may not be.
   };
 
+  explicit Exports(std::shared_ptr<Connection> connection);
+  Exports(const Exports&) = delete;
+  Exports& operator=(const Exports&) = delete;
+  ~Exports();
+
+  // Forgets what the last daemon had mapped.
+  void Reconnect(std::shared_ptr<Connection> connection);
+
+  // Keeps the buffers that Locate() returns from being released until the operation is published.
+  std::shared_lock<std::shared_mutex> Hold();
+
+  // These need `context` to be current, and borrow it. Locate() waits for the daemon only if the
+  // memory is new, and warns once of each cause of staging.
+  Location Locate(const gpu::Context& context, const GpuPointer& pointer, Range addresses,
+                  size_t element_bytes);
+  // Returns the buffer's number, for the caller to release.
+  uint64_t ShareStaging(const gpu::Context& context, Range addresses);
+
+  // Has the daemon unmap what it has of `addresses`, and waits for that.
+  void Unshare(Range addresses);
+  // The same for every client of the process, after the work that is queued on that GPU. It is for
+  // an allocator, which may free memory as soon as a stream waits for the last operation on it.
+  static void UnshareEverywhere(Range addresses);
+
+  // Has the daemon unmap what the trainer has freed without a word. Each call looks at some of the
+  // exports, and asks the driver about them without a lock.
+  void Sweep();
+
+ private:
   // One allocation, or one mapping of a virtual-memory range.
   struct Extent {
     Range addresses;
@@ -34,45 +65,39 @@ class Exports {
     bool operator==(const Extent&) const = default;
   };
 
-  explicit Exports(std::shared_ptr<Connection> connection) : connection_(std::move(connection)) {}
-
-  // Forgets what the last daemon had mapped.
-  void Reconnect(std::shared_ptr<Connection> connection);
-
-  // Keeps Unshare() away from Locate() until the operation is published.
-  std::shared_lock<std::shared_mutex> Hold() { return std::shared_lock(submitting_); }
-
-  // These need `context` to be current. Locate() waits for the daemon only if the memory is new.
-  Location Locate(const gpu::Context& context, const GpuPointer& pointer, Range addresses);
-  // Returns the buffer's number, for the caller to release.
-  uint64_t ShareStaging(const gpu::Context& context, Range addresses);
-
-  // Has the daemon unmap the allocation at `address`, or every one if that is 0, and waits for it.
-  void Unshare(uintptr_t address);
-  // Has the daemon unmap what the trainer has freed without a word.
-  void Sweep();
-
- private:
+  // Consecutive extents, which the daemon maps side by side.
   struct Export {
+    Range addresses() const { return {extents[0].addresses.begin, extents.back().addresses.end}; }
+
+    const gpu::Context* context = nullptr;
     std::vector<Extent> extents;
     uint64_t buffer = shm::kStagedBuffer;
   };
 
+  enum class StagingCause : uint8_t { kNoHandle, kNoPromise, kScattered, kRefused, kMisaligned };
+
   void FindExtents(const gpu::Driver& cu, const GpuPointer& pointer, Range addresses);
-  uint64_t TryShare(const gpu::Context& context);
+  const Export* FindExport() const;
+  const Export& AddExport(const gpu::Context& context);
   uint64_t Share(const gpu::Context& context, std::span<const Extent> extents, bool staging);
+  Location Stage(StagingCause cause, std::string_view explanation);
   template <class Predicate>
   void ReleaseIf(Predicate predicate);
-  void ReleaseFreed();
+  void ReleaseSuperseded();
+  const gpu::Context* ContextOf(Range addresses);
 
-  std::shared_ptr<Connection> connection_;
   std::shared_mutex submitting_;
   std::mutex mutex_;
-  // By their first and last address. Tensors that span different mappings of a range have an
-  // export each, since the daemon needs a tensor's addresses to be consecutive.
-  std::map<std::pair<uint64_t, uint64_t>, Export> exports_;
+  std::shared_ptr<Connection> connection_;
+  // By their first address. They may overlap, since the daemon needs a tensor's addresses to be
+  // consecutive. But none lies within another, so there are no more of them than extents.
+  std::map<uint64_t, Export> exports_;
+  std::vector<uint64_t> superseded_;  // Buffers that a submission in progress may still name.
+  std::atomic<bool> any_superseded_ = false;
+  std::set<const gpu::Context*> contexts_;
   std::vector<Extent> extents_;  // Of the memory being located.
-  bool ever_shared_ = false;
+  uint64_t sweep_from_ = 0;
+  std::set<StagingCause> warned_;
 };
 
 }  // namespace gradbus::client

@@ -8,7 +8,7 @@
 namespace gradbus::client {
 namespace {
 
-// How long the daemon may hold on to memory that the trainer has freed.
+// How often it looks for freed memory, and for streams that are done with what was retired.
 constexpr Milliseconds kSweepInterval{100};
 
 }  // namespace
@@ -29,26 +29,39 @@ const gpu::Context& Gpus::ContextOf(int ordinal) {
   return contexts_.emplace(ordinal, gpu::Context::Open(*LoadedDriver(), ordinal)).first->second;
 }
 
-void Gpus::Retire(const gpu::Context& context, std::function<void()> cleanup) {
+void Gpus::Retire(const gpu::Context& context, std::vector<CUevent> events,
+                  std::function<void()> cleanup) {
   {
     const std::scoped_lock lock(mutex_);
-    retired_.push_back({&context, std::move(cleanup)});
+    retired_.push_back({&context, std::move(events), std::move(cleanup)});
   }
   changed_.notify_one();
 }
 
+// After an error the context runs nothing more, so that counts as reached.
+bool Gpus::TryCleanUp(Retired& retired, bool wait) {
+  const gpu::Driver& cu = *retired.context->driver;
+  const gpu::ContextScope scope(*retired.context);
+  for (; !retired.events.empty(); retired.events.pop_back()) {
+    CUevent event = retired.events.back();
+    if (wait) cu.cuEventSynchronize(event);
+    if (cu.cuEventQuery(event) == CUDA_ERROR_NOT_READY) return false;
+    cu.cuEventDestroy(event);
+  }
+  std::exchange(retired.cleanup, nullptr)();
+  return true;
+}
+
 void Gpus::RunThread() {
+  const gpu::RelaxedCaptureScope relaxed(*LoadedDriver());
+  std::list<Retired> waiting;
   for (bool last = false; !last;) {
     std::unique_lock lock(mutex_);
     changed_.wait_for(lock, kSweepInterval, [this] { return stopping_ || !retired_.empty(); });
     last = stopping_;
-    std::vector<Retired> due = std::exchange(retired_, {});
+    waiting.splice(waiting.end(), retired_);
     lock.unlock();
-    for (Retired& retired : due) {
-      const gpu::ContextScope scope(*retired.context);
-      retired.context->driver->cuCtxSynchronize();
-      std::exchange(retired.cleanup, nullptr)();
-    }
+    waiting.remove_if([last](Retired& retired) { return TryCleanUp(retired, last); });
     try {
       exports_.Sweep();
     } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the trainer's next call meets it too.

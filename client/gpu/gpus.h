@@ -2,6 +2,7 @@
 
 #include <condition_variable>
 #include <functional>
+#include <list>
 #include <map>
 #include <mutex>
 #include <thread>
@@ -16,8 +17,8 @@ namespace gradbus::client {
 // What a client's groups share of its GPUs: contexts, exports, and a thread that tidies up.
 // Any thread may call it.
 //
-// That thread may block in the driver until a waiting stream is released, so it cannot be the
-// watchdog, which releases them.
+// That thread may block in the driver until a waiting stream is released, so nothing that streams
+// wait for may depend on it.
 class Gpus {
  public:
   explicit Gpus(std::shared_ptr<Connection> connection) : exports_(std::move(connection)) {}
@@ -29,22 +30,26 @@ class Gpus {
   // The process must have loaded the driver. The reference stays valid.
   const gpu::Context& ContextOf(int ordinal);
 
-  // Calls `cleanup` with `context` current, once all work now queued in it has run.
-  void Retire(const gpu::Context& context, std::function<void()> cleanup);
+  // Calls `cleanup` with `context` current, once all `events` are reached, and destroys those.
+  void Retire(const gpu::Context& context, std::vector<CUevent> events,
+              std::function<void()> cleanup);
 
  private:
   struct Retired {
     const gpu::Context* context;
+    std::vector<CUevent> events;
     std::function<void()> cleanup;
   };
 
+  // Returns whether it is done with. With `wait` it always is.
+  static bool TryCleanUp(Retired& retired, bool wait);
   void RunThread();
 
-  Exports exports_;
   std::mutex mutex_;
   std::condition_variable changed_;
   std::map<int, gpu::Context> contexts_;
-  std::vector<Retired> retired_;
+  Exports exports_;  // It borrows the contexts.
+  std::list<Retired> retired_;
   bool stopping_ = false;
   std::thread thread_;  // Starts with the first context.
 };

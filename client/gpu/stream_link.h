@@ -2,12 +2,15 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "client/connection.h"
+#include "client/gpu/gpu_stager.h"
 #include "client/gpu/gpus.h"
-#include "client/gpu/staging_area.h"
+#include "client/gpu/stream_signals.h"
 #include "client/local_op.h"
+#include "client/timeline.h"
 #include "shm/channel.h"
 
 namespace gradbus::client {
@@ -17,45 +20,52 @@ namespace gradbus::client {
 //
 //   caller's stream:  ... gradients | write ready |   ... goes on ...   | wait for gate | optimizer
 //   daemon:                            sees every rank's ready, reduces, advances the gate
+//
+// Submitting makes a stream wait only if the operation needs what an earlier one has staged.
 class StreamLink {
  public:
-  // Borrows `connection` and `gpus`, which must outlive it.
-  StreamLink(std::shared_ptr<const shm::Channel> channel, Connection& connection, Gpus& gpus,
-             int ordinal);
-  StreamLink(const StreamLink&) = delete;
-  StreamLink& operator=(const StreamLink&) = delete;
-  // The gate must be open by now. The channel stays registered until the streams have passed it.
-  ~StreamLink();
+  // Borrows `connection`, `timeline` and `gpus`, which must outlive it.
+  StreamLink(std::shared_ptr<const shm::Channel> channel, Connection& connection,
+             Timeline& timeline, Gpus& gpus, int ordinal);
+
+  // Throws unless the stream is one that can be followed.
+  void CheckStream(void* stream) const;
 
   // Writes the descriptors of `op`'s tensors from ring position `first` on. If that throws, nothing
   // was queued. Hold the exports until the operation is published.
   void Describe(LocalOp& op, uint64_t first);
-  // Has the stream announce the operation just described, whose own descriptor is at `position`.
+  // Has a stream announce the operation just described, whose own descriptor is at `position`.
   void Announce(const LocalOp& op, uint64_t sequence, uint64_t position);
-  // Call this once it is published. It makes the stream wait for the operation, and the driver may
-  // hold up any call while another thread waits for that stream.
-  void CopyBack(const LocalOp& op, uint64_t sequence);
 
-  // Holds the stream's later work until that operation on the GPU is done or has failed.
+  // Holds the stream's later work until that operation is done, or the gate opens.
   void Wait(void* stream, uint64_t sequence);
 
  private:
-  void CheckStream(CUstream stream) const;
-  shm::BufferRef Locate(const void* data, uint64_t bytes, DataType type, bool written, bool& fits);
-  CUdeviceptr Address(const void* word) const;
-  void WaitFor(CUstream stream, const std::atomic<uint64_t>& word, uint64_t value) const;
-  void Write(CUstream stream, const void* word, uint64_t value) const;
+  // What Describe() has found out about the operation.
+  struct Findings {
+    bool fits = true;
+    bool writes_mapped = false;    // The daemon writes some of its memory directly.
+    bool stages_mappable = false;  // It stages memory that other operations may use directly.
+    uint64_t needs_copy_back = 0;  // The last staged operation that it must follow.
+    StagingPlan staging;
+    GpuStager::Room room;
+  };
+
+  shm::BufferRef Locate(const void* data, uint64_t bytes, DataType type, bool written);
+  void FindStagingRoom(const LocalOp& op);
 
   const std::shared_ptr<const shm::Channel> channel_;
+  Connection& connection_;
+  Timeline& timeline_;
   Gpus& gpus_;
   const gpu::Context& context_;
-  const gpu::Driver& cu_;
-  CUdeviceptr registered_ = 0;  // Where streams see the channel.
-  StagingArea staging_;
+  StreamSignals signals_;
+  std::optional<GpuStager> stager_;  // From the first staged operation.
+  uint64_t last_mapped_writer_ = 0;
+
+  Findings found_;
   std::vector<shm::TensorDescriptor> descriptors_;
   std::vector<shm::AccumulatorDescriptor> accumulators_;
-  std::vector<bool> staged_;  // Of the recent operations.
-  uint64_t last_staged_ = 0;
 };
 
 }  // namespace gradbus::client

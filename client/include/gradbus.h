@@ -98,10 +98,23 @@ gradbus_status gradbus_alloc(gradbus_client* client, size_t bytes, void** memory
 /* Safe even while operations on the memory are in flight. NULL is allowed. */
 gradbus_status gradbus_free(gradbus_client* client, void* memory);
 
-/* Has the daemon unmap the GPU allocation that `memory` points into, or all of them if it is NULL.
- * CUDA asks for this before exported memory is freed; wait for its operations first. Memory that is
- * freed without it is noticed and unmapped a moment later. */
+/* Lets the daemon reduce the cudaMalloc allocation that `memory` points into where it lies, from
+ * now until it is freed. In return, call gradbus_unshare before you free it: CUDA leaves it
+ * undefined to free memory that another process has open. Without this call such memory is staged.
+ * The promise holds for all the clients of the process. Other GPU memory needs none. */
+gradbus_status gradbus_share(gradbus_client* client, const void* memory);
+
+/* Has the daemon unmap the GPU allocation that `memory` points into, or all of them if it is NULL,
+ * and waits until it has. Wait for the memory's operations first. Virtual memory that is unmapped
+ * without this call takes up room until gradbus notices, a moment later. */
 gradbus_status gradbus_unshare(gradbus_client* client, const void* memory);
+
+/* For a framework's adapter: does the work of the two calls above for a caching allocator. It
+ * redirects the calls of cudaMalloc, cudaFree and cuMemUnmap that the loaded shared library
+ * `library` makes, for the rest of the process's life. `allocations` lists the `count` blocks that
+ * the library has from cudaMalloc so far. A process can watch one library. */
+gradbus_status gradbus_watch_allocator(const char* library, const void* const* allocations,
+                                       size_t count);
 
 /* ---- Groups ---- */
 
@@ -183,7 +196,8 @@ gradbus_status gradbus_group_check(gradbus_group* group, int* closing);
 gradbus_status gradbus_abort(gradbus_group* group, const char* reason);
 
 /* Frees the handle. Unfinished operations fail on the other ranks, and nothing touches this rank's
- * buffers any more. NULL is allowed. */
+ * buffers any more. It first gives operations that a stream waits for five seconds to finish. NULL
+ * is allowed. */
 void gradbus_leave(gradbus_group* group);
 
 /* ---- Operations ---- */
@@ -278,10 +292,11 @@ typedef struct gradbus_op {
 } gradbus_op;
 #define GRADBUS_OP_INIT {sizeof(gradbus_op), 0, 0, 0, 0, 0, 0, 1.0, NULL, 0, 0, NULL, 0, 0}
 
-/* Queues an operation and returns at once, without allocating. A group's operations run in the
- * order of submission, so one may read what an earlier one writes. `op` and its array are copied.
- * The buffers belong to gradbus until the fence is done or has failed. GPU memory that no operation
- * has named before is first shared with the daemon, which takes a round trip. */
+/* Queues an operation and returns at once. For host memory it allocates nothing. A group's
+ * operations run in the order of submission, so one may read what an earlier one writes. `op` and
+ * its array are copied. The buffers belong to gradbus until the fence is done or has failed. GPU
+ * memory that no operation has named before is first shared with the daemon, which takes a round
+ * trip. */
 gradbus_status gradbus_submit(gradbus_group* group, const gradbus_op* op, gradbus_fence* fence);
 
 /* Shorthands for gradbus_submit, with one tensor of `count` elements in all. */
@@ -309,10 +324,18 @@ gradbus_status gradbus_test(gradbus_group* group, gradbus_fence fence);
 /* Like gradbus_test, but waits up to `timeout_ms`. GRADBUS_PENDING leaves the operation running. */
 gradbus_status gradbus_wait(gradbus_group* group, gradbus_fence fence, uint64_t timeout_ms);
 
-/* Holds the later work of `stream` until an operation on GPU memory is done or has failed. It
- * blocks no thread. It returns a failure that is known by now; a later one releases the stream,
- * with undefined outputs, and the group's next call returns it. */
+/* The exit code of a process that gradbus_stream_wait has ended. */
+#define GRADBUS_EXIT_STREAM_FAILED 70
+
+/* Holds the later work of `stream` until an operation on GPU memory is done, and blocks no thread.
+ * It returns a failure that is known by now. If the operation fails later, the process prints the
+ * cause and exits before the stream goes on, unless it has called gradbus_enable_recovery. */
 gradbus_status gradbus_stream_wait(gradbus_group* group, gradbus_fence fence, void* stream);
+
+/* Says that this process outlives failures on GPUs. From now on a failure releases the waiting
+ * streams, whose later work sees undefined outputs. So confirm each fence with gradbus_wait before
+ * you queue anything that lasts, such as an optimizer's step, or read a result. */
+void gradbus_enable_recovery(void);
 
 /* Makes a descriptor that becomes readable once the fence is done or has failed; gradbus_test then
  * says which. The caller closes it. */

@@ -85,7 +85,8 @@ class Fence {
   bool WaitFor(std::chrono::milliseconds timeout) const {
     return Check(gradbus_wait(group_, fence_, std::max<int64_t>(timeout.count(), 0)));
   }
-  // Holds the stream's later work until an operation on GPU memory is over, and blocks no thread.
+  // Holds the stream's later work until an operation on GPU memory is done, and blocks no thread.
+  // If the operation then fails, the process ends; see gradbus_enable_recovery.
   void WaitOn(void* stream) const { Check(gradbus_stream_wait(group_, fence_, stream)); }
   // The caller closes it.
   int OpenFd() const {
@@ -284,7 +285,9 @@ class Client {
     return {{static_cast<T*>(memory), {client_}}, count};
   }
 
-  // Call this before freeing GPU memory that operations have named. Null means all of it.
+  // Spares an allocation from cudaMalloc the staging copies. Call Unshare() before freeing it.
+  void Share(const void* memory) const { Check(gradbus_share(get(), memory)); }
+  // Has the daemon let go of a GPU allocation. Null means all of them.
   void Unshare(const void* memory) const { Check(gradbus_unshare(get(), memory)); }
 
   Group Join(const std::string& ticket, int rank, int world_size,

@@ -50,7 +50,17 @@ void Server::Start() { thread_ = std::thread(&Server::Run, this); }
 void Server::SetServing(bool serving) {
   const std::scoped_lock lock(mutex_);
   serving_ = serving;
-  for (const Visitor& visitor : visitors_) visitor.service->SetServing(serving);
+  PublishHealth();
+}
+
+void Server::SetHealthy(bool healthy) {
+  const std::scoped_lock lock(mutex_);
+  healthy_ = healthy;
+  PublishHealth();
+}
+
+void Server::PublishHealth() {
+  for (const Visitor& visitor : visitors_) visitor.service->SetServing(serving_ && healthy_);
 }
 
 void Server::SetAdminGroup(std::optional<uint32_t> group) {
@@ -103,7 +113,7 @@ void Server::Admit(UniqueFd connection) {
 Server::Visitor& Server::Add(const Caller& caller, const TcpOptions* tcp) {
   auto service = std::make_unique<Service>(desk_, caller, tcp);
   const std::scoped_lock lock(mutex_);
-  service->SetServing(serving_);
+  service->SetServing(serving_ && healthy_);
   return visitors_.emplace_back(caller, std::move(service));
 }
 

@@ -27,7 +27,9 @@ class Server {
 
   void Start();
   NetAddress tcp_address() const { return tcp_address_; }
+  // The health service says SERVING while both of these are true.
   void SetServing(bool serving);
+  void SetHealthy(bool healthy);
   // It holds for later connections.
   void SetAdminGroup(std::optional<uint32_t> group);
 
@@ -38,6 +40,7 @@ class Server {
     std::list<UniqueFd> connections;  // Copies, which only tell when they close.
   };
 
+  void PublishHealth();
   void Run();
   Caller Identify(int connection);
   void Admit(UniqueFd connection);
@@ -51,6 +54,7 @@ class Server {
 
   std::mutex mutex_;
   bool serving_ = true;
+  bool healthy_ = true;
   std::optional<uint32_t> admin_group_;
   // Only the thread changes it, under the mutex. The daemon's own user and TCP stay for good.
   std::list<Visitor> visitors_;

@@ -95,6 +95,12 @@ std::byte* RankChannel::Resolve(const Side& side) {
     request_.staging = staging().data();
     return nullptr;
   }
+  if (side.ref.buffer == shm::kOverrunBuffer) {
+    Throw(ErrorCode::kOutOfRange,
+          "the {} of tensor {} is out of range: it needs {} bytes, but its allocation ends after "
+          "{}; pass a count that fits",
+          side.role, side.tensor, bytes, side.ref.offset);
+  }
   const Mapping& mapping = Pin(side);
   if (side.ref.offset > mapping.size || bytes > mapping.size - side.ref.offset) {
     Throw(ErrorCode::kOutOfRange,
@@ -206,8 +212,7 @@ void RankChannel::End(const Error& error, uint32_t how) {
   shm::ChannelHeader& header = channel_.header();
   header.failure = shm::WireError::Of(error);
   header.failed.store(how, std::memory_order_release);
-  // Orders the failure before the release of the streams, so that whoever goes on can see it.
-  header.gate.fetch_or(shm::kGateOpen, std::memory_order_release);
+  header.idle_signal.Notify();
   header.fence_signal.Notify();
   header.step_signal.Notify();
   pinned_.clear();

@@ -85,11 +85,12 @@ bool Session::Serve() {
     Release(packet.As<shm::Release>());
     return true;
   }
-
-  if (unanswered_) {
-    end_cause_ = "sent a request before the last one was answered";
-    return false;
+  if (packet.type() == shm::MessageType::kWarn) {
+    services_.warn(peer_.uid, fmt::format("process {} warns: {:?}", peer_.pid,
+                                          packet.As<shm::Warn>().text.str()));
+    return true;
   }
+
   shm::Reply reply;
   try {
     if (!Handle(packet)) return true;
@@ -108,14 +109,33 @@ void Session::Answer(const Message& reply) {
   shutdown(socket(), SHUT_RDWR);
 }
 
+void Session::CheckNothingPending() const {
+  if (!pending_) return;
+  Throw(ErrorCode::kInvalidArgument, "an earlier request is pending; poll for its outcome first");
+}
+
 template <class Function>
-auto Session::Later(Function answer) {
-  unanswered_ = std::make_shared<bool>();
-  return [this, answer, alive = std::weak_ptr(unanswered_)](auto... arguments) {
-    if (alive.expired()) return;
-    unanswered_.reset();
-    answer(std::move(arguments)...);
+auto Session::Later(Function finish) {
+  CheckNothingPending();
+  pending_ = std::make_shared<std::optional<shm::Reply>>();
+  return [finish, pending = std::weak_ptr(pending_)](auto... arguments) {
+    const auto outcome = pending.lock();
+    if (!outcome) return;
+    shm::Reply& reply = outcome->emplace();
+    try {
+      finish(std::move(arguments)...);
+    } catch (const Error& error) {
+      reply.error = shm::WireError::Of(error);
+    }
   };
+}
+
+void Session::AnswerPoll() {
+  if (!pending_) Throw(ErrorCode::kInvalidArgument, "no request is pending");
+  const std::optional<shm::Reply> outcome = *pending_;
+  if (!outcome) return Answer(shm::Pending());
+  pending_.reset();
+  Answer(*outcome);
 }
 
 bool Session::Greet(shm::Packet& packet) {
@@ -127,13 +147,14 @@ bool Session::Greet(shm::Packet& packet) {
     Refuse(socket(), OutOfDescriptors());
     return false;
   }
+  if (const auto hello = packet.As<shm::Hello>(); hello.protocol != shm::kProtocol) {
+    Refuse(socket(), shm::ProtocolMismatch(hello.version.str(), kVersion));
+    return false;
+  }
   greeted_ = true;
-  client_version_ = packet.As<shm::Hello>().version.str();
   process_ = std::move(packet.fd);
   shm::HelloReply reply;
   reply.version = decltype(reply.version)::Of(kVersion);
-  reply.features = shm::kFeatureGpu | shm::kFeatureSharding | shm::kFeatureRecovery |
-                   shm::kFeatureNodes | shm::kFeatureScatter;
   reply.address = services_.greeting.address;
   reply.geometry = geometry_;
   return shm::Send(socket(), reply, doorbell()) == shm::Transfer::kDone;
@@ -148,7 +169,10 @@ bool Session::Handle(shm::Packet& packet) {
     case shm::MessageType::kImportGpu:
       return ImportGpu(packet.As<shm::ImportGpu>(), std::move(packet.fd));
     case shm::MessageType::kAwaitUnmapping:
-      services_.gpus.AwaitUnmapping(Later([this] { Answer({}); }));
+      services_.gpus.AwaitUnmapping(packet.As<shm::AwaitUnmapping>().gpu, Later([] {}));
+      [[fallthrough]];
+    case shm::MessageType::kPoll:
+      AnswerPoll();
       return false;
     case shm::MessageType::kBook:
       Book(packet.As<shm::Book>());
@@ -165,9 +189,8 @@ bool Session::Handle(shm::Packet& packet) {
       return true;
     }
     default:
-      Throw(ErrorCode::kUnsupported,
-            "gradbusd {} does not know message {} of client {:?}; upgrade the daemon", kVersion,
-            static_cast<uint32_t>(packet.type()), client_version_);
+      Throw(ErrorCode::kUnsupported, "gradbusd {} does not know message {}", kVersion,
+            static_cast<uint32_t>(packet.type()));
   }
 }
 
@@ -177,7 +200,7 @@ void Session::CheckNewBuffer(uint64_t buffer) const {
           "a client may hold {} allocations; free some, or carve tensors out of larger ones",
           kMaxBuffersPerSession);
   }
-  if (buffer == shm::kStagedBuffer || buffers_.contains(buffer)) {
+  if (buffer == shm::kStagedBuffer || buffer == shm::kOverrunBuffer || buffers_.contains(buffer)) {
     Throw(ErrorCode::kInvalidArgument, "buffer number {} is taken", buffer);
   }
 }
@@ -189,19 +212,21 @@ void Session::Import(const shm::Import& message, int file) {
 }
 
 bool Session::ImportGpu(const shm::ImportGpu& message, UniqueFd file) {
+  // The descriptors of a pending import stay charged.
+  CheckNothingPending();
   std::vector<GpuShare::Part> parts = std::exchange(parts_, {});
   if (message.part == 0) parts.clear();
   // A refusal ends the import, and its descriptors close.
   parts_charge_.Reset();
   CheckNewBuffer(message.buffer);
   if (message.parts != 0) {
-    if (!file || message.part != parts.size() || message.parts > kMaxPartsPerBuffer ||
-        message.bytes > kMaxElementsPerOp) {
+    if ((message.fabric != 0) == bool{file} || message.part != parts.size() ||
+        message.parts > kMaxPartsPerBuffer || message.bytes > kMaxElementsPerOp) {
       Throw(ErrorCode::kInvalidArgument, "part {} of {} of a GPU buffer is not valid", message.part,
             message.parts);
     }
     parts_charge_.Add(parts.size() + 1);
-    parts.push_back({std::move(file), message.bytes});
+    parts.push_back({std::move(file), message.handle, message.bytes});
     if (parts.size() < message.parts) {
       parts_ = std::move(parts);
       return true;
@@ -211,20 +236,15 @@ bool Session::ImportGpu(const shm::ImportGpu& message, UniqueFd file) {
                         Later([this, buffer = message.buffer](GpuImporter::Outcome outcome) {
                           FinishImport(buffer, std::move(outcome));
                         }));
+  AnswerPoll();
   return false;
 }
 
 void Session::FinishImport(uint64_t buffer, GpuImporter::Outcome outcome) {
   parts_charge_.Reset();
-  shm::Reply reply;
-  try {
-    if (const Error* error = std::get_if<Error>(&outcome)) throw Error(*error);
-    buffers_.emplace(buffer,
-                     CountGpuMemory(std::get<0>(std::move(outcome)), services_.ledger, peer_.uid));
-  } catch (const Error& error) {
-    reply.error = shm::WireError::Of(error);
-  }
-  Answer(reply);
+  if (const Error* error = std::get_if<Error>(&outcome)) throw Error(*error);
+  buffers_.emplace(buffer,
+                   CountGpuMemory(std::get<0>(std::move(outcome)), services_.ledger, peer_.uid));
 }
 
 void Session::Release(const shm::Release& message) {

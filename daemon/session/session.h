@@ -4,8 +4,10 @@
 
 #include <cstdint>
 #include <deque>
+#include <functional>
 #include <map>
 #include <memory>
+#include <optional>
 #include <string_view>
 #include <vector>
 
@@ -34,6 +36,7 @@ struct Services {
   GpuImporter& gpus;
   Ledger& ledger;
   Unmapper& unmapper;
+  std::function<void(uint32_t user, std::string_view line)> warn;
 };
 
 // The daemon's end of one client: its socket, its buffers and its channels.
@@ -62,13 +65,16 @@ class Session {
 
  private:
   bool Greet(shm::Packet& packet);
-  // Returns false if it answers by itself, now or later.
+  // Returns false if it has answered by itself.
   bool Handle(shm::Packet& packet);
   template <class Message = shm::Reply>
   void Answer(const Message& reply);
-  // Returns a function that runs `answer` unless the session is over by then.
+  void CheckNothingPending() const;
+  // Makes the present request a pending one. Returns the function that finishes it, by running
+  // `finish` unless the session is over by then. If that throws, the outcome is the error.
   template <class Function>
-  auto Later(Function answer);
+  auto Later(Function finish);
+  void AnswerPoll();
   void CheckNewBuffer(uint64_t buffer) const;
   void Import(const shm::Import& message, int file);
   bool ImportGpu(const shm::ImportGpu& message, UniqueFd file);
@@ -90,11 +96,10 @@ class Session {
   const shm::ChannelGeometry geometry_;
 
   bool greeted_ = false;
-  std::string client_version_;
   UniqueFd process_;
   std::string_view end_cause_ = kVanished.cause;
-  std::shared_ptr<void> unanswered_;   // Set while the engine owes an answer.
-  std::vector<GpuShare::Part> parts_;  // Of the import in progress.
+  std::shared_ptr<std::optional<shm::Reply>> pending_;  // With its outcome, once there is one.
+  std::vector<GpuShare::Part> parts_;                   // Of the import in progress.
   Ledger::Charge parts_charge_;
   std::deque<std::shared_ptr<void>> leases_;  // Of its latest tickets.
   Buffers buffers_;

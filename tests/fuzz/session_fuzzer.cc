@@ -18,7 +18,9 @@ struct SlowGpus final : GpuImporter {
                  : std::make_shared<const Mapping>(Mapping{nullptr, 64, 0}));
     });
   }
-  void AwaitUnmapping(std::function<void()> done) override { answers.push_back(done); }
+  void AwaitUnmapping(const GpuUuid& /*gpu*/, std::function<void()> done) override {
+    answers.push_back(done);
+  }
 
   std::vector<std::function<void()>> answers;
 };
@@ -64,7 +66,7 @@ std::vector<std::byte> JoinMessage(FuzzedDataProvider& input) {
 
 // A well-formed message, which the input then spoils.
 std::vector<std::byte> Message(FuzzedDataProvider& input) {
-  const auto type = static_cast<shm::MessageType>(input.ConsumeIntegralInRange(2, 13));
+  const auto type = static_cast<shm::MessageType>(input.ConsumeIntegralInRange(2, 16));
   std::vector<std::byte> bytes;
   if (type == shm::MessageType::kJoin) {
     bytes = JoinMessage(input);
@@ -75,6 +77,7 @@ std::vector<std::byte> Message(FuzzedDataProvider& input) {
     message.buffer = Number(input);
     message.part = Number(input);
     message.parts = Number(input);
+    message.fabric = input.ConsumeBool();
     bytes = BytesOf(message);
   }
   while (input.ConsumeIntegral<uint8_t>() > 200) {
@@ -118,8 +121,13 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   Daemon daemon;
   SlowGpus gpus;
   Office office;
-  const session::Services services = {{0, kStaging}, daemon.queue,  office,
-                                      gpus,          daemon.ledger, unmapper};
+  const session::Services services = {{0, kStaging},
+                                      daemon.queue,
+                                      office,
+                                      gpus,
+                                      daemon.ledger,
+                                      unmapper,
+                                      [](uint32_t, std::string_view) {}};
   std::array<std::optional<Client>, 3> clients;
   while (input.remaining_bytes() != 0) {
     std::optional<Client>& client = clients.at(input.ConsumeIntegralInRange(0, 2));

@@ -17,8 +17,9 @@ Cuda::Cuda(int ordinal) : context_(gpu::Context::Open(driver_, ordinal)) {
 
 std::span<std::byte> Cuda::AllocateBytes(size_t bytes, Allocation kind) {
   CUdeviceptr address = 0;
-  if (kind == Allocation::kPlain) {
+  if (kind == Allocation::kPlain || kind == Allocation::kUnshared) {
     Check(driver_.cuMemAlloc(&address, bytes));
+    if (kind == Allocation::kPlain && share) share(std::bit_cast<void*>(address));
   } else if (kind == Allocation::kPool) {
     Check(cuMemAllocAsync(&address, bytes, nullptr));
     Synchronize(nullptr);
@@ -29,15 +30,17 @@ std::span<std::byte> Cuda::AllocateBytes(size_t bytes, Allocation kind) {
     // One part more stays unmapped, so that nothing else can lie right behind.
     Check(driver_.cuMemAddressReserve(&address, (parts + 1) * kPartBytes, 0, 0, 0));
     for (uint64_t part = 0; part < parts; ++part) {
-      MapPart(address + (part * kPartBytes), kind == Allocation::kVirtual);
+      MapPart(address + (part * kPartBytes), kind);
     }
   }
   return {std::bit_cast<std::byte*>(address), bytes};
 }
 
-void Cuda::MapPart(CUdeviceptr address, bool exportable) {
+void Cuda::MapPart(CUdeviceptr address, Allocation kind) {
   CUmemAllocationProp properties = gpu::ExportableMemory(context_);
-  if (!exportable) properties.requestedHandleTypes = CU_MEM_HANDLE_TYPE_NONE;
+  if (kind == Allocation::kPrivateVirtual)
+    properties.requestedHandleTypes = CU_MEM_HANDLE_TYPE_NONE;
+  if (kind == Allocation::kFabric) properties.requestedHandleTypes = CU_MEM_HANDLE_TYPE_FABRIC;
   CUmemGenericAllocationHandle handle = 0;
   Check(driver_.cuMemCreate(&handle, kPartBytes, &properties, 0));
   Check(driver_.cuMemMap(address, kPartBytes, 0, handle, 0));

@@ -4,6 +4,7 @@
 #include <atomic>
 #include <bit>
 #include <cstdint>
+#include <functional>
 #include <span>
 #include <vector>
 
@@ -12,20 +13,18 @@
 #define GRADBUS_TRAINER_FUNCTIONS(X) \
   X(cuMemAllocAsync)                 \
   X(cuMemAllocManaged)               \
-  X(cuMemFree)                       \
   X(cuMemGetInfo)                    \
-  X(cuMemcpyDtoH)                    \
-  X(cuMemcpyHtoD)                    \
   X(cuStreamBeginCapture)            \
-  X(cuStreamEndCapture)              \
-  X(cuStreamSynchronize)
+  X(cuStreamEndCapture)
 
 namespace gradbus::test {
 
 enum class Allocation : uint8_t {
-  kPlain,
+  kPlain,    // From cuMemAlloc, and passed to `share`.
   kVirtual,  // In parts of kPartBytes, as PyTorch's expandable segments are.
-  // These three cannot be exported.
+  kFabric,   // The same, with fabric handles.
+  // These are staged.
+  kUnshared,
   kPrivateVirtual,
   kPool,
   kManaged,
@@ -55,14 +54,18 @@ class Cuda : Symbols {
     return memory;
   }
   // Give a virtual-memory part other physical memory, or none.
-  void MapPart(CUdeviceptr address, bool exportable = true);
+  void MapPart(CUdeviceptr address, Allocation kind = Allocation::kVirtual);
   void UnmapPart(CUdeviceptr address) const { Check(driver_.cuMemUnmap(address, kPartBytes)); }
+  template <class T>
+  void Free(std::span<T> memory) const {
+    Check(driver_.cuMemFree(AddressOf(memory)));
+  }
   size_t FreeBytes() const;
 
   // These have finished when they return, and do not wait for streams from NewStream().
   template <class T>
   void Write(std::span<T> to, std::span<const std::type_identity_t<T>> from) const {
-    Check(cuMemcpyHtoD(AddressOf(to), from.data(), from.size_bytes()));
+    Check(driver_.cuMemcpyHtoD(AddressOf(to), from.data(), from.size_bytes()));
     Synchronize(nullptr);
   }
   template <class T>
@@ -72,7 +75,7 @@ class Cuda : Symbols {
   template <class T>
   std::vector<T> Read(std::span<T> memory) const {
     std::vector<T> values(memory.size());
-    Check(cuMemcpyDtoH(values.data(), AddressOf(memory), memory.size_bytes()));
+    Check(driver_.cuMemcpyDtoH(values.data(), AddressOf(memory), memory.size_bytes()));
     return values;
   }
 
@@ -81,7 +84,7 @@ class Cuda : Symbols {
   void Copy(std::span<T> to, std::span<T> from, CUstream stream) const {
     Check(driver_.cuMemcpyDtoDAsync(AddressOf(to), AddressOf(from), from.size_bytes(), stream));
   }
-  void Synchronize(CUstream stream) const { Check(cuStreamSynchronize(stream)); }
+  void Synchronize(CUstream stream) const { Check(driver_.cuStreamSynchronize(stream)); }
   bool IsIdle(CUstream stream) const { return driver_.cuStreamQuery(stream) == CUDA_SUCCESS; }
 
   // Stands for a long computation: the stream's later work waits for Resume().
@@ -89,6 +92,7 @@ class Cuda : Symbols {
   void Resume() { *resumed_ = pauses_; }
 
   GRADBUS_TRAINER_FUNCTIONS(GRADBUS_DECLARE_FUNCTION)
+  std::function<void(const void*)> share;
 
  private:
   const gpu::Driver driver_ = gpu::Driver::Load();

@@ -1,4 +1,5 @@
-// Whatever fails, waiting streams are released and the group's next call says why.
+// Whatever fails, the streams of a trainer that has enabled recovery are released, and the group's
+// next call says why.
 #include <unistd.h>
 
 #include <cmath>
@@ -16,6 +17,7 @@ using namespace std::chrono_literals;  // NOLINT(google-build-using-namespace)
 template <class Matcher>
 void ExpectStreamReleasedWith(Trainer& me, const Milestone& waiting, const Matcher& failure,
                               Allocation kind = Allocation::kPlain) {
+  gradbus_enable_recovery();
   const auto data = me.cuda.Allocate(1000, 1, kind);
   const auto step = [&] { me.group.AllReduce(data, GRADBUS_SUM, me.stream).WaitOn(me.stream); };
   EXPECT_THAT(
@@ -182,6 +184,7 @@ TEST_F(GpuFailureTest, AMismatchLeavesEvenStagedOutputsAsTheyWere) {
 
 TEST_F(GpuFailureTest, LeavingReleasesStreamsThatHaveYetToReachTheirWait) {
   RunTrainers({.ranks = 1}, [](Trainer& me) {
+    gradbus_enable_recovery();
     const auto data = me.cuda.Allocate(10, 1, Allocation::kPool);
     me.group.AllReduce(data, GRADBUS_SUM, me.stream).Wait();
     me.cuda.Pause(me.stream);
@@ -321,6 +324,38 @@ TEST_F(NcclFailureTest, NoNccl) {
   RestartDaemon({.flags = {"--always-nccl", "--nccl", "/no/such/libnccl.so"}});
   ExpectNoCommunicator(GRADBUS_UNSUPPORTED,
                        "need NCCL, which does not load (\"/no/such/libnccl.so");
+}
+
+// Before 2.27.3, a thread may have only one non-blocking group in flight.
+TEST_F(NcclFailureTest, AnOldNcclServesOneNodeAndIsRefusedAcrossNodes) {
+  REQUIRE_SIMULATION();
+  Inject("old-nccl");
+  RunTrainers({2, 2}, ExpectASum);
+  EXPECT_EQ(Contents("nccl-threads"), "");
+
+  StartDaemon({.node = 1});
+  std::list<Process> trainers;
+  for (int rank = 0; rank < 2; ++rank) {
+    trainers.emplace_back([&] {
+      Cuda cuda(rank);
+      Group group = Client(socket(rank)).Join(ticket(), rank, 2, {.name = "across"});
+      EXPECT_THAT(
+          WaitingFor(group.AllReduce(cuda.Allocate(1, 1))),
+          FailsWith(GRADBUS_UNSUPPORTED, {0}, "NCCL 2.27.2 is too old for GPUs on several"));
+    });
+  }
+  Finish(trainers);
+}
+
+TEST_F(NcclFailureTest, TheDaemonIgnoresATrainersAddressForNccl) {
+  RestartDaemon({.flags = {"--always-nccl"}, .environment = {{"NCCL_COMM_ID", "127.0.0.1:1"}}});
+  RunTrainers({}, ExpectASum);
+}
+
+TEST_F(GpuFailureTest, EveryGenerationOfGpuRunsWithoutTheDriversCompiler) {
+  REQUIRE_SIMULATION();
+  for (const char* generation : {"sm_80", "sm_90", "sm_100", "sm_120"}) Inject(generation);
+  RunTrainers({}, ExpectASum);
 }
 
 TEST_F(NcclFailureTest, TheCommunicatorStaysWarmWhenATrainerIsKilled) {

@@ -1,12 +1,14 @@
 #include "tests/gpu/fixture.h"
 
 #include <absl/strings/str_split.h>
+#include <fcntl.h>
 #include <unistd.h>
 
 #include <cstdlib>
 #include <filesystem>
 #include <fstream>
 #include <iostream>
+#include <sstream>
 
 namespace gradbus::test {
 namespace {
@@ -40,6 +42,11 @@ void GpuTest::SetUp() {
   REQUIRE_GPUS(1);
 }
 
+void GpuTest::TearDown() {
+  NodeTest::TearDown();
+  EXPECT_EQ(Contents("undefined-behaviour"), "");
+}
+
 void GpuTest::StartDaemon(const DaemonOptions& options) {
   DaemonOptions completed = options;
   if (Simulated()) {
@@ -58,9 +65,12 @@ std::list<Process> GpuTest::StartTrainers(const Job& job, const Body& body) cons
   std::list<Process> trainers;
   for (int rank = 0; rank < job.ranks; ++rank) {
     trainers.emplace_back([&] {
+      // NOLINTNEXTLINE(concurrency-mt-unsafe): a fresh fork has one thread.
+      if (job.one_hardware_queue) setenv("CUDA_DEVICE_MAX_CONNECTIONS", "1", 1);
       const Client client(socket(rank * job.nodes / job.ranks));
       Trainer trainer = {Cuda(job.first_gpu + (rank * job.gpus / job.ranks)), nullptr, client,
                          client.Join(ticket(), rank, job.ranks, {.name = job.name})};
+      trainer.cuda.share = [&client](const void* memory) { client.Share(memory); };
       trainer.stream = trainer.cuda.NewStream();
       trainer.group.AllReduce(trainer.cuda.Allocate(1, 0.0F), GRADBUS_SUM, trainer.stream).Wait();
       // Opening a real GPU takes longer than a short timeout allows.
@@ -99,8 +109,16 @@ void GpuTest::AwaitReached(const std::string& hold) const {
       Eventually([&] { return std::filesystem::exists(folder() + "/" + hold + ".reached"); }));
 }
 
-int GpuTest::CommunicatorsMade() const {
-  const std::vector<std::string> parts = absl::StrSplit(DaemonLog(), "made a communicator");
+std::string GpuTest::Contents(const std::string& name) const {
+  return (std::ostringstream() << std::ifstream(folder() + "/" + name).rdbuf()).str();
+}
+
+void GpuTest::RedirectErrors(const std::string& name) const {
+  dup2(open((folder() + "/" + name).c_str(), O_WRONLY | O_CREAT | O_APPEND, 0600), STDERR_FILENO);
+}
+
+int GpuTest::TimesLogged(const std::string& text) const {
+  const std::vector<std::string> parts = absl::StrSplit(DaemonLog(), text);
   return static_cast<int>(parts.size()) - 1;
 }
 

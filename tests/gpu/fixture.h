@@ -27,7 +27,8 @@ struct Job {
   int first_gpu = 0;
   std::string name = "world";
   std::chrono::milliseconds timeout{};
-  int nodes = 1;  // Consecutive ranks share one.
+  int nodes = 1;                    // Consecutive ranks share one.
+  bool one_hardware_queue = false;  // For all of a trainer's streams.
 };
 
 // The test's own process never touches CUDA, since its forks then could not.
@@ -39,6 +40,7 @@ class GpuTest : public NodeTest {
   static int GpuCount();
 
   void SetUp() override;
+  void TearDown() override;
   using NodeTest::StartDaemon;
   void StartDaemon(const DaemonOptions& options) override;
 
@@ -52,7 +54,13 @@ class GpuTest : public NodeTest {
   void Withdraw(const std::string& fault) const;
   void AwaitReached(const std::string& hold) const;
 
-  int CommunicatorsMade() const;
+  // The content of a file of the simulated machine's, or of one that the test wrote there.
+  std::string Contents(const std::string& name) const;
+  // Sends this process's standard error to such a file.
+  void RedirectErrors(const std::string& name) const;
+
+  int TimesLogged(const std::string& text) const;
+  int CommunicatorsMade() const { return TimesLogged("made a communicator"); }
 };
 
 #define REQUIRE_GPUS(count) \

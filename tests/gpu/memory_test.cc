@@ -1,5 +1,7 @@
 // How GPU memory is shared with the daemon, and let go.
 #include <cstdlib>
+#include <deque>
+#include <random>
 
 #include "tests/gpu/fixture.h"
 
@@ -7,64 +9,187 @@ namespace gradbus::test {
 namespace {
 
 using testing::Each;
+using testing::HasSubstr;
 
 // Large enough to stand out from whatever else the driver allocates.
 constexpr size_t kLarge = size_t{256} << 20;
 
-// A staged operation holds its stream until it is done. Rank 0 looks while rank 1 stays away.
-void ExpectNoCopy(Trainer& me, std::span<int> data, const Milestone& looked, int round = 1) {
-  if (me.rank() == 1) looked.Await(round);
-  const Fence fence = me.group.AllReduce(data, GRADBUS_SUM, me.stream);
-  if (me.rank() == 0) {
-    EXPECT_TRUE(Eventually([&] { return me.cuda.IsIdle(me.stream); }));
-    looked.Reach();
-  }
-  fence.Wait();
-}
+// The daemon hears of every cause of staging.
+constexpr const char* kStaged = "some GPU memory is staged";
 
-TEST_F(GpuTest, AnAddressThatIsFreedAndAllocatedAgainMeansTheNewMemory) {
-  const Milestone looked;
-  RunTrainers({}, [&](Trainer& me) {
+class MemoryTest : public GpuTest {
+ protected:
+  // Reduces memory that is then freed, and that comes back at the same address.
+  static void ReduceReusedMemory(Trainer& me, Allocation kind, bool unshares) {
     CUdeviceptr first = 0;
-    for (int round = 1; round <= 4; ++round) {
-      const auto data = me.cuda.Allocate(size_t{1} << 21, round);
+    for (int round = 1; round <= 3; ++round) {
+      const auto data = me.cuda.Allocate(size_t{1} << 21, round, kind);
       if (round == 1) first = AddressOf(data);
       EXPECT_EQ(AddressOf(data), first) << "the driver did not reuse the address";
-      ExpectNoCopy(me, data, looked, round);
+      me.group.AllReduce(data, GRADBUS_SUM, me.stream).Wait();
       EXPECT_TRUE(me.cuda.Read(data) == std::vector(data.size(), 2 * round));
-      // With a word to the daemon, and without.
-      if (round % 2 == 0) me.client.Unshare(&data[9]);
-      me.cuda.Check(me.cuda.cuMemFree(AddressOf(data)));
+      if (unshares) me.client.Unshare(&data[9]);
+      me.cuda.Free(data);
     }
+  }
+};
+
+TEST_F(MemoryTest, AnAddressThatIsFreedAndAllocatedAgainMeansTheNewMemory) {
+  RunTrainers({}, [](Trainer& me) { ReduceReusedMemory(me, Allocation::kPlain, true); });
+  EXPECT_EQ(TimesLogged(kStaged), 0);
+}
+
+TEST_F(MemoryTest, SoDoesOneWhoseOwnerBrokeItsPromiseToUnshare) {
+  REQUIRE_SIMULATION();
+  RunTrainers({}, [](Trainer& me) { ReduceReusedMemory(me, Allocation::kPlain, false); });
+  EXPECT_THAT(Contents("undefined-behaviour"), HasSubstr("was freed while"));
+  Withdraw("undefined-behaviour");
+}
+
+TEST_F(MemoryTest, MemoryThatNobodyPromisedToUnshareIsNeverOpened) {
+  RunTrainers({}, [](Trainer& me) { ReduceReusedMemory(me, Allocation::kUnshared, false); });
+}
+
+TEST_F(MemoryTest, APromiseEndsWithItsAllocation) {
+  RunTrainers({}, [](Trainer& me) {
+    ReduceReusedMemory(me, Allocation::kPlain, true);
+    ReduceReusedMemory(me, Allocation::kUnshared, false);
+    EXPECT_THAT([&] { me.client.Share(&me); },
+                FailsWith(GRADBUS_INVALID_ARGUMENT, {}, "is not GPU memory"));
   });
 }
 
-TEST_F(GpuTest, APartThatIsMappedAnewInTheMiddleOfATensorMeansTheNewMemory) {
-  const Milestone looked;
-  RunTrainers({}, [&](Trainer& me) {
-    const auto data = me.cuda.Allocate(3 * kPartBytes / sizeof(int), 0, Allocation::kVirtual);
-    for (int round = 1; round <= 3; ++round) {
-      me.cuda.Fill(data, round);
-      ExpectNoCopy(me, data, looked, round);
-      EXPECT_TRUE(me.cuda.Read(data) == std::vector(data.size(), 2 * round));
-      me.cuda.UnmapPart(AddressOf(data) + kPartBytes);
-      me.cuda.MapPart(AddressOf(data) + kPartBytes);
-    }
-  });
+TEST_F(MemoryTest, APartThatIsMappedAnewInTheMiddleOfATensorMeansTheNewMemory) {
+  for (const Allocation kind : {Allocation::kVirtual, Allocation::kFabric}) {
+    // Few machines can make fabric handles.
+    if (kind == Allocation::kFabric && !Simulated()) continue;
+    RunTrainers({}, [kind](Trainer& me) {
+      const auto data = me.cuda.Allocate(3 * kPartBytes / sizeof(int), 0, kind);
+      for (int round = 1; round <= 3; ++round) {
+        me.cuda.Fill(data, round);
+        me.group.AllReduce(data, GRADBUS_SUM, me.stream).Wait();
+        EXPECT_TRUE(me.cuda.Read(data) == std::vector(data.size(), 2 * round));
+        me.cuda.UnmapPart(AddressOf(data) + kPartBytes);
+        me.cuda.MapPart(AddressOf(data) + kPartBytes, kind);
+      }
+    });
+  }
+  EXPECT_EQ(TimesLogged(kStaged), 0);
 }
 
-TEST_F(GpuTest, TheDaemonLetsGoOfMemoryThatIsFreed) {
+TEST_F(MemoryTest, EachCauseOfStagingIsSaidOnce) {
+  RunTrainers({.ranks = 1}, [&](Trainer& me) {
+    RedirectErrors("errors");
+    for (int round = 0; round < 3; ++round) {
+      for (const Allocation kind :
+           {Allocation::kUnshared, Allocation::kPool, Allocation::kPrivateVirtual}) {
+        me.group.AllReduce(me.cuda.Allocate(10, 1, kind)).Wait();
+      }
+      const auto bytes = me.cuda.Allocate(5, uint8_t{1});
+      me.group.AllReduce(std::span(reinterpret_cast<int*>(&bytes[1]), 1)).Wait();
+    }
+  });
+  for (const char* cause : {"gradbus_share", "cudaMallocAsync", "does not export", "not aligned"}) {
+    EXPECT_EQ(TimesLogged(cause), 1) << cause;
+    EXPECT_THAT(Contents("errors"), HasSubstr(cause));
+  }
+  EXPECT_EQ(std::ranges::count(Contents("errors"), '\n'), 4);
+}
+
+TEST_F(MemoryTest, TensorsOfEveryShapeTakeNoMoreBuffersThanTheirMemoryHasParts) {
+  constexpr size_t kParts = 6;
+  // Two more are for the trainer's first allocation, and for an export that replaces others.
+  RestartDaemon(
+      {.chunk_bytes = size_t{1} << 18, .flags = {"--max-buffers", std::to_string(kParts + 2)}});
   RunTrainers({.ranks = 1}, [](Trainer& me) {
+    const auto memory = me.cuda.Allocate(kParts * kPartBytes, char{1}, Allocation::kVirtual);
+    for (size_t parts = 1; parts <= kParts; ++parts) {
+      for (size_t first = 0; first + parts <= kParts; ++first) {
+        const auto tensor =
+            memory.subspan(((first + 1) * kPartBytes) - 1, ((parts - 1) * kPartBytes) + 1);
+        EXPECT_EQ(me.group.AllReduce(tensor).Result().sum_of_squares, tensor.size());
+      }
+    }
+  });
+  EXPECT_EQ(TimesLogged(kStaged), 0);
+}
+
+TEST_F(MemoryTest, AnExportThatALargerOneReplacesLastsForTheOperationThatNamesBoth) {
+  RunTrainers({}, [](Trainer& me) {
+    const auto memory = me.cuda.Allocate(2 * kPartBytes / sizeof(int), 1, Allocation::kVirtual);
+    // The input lies in the first part, and the output in both.
+    const auto straddling = memory.subspan((memory.size() / 2) - 5, 10);
+    me.group.AllReduce(memory.first(10), straddling).Wait();
+    EXPECT_THAT(me.cuda.Read(straddling), Each(2));
+  });
+}
+
+TEST_F(MemoryTest, ManyStagedOperationsInFlightKeepTheirOwnData) {
+  RunTrainers({}, [](Trainer& me) {
+    std::minstd_rand random(7);  // NOLINT(bugprone-random-generator-seed)
+    std::deque<std::tuple<Fence, std::span<int>, int>> in_flight;
+    const auto memory = me.cuda.AllocateBytes(size_t{60} << 20, Allocation::kPool);
+    // Their sizes and the depth of the queue vary, so that the area wraps round and is outgrown.
+    for (int i = 0; i < 60 || !in_flight.empty(); ++i) {
+      if (i < 60) {
+        const std::span data(reinterpret_cast<int*>(&memory[i << 20]), 1 + (random() % 200'000));
+        me.cuda.Fill(data, i);
+        in_flight.emplace_back(me.group.AllReduce(data, GRADBUS_SUM, me.stream), data, 2 * i);
+      }
+      if (i < 60 && in_flight.size() <= 2 + (random() % 6)) continue;
+      const auto [fence, data, sum] = in_flight.front();
+      in_flight.pop_front();
+      i % 2 == 0 ? fence.Wait() : fence.WaitOn(me.stream);
+      me.cuda.Synchronize(me.stream);
+      EXPECT_TRUE(me.cuda.Read(data) == std::vector(data.size(), sum)) << "sum " << sum;
+    }
+  });
+}
+
+TEST_F(MemoryTest, StagingForCollectivesInFlightIsBounded) {
+  // A real driver may hold up the first allocation for staging while the stream is paused.
+  REQUIRE_SIMULATION();
+  RestartDaemon({.chunk_bytes = size_t{1} << 18});
+  RunTrainers({.ranks = 1}, [](Trainer& me) {
+    constexpr size_t kCount = kLarge / sizeof(double);
+    const auto ones = me.cuda.Allocate(kCount, 1.0, Allocation::kPool);
+    const auto twos = me.cuda.Allocate(kCount, 2.0, Allocation::kPool);
+    const auto output = me.cuda.Allocate(kCount, 0.0);
+    me.cuda.Pause(me.stream);
+    const Fence first = me.group.AllReduce(ones, output, GRADBUS_SUM, me.stream);
+    const size_t before = me.cuda.FreeBytes();
+    const Fence second = me.group.AllReduce(twos, output, GRADBUS_SUM, me.stream);
+    EXPECT_GT(me.cuda.FreeBytes() + (kLarge / 2), before);
+    me.cuda.Resume();
+    EXPECT_EQ(first.Result().sum_of_squares, kCount);
+    EXPECT_EQ(second.Result().sum_of_squares, 4 * kCount);
+  });
+}
+
+TEST_F(MemoryTest, TheDaemonLetsGoOfMemoryThatIsFreed) {
+  RunTrainers({.ranks = 1}, [](Trainer& me) {
+    const auto reduce = [&](std::span<std::byte> memory, size_t offset) {
+      me.group.Broadcast(std::span(reinterpret_cast<char*>(&memory[offset]), 10), 0).Wait();
+    };
+    reduce(me.cuda.AllocateBytes(10, Allocation::kPool), 0);
     const size_t before = me.cuda.FreeBytes();
     const auto returned = [&] { return me.cuda.FreeBytes() + (kLarge / 2) > before; };
-    for (const bool told : {true, false}) {
-      const auto memory = me.cuda.AllocateBytes(kLarge, Allocation::kPlain);
-      me.group.Broadcast(std::span(reinterpret_cast<char*>(memory.data()), 10), 0).Wait();
+    for (const Allocation kind : {Allocation::kPlain, Allocation::kUnshared}) {
+      const auto memory = me.cuda.AllocateBytes(kLarge, kind);
+      reduce(memory, 0);
       EXPECT_FALSE(returned());
-      if (told) me.client.Unshare(nullptr);
-      me.cuda.Check(me.cuda.cuMemFree(AddressOf(memory)));
-      EXPECT_TRUE(told ? returned() : Eventually(returned));
+      if (kind == Allocation::kPlain) me.client.Unshare(nullptr);
+      me.cuda.Free(memory);
+      EXPECT_TRUE(returned());
     }
+    // Without a word, virtual memory takes a moment.
+    const auto memory = me.cuda.AllocateBytes(kLarge, Allocation::kVirtual);
+    for (size_t offset = 0; offset < kLarge; offset += kPartBytes) reduce(memory, offset);
+    EXPECT_FALSE(returned());
+    for (size_t offset = 0; offset < kLarge; offset += kPartBytes) {
+      me.cuda.UnmapPart(AddressOf(memory) + offset);
+    }
+    EXPECT_TRUE(Eventually(returned));
   });
 }
 
@@ -101,11 +226,13 @@ TEST_F(GpuTest, MemoryThatTheDaemonCannotOpenIsStaged) {
   REQUIRE_SIMULATION();
   Inject("refuse-handles");
   RunTrainers({}, [](Trainer& me) {
-    const auto data = me.cuda.Allocate(10, 1);
-    me.group.AllReduce(data).Wait();
-    EXPECT_THAT(me.cuda.Read(data), Each(2));
+    for (const Allocation kind : {Allocation::kPlain, Allocation::kFabric}) {
+      const auto data = me.cuda.Allocate(10, 1, kind);
+      me.group.AllReduce(data).Wait();
+      EXPECT_THAT(me.cuda.Read(data), Each(2));
+    }
   });
-  AwaitReached("refuse-handles");
+  EXPECT_EQ(TimesLogged("because gradbusd cannot open memory on GPU-"), 2);
 }
 
 TEST_F(GpuTest, NoRoomForStagingRefusesOnlyThatCall) {
@@ -120,7 +247,7 @@ TEST_F(GpuTest, NoRoomForStagingRefusesOnlyThatCall) {
 }
 
 TEST_F(GpuTest, ATensorPastItsAllocationReachesNoKernel) {
-  for (const Allocation kind : {Allocation::kPlain, Allocation::kVirtual}) {
+  for (const Allocation kind : {Allocation::kPlain, Allocation::kVirtual, Allocation::kUnshared}) {
     RunTrainers({}, [&](Trainer& me) {
       const size_t count = kPartBytes / sizeof(int);
       const auto data = me.cuda.Allocate((2 - me.rank()) * count, 1, kind);

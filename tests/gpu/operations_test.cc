@@ -13,14 +13,15 @@ using testing::Each;
 class Arenas {
  public:
   explicit Arenas(Cuda& cuda) : cuda_(cuda) {
-    for (const Allocation kind : {Allocation::kPlain, Allocation::kVirtual, Allocation::kPool,
-                                  Allocation::kPrivateVirtual, Allocation::kManaged}) {
+    for (const Allocation kind :
+         {Allocation::kPlain, Allocation::kVirtual, Allocation::kPool, Allocation::kPrivateVirtual,
+          Allocation::kManaged, Allocation::kUnshared}) {
       arenas_.push_back({cuda.AllocateBytes(8 * kPartBytes, kind)});
     }
   }
 
   std::unique_ptr<Memory> Allocate(size_t bytes, Random& random) {
-    auto& [memory, used] = arenas_[Draw(random, Draw(random, 2) == 0 ? 4 : 1)];
+    auto& [memory, used] = arenas_[Draw(random, Draw(random, 2) == 0 ? 5 : 1)];
     // Now and then it straddles the next edge between two parts.
     const size_t before_edge = (((used / kPartBytes) + 1) * kPartBytes) - (bytes / 512 * 256);
     if (Draw(random, 40) == 0) used = std::max(used, before_edge);

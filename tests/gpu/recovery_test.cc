@@ -11,7 +11,9 @@ using testing::Each;
 // Memory that the daemon maps, and memory that is staged.
 struct Tensors {
   explicit Tensors(Trainer& me)
-      : mapped(me.cuda.Allocate(1000, 1)), staged(me.cuda.Allocate(1000, 1, Allocation::kPool)) {}
+      : mapped(me.cuda.Allocate(1000, 1)), staged(me.cuda.Allocate(1000, 1, Allocation::kPool)) {
+    gradbus_enable_recovery();
+  }
 
   void Step(Trainer& me) const {
     for (const std::span<int> data : {mapped, staged}) {
@@ -84,6 +86,21 @@ TEST_F(GpuRecoveryTest, TrainersRejoinARestartedDaemon) {
   killed.Reach();
   StartDaemon();
   Finish(trainers);
+}
+
+TEST_F(GpuRecoveryTest, NoCopyOfAFailedOperationOutlastsTheRejoin) {
+  RunTrainers({.ranks = 1}, [](Trainer& me) {
+    const Tensors tensors(me);
+    tensors.Step(me);
+    me.cuda.Pause(me.stream);
+    me.group.AllReduce(tensors.staged, GRADBUS_SUM, me.stream).WaitOn(me.stream);
+    me.group.Abort("enough");
+    EXPECT_EQ(gradbus_rejoin(me.group.get(), nullptr, 200), GRADBUS_PENDING);
+    me.cuda.Resume();
+    me.group.Rejoin();
+    tensors.Step(me);
+    tensors.ExpectEach(me, 1);
+  });
 }
 
 TEST_F(GpuRecoveryTest, AFailureUnderAKernelSaysThatItMayHaveWritten) {

@@ -107,6 +107,37 @@ TEST_F(GpuTest, AStagedOperationIsDoneOnlyOnceItsResultsAreBack) {
   });
 }
 
+// The tensors overlap, and only one of them is staged.
+TEST_F(GpuTest, AMisalignedTensorKeepsItsPlaceAmongAlignedOnes) {
+  RunTrainers({}, [](Trainer& me) {
+    const auto bytes = me.cuda.Allocate(4001, uint8_t{1});
+    const std::span words(reinterpret_cast<uint32_t*>(&bytes[1]), 1000);
+    for (int i = 0; i < 3; ++i) {
+      me.group.AllReduce(bytes, GRADBUS_SUM, me.stream);
+      me.group.AllReduce(words, GRADBUS_SUM, me.stream);
+    }
+    me.group.Barrier().Wait();
+    EXPECT_THAT(me.cuda.Read(bytes.subspan(1)), Each(64));
+  });
+}
+
+TEST_F(GpuTest, TidyingUpAfterAGroupSpoilsNoCapture) {
+  RunTrainers({.ranks = 1}, [](Trainer& me) {
+    const auto data = me.cuda.Allocate(kPartBytes, 1, Allocation::kPool);
+    CUstream capturing = me.cuda.NewStream();
+    const Fence large = me.group.AllReduce(data, GRADBUS_SUM, me.stream);
+    large.WaitOn(me.stream);
+    large.Wait();
+    const size_t before = me.cuda.FreeBytes();
+    me.cuda.Check(me.cuda.cuStreamBeginCapture(capturing, CU_STREAM_CAPTURE_MODE_GLOBAL));
+    me.Leave();
+    // The staging area goes last.
+    EXPECT_TRUE(Eventually([&] { return me.cuda.FreeBytes() >= before + data.size_bytes(); }));
+    CUgraph graph = nullptr;
+    EXPECT_EQ(me.cuda.cuStreamEndCapture(capturing, &graph), CUDA_SUCCESS);
+  });
+}
+
 TEST_F(GpuTest, RefusesAStreamThatItCannotFollow) {
   RunTrainers({.ranks = 1}, [](Trainer& me) {
     const auto data = me.cuda.Allocate(10, 1);

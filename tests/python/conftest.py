@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from harness import ROOT, Daemon, eventually, is_running, run, status
+from simulated_gpu import DRIVER
 
 
 @pytest.fixture
@@ -54,6 +55,21 @@ def start_daemon(folder):
 @pytest.fixture
 def daemon(start_daemon):
     return start_daemon()
+
+
+@pytest.fixture
+def simulation(folder, monkeypatch):
+    """Daemons that start from now on find the simulated driver."""
+    monkeypatch.setenv("GRADBUS_SIM_DIR", str(folder))
+    monkeypatch.setenv("LD_LIBRARY_PATH", f"{DRIVER.parent}:{os.environ['LD_LIBRARY_PATH']}")
+    monkeypatch.setenv("GRADBUS_NCCL", str(DRIVER))
+    yield
+    assert not (folder / "undefined-behaviour").exists()
+
+
+@pytest.fixture
+def gpu_daemon(simulation, daemon):
+    return daemon
 
 
 @pytest.fixture

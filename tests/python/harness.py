@@ -80,8 +80,11 @@ def die():
     os.kill(os.getpid(), signal.SIGKILL)
 
 
-def run_processes(count, body):
-    """Forks `body(rank)` for each rank, and returns what each returned; None if it was killed."""
+def run_processes(count, body, exit_code=None):
+    """Forks `body(rank)` for each rank, and returns what each returned; None if it was killed.
+
+    For a rank that exits with `exit_code` instead, it returns that.
+    """
 
     def main(rank, pipe):
         try:
@@ -103,8 +106,10 @@ def run_processes(count, body):
                 outcomes.append(reader.recv())
             except EOFError:
                 process.join()
-                killed = process.exitcode == -signal.SIGKILL
-                outcomes.append((None, None if killed else f"exit code {process.exitcode}"))
+                if process.exitcode in (-signal.SIGKILL, exit_code):
+                    outcomes.append((exit_code if process.exitcode > 0 else None, None))
+                else:
+                    outcomes.append((None, f"exit code {process.exitcode}"))
     finally:
         for process, _ in children:
             process.kill()

@@ -5,6 +5,7 @@ from ctypes import byref, c_size_t, c_uint64, c_void_p
 
 import numpy as np
 
+import gradbus
 from gradbus import _views
 from harness import ROOT
 
@@ -44,8 +45,24 @@ class Gpu:
     def synchronize(self, stream):
         self.call("cuStreamSynchronize", c_void_p(stream))
 
-    def array(self, values, *, pooled=False):
-        return GpuArray(self, np.asarray(values, "float32"), pooled)
+    def copy(self, target, source, nbytes, stream):
+        addresses = c_uint64(target), c_uint64(source)
+        self.call("cuMemcpyDtoDAsync_v2", *addresses, c_size_t(nbytes), c_void_p(stream))
+
+    def order(self, earlier, later):
+        """Has the stream `later` wait for the work that `earlier` now has."""
+        event = c_void_p()
+        self.call("cuEventCreate", byref(event), 2)
+        self.call("cuEventRecord", event, c_void_p(earlier))
+        self.call("cuStreamWaitEvent", c_void_p(later), event, 0)
+
+    def array(self, values, kind="shared"):
+        """`kind` is "shared" with the daemon, "plain" without that, or "pooled"."""
+        array = GpuArray(self, np.asarray(values, "float32"), kind == "pooled")
+        if kind == "shared":
+            gradbus.connect().share(array)
+            array.asked_streams.clear()
+        return array
 
 
 class GpuArray:
@@ -55,14 +72,22 @@ class GpuArray:
         self._gpu, self.like, self.asked_streams = gpu, values, []
         address, size = c_uint64(), c_size_t(values.nbytes)
         gpu.call("cuMemAllocAsync" if pooled else "cuMemAlloc_v2", byref(address), size, None)
-        gpu.call("cuMemcpyHtoD_v2", address, c_void_p(values.ctypes.data), size)
         self.address = address.value
+        self.write(values)
+
+    def write(self, values):
+        values = np.ascontiguousarray(values, self.like.dtype)
+        source, size = c_void_p(values.ctypes.data), c_size_t(values.nbytes)
+        self._gpu.call("cuMemcpyHtoD_v2", c_uint64(self.address), source, size)
 
     def read(self):
+        return self.numpy().tolist()
+
+    def numpy(self):
         values = np.empty_like(self.like)
         target, size = c_void_p(values.ctypes.data), c_size_t(values.nbytes)
         self._gpu.call("cuMemcpyDtoH_v2", target, c_uint64(self.address), size)
-        return values.tolist()
+        return values
 
     def __dlpack_device__(self):
         return 2, 0

@@ -5,6 +5,7 @@ import os
 import pty
 import re
 import resource
+import signal
 import subprocess
 
 import pytest
@@ -182,10 +183,57 @@ def test_doctor_says_how_to_fix_what_it_finds(start_daemon, folder):
     for name, fix in {
         "limits": "ulimit -n",
         "nccl": "set nccl",
-        "mps": "nvidia-cuda-mps-control",
         "interface": "set interface",
     }.items():
         assert fix in checks[name]["fix"]
+
+
+def test_doctor_reduces_on_each_gpu_and_across_them(gpu_daemon):
+    code, checks = doctor()
+    names = ("driver", "nccl", "nvml", "peer-access", "mps", "gpu0", "gpu1", "gpu2", "gpu3", "gpus")
+    assert (code, {checks[name]["verdict"] for name in names}) == (0, {"OK"})
+    assert "a3a3 to the right result" in checks["gpu3"]["finding"]
+    assert status()["counts"]["operations"] == 6
+    assert status()["daemon"]["communicators"] == 1
+    assert [int(gpu["mapped_buffers"]) for gpu in status()["daemon"]["gpus"]] == [0] * 4
+
+
+@pytest.mark.parametrize(
+    ("fault", "name", "verdict", "text"),
+    [
+        ("kernel-fault", "gpu0", "FAILED", "CUDA_ERROR_ILLEGAL_ADDRESS"),
+        ("nccl-error", "gpus", "FAILED", "unhandled system error"),
+        ("old-nccl", "nccl", "WARNING", "2.27.2 is too old for GPUs on several nodes"),
+        ("no-nvml", "nvml", "FAILED", "NVML, which fails with error 9"),
+        ("no-peer-access", "peer-access", "WARNING", "0 and 2, 0 and 3, 1 and 2, 1 and 3"),
+        ("control", "mps", "OK", "a killed trainer can hang or corrupt"),
+    ],
+)
+def test_doctor_finds_what_is_wrong_with_gpus(
+    simulation, start_daemon, folder, fault, name, verdict, text
+):
+    (folder / fault).touch()
+    daemon = start_daemon(env=os.environ | {"CUDA_MPS_PIPE_DIRECTORY": str(folder)})
+    check = doctor()[1][name]
+    assert check["verdict"] == verdict
+    assert text in check["finding"]
+    if fault == "kernel-fault":
+        assert daemon.process.wait(60) == 1
+
+
+@pytest.mark.parametrize(("mib", "verdict"), [(64, "WARNING"), (1024, "OK")])
+def test_doctor_measures_the_daemons_dev_shm(simulation, start_daemon, mib, verdict):
+    sized = f"bwrap --dev-bind / / --size {mib << 20} --tmpfs /dev/shm".split()
+    if run(*sized, "true").returncode != 0:
+        pytest.skip("cannot make a mount namespace")
+    daemon = start_daemon(prefix=sized)
+    try:
+        check = doctor()[1]["shm"]
+    finally:
+        os.kill(status()["daemon"]["pid"], signal.SIGINT)
+        daemon.process.wait(60)
+    assert check["verdict"] == verdict
+    assert f"has {(mib << 20) // 10**6} MB free" in check["finding"]
 
 
 def test_version_needs_no_daemon(start_daemon):

@@ -1,5 +1,6 @@
 """The manifests before a real API server, and a daemon set apart as a pod's would be."""
 
+import json
 import os
 import signal
 import socket
@@ -67,6 +68,35 @@ def test_the_api_server_takes_the_manifests(kubectl, name):
     assert applied.returncode == 0, applied.stderr
     misspelt = kubectl("kustomize", MANIFESTS / name).stdout.replace("runAsUser", "runAsUsr")
     assert "unknown field" in kubectl("apply", "--dry-run=server", "-f-", input=misspelt).stderr
+
+
+def daemon_of(kubectl, name):
+    """The variables and the volumes of the manifests' gradbusd, the latter by mount point."""
+    created = kubectl("create", "--dry-run=client", "-o=json", "-k", MANIFESTS / name).stdout
+    objects = json.loads("[" + created.replace("}\n{", "},{") + "]")
+    (pod,) = [o["spec"]["template"]["spec"] for o in objects if o["kind"] in ("Job", "DaemonSet")]
+    (daemon,) = [c for c in pod["containers"] + pod["initContainers"] if c["name"] == "gradbusd"]
+    volumes = {volume["name"]: volume for volume in pod["volumes"]}
+    return (
+        {variable["name"]: variable.get("value") for variable in daemon.get("env", ())},
+        {mount["mountPath"]: volumes[mount["name"]] for mount in daemon["volumeMounts"]},
+    )
+
+
+def test_the_gpu_daemons_get_what_nvidias_software_needs(kubectl):
+    variables, mounts = daemon_of(kubectl, "job-sidecar-gpu")
+    assert mounts["/dev/shm"]["emptyDir"]["medium"] == "Memory"
+    assert variables["GRADBUS_REQUIRE_GPU"] == "true"
+
+    variables, mounts = daemon_of(kubectl, "daemonset-mps")
+    assert variables["GRADBUS_REQUIRE_GPU"] == "true"
+    paths = {at: volume.get("hostPath", {}).get("path") for at, volume in mounts.items()}
+    assert paths["/var/run/nvidia-container-devices/all"] == "/dev/null"
+    assert paths[variables["CUDA_MPS_PIPE_DIRECTORY"]] == "/run/nvidia/mps/nvidia.com/gpu/pipe"
+    assert paths["/dev/shm"] == "/run/nvidia/mps/shm"
+
+    recipe = (ROOT / "deploy/Containerfile").read_text()
+    assert "ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility\n" in recipe
 
 
 def test_the_sidecar_meets_the_restricted_standard(kubectl):

@@ -20,6 +20,7 @@ def test_exports_the_header_and_nothing_else():
         "GRADBUS_0.1",
         "GRADBUS_0.2",
         "GRADBUS_0.3",
+        "GRADBUS_0.4",
     }
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import gradbus
-from harness import eventually, join_here, run, status, sum_here
+from harness import ROOT, eventually, join_here, run, status, sum_here
 
 needs_systemd = pytest.mark.skipif(
     not shutil.which("systemd-analyze"), reason="needs systemd's tools"
@@ -64,8 +64,9 @@ def test_takes_both_of_the_units_sockets_and_those_who_came_early(manager, start
             assert early.returncode == 0
             manager("READY=1")
             assert sum_here(join_here()) == 3
+            client = gradbus.connect()
             daemon.stop()
-            eventually(lambda: gradbus._client.existing_client() is None)
+            eventually(lambda client=client: not client.connected)
 
 
 def test_feeds_the_watchdog(manager, start_daemon):
@@ -98,6 +99,13 @@ def test_the_deadline_or_a_second_signal_ends_the_jobs_that_remain(start_daemon,
     with pytest.raises(gradbus.DaemonLostError, match="was told to stop"):
         waiting.wait()
     assert daemon.process.wait(60) == 0
+
+
+def test_the_service_loads_the_drivers_whose_devices_it_allows():
+    """systemd looks the devices up only once, when it starts the service."""
+    lines = (ROOT / "deploy/systemd/gradbusd.service").read_text().splitlines()
+    for key in ("Wants=", "After="):
+        assert any(line.startswith(key) and "modprobe@nvidia_uvm.service" in line for line in lines)
 
 
 @needs_systemd

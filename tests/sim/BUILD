@@ -21,14 +21,19 @@ unity(
     deps = ["//daemon/engine/cuda:kernel_body"],
 )
 
-# The same under NCCL's name: symbols that are looked up in it are found in what it needs.
-cc_binary(
-    name = "libnccl.so.2",
+# The same under NCCL's and NVML's names: symbols that are looked up in one of these are found in
+# what it needs.
+[cc_binary(
+    name = name,
     testonly = True,
     additional_linker_inputs = [":libcuda.so.1"],
     linkopts = [
-        "-Wl,-soname,libnccl.so.2,--no-as-needed",
+        "-Wl,-soname,%s,--no-as-needed" % name,
         "$(location :libcuda.so.1)",
     ],
     linkshared = True,
-)
+    visibility = ["//tests:__subpackages__"],
+) for name in [
+    "libnccl.so.2",
+    "libnvidia-ml.so.1",
+]]

@@ -1,28 +1,34 @@
 #include "tests/sim/block.h"
 
 #include <fcntl.h>
-#include <sys/file.h>
 #include <unistd.h>
 
 #include <filesystem>
 #include <utility>
-
-#include "tests/sim/sim.h"
 
 namespace gradbus::sim {
 namespace {
 
 std::atomic<uint64_t> last_id = 0;
 
+// A lock on a whole file, which belongs to the open file and not to the process.
+struct flock WholeFile(int16_t type) {
+  struct flock lock{};
+  lock.l_type = type;
+  return lock;
+}
+
 int OpenLocked(const std::string& name, int flags = 0) {
   const int fd = open(PathOf(name).c_str(), O_RDWR | O_CLOEXEC | flags, 0600);
-  flock(fd, LOCK_SH);
+  const struct flock lock = WholeFile(F_RDLCK);
+  fcntl(fd, F_OFD_SETLK, &lock);
   return fd;
 }
 
 bool InUse(const std::string& name) {
   const int fd = open(PathOf(name).c_str(), O_RDONLY | O_CLOEXEC);
-  const bool used = fd >= 0 && flock(fd, LOCK_EX | LOCK_NB) != 0;
+  struct flock lock = WholeFile(F_WRLCK);
+  const bool used = fd >= 0 && fcntl(fd, F_OFD_GETLK, &lock) == 0 && lock.l_type != F_UNLCK;
   close(fd);
   return used;
 }
@@ -38,9 +44,13 @@ Block::Block(std::string name, int fd)
       bytes(lseek(fd, 0, SEEK_END)),
       id(++last_id) {}
 
-Block::~Block() { close(fd); }
+Block::~Block() {
+  close(fd);
+  if (opened_ >= 0) close(opened_);
+}
 
 std::shared_ptr<Block> Block::Create(int gpu, uint64_t bytes) {
+  if (BytesInUse(gpu) + bytes > kGpuBytes) return nullptr;
   const std::string name =
       Prefix(gpu) + "-" + std::to_string(getpid()) + "-" + std::to_string(++last_id);
   const int fd = OpenLocked(name, O_CREAT | O_EXCL);
@@ -60,6 +70,10 @@ std::shared_ptr<Block> Block::Import(int fd) {
 }
 
 int Block::Export() const { return OpenLocked(name); }
+
+void Block::MarkOpened() { opened_ = OpenLocked("opened-" + name, O_CREAT); }
+
+bool Block::OpenedAnywhere() const { return InUse("opened-" + name); }
 
 uint64_t Block::BytesInUse(int gpu) {
   uint64_t total = 0;

@@ -1,4 +1,5 @@
 // Devices, contexts, and the files that inject faults.
+#include <dlfcn.h>
 #include <fcntl.h>
 #include <unistd.h>
 
@@ -6,7 +7,10 @@
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <fstream>
 #include <sstream>
+#include <string_view>
+#include <thread>
 
 #include "tests/sim/sim.h"
 
@@ -22,11 +26,15 @@ std::vector<CUctx_st>& Contexts() {
   static auto* const contexts = [] {
     const char* visible = secure_getenv("CUDA_VISIBLE_DEVICES");
     std::istringstream list(visible != nullptr ? visible : "0,1,2,3");
+    // "MIG-2" is an instance of GPU 2, which a process sees only if it names it.
+    const bool mig = list.view().starts_with("MIG-");
+    if (mig) list.ignore(4);
     std::vector<int> gpus;
     for (int gpu = 0; list >> gpu && gpu < kGpus; list.ignore()) gpus.push_back(gpu);
     auto* made = new std::vector<CUctx_st>(gpus.size());
     for (size_t i = 0; i < gpus.size(); ++i) {
       (*made)[i].gpu = gpus[i];
+      (*made)[i].mig = mig;
       (*made)[i].ordinal = static_cast<int>(i);
     }
     return made;
@@ -39,7 +47,7 @@ thread_local size_t depth = 0;
 
 CUresult CheckDevice(CUdevice device) {
   if (!Initialized()) return CUDA_ERROR_NOT_INITIALIZED;
-  return GpuOf(device) < 0 ? CUDA_ERROR_INVALID_DEVICE : CUDA_SUCCESS;
+  return ContextOf(device) == nullptr ? CUDA_ERROR_INVALID_DEVICE : CUDA_SUCCESS;
 }
 
 }  // namespace
@@ -50,12 +58,20 @@ std::string PathOf(const std::string& name) {
   return std::string(folder) + "/" + name;
 }
 
+void Report(const std::string& name, const std::string& line) {
+  std::ofstream(PathOf(name), std::ios::app) << line + "\n";
+}
+
 bool Injected(const std::string& name) { return unlink(PathOf(name).c_str()) == 0; }
 
 bool Held(const std::string& name) {
   if (access(PathOf(name).c_str(), F_OK) != 0) return false;
   close(creat(PathOf(name + ".reached").c_str(), 0600));
   return true;
+}
+
+void BlockWhileHeld(const std::string& name) {
+  while (Held(name)) std::this_thread::sleep_for(std::chrono::milliseconds(1));
 }
 
 // A fork of a process that uses CUDA cannot use it.
@@ -68,9 +84,9 @@ CUresult CheckContext() {
   return depth == 0 ? CUDA_ERROR_INVALID_CONTEXT : CurrentContext()->fault.load();
 }
 
-int GpuOf(int ordinal) {
-  return ordinal >= 0 && static_cast<size_t>(ordinal) < Contexts().size() ? Contexts()[ordinal].gpu
-                                                                          : -1;
+CUcontext ContextOf(int ordinal) {
+  return ordinal >= 0 && static_cast<size_t>(ordinal) < Contexts().size() ? &Contexts()[ordinal]
+                                                                          : nullptr;
 }
 
 }  // namespace gradbus::sim
@@ -84,6 +100,20 @@ CUresult cuInit(unsigned /*flags*/) {
   return Initialized() ? CUDA_SUCCESS : CUDA_ERROR_NOT_INITIALIZED;
 }
 
+CUresult cuGetProcAddress(const char* symbol, void** function, int /*version*/,
+                          cuuint64_t /*flags*/, CUdriverProcAddressQueryResult* /*status*/) {
+  void* self = dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD);
+  *function = dlsym(self, (symbol + std::string("_v2")).c_str());
+  if (*function == nullptr) *function = dlsym(self, symbol);
+  return CUDA_SUCCESS;
+}
+
+// NVML, of which NCCL and `gradbus doctor` need only that it starts.
+// NOLINTBEGIN(readability-identifier-naming): nvml.h names these.
+extern "C" [[gnu::visibility("default")]] int nvmlInit_v2() { return Held("no-nvml") ? 9 : 0; }
+extern "C" [[gnu::visibility("default")]] int nvmlShutdown() { return 0; }
+// NOLINTEND(readability-identifier-naming)
+
 CUresult cuGetErrorName(CUresult error, const char** name) {
 #define SIM_NAME(code) \
   case code:           \
@@ -96,7 +126,10 @@ CUresult cuGetErrorName(CUresult error, const char** name) {
     SIM_NAME(CUDA_ERROR_INVALID_VALUE);
     SIM_NAME(CUDA_ERROR_NO_DEVICE);
     SIM_NAME(CUDA_ERROR_NOT_INITIALIZED);
+    SIM_NAME(CUDA_ERROR_NOT_PERMITTED);
     SIM_NAME(CUDA_ERROR_OUT_OF_MEMORY);
+    SIM_NAME(CUDA_ERROR_STREAM_CAPTURE_INVALIDATED);
+    SIM_NAME(CUDA_ERROR_UNSUPPORTED_PTX_VERSION);
     default:
       return CUDA_ERROR_INVALID_VALUE;
   }
@@ -118,7 +151,15 @@ CUresult cuDeviceGetName(char* name, int size, CUdevice device) {
 }
 
 CUresult cuDeviceGetUuid_v2(CUuuid* uuid, CUdevice device) {
-  std::memset(uuid, 0xA0 + GpuOf(device), sizeof(*uuid));
+  SIM_TRY(CheckDevice(device));
+  std::memset(uuid, (ContextOf(device)->mig ? 0xB0 : 0xA0) + ContextOf(device)->gpu, sizeof(*uuid));
+  return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceCanAccessPeer(int* can, CUdevice device, CUdevice peer) {
+  SIM_TRY(CheckDevice(peer));
+  // With this fault, only GPUs 0 and 1, and 2 and 3, reach each other.
+  *can = device != peer && (device / 2 == peer / 2 || !Held("no-peer-access")) ? 1 : 0;
   return CheckDevice(device);
 }
 

@@ -62,6 +62,29 @@ void RunGrid(CUcontext context, CUfunction function, Launch launch, uint32_t blo
   }
 }
 
+// Whether the fat binary has machine code for that compute capability.
+bool HasMachineCode(CUmodule module, uint32_t capability) {
+  struct Entry {
+    uint16_t kind;  // 1 is PTX, and 2 machine code.
+    uint16_t version;
+    uint32_t header_bytes;
+    uint64_t bytes;
+    std::array<uint32_t, 3> unread;
+    uint32_t capability;
+  } entry{};
+  const auto* entries = reinterpret_cast<const std::byte*>(module) + module->header_bytes;
+  for (uint64_t at = 0; at < module->bytes; at += entry.header_bytes + entry.bytes) {
+    std::memcpy(&entry, entries + at, sizeof(entry));
+    if (entry.kind == 2 && entry.capability == capability) return true;
+  }
+  return false;
+}
+
+bool IsFirstLaunch(CUcontext context, CUfunction function) {
+  const std::scoped_lock lock(context->mutex);
+  return context->launched.insert(function).second;
+}
+
 }  // namespace
 }  // namespace gradbus::sim
 
@@ -70,7 +93,14 @@ using namespace gradbus::sim;  // NOLINT(google-build-using-namespace)
 CUresult cuModuleLoadData(CUmodule* module, const void* image) {
   SIM_TRY(CheckContext());
   *module = static_cast<CUmodule>(const_cast<void*>(image));
-  return (*module)->magic == 0xBA55ED50 ? CUDA_SUCCESS : CUDA_ERROR_INVALID_IMAGE;
+  if ((*module)->magic != 0xBA55ED50) return CUDA_ERROR_INVALID_IMAGE;
+  // The GPU is of that generation, and its driver is older than the compiler of the PTX.
+  for (const uint32_t capability : {80, 90, 100, 120}) {
+    if (Held("sm_" + std::to_string(capability)) && !HasMachineCode(*module, capability)) {
+      return CUDA_ERROR_UNSUPPORTED_PTX_VERSION;
+    }
+  }
+  return Drain(CurrentContext());
 }
 
 CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* name) {
@@ -89,6 +119,9 @@ CUresult cuLaunchKernel(CUfunction function, unsigned blocks, unsigned grid_y, u
   if (blocks == 0 || grid_y * grid_z * block_y * block_z != 1 || threads != cuda::kBlockThreads) {
     return CUDA_ERROR_INVALID_VALUE;
   }
+  SIM_TRY(CheckContext());
+  BlockWhileHeld("hold-launch-call");
+  if (IsFirstLaunch(CurrentContext(), function)) SIM_TRY(Drain(CurrentContext()));
   return Enqueue(stream,
                  [=, launch = *static_cast<cuda::Launch*>(parameters[0])](CUcontext context) {
                    if (Held("hold-kernels")) return false;

@@ -16,7 +16,7 @@ namespace {
 constexpr uint64_t kDeviceBit = uint64_t{1} << 56;
 constexpr uint64_t kPinnedBit = uint64_t{1} << 57;
 constexpr uint64_t kGranule = uint64_t{2} << 20;
-constexpr uint64_t kGpuBytes = uint64_t{8} << 30;
+constexpr uint64_t kAddressBytes = 4 * Block::kGpuBytes;
 
 enum class Kind : uint8_t { kPlain, kOpened, kVirtual, kPool, kManaged, kPinned };
 
@@ -54,7 +54,7 @@ class Space {
   // Takes the lowest gap, so that a freed address comes back at once.
   CUdeviceptr Reserve(uint64_t bytes) {
     if (state_.arena == 0) {
-      void* arena = mmap(nullptr, kGpuBytes + kGranule, PROT_NONE, kAnonymous, -1, 0);
+      void* arena = mmap(nullptr, kAddressBytes + kGranule, PROT_NONE, kAnonymous, -1, 0);
       state_.arena = (((std::bit_cast<uint64_t>(arena) / kGranule) + 1) * kGranule) | kDeviceBit;
     }
     bytes = (bytes + kGranule - 1) / kGranule * kGranule;
@@ -63,7 +63,7 @@ class Space {
       if (taken - start >= bytes) break;
       start = taken + size;
     }
-    if (bytes > state_.arena + kGpuBytes - start) return 0;
+    if (bytes > state_.arena + kAddressBytes - start) return 0;
     state_.reservations[start] = bytes;
     return start;
   }
@@ -126,14 +126,25 @@ CUdeviceptr Pinned(const void* host) { return std::bit_cast<uint64_t>(host) | kP
 CUresult Allocate(CUdeviceptr* address, size_t bytes, Kind kind) {
   SIM_TRY(CheckContext());
   if (bytes == 0) return CUDA_ERROR_INVALID_VALUE;
+  const std::shared_ptr<Block> block = Block::Create(CurrentContext()->gpu, bytes);
   Space space;
-  *address = space.Reserve(bytes);
+  *address = block ? space.Reserve(bytes) : 0;
   if (*address == 0) return CUDA_ERROR_OUT_OF_MEMORY;
-  space.Map(*address, kind, Block::Create(CurrentContext()->gpu, bytes), CurrentContext()->ordinal);
+  space.Map(*address, kind, block, CurrentContext()->ordinal);
   return CUDA_SUCCESS;
 }
 
-CUresult Describe(const Mapping& mapping, CUpointer_attribute attribute, void* value) {
+// Waits for the device that the memory at `address` belongs to, if there is any.
+void DrainOwner(CUdeviceptr address) {
+  CUcontext owner = nullptr;
+  if (Space space; const auto* found = space.Find(address))
+    owner = ContextOf(found->second.ordinal);
+  if (owner != nullptr) Drain(owner);
+}
+
+CUresult Describe(const std::pair<const CUdeviceptr, Mapping>& found, CUpointer_attribute attribute,
+                  void* value) {
+  const auto& [start, mapping] = found;
   const auto give = [value](auto answer) {
     std::memcpy(value, static_cast<const void*>(&answer), sizeof(answer));
     return CUDA_SUCCESS;
@@ -143,6 +154,8 @@ CUresult Describe(const Mapping& mapping, CUpointer_attribute attribute, void* v
       return give(mapping.kind == Kind::kPinned ? CU_MEMORYTYPE_HOST : CU_MEMORYTYPE_DEVICE);
     case CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL:
       return give(mapping.ordinal);
+    case CU_POINTER_ATTRIBUTE_RANGE_START_ADDR:
+      return give(start);
     case CU_POINTER_ATTRIBUTE_BUFFER_ID:
       return give(mapping.id);
     case CU_POINTER_ATTRIBUTE_MEMORY_BLOCK_ID:
@@ -198,9 +211,13 @@ CUresult cuMemAllocManaged(CUdeviceptr* address, size_t bytes, unsigned /*flags*
 }
 
 CUresult cuMemFree(CUdeviceptr address) {
-  SIM_TRY(cuCtxSynchronize());
+  SIM_TRY(CheckContext());
+  DrainOwner(address);
   Space space;
   if (!space->mappings.contains(address)) return CUDA_ERROR_INVALID_VALUE;
+  if (space->mappings.at(address).block->OpenedAnywhere()) {
+    Report("undefined-behaviour", "memory was freed while another process had its handle open");
+  }
   space.Unmap(address);
   space->reservations.erase(address);
   return CUDA_SUCCESS;
@@ -208,8 +225,8 @@ CUresult cuMemFree(CUdeviceptr address) {
 
 CUresult cuMemGetInfo(size_t* free, size_t* total) {
   SIM_TRY(CheckContext());
-  *total = kGpuBytes;
-  *free = kGpuBytes - Block::BytesInUse(CurrentContext()->gpu);
+  *total = Block::kGpuBytes;
+  *free = Block::kGpuBytes - Block::BytesInUse(CurrentContext()->gpu);
   return CUDA_SUCCESS;
 }
 
@@ -227,7 +244,7 @@ CUresult cuPointerGetAttribute(void* value, CUpointer_attribute attribute, CUdev
   if (!Initialized()) return CUDA_ERROR_NOT_INITIALIZED;
   Space space;
   const auto* found = space.Find(address);
-  return found == nullptr ? CUDA_ERROR_INVALID_VALUE : Describe(found->second, attribute, value);
+  return found == nullptr ? CUDA_ERROR_INVALID_VALUE : Describe(*found, attribute, value);
 }
 
 // NOLINTNEXTLINE(readability-non-const-parameter)
@@ -237,7 +254,7 @@ CUresult cuPointerGetAttributes(unsigned count, CUpointer_attribute* attributes,
   Space space;
   const auto* found = space.Find((address & kDeviceBit) != 0 ? address : address | kPinnedBit);
   for (unsigned i = 0; found != nullptr && i < count; ++i) {
-    SIM_TRY(Describe(found->second, attributes[i], values[i]));
+    SIM_TRY(Describe(*found, attributes[i], values[i]));
   }
   return CUDA_SUCCESS;
 }
@@ -255,6 +272,7 @@ CUresult cuIpcGetMemHandle(CUipcMemHandle* handle, CUdeviceptr address) {
 
 CUresult cuIpcOpenMemHandle(CUdeviceptr* address, CUipcMemHandle handle, unsigned flags) {
   SIM_TRY(CheckContext());
+  BlockWhileHeld("hold-import-call");
   auto given = std::bit_cast<Handle>(handle);
   given.block.back() = 0;
   const std::shared_ptr<Block> block = Block::Open(given.block.data());
@@ -270,6 +288,7 @@ CUresult cuIpcOpenMemHandle(CUdeviceptr* address, CUipcMemHandle handle, unsigne
     *address = start;
     return CUDA_SUCCESS;
   }
+  block->MarkOpened();
   *address = space.Reserve(block->bytes);
   space.Map(*address, Kind::kOpened, block, CurrentContext()->ordinal).origin = {given.pid,
                                                                                  given.address};
@@ -278,6 +297,7 @@ CUresult cuIpcOpenMemHandle(CUdeviceptr* address, CUipcMemHandle handle, unsigne
 
 CUresult cuIpcCloseMemHandle(CUdeviceptr address) {
   SIM_TRY(CheckContext());
+  DrainOwner(address);
   Space space;
   Mapping* mapping = space.At(address, Kind::kOpened);
   if (mapping == nullptr) return CUDA_ERROR_INVALID_VALUE;
@@ -296,11 +316,11 @@ CUresult cuMemGetAllocationGranularity(size_t* granularity,
 
 CUresult cuMemCreate(CUmemGenericAllocationHandle* handle, size_t bytes,
                      const CUmemAllocationProp* properties, unsigned long long /*flags*/) {
-  const int gpu = GpuOf(properties->location.id);
-  if (bytes % kGranule != 0 || gpu < 0) return CUDA_ERROR_INVALID_VALUE;
-  if (Injected("out-of-memory")) return CUDA_ERROR_OUT_OF_MEMORY;
-  const std::shared_ptr<Block> block = Block::Create(gpu, bytes);
-  block->exportable = properties->requestedHandleTypes == CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
+  CUcontext owner = ContextOf(properties->location.id);
+  if (bytes % kGranule != 0 || owner == nullptr) return CUDA_ERROR_INVALID_VALUE;
+  const std::shared_ptr<Block> block = Block::Create(owner->gpu, bytes);
+  if (!block || Injected("out-of-memory")) return CUDA_ERROR_OUT_OF_MEMORY;
+  block->handle_type = properties->requestedHandleTypes;
   *handle = Space().Retain(block);
   return CUDA_SUCCESS;
 }
@@ -319,20 +339,39 @@ CUresult cuMemRelease(CUmemGenericAllocationHandle handle) {
   return CUDA_SUCCESS;
 }
 
-CUresult cuMemExportToShareableHandle(void* fd, CUmemGenericAllocationHandle handle,
-                                      CUmemAllocationHandleType type,
-                                      unsigned long long /*flags*/) {
-  const std::shared_ptr<Block> block = Space()->handles.at(handle).first;
-  if (!block->exportable || type != CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR) {
-    return CUDA_ERROR_INVALID_VALUE;
-  }
-  *static_cast<int*>(fd) = block->Export();
+CUresult cuMemGetAllocationPropertiesFromHandle(CUmemAllocationProp* properties,
+                                                CUmemGenericAllocationHandle handle) {
+  *properties = {};
+  properties->requestedHandleTypes = Space()->handles.at(handle).first->handle_type;
   return CUDA_SUCCESS;
 }
 
-CUresult cuMemImportFromShareableHandle(CUmemGenericAllocationHandle* handle, void* fd,
-                                        CUmemAllocationHandleType /*type*/) {
-  const std::shared_ptr<Block> block = Block::Import(static_cast<int>(std::bit_cast<intptr_t>(fd)));
+// A fabric handle holds the block's name.
+CUresult cuMemExportToShareableHandle(void* shareable, CUmemGenericAllocationHandle handle,
+                                      CUmemAllocationHandleType type,
+                                      unsigned long long /*flags*/) {
+  const std::shared_ptr<Block> block = Space()->handles.at(handle).first;
+  if ((block->handle_type & type) == 0) return CUDA_ERROR_INVALID_VALUE;
+  if (type == CU_MEM_HANDLE_TYPE_FABRIC) {
+    std::strncpy(static_cast<char*>(shareable), block->name.c_str(), sizeof(CUmemFabricHandle));
+  } else {
+    *static_cast<int*>(shareable) = block->Export();
+  }
+  return CUDA_SUCCESS;
+}
+
+CUresult cuMemImportFromShareableHandle(CUmemGenericAllocationHandle* handle, void* shareable,
+                                        CUmemAllocationHandleType type) {
+  BlockWhileHeld("hold-import-call");
+  std::shared_ptr<Block> block;
+  if (type != CU_MEM_HANDLE_TYPE_FABRIC) {
+    block = Block::Import(static_cast<int>(std::bit_cast<intptr_t>(shareable)));
+  } else if (Held("refuse-handles")) {
+    return CUDA_ERROR_NOT_PERMITTED;
+  } else {
+    const auto* name = static_cast<const char*>(shareable);
+    block = Block::Open({name, strnlen(name, sizeof(CUmemFabricHandle))});
+  }
   if (!block) return CUDA_ERROR_INVALID_VALUE;
   *handle = Space().Retain(block);
   return CUDA_SUCCESS;
@@ -367,13 +406,17 @@ CUresult cuMemMap(CUdeviceptr address, size_t bytes, size_t offset,
 CUresult cuMemSetAccess(CUdeviceptr address, size_t bytes, const CUmemAccessDesc* access,
                         size_t /*count*/) {
   Space space;
-  Mapping* mapping = space.At(address, Kind::kVirtual);
-  if (mapping == nullptr || mapping->bytes != bytes) return CUDA_ERROR_INVALID_VALUE;
-  mapping->accessible = access->location.id == mapping->ordinal;
+  for (const CUdeviceptr end = address + bytes; address != end;) {
+    Mapping* mapping = space.At(address, Kind::kVirtual);
+    if (mapping == nullptr || mapping->bytes > end - address) return CUDA_ERROR_INVALID_VALUE;
+    mapping->accessible = access->location.id == mapping->ordinal;
+    address += mapping->bytes;
+  }
   return CUDA_SUCCESS;
 }
 
 CUresult cuMemUnmap(CUdeviceptr address, size_t bytes) {
+  DrainOwner(address);
   Space space;
   const Mapping* mapping = space.At(address, Kind::kVirtual);
   if (mapping == nullptr || mapping->bytes != bytes) return CUDA_ERROR_INVALID_VALUE;
@@ -392,6 +435,7 @@ CUresult cuMemHostRegister(void* host, size_t bytes, unsigned flags) {
 }
 
 CUresult cuMemHostUnregister(void* host) {
+  DrainOwner(Pinned(host));
   return Space()->mappings.erase(Pinned(host)) == 1 ? CUDA_SUCCESS
                                                     : CUDA_ERROR_HOST_MEMORY_NOT_REGISTERED;
 }

@@ -1,6 +1,6 @@
 // NCCL. Ranks in other processes are reached through files. As in the real one, a non-blocking call
 // returns before its kernels are on their streams, and a kernel whose peers fail runs until it is
-// aborted.
+// aborted. The file "nccl-threads" has a line for each thread that the real one would have started.
 #pragma GCC visibility push(default)
 #include <nccl.h>
 #pragma GCC visibility pop
@@ -195,6 +195,11 @@ bool RunKernel(const std::shared_ptr<Meeting>& meeting, int rank) {
   if (meeting->arrived.size() < meeting->calls.size() || meeting->broken || Held("hold-nccl")) {
     return false;
   }
+  if (Injected("nccl-hang")) {
+    Report("nccl-hang.reached", "");
+    meeting->broken = true;
+    return false;
+  }
   if (Injected("nccl-error")) {
     meeting->broken = true;
     meeting->calls.back().comm->error = ncclSystemError;
@@ -248,7 +253,10 @@ ncclResult_t Begin(const std::vector<Call>& calls) {
     }
     call.comm->polls_left = 2 + static_cast<int>(rank);
     if (call.kind == CallKind::kInit) {
-      if (Injected("nccl-init-error")) call.comm->error = ncclUnhandledCudaError;
+      // With NCCL_COMM_ID, every communicator meets at one address, which its owner is using.
+      if (Injected("nccl-init-error") || secure_getenv("NCCL_COMM_ID") != nullptr) {
+        call.comm->error = ncclUnhandledCudaError;
+      }
       continue;
     }
     // Two communicators at work on one GPU may deadlock.
@@ -257,9 +265,12 @@ ncclResult_t Begin(const std::vector<Call>& calls) {
     running = call.comm->meeting = meeting;
     call.comm->stream = call.stream;
   }
-  if (!first.comm->blocking) return ncclInProgress;
+  if (!first.comm->blocking) {
+    Report("nccl-threads", "");
+    return ncclInProgress;
+  }
   for (const Call& call : calls) TakeEffect(call.comm);
-  return ncclSuccess;
+  return first.comm->error;
 }
 
 }  // namespace
@@ -268,7 +279,7 @@ ncclResult_t Begin(const std::vector<Call>& calls) {
 using namespace gradbus::sim;  // NOLINT(google-build-using-namespace)
 
 ncclResult_t ncclGetVersion(int* version) {
-  *version = NCCL_VERSION_CODE;
+  *version = Held("old-nccl") ? NCCL_VERSION(2, 27, 2) : NCCL_VERSION_CODE;
   return ncclSuccess;
 }
 
@@ -294,11 +305,15 @@ ncclResult_t ncclGroupStart() {
 ncclResult_t ncclGroupEnd() {
   if (group_depth == 0) return ncclInvalidUsage;
   if (--group_depth != 0 || grouped.empty()) return ncclSuccess;
-  const std::scoped_lock lock(TheState().mutex);
+  std::unique_lock lock(TheState().mutex);
   const std::vector<Call> calls = std::exchange(grouped, {});
   if (calls.front().kind != CallKind::kAbort) return Begin(calls);
   for (const Call& call : calls) {
     if (call.comm->meeting) call.comm->meeting->over = true;
+  }
+  lock.unlock();
+  for (const Call& call : calls) {
+    Drain(call.comm->context);
     delete call.comm;
   }
   return ncclSuccess;
@@ -307,10 +322,9 @@ ncclResult_t ncclGroupEnd() {
 // NOLINTNEXTLINE(readability-non-const-parameter)
 ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int ranks, ncclUniqueId id, int rank,
                                     ncclConfig_t* config) {
-  if (config != nullptr && config->blocking != 0) return ncclInvalidArgument;
   if (CheckContext() != CUDA_SUCCESS) return ncclUnhandledCudaError;
-  *comm = new ncclComm{CurrentContext(), rank, ranks,      config == nullptr, 0,
-                       ncclSuccess,      {},   id.internal};
+  const bool blocking = config == nullptr || config->blocking != 0;
+  *comm = new ncclComm{CurrentContext(), rank, ranks, blocking, 0, ncclSuccess, {}, id.internal};
   return Submit({CallKind::kInit, *comm});
 }
 

@@ -16,10 +16,9 @@ class RawClient {
  public:
   explicit RawClient(const std::string& path) : socket_(shm::Dial(path, SOCK_SEQPACKET).socket) {}
 
-  // Sends the first `bytes` of `message`.
   template <class Message>
-  shm::Packet Exchange(const Message& message, int fd = -1, size_t bytes = sizeof(Message)) {
-    shm::SendBytes(socket_.get(), std::as_bytes(std::span(&message, 1)).first(bytes), fd);
+  shm::Packet Exchange(const Message& message, int fd = -1) {
+    shm::Send(socket_.get(), message, fd);
     pollfd readable = {.fd = socket_.get(), .events = POLLIN, .revents = 0};
     EXPECT_EQ(poll(&readable, 1, 60'000), 1);
     shm::Packet packet;
@@ -29,13 +28,13 @@ class RawClient {
 
   template <class Message>
   std::string ErrorFrom(const Message& message, int fd = -1) {
-    return Exchange(message, fd).template As<shm::Reply>().error.message.str();
+    shm::Packet answer = Exchange(message, fd);
+    while (answer.type() == shm::MessageType::kPending) answer = Exchange(shm::Poll());
+    return answer.As<shm::Reply>().error.message.str();
   }
 
   void Greet() {
-    shm::Hello hello;
-    hello.version = decltype(hello.version)::Of("9.9.9");
-    shm::Packet reply = Exchange(hello);
+    shm::Packet reply = Exchange(shm::Hello());
     geometry_ = reply.As<shm::HelloReply>().geometry;
     doorbell_ = std::move(reply.fd);
   }

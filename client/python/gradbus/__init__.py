@@ -11,6 +11,7 @@ It takes any DLPack or buffer-protocol array and imports no framework. For PyTor
 """
 
 from gradbus._client import Client, connect, world
+from gradbus._confirmation import confirm, enable_recovery
 from gradbus._errors import (
     AbortedError,
     DaemonLostError,
@@ -52,7 +53,9 @@ __all__ = [
     "Touched",
     "UnsupportedError",
     "__version__",
+    "confirm",
     "connect",
+    "enable_recovery",
     "rejoin",
     "world",
 ]

@@ -12,6 +12,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from gradbus._confirmation import forget_stream_waits, note_stream_wait
 from gradbus._errors import GradbusError, InvalidArgumentError
 from gradbus._native import BARRIER, OK, OP, TENSOR, RejoinOptions, check, lib
 from gradbus._views import View
@@ -59,6 +60,7 @@ class _InFlight:
     parts: Sequence[Part]
     copies: list[View]  # Stand in for inputs that are not contiguous.
     write_backs: list[tuple[View, View]]  # The same for outputs, as (original, copy).
+    stream: int
 
 
 @functools.lru_cache(maxsize=16)
@@ -73,6 +75,7 @@ class Channel:
         self._client = client  # Must outlive the handle.
         self._handle = handle
         self._name = name
+        self.owner: Channel | None = None  # Of the group whose messages this one carries, if any.
         self._pid = os.getpid()
         self._lock = threading.RLock()
         self._users = 1  # The calls in progress, and one more until close().
@@ -105,6 +108,7 @@ class Channel:
         with self._lock:
             if not self._closed:
                 self._closed = True
+                forget_stream_waits(self)
                 self._let_go()
 
     def submit(
@@ -112,7 +116,7 @@ class Channel:
     ) -> int:
         if self._in_flight:
             self._make_way(parts, request.stream)
-        entry = _InFlight(0, parts, [], [])
+        entry = _InFlight(0, parts, [], [], request.stream)
         tensors = array("B")
         for source, target, elements, chunk, first, shard_size, accumulator, source_rank in parts:
             in_place = source is target
@@ -161,12 +165,30 @@ class Channel:
                 if entry.fence:
                     self._in_flight.append(entry)
                     self._write_backs_due += len(entry.write_backs)
-            if entry.write_backs and entry.write_backs[0][0].on_gpu:
-                # On a GPU the copy is queued at once, behind the operation.
-                self.call(lib.gradbus_stream_wait, entry.fence, stream)
-                entry.copies += [copy for _, copy in entry.write_backs]
-                self._write_back(entry)
         return entry.fence
+
+    def stream_wait(
+        self, fence: int, stream: int, wait: Callable[[], object] | None = None
+    ) -> None:
+        """Holds the stream until the operation is done. `wait` does the same for a thread.
+
+        Outputs on a GPU that are not contiguous are copied back only now, on the streams that
+        their operations came from. Holding those any sooner could keep a peer waiting for good.
+        """
+        self.call(lib.gradbus_stream_wait, fence, stream)
+        note_stream_wait(
+            self.owner or self, self, fence, wait or functools.partial(self.wait, fence)
+        )
+        if not self._write_backs_due:
+            return
+        first = fence >> _SEQUENCE_BITS << _SEQUENCE_BITS
+        with self._lock:
+            for entry in self._in_flight:
+                on_gpu = entry.write_backs and entry.write_backs[0][0].on_gpu
+                if on_gpu and first <= entry.fence <= fence:
+                    self.call(lib.gradbus_stream_wait, entry.fence, entry.stream)
+                    entry.copies += [copy for _, copy in entry.write_backs]
+                    self._write_back(entry)
 
     def knock(self, timeout_ms: int) -> int:
         """Submits a barrier with no bookkeeping, so `drain` does not wait for it."""
@@ -221,6 +243,7 @@ class Channel:
                 pass
         finally:  # Ctrl-C may come just as it succeeds.
             if self.seat()[2] != generation:
+                forget_stream_waits(self)
                 self._drop_finished()
 
     def drain(self) -> None:
@@ -291,7 +314,7 @@ class Channel:
                 old.overlaps(new) for old, _ in earlier.write_backs for new in views
             ):
                 if views[0].on_gpu:
-                    self.call(lib.gradbus_stream_wait, earlier.fence, stream)
+                    self.stream_wait(earlier.fence, stream)
                 else:
                     self.wait(earlier.fence)
                 return

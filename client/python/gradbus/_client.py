@@ -141,6 +141,14 @@ class Client:
         size = dtype_of(numpy.dtype(dtype)).size
         return numpy.frombuffer(self.allocate(math.prod(sizes) * size), dtype).reshape(sizes)
 
+    def share(self, array: Any) -> None:
+        """Spares the GPU allocation under `array` the staging copies, from now until it is freed.
+
+        In return, call `unshare` before its allocator gives it back to CUDA. PyTorch's tensors need
+        neither call once `gradbus.torch` is imported.
+        """
+        check(lib.gradbus_share(self._handle, view_of(array).address))
+
     def unshare(self, array: Any = None) -> None:
         """Has the daemon unmap the GPU allocation under `array`, or all of them, before a free."""
         check(lib.gradbus_unshare(self._handle, None if array is None else view_of(array).address))
@@ -149,24 +157,16 @@ class Client:
 _shared: dict[str | None, Client] = {}
 
 
-def _key(socket: Socket) -> str | None:
-    return os.environ.get("GRADBUS_SOCKET") if socket is None else os.fspath(socket)
-
-
-def existing_client(socket: Socket = None) -> Client | None:
-    client = _shared.get(_key(socket))
-    return client if client is not None and client.connected else None
-
-
 def connect(socket: Socket = None) -> Client:
     """Returns this process's client, and connects anew if its daemon is lost.
 
     Without `socket` or $GRADBUS_SOCKET it uses the system's daemon, or else starts a private one.
     """
-    client = _shared.get(_key(socket))
+    key = os.environ.get("GRADBUS_SOCKET") if socket is None else os.fspath(socket)
+    client = _shared.get(key)
     # Only the old client can share its memory with the new daemon. In a fork this fails.
     if client is None or lib.gradbus_reconnect(client._handle) != _native.OK:
-        client = _shared[_key(socket)] = Client(socket)
+        client = _shared[key] = Client(socket)
     return client
 
 

@@ -37,11 +37,12 @@ class Fence:
             raise TimeoutError(f"the operation is still running after {timeout} s")
 
     def wait_on(self, stream: object = None) -> None:
-        """Holds a CUDA stream's later work until the operation is over, and blocks no thread.
+        """Holds a CUDA stream's later work until the operation is done, and blocks no thread.
 
-        A failure that is not known yet releases the stream, and the group's next call raises it.
+        It raises a failure that is known by now. A later one ends the process before the stream
+        goes on, unless `gradbus.enable_recovery()` was called.
         """
-        self._channel.call(lib.gradbus_stream_wait, self._number, to_stream(stream))
+        self._channel.stream_wait(self._number, to_stream(stream), self.wait)
 
     def _forget_arrays(self) -> None:
         self._channel.forget(self._number)

@@ -5,6 +5,7 @@ is a barrier and then a scatter. The barrier lets a receiver find out who is sen
 """
 
 import collections
+import contextlib
 import ctypes
 import functools
 import math
@@ -105,8 +106,15 @@ class _Message(Fence):
                 raise TimeoutError(f"the message is still on its way after {timeout} s")
 
     def wait_on(self, stream: object = None) -> None:
-        if not self.done():
+        if self.done():
+            return
+        try:
             super().wait_on(stream)
+        except GradbusError:
+            # It may have ended meanwhile, and another thread may have left its lane.
+            if not self.done():
+                raise
+        self._post.watch(self)
 
     def _finish(self, milliseconds: int) -> bool:
         if self._outcome is False:
@@ -134,12 +142,22 @@ class _Message(Fence):
             self._post.check(peer if self._channel.seat()[2] == 0 else None)
             if time.monotonic() > self._deadline and not self._channel.wait_briefly(self._knock, 0):
                 raise self._post.overdue([peer])
-        except GradbusError:
+        except GradbusError as error:
             if self._arrived(0):
                 return True
+            # If a stream waits for the message, this ends the process, and says why.
+            with contextlib.suppress(GradbusError):
+                self._lane.group.abort(str(error))
             self._lane.group.leave(wait=False)
             raise
         return False
+
+
+def _is_over(message: _Message) -> bool:
+    try:
+        return message.done()
+    except GradbusError:  # Its own wait reports that.
+        return True
 
 
 class _AnyMessage(Fence):
@@ -177,6 +195,7 @@ class Post:
         self._lanes: dict[_Route, _Lane] = {}
         self._opened: collections.Counter[_Route] = collections.Counter()
         self._passing: collections.deque[_Message] = collections.deque()  # On lanes of their own.
+        self._watched: list[_Message] = []  # Streams wait for these.
 
     def send(self, data: View, receiver: int, tag: int, stream: int | None) -> Fence:
         return self._submit(_Route((self._group.rank, receiver), tag, 0), data, stream)
@@ -188,6 +207,24 @@ class Post:
             # By the time the sender is known, the stream may be waiting for that sender.
             raise UnsupportedError("a receive into GPU memory needs its source; pass src")
         return _AnyMessage(functools.partial(self._receive_any, data, tag, self._rejoins))
+
+    def watch(self, message: _Message) -> None:
+        """Has a thread look after a message that only a stream waits for.
+
+        Its lane knows nothing of a failure of the whole group, nor of a peer that never joined it.
+        """
+        with self._lock:
+            self._watched.append(message)
+            if len(self._watched) == 1:
+                threading.Thread(
+                    target=self._look_after_watched, name="gradbus", daemon=True
+                ).start()
+
+    def drain(self) -> None:
+        """Waits for the messages that streams wait for. Their fences still report any failure."""
+        for message in list(self._watched):
+            with contextlib.suppress(GradbusError):
+                message.wait()
 
     def abandon(self) -> None:
         """Fails every unfinished message, before the group is re-formed."""
@@ -233,6 +270,15 @@ class Post:
             tuple(peers[:16]),
         )
 
+    def _look_after_watched(self) -> None:
+        while True:
+            time.sleep(_LOOK_SECONDS)
+            over = set(filter(_is_over, list(self._watched)))
+            with self._lock:
+                self._watched = [message for message in self._watched if message not in over]
+                if not self._watched:
+                    return
+
     def _abandoned(self) -> GradbusError:
         rank = self._group.rank
         return AbortedError(
@@ -256,6 +302,7 @@ class Post:
         name = f"{group.name}: {route.ends[0]} to {route.ends[1]}, tag {route.tag}, lane {number}"
         channel, _ = self._client._begin_join(self._ticket, route.side, 2, name, timeout=timeout)
         self._opened[route] += 1
+        channel.owner = group._channel
         lane = self._lanes[route] = _Lane(route, Group(channel, name), self._rejoins)
         return lane
 
@@ -276,11 +323,8 @@ class Post:
         """The caller need not, and a lane that is collected is left."""
         for _ in range(min(len(self._passing), 2)):
             earlier = self._passing.popleft()
-            try:
-                if not earlier.done():
-                    self._passing.append(earlier)
-            except GradbusError:
-                pass  # Its own wait reports that.
+            if not _is_over(earlier):
+                self._passing.append(earlier)
         self._passing.append(message)
 
     def _receive_any(self, data: View, tag: int, rejoins: int) -> _Message:

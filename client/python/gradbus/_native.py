@@ -87,7 +87,9 @@ def _load() -> ctypes.CDLL:
         ("disconnect", None, handle),
         ("alloc", c_int, handle, c_size_t, POINTER(c_void_p)),
         ("free", c_int, handle, c_void_p),
+        ("share", c_int, handle, c_void_p),
         ("unshare", c_int, handle, c_void_p),
+        ("watch_allocator", c_int, c_char_p, POINTER(c_void_p), c_size_t),
         ("ticket_create", c_int, handle, c_char_p),
         ("join_async", c_int, handle, POINTER(GroupOptions), POINTER(handle), POINTER(fence)),
         ("rank", c_int, handle),
@@ -100,6 +102,7 @@ def _load() -> ctypes.CDLL:
         ("submit", c_int, handle, c_char_p, POINTER(fence)),
         ("wait", c_int, handle, fence, c_uint64),
         ("stream_wait", c_int, handle, fence, c_void_p),
+        ("enable_recovery", None),
         ("fence_fd", c_int, handle, fence, POINTER(c_int)),
         ("get_result", c_int, handle, fence, POINTER(Result)),
     ):

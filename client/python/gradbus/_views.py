@@ -220,6 +220,12 @@ def _from_dlpack(array: Any, stream: int) -> View:
     pointer = _capsule_pointer(capsule, name)
     if name == b"dltensor_versioned":
         managed = _DLManagedTensorVersioned.from_address(pointer)
+        # Only the version is sure to be where this expects it.
+        if managed.version[0] != 1:
+            raise UnsupportedError(
+                f"the array is exported as DLPack {managed.version[0]}.{managed.version[1]}, but "
+                "gradbus reads version 1; pass an array of another library, or upgrade gradbus"
+            )
         tensor, readonly = managed.tensor, bool(managed.flags & _DL_READ_ONLY)
     else:
         tensor, readonly = _DLTensor.from_address(pointer), False

@@ -31,7 +31,7 @@ genrule(
     cmd = " ".join([
         "$(location @conda//:nvcc) --fatbin --threads 2 -std=c++20 -I. --expt-relaxed-constexpr",
         "-fmad=false -Werror all-warnings -Xptxas --warn-on-spills,--warning-as-error",
-        "-gencode arch=compute_80,code=[sm_80,sm_90,sm_100,compute_80]",
+        "-gencode arch=compute_80,code=[sm_80,sm_90,sm_100,sm_120,compute_80]",
         "-o $@ $(location kernels.cu)",
     ]),
     tools = ["@conda//:nvcc"],
@@ -55,7 +55,7 @@ cc_library(
 unity(
     name = "cuda",
     srcs = [
-        "chores.cc",
+        "call_watchdog.cc",
         "communicator.cc",
         "cuda_engine.cc",
         "cuda_lane.cc",
@@ -66,6 +66,7 @@ unity(
         "launcher.cc",
         "route.cc",
         "switchboard.cc",
+        "worker_threads.cc",
     ] + glob(
         ["*.h"],
         exclude = KERNEL_HEADERS + ["cuda_engine.h"],

@@ -39,11 +39,12 @@ bool NcclCanAdd(DataType type) { return ToNccl(type).has_value(); }
 // NOLINTBEGIN(bugprone-unchecked-optional-access): nccl_ is set wherever there are handles.
 
 Communicator::Communicator(Devices regions, std::optional<ncclUniqueId> id, const Options& options,
-                           Chores& chores)
+                           WorkerThreads& workers)
     : regions_(std::move(regions)),
       devices_(regions_),
       options_(options),
-      chores_(chores),
+      workers_(workers),
+      worker_queue_(fmt::format("making or aborting NCCL communicator {}", fmt::ptr(this))),
       id_(id) {
   std::erase(devices_, nullptr);
 }
@@ -59,7 +60,7 @@ void Communicator::Enter(State state) {
 
 void Communicator::Connect() {
   Enter(State::kCreating);
-  chores_.Post([self = shared_from_this()]() -> Chores::FollowUp {
+  workers_.Post(worker_queue_, [self = shared_from_this()]() -> WorkerThreads::FollowUp {
     try {
       self->Create();
     } catch (const Error& error) {
@@ -89,10 +90,11 @@ void Communicator::InOneGroup(const char* action, Call call) const {
 
 void Communicator::Create() {
   nccl_.emplace(options_.nccl_library);
+  if (spans_nodes()) nccl_->CheckFitForNodes();
   for (Device* device : devices_) device->AllocateExchangeMemory(options_.exchange_bytes);
   if (!id_) nccl_->Check(nccl_->ncclGetUniqueId(&id_.emplace()), "make a communicator");
   ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
-  config.blocking = 0;
+  config.blocking = spans_nodes() ? 0 : 1;
   handles_.resize(devices_.size());
   InOneGroup("make a communicator", [&](int index) {
     return nccl_->ncclCommInitRankConfig(&handles_[index], regions_.size(), *id_, RegionOf(index),
@@ -165,7 +167,7 @@ bool Communicator::Advance() {
       ever_connected_ = true;
       Enter(State::kIdle);
       options_.log(fmt::format("made a communicator for {} GPUs with NCCL {}", regions_.size(),
-                               nccl_->version));
+                               nccl_->VersionText()));
     } else if (state_ == State::kLaunching && CallsHaveReturned()) {
       Enter(State::kRunning);
     } else if (state_ == State::kRunning) {
@@ -193,7 +195,8 @@ void Communicator::Abort(const Error& cause) {
   if (failure_) return;
   failure_ = cause;
   Enter(State::kAborting);
-  chores_.Post([self = shared_from_this()]() -> Chores::FollowUp {
+  // The queue is this communicator's alone. Any other call might be waiting for its kernels.
+  workers_.Post(worker_queue_, [self = shared_from_this()]() -> WorkerThreads::FollowUp {
     try {
       // Each abort waits for kernels that only the others' aborts release, hence the group.
       if (!self->handles_.empty()) {

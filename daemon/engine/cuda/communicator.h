@@ -3,14 +3,15 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <string>
 #include <vector>
 
 #include "base/clock.h"
 #include "base/error.h"
 #include "base/types.h"
-#include "daemon/engine/cuda/chores.h"
 #include "daemon/engine/cuda/device.h"
 #include "daemon/engine/cuda/options.h"
+#include "daemon/engine/cuda/worker_threads.h"
 #include "gpu/nccl.h"
 
 namespace gradbus::engine::cuda {
@@ -26,16 +27,20 @@ struct Collective {
 
 bool NcclCanAdd(DataType type);
 
-// NCCL's communicators for one set of GPUs. They are non-blocking, and never touch a client's
-// memory: no trainer's death can harm them, and no abort can harm a trainer.
+// NCCL's communicators for one set of GPUs. They never touch a client's memory: no trainer's death
+// can harm them, and no abort can harm a trainer.
 //
-// Only the event loop calls it. Its chores hold a reference.
+// Those that span nodes are non-blocking, since a call that waits for a lost node could not be
+// aborted otherwise. Those within this node wait for nobody else, and are blocking, which spares
+// NCCL starting a thread for each collective.
+//
+// Only the event loop calls it. Its tasks on the worker threads hold a reference.
 class Communicator : public std::enable_shared_from_this<Communicator> {
  public:
   // Borrows all but `regions`, which has each region's GPU, or null if that is on another node.
   // Only the node of the first region goes without an `id`.
   Communicator(Devices regions, std::optional<ncclUniqueId> id, const Options& options,
-               Chores& chores);
+               WorkerThreads& workers);
 
   // Call this once, first.
   void Connect();
@@ -72,6 +77,7 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
     kGone
   };
 
+  bool spans_nodes() const { return devices_.size() != regions_.size(); }
   void Enter(State state);
   void Create();
   int RegionOf(int index) const;
@@ -84,9 +90,10 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   const Devices regions_;
   Devices devices_;
   const Options& options_;
-  Chores& chores_;
+  WorkerThreads& workers_;
+  const std::string worker_queue_;
 
-  // While it is being created or aborted, these are the chore thread's.
+  // While it is being created or aborted, these are a worker thread's.
   std::optional<gpu::Nccl> nccl_;
   std::optional<ncclUniqueId> id_;
   std::vector<ncclComm_t> handles_;  // By device.

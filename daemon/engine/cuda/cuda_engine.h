@@ -25,16 +25,21 @@ struct GpuStatus {
 struct CudaStatus {
   std::vector<GpuStatus> gpus;  // Those that are open.
   size_t communicators = 0;
+  std::string stuck_call;  // Describes a call into the driver that is overdue, if any is.
 };
+
+// Sets the variables that CUDA and NCCL read, whatever the daemon has inherited. Call it while the
+// process has one thread.
+void PrepareForCuda();
 
 // Runs operations on GPU memory. It loads CUDA when the first client shares some, opens each GPU on
 // first use, and loads NCCL when ranks on different GPUs first meet.
 //
 // Only the event loop calls it. The loop launches the kernels and polls for them; what is slow
-// happens on a thread of the engine's. Lanes and mappings must not outlive it.
+// happens on threads of the engine's. Lanes and mappings must not outlive it.
 class CudaEngine : public plan::Executor, public plan::FarExecutor, public GpuImporter {
  public:
-  // The engine's thread calls `wake` when Advance() has something to do.
+  // The engine's threads call `wake` when Advance() has something to do.
   static std::unique_ptr<CudaEngine> Create(cuda::Options options, std::function<void()> wake);
 
   // Returns whether it had anything to do.
@@ -44,6 +49,9 @@ class CudaEngine : public plan::Executor, public plan::FarExecutor, public GpuIm
   // Set once a GPU has failed in a way that only a new process can mend.
   virtual std::optional<Error> Fault() const = 0;
   virtual CudaStatus Status() const = 0;
+  // `report` hears whether the driver is responsive whenever that changes. It runs on another
+  // thread, since the event loop may be the one that is stuck. Pass null before it becomes invalid.
+  virtual void ReportHealthTo(std::function<void(bool)> report) = 0;
 };
 
 }  // namespace gradbus::engine

@@ -46,6 +46,7 @@ void CudaLane::Start(const plan::Plan& plan, std::span<const Request* const> ran
 }
 
 bool CudaLane::TryFinish(OpStats& stats) {
+  const CallWatchdog::Call call(watchdog_, "launching or polling an operation");
   try {
     if (far_ && !far_->TakeTurn()) return false;
     if (!(fused_ ? fused_->Advance(stats) : AdvanceRoute(stats))) return false;
@@ -57,6 +58,7 @@ bool CudaLane::TryFinish(OpStats& stats) {
 }
 
 void CudaLane::Cancel() {
+  const CallWatchdog::Call call(watchdog_, "ending an operation");
   fused_.reset();
   legs_.clear();
   stages_.clear();

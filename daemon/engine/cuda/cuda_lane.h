@@ -6,6 +6,7 @@
 #include <span>
 #include <vector>
 
+#include "daemon/engine/cuda/call_watchdog.h"
 #include "daemon/engine/cuda/device.h"
 #include "daemon/engine/cuda/far_side.h"
 #include "daemon/engine/cuda/fused_pass.h"
@@ -21,9 +22,15 @@ namespace gradbus::engine::cuda {
 class CudaLane final : public plan::Lane {
  public:
   // Borrows all but `tenant` and `far`, which is null unless the group spans nodes.
-  CudaLane(const Devices& devices, Switchboard& board, const Options& options,
-           const plan::Tenant& tenant, std::unique_ptr<FarSide> far = nullptr)
-      : devices_(devices), board_(board), options_(options), far_(std::move(far)), claim_{tenant} {}
+  CudaLane(const Devices& devices, Switchboard& board, CallWatchdog& watchdog,
+           const Options& options, const plan::Tenant& tenant,
+           std::unique_ptr<FarSide> far = nullptr)
+      : devices_(devices),
+        board_(board),
+        watchdog_(watchdog),
+        options_(options),
+        far_(std::move(far)),
+        claim_{tenant} {}
 
   // By default 256 MiB of each rank: long enough to hide the gap between two launches, and short
   // enough for another job to get in. It is fixed, since the sum of squares depends on it.
@@ -58,6 +65,7 @@ class CudaLane final : public plan::Lane {
 
   const Devices& devices_;
   Switchboard& board_;
+  CallWatchdog& watchdog_;
   const Options& options_;
   const std::unique_ptr<FarSide> far_;
 

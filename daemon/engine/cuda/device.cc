@@ -7,7 +7,7 @@ namespace gradbus::engine::cuda {
 namespace {
 
 // So many groups have kernels on a GPU at once. Together with the exchanges' stream they stay
-// within the eight hardware queues that a context has by default.
+// within the eight hardware queues that PrepareForCuda() asks for.
 constexpr int kLentLaunchers = 4;
 
 }  // namespace
@@ -18,7 +18,7 @@ Device::Device(const gpu::Driver& driver, int ordinal, const Options& options)
   driver.Check(driver.cuDeviceGetName(name.data(), name.size() - 1, context_.device),
                "read a GPU's name");
   name_ = name.data();
-  launchers_.emplace_back(context_, module_, options.timeout);
+  launchers_.emplace_back(context_, module_, options.timeout).WarmUp();
   for (int i = 0; i < kLentLaunchers; ++i) {
     spare_.push_back(&launchers_.emplace_back(context_, module_, options.timeout));
   }
@@ -33,6 +33,7 @@ Launcher* Device::Borrow(const plan::Tenant& tenant) {
 }
 
 void Device::AllocateExchangeMemory(uint64_t bytes) {
+  const std::scoped_lock lock(allocating_);
   if (exchange_memory_ != 0) return;
   const gpu::ContextScope scope(context_);
   context_.driver->Check(context_.driver->cuMemAlloc(&exchange_memory_, bytes),

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <deque>
+#include <mutex>
 #include <optional>
 #include <string>
 #include <vector>
@@ -13,7 +14,7 @@
 
 namespace gradbus::engine::cuda {
 
-// A GPU that the daemon has opened. It stays open. The chore thread makes it; after that only the
+// A GPU that the daemon has opened. It stays open. A worker thread makes it; after that only the
 // event loop calls it, except where noted.
 class Device {
  public:
@@ -34,7 +35,7 @@ class Device {
   // Whichever exchange has its turn on this GPU uses these.
   Launcher& exchange_launcher() { return launchers_.front(); }
   CUdeviceptr exchange_memory() const { return exchange_memory_; }
-  // The chore thread calls this before the first communicator.
+  // Worker threads call this before they make a communicator.
   void AllocateExchangeMemory(uint64_t bytes);
 
   // Why this process can use the GPU no more, as far as is known.
@@ -53,6 +54,7 @@ class Device {
   std::vector<Launcher*> spare_;
   std::vector<const plan::Tenant*> contenders_;
   plan::FairShare shares_;
+  std::mutex allocating_;
   CUdeviceptr exchange_memory_ = 0;
   std::optional<Error> fault_;
 };

@@ -39,10 +39,11 @@ void Import::MapParts(const GpuShare& share) {
   gpu::VirtualRange& range = range_.emplace(context_, size);
   for (const GpuShare::Part& part : share.parts) {
     CUmemGenericAllocationHandle handle = 0;
-    // The driver takes the descriptor's number as a pointer.
+    IpcHandle fabric = part.fabric;
+    // The driver takes a descriptor's number as a pointer.
     CheckOpened(context_.driver->cuMemImportFromShareableHandle(
-        &handle, std::bit_cast<void*>(intptr_t{part.file.get()}),
-        CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR));
+        &handle, part.file ? std::bit_cast<void*>(intptr_t{part.file.get()}) : fabric.data(),
+        part.file ? CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR : CU_MEM_HANDLE_TYPE_FABRIC));
     // The driver refuses to map more than the allocation has.
     range.Append(handle, part.bytes);
   }
@@ -51,8 +52,10 @@ void Import::MapParts(const GpuShare& share) {
 
 void Import::CheckOpened(CUresult result) const {
   if (result == CUDA_SUCCESS) return;
-  Throw(ErrorCode::kInvalidArgument, "gradbusd cannot open memory on {}: {}", context_.uuid,
-        context_.driver->Describe(result));
+  Throw(ErrorCode::kInvalidArgument,
+        "gradbusd cannot open memory on {}: {}; let it share the trainer's PID and IPC namespaces, "
+        "and for fabric handles its IMEX channel",
+        context_.uuid, context_.driver->Describe(result));
 }
 
 }  // namespace gradbus::engine::cuda

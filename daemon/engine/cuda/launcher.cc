@@ -19,6 +19,12 @@ Module::Module(const gpu::Context& context) {
     Throw(ErrorCode::kUnsupported, "{} is too old; gradbus needs compute capability 8.0 or later",
           context.uuid);
   }
+  if (loaded == CUDA_ERROR_UNSUPPORTED_PTX_VERSION) {
+    Throw(ErrorCode::kUnsupported,
+          "gradbus has no machine code for {}, and the driver is too old to compile its kernels; "
+          "upgrade the driver to one for CUDA {}.{} or later",
+          context.uuid, CUDA_VERSION / 1000, CUDA_VERSION % 1000 / 10);
+  }
   cu.Check(loaded, "load the kernels");
   for (size_t i = 0; i < kKernels.size(); ++i) {
     cu.Check(cu.cuModuleGetFunction(&functions.at(i), module, kKernels.at(i).symbol),
@@ -35,10 +41,7 @@ Launcher::Launcher(const gpu::Context& context, const Module& module, Millisecon
     : context_(context), module_(module), timeout_(timeout) {
   const gpu::Driver& cu = *context_.driver;
   const gpu::ContextScope scope(context_);
-  // The driver clamps this to the highest priority that there is.
-  constexpr int kUrgent = -100;
-  cu.Check(cu.cuStreamCreateWithPriority(&stream_, CU_STREAM_NON_BLOCKING, kUrgent),
-           "create a stream");
+  stream_ = cu.NewUrgentStream();
   cu.Check(cu.cuEventCreate(&ended_, CU_EVENT_DISABLE_TIMING), "create an event");
   void* memory = nullptr;
   cu.Check(cu.cuMemHostAlloc(&memory, module_.resident_blocks * sizeof(Tally),
@@ -48,6 +51,21 @@ Launcher::Launcher(const gpu::Context& context, const Module& module, Millisecon
   CUdeviceptr address = 0;
   cu.Check(cu.cuMemHostGetDevicePointer(&address, memory, 0), "map pinned memory");
   launch_.tallies = address;
+}
+
+void Launcher::WarmUp() {
+  for (CUfunction function : module_.functions) LaunchKernel(function, 1);
+  const gpu::ContextScope scope(context_);
+  context_.driver->Check(context_.driver->cuStreamSynchronize(stream_), "run a kernel");
+}
+
+void Launcher::LaunchKernel(CUfunction function, uint32_t blocks) {
+  const gpu::Driver& cu = *context_.driver;
+  const gpu::ContextScope scope(context_);
+  void* parameter = &launch_;
+  cu.Check(cu.cuLaunchKernel(function, blocks, 1, 1, kBlockThreads, 1, 1, 0, stream_, &parameter,
+                             nullptr),
+           "launch a kernel");
 }
 
 void Launcher::Begin(const Arithmetic& arithmetic) {
@@ -82,13 +100,8 @@ void Launcher::Add(const Segment& segment) {
 
 void Launcher::Flush() {
   if (launch_.tiles != 0) {
-    const gpu::Driver& cu = *context_.driver;
-    const gpu::ContextScope scope(context_);
     const uint32_t blocks = std::min<uint64_t>(launch_.tiles, module_.resident_blocks);
-    void* parameter = &launch_;
-    cu.Check(cu.cuLaunchKernel(module_.functions.at(ChooseKernel(launch_.arithmetic, launch_.fan)),
-                               blocks, 1, 1, kBlockThreads, 1, 1, 0, stream_, &parameter, nullptr),
-             "launch a kernel");
+    LaunchKernel(module_.functions.at(ChooseKernel(launch_.arithmetic, launch_.fan)), blocks);
     launch_.kept_tallies = std::max(launch_.kept_tallies, blocks);
   }
   launch_.segments = 0;

@@ -42,6 +42,10 @@ class Launcher {
   // Roughly the bytes that the batch reads and writes.
   double traffic() const { return traffic_; }
 
+  // Launches every kernel once, on nothing, and waits for them. A kernel's first launch can wait
+  // until the whole GPU is idle, which the event loop must never do.
+  void WarmUp();
+
   // A batch is Begin(), any number of Add(), End(), and then TryFinish() until it gives the tally.
   // These throw if the GPU fails. Drain() ends a batch at any point.
   void Begin(const Arithmetic& arithmetic);
@@ -56,6 +60,7 @@ class Launcher {
   enum class State : uint8_t { kIdle, kOpen, kEnded };
 
   void Flush();
+  void LaunchKernel(CUfunction function, uint32_t blocks);
 
   const gpu::Context& context_;
   const Module& module_;

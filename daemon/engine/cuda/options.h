@@ -16,7 +16,9 @@ struct Options {
   // How long a kernel, a collective or the making of a communicator may take.
   Milliseconds timeout{};
   uint64_t exchange_bytes = 0;  // The memory on each GPU that NCCL works in.
+  bool require_gpu = false;     // Refuses to start without one.
   std::function<void(std::string_view)> log;
+  std::function<void(std::string_view)> log_error;
 };
 
 }  // namespace gradbus::engine::cuda

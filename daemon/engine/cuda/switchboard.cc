@@ -65,7 +65,7 @@ std::shared_ptr<Communicator> Switchboard::CommunicatorFor(const std::vector<Dev
 
 std::shared_ptr<Communicator> Switchboard::Connect(const Devices& regions,
                                                    std::optional<ncclUniqueId> id) {
-  communicators_.push_back(std::make_shared<Communicator>(regions, id, options_, chores_));
+  communicators_.push_back(std::make_shared<Communicator>(regions, id, options_, workers_));
   communicators_.back()->Connect();
   return communicators_.back();
 }

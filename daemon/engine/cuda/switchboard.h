@@ -4,9 +4,9 @@
 #include <memory>
 #include <vector>
 
-#include "daemon/engine/cuda/chores.h"
 #include "daemon/engine/cuda/communicator.h"
 #include "daemon/engine/cuda/options.h"
+#include "daemon/engine/cuda/worker_threads.h"
 #include "daemon/plan/executor.h"
 
 namespace gradbus::engine::cuda {
@@ -43,7 +43,8 @@ class Switchboard {
   };
 
   // Borrows both.
-  Switchboard(const Options& options, Chores& chores) : options_(options), chores_(chores) {}
+  Switchboard(const Options& options, WorkerThreads& workers)
+      : options_(options), workers_(workers) {}
   ~Switchboard();
 
   // It may be still connecting, but has not failed. `devices` are in the order of their numbers.
@@ -58,7 +59,7 @@ class Switchboard {
 
  private:
   const Options& options_;
-  Chores& chores_;
+  WorkerThreads& workers_;
   std::vector<std::shared_ptr<Communicator>> communicators_;
   std::list<const Turn*> line_;
   plan::FairShare shares_;

@@ -24,6 +24,13 @@ patches:
               - name: gradbusd
                 env:
                   - {name: NVIDIA_VISIBLE_DEVICES, value: all}
+                  - {name: GRADBUS_REQUIRE_GPU, value: "true"}
+                volumeMounts:
+                  - {name: all-gpus, mountPath: /var/run/nvidia-container-devices/all}
                 resources:
                   requests: {memory: 4Gi}
                   limits: {memory: 16Gi}
+            volumes:
+              # A hardened NVIDIA runtime ignores the variable above, and takes this mount instead.
+              - name: all-gpus
+                hostPath: {path: /dev/null, type: CharDevice}

@@ -21,11 +21,22 @@ patches:
               - {name: gpus, resourceClaimTemplateName: ddp-gpus}
             initContainers:
               - name: gradbusd
+                env:
+                  - {name: GRADBUS_REQUIRE_GPU, value: "true"}
+                volumeMounts:
+                  - {name: shm, mountPath: /dev/shm}
                 resources:
                   claims: [{name: gpus}]
                   requests: {memory: 2Gi}
                   limits: {memory: 8Gi}
             containers:
               - name: trainer
+                volumeMounts:
+                  - {name: shm, mountPath: /dev/shm}
                 resources:
                   claims: [{name: gpus}]
+            volumes:
+              # NCCL takes 34 MB there for each GPU of each communicator that spans nodes, and a
+              # pod's own has 64 MiB.
+              - name: shm
+                emptyDir: {medium: Memory, sizeLimit: 2Gi}

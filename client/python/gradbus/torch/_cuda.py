@@ -1,13 +1,19 @@
 """CUDA tensors, with the stream and allocator behaviour of PyTorch's NCCL backend."""
 
 import functools
+from ctypes import c_void_p
 from datetime import timedelta
 
 import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from gradbus._client import existing_client
+from gradbus._confirmation import confirm
 from gradbus._fence import Fence
+from gradbus._native import lib
+from gradbus.torch._tensors import is_plain
 from gradbus.torch._work import Completer, Future, Work
+
+_ALLOCATOR = b"libc10_cuda.so"
 
 
 def current_stream(device: torch.device) -> int:
@@ -22,7 +28,7 @@ class CudaStreams:
         self.device = device
         # Futures wait here, so that no stream of the trainer's is held until it asks to be.
         self.waiting = torch.cuda.Stream(device, priority=-1)
-        unshare_before_emptying_cache(device)
+        confirm_before_optimizer_steps()
 
 
 class CudaWork(Work):
@@ -33,9 +39,15 @@ class CudaWork(Work):
     ) -> None:
         super().__init__(fence, outputs, completer)
         self._streams = streams
+        # Outputs that are not contiguous are copied back on this stream.
+        self._copying: torch.cuda.Stream | None = None
+        if not all(map(is_plain, outputs)):
+            self._copying = torch.cuda.current_stream(streams.device)
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         self.fence.wait_on(current_stream(self._streams.device))
+        if self._copying is not None:
+            torch.cuda.current_stream(self._streams.device).wait_stream(self._copying)
         # The allocator hands memory out again in stream order, so it may have it back already.
         self.fence._forget_arrays()
         return super().wait(timeout) if timeout else True
@@ -48,10 +60,9 @@ class CudaWork(Work):
         """The future is complete at once. Its value comes with an event, which its users await."""
         if self._future is None:
             waiting = self._streams.waiting
-            # Tensors that are not contiguous are copied back on the current stream.
-            if not all(tensor.is_contiguous() for tensor in self._outputs):
-                waiting.wait_stream(torch.cuda.current_stream(self._streams.device))
             self.fence.wait_on(waiting)
+            if self._copying is not None:
+                waiting.wait_stream(self._copying)
             future: Future = torch.futures.Future(devices=[self._streams.device])
             with torch.cuda.stream(waiting):
                 future.set_result(self._outputs)
@@ -59,16 +70,25 @@ class CudaWork(Work):
         return self._future
 
 
+def watch_allocator() -> None:
+    """Lets the daemon reduce the caching allocator's memory where it lies. It starts no CUDA.
+
+    If it fails the memory is staged, which the first collective says.
+    """
+    if torch.version.cuda is None:
+        return
+    blocks = []
+    if torch.cuda.is_initialized() and torch.cuda.get_allocator_backend() == "native":
+        # Other pools may have allocators of their own, whose frees would go unseen.
+        blocks = [
+            segment["address"]
+            for segment in torch.cuda.memory_snapshot()
+            if tuple(segment["segment_pool_id"]) == (0, 0)
+        ]
+    lib.gradbus_watch_allocator(_ALLOCATOR, (c_void_p * len(blocks))(*blocks), len(blocks))
+
+
 @functools.cache
-def unshare_before_emptying_cache(device: torch.device) -> None:
-    """CUDA wants the daemon to let go of memory before it is freed."""
-    empty_cache = torch._C._cuda_emptyCache
-
-    def unshare_and_empty_cache() -> None:
-        # Freeing waits for the GPU anyway. Waiting first leaves no operation that names the memory.
-        torch.cuda.synchronize(device)
-        if (client := existing_client()) is not None:
-            client.unshare()
-        empty_cache()
-
-    torch._C._cuda_emptyCache = unshare_and_empty_cache
+def confirm_before_optimizer_steps() -> None:
+    """So that even a program that has enabled recovery never steps on a failed reduction."""
+    register_optimizer_step_pre_hook(lambda *_: confirm())

@@ -12,7 +12,7 @@ from gradbus._errors import InvalidArgumentError
 from gradbus._fence import Fence
 from gradbus._hsdp.job import Job, carve
 from gradbus._hsdp.layout import Layout
-from gradbus.torch._cuda import current_stream, unshare_before_emptying_cache
+from gradbus.torch._cuda import confirm_before_optimizer_steps, current_stream
 from gradbus.torch._tensors import TensorView
 
 _ATTRIBUTE = "_gradbus_shard"
@@ -83,7 +83,7 @@ class Weights:
         self.holders = 0
         self.frees = level == 3
         if self.device.type == "cuda":
-            unshare_before_emptying_cache(self.device)
+            confirm_before_optimizer_steps()
         job.broadcast(layouts, rows_of(parameters), stream_of(self.device))
         self.shards = [
             Shard(layout, parameter, parameter, owner)

@@ -1,5 +1,6 @@
 """PyTorch tensors as gradbus sees them."""
 
+import contextlib
 import math
 from collections.abc import Sequence
 
@@ -29,10 +30,16 @@ def has_arithmetic(dtype: torch.dtype) -> bool:
     return dtype in _NATIVE_TYPES or dtype.to_real() in _NATIVE_TYPES
 
 
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether its memory holds its elements as they are, one after another."""
+    return tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
+
+
 class TensorView(View):
     """Goes round DLPack, which is slower and refuses tensors that require gradients."""
 
-    __slots__ = ("_storage", "_tensor")
+    __slots__ = ("_storage", "_stream", "_tensor")
+    _stream: torch.cuda.Stream | None  # Of a packed copy.
 
     def __init__(self, tensor: torch.Tensor, *, rows: bool = False) -> None:
         self.on_gpu = tensor.is_cuda
@@ -42,7 +49,7 @@ class TensorView(View):
                 "dense CPU and CUDA tensors only; convert it, or use another backend for it"
             )
         self.address = tensor.data_ptr()
-        self.contiguous = tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
+        self.contiguous = is_plain(tensor)
         # The caller may rebind `tensor.data` while the operation runs.
         self._storage = tensor.untyped_storage()
         self._tensor = tensor if self.contiguous else tensor.detach()
@@ -82,10 +89,13 @@ class TensorView(View):
 
     def packed(self) -> View:
         copy = torch.empty_like(self._tensor, memory_format=torch.contiguous_format)
-        return TensorView(copy.copy_(self._tensor))
+        packed = TensorView(copy.copy_(self._tensor))
+        packed._stream = torch.cuda.current_stream(copy.device) if self.on_gpu else None
+        return packed
 
     def unpack(self, packed: View) -> None:
         assert isinstance(packed, TensorView)
-        # Whichever thread finishes the operation does this, in whatever mode it is.
-        with torch.inference_mode(self._tensor.is_inference()):
+        # Whichever thread finishes the operation does this, in whatever mode and stream it is.
+        stream = torch.cuda.stream(packed._stream) if packed._stream else contextlib.nullcontext()
+        with torch.inference_mode(self._tensor.is_inference()), stream:
             self._tensor.data.copy_(packed._tensor)

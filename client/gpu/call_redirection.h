@@ -1,0 +1,42 @@
+#pragma once
+
+#include <link.h>
+
+#include <span>
+#include <string>
+#include <string_view>
+
+namespace gradbus::client {
+
+// Redirects the calls that one loaded shared library makes to other libraries, by rewriting the
+// function pointers that it calls through. It changes no code, and no other library's calls.
+class CallRedirection {
+ public:
+  // Throws unless `library` is loaded. It then stays loaded for good.
+  explicit CallRedirection(const char* library);
+
+  const std::string& name() const { return name_; }
+
+  // The function that the library reaches under this name, or null if it imports none.
+  void* Imported(const char* symbol) const;
+  // Rewrites the dynamic linker's entries for an imported function. Throws if the system forbids
+  // it.
+  void RedirectImport(const char* symbol, void* replacement) const;
+
+  // Rewrites the library's variables that point to `function`, for one that it has looked up by
+  // itself. Returns whether there were any.
+  bool RedirectVariables(void* function, void* replacement) const;
+
+ private:
+  template <class Visit>
+  void ForEachSlot(std::string_view symbol, Visit visit) const;
+  // Whether `address` lies in a segment of this type.
+  bool InSegment(uint32_t type, uintptr_t address) const;
+
+  const std::string name_;
+  void* handle_ = nullptr;
+  link_map* map_ = nullptr;
+  std::span<const ElfW(Phdr)> segments_;
+};
+
+}  // namespace gradbus::client

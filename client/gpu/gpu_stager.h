@@ -1,0 +1,110 @@
+#pragma once
+
+#include <boost/icl/interval_map.hpp>
+#include <condition_variable>
+#include <cstdint>
+#include <deque>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <thread>
+#include <vector>
+
+#include "client/gpu/staging_area.h"
+#include "client/gpu/stream_events.h"
+#include "client/gpu/stream_signals.h"
+#include "client/timeline.h"
+
+namespace gradbus::client {
+
+// What one operation stages, laid out as it will lie in the staging area.
+struct StagingPlan {
+  struct Copy {
+    Range addresses;
+    uint64_t offset = 0;
+    bool written = false;
+  };
+
+  // Returns the offset of the stand-in for `addresses`.
+  uint64_t Add(Range addresses, bool written);
+
+  std::vector<Copy> copies;
+  uint64_t bytes = 0;
+};
+
+// Copies a group's GPU memory that the daemon cannot map to and from a staging area, on two streams
+// of its own.
+//
+// Streams share hardware queues, so a wait on any of them can hold up all others. Submitting
+// therefore queues no wait for a peer: each operation has its own room in the area, which is used
+// as a ring, and is copied in at once. Its copy back is queued only when something needs the
+// result, or by the stager's thread once the operation has completed.
+//
+// The submitter calls it, with the context current.
+class GpuStager {
+ public:
+  // Borrows all five.
+  GpuStager(Connection& connection, Timeline& timeline, Gpus& gpus, const gpu::Context& context,
+            StreamSignals& signals);
+  GpuStager(const GpuStager&) = delete;
+  GpuStager& operator=(const GpuStager&) = delete;
+  ~GpuStager();
+
+  // The last unfinished operation whose copy back will write into `addresses`, or 0.
+  uint64_t LastWriterOf(Range addresses) const;
+
+  struct Room {
+    shm::BufferRef start;
+    uint64_t after = 0;  // It is free only once this operation has been copied back.
+  };
+  // Finds room for the next operation. Past a limit, a collective takes that of earlier ones rather
+  // than more memory. A message never does, since its peer may be waiting for a later one.
+  Room FindRoom(uint64_t bytes, bool is_message);
+
+  // Copies in once `stream` has come this far and the daemon has completed operation `after`, and
+  // then tells the daemon. Outputs are copied in too, so that a failure leaves them as they were.
+  void CopyIn(CUstream stream, StagingPlan plan, const Room& room, uint64_t after,
+              uint64_t position, uint64_t sequence);
+
+  // Holds the stream's later work until the staged operations up to `sequence` are copied back.
+  void WaitForCopiesBack(CUstream stream, uint64_t sequence);
+
+ private:
+  // An operation whose copy back is not queued yet.
+  struct Staged {
+    uint64_t sequence = 0;
+    std::shared_ptr<gpu::VirtualRange> memory;
+    Range room;
+    std::vector<StagingPlan::Copy> copies;
+  };
+
+  std::optional<uint64_t> FreeOffset(uint64_t bytes) const;
+  void QueueCopiesBack(uint64_t sequence);
+  void DropOldest();
+  void ReleaseAfterCopies(std::shared_ptr<gpu::VirtualRange> memory);
+  void RunThread();
+
+  Connection& connection_;
+  Timeline& timeline_;
+  Gpus& gpus_;
+  const gpu::Context& context_;
+  const gpu::Driver& cu_;
+  StreamSignals& signals_;
+  const std::shared_ptr<CUstream_st> in_;
+  const std::shared_ptr<CUstream_st> out_;
+
+  // The submitter's alone.
+  StreamEvents inputs_;
+  boost::icl::interval_map<uint64_t, uint64_t> writers_;  // Operations, by the addresses written.
+  uint64_t last_writer_ = 0;
+
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::unique_ptr<StagingArea> area_;
+  std::deque<Staged> staged_;
+  StreamEvents copies_back_;
+  bool stopping_ = false;
+  std::thread thread_;
+};
+
+}  // namespace gradbus::client

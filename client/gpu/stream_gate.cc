@@ -1,0 +1,47 @@
+#include "client/gpu/stream_gate.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+
+#include "client/include/gradbus.h"
+#include "client/standard_error.h"
+#include "shm/channel.h"
+
+namespace gradbus::client {
+namespace {
+
+std::atomic<bool> recovery_enabled = false;
+
+// Runs no exit handlers, since those of CUDA and the frameworks wait for the streams.
+[[noreturn]] void EndProcess(const Error& cause) {
+  // Several groups often fail together. The first speaks, and the others wait here for the end.
+  static std::mutex first;
+  first.lock();
+  PrintLine(cause.message());
+  PrintLine(fmt::format(
+      "process {} ends with code {}, because a CUDA stream waits for that operation and would go "
+      "on without its result; to handle such failures instead, call gradbus.enable_recovery(), or "
+      "gradbus_enable_recovery() in C",
+      getpid(), GRADBUS_EXIT_STREAM_FAILED));
+  _exit(GRADBUS_EXIT_STREAM_FAILED);
+}
+
+}  // namespace
+
+void StreamGate::EnableRecovery() { recovery_enabled = true; }
+
+bool StreamGate::Guard(uint64_t sequence) {
+  const std::scoped_lock lock(mutex_);
+  if (!opened_ && !recovery_enabled) guarded_ = std::max(guarded_.load(), sequence);
+  return !opened_;
+}
+
+void StreamGate::Open(uint64_t last_success, const Error& cause) {
+  const std::scoped_lock lock(mutex_);
+  if (guarded_ > last_success) EndProcess(cause);
+  opened_ = true;
+  gate_.fetch_or(shm::kGateOpen);
+}
+
+}  // namespace gradbus::client

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <mutex>
+
+#include "base/error.h"
+
+namespace gradbus::client {
+
+// Decides what a group's failure does to the streams that wait on its gate.
+//
+// A stream cannot be handed an error, and its next kernel would take whatever the buffers hold for
+// the result. So if a stream was told to wait for an operation that fails, the gate stays shut and
+// the process ends, unless the program has enabled recovery. Any thread may call it.
+class StreamGate {
+ public:
+  // Borrows the channel's gate.
+  explicit StreamGate(std::atomic<uint64_t>& gate) : gate_(gate) {}
+
+  // For the whole process, and for the waits that begin after it.
+  static void EnableRecovery();
+
+  // Records that a stream of the trainer's is about to wait for `sequence`. Returns false if the
+  // gate is open already, and so would not hold it.
+  bool Guard(uint64_t sequence);
+  // The last operation whose failure would end the process, or 0.
+  uint64_t guarded() const { return guarded_; }
+
+  // Releases every stream for good, or ends the process if one waits for an operation after
+  // `last_success`.
+  void Open(uint64_t last_success, const Error& cause);
+  bool opened() const { return opened_; }
+
+ private:
+  std::atomic<uint64_t>& gate_;
+  std::mutex mutex_;  // Held to change either of these.
+  std::atomic<uint64_t> guarded_ = 0;
+  std::atomic<bool> opened_ = false;
+};
+
+}  // namespace gradbus::client

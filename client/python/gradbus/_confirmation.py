@@ -1,0 +1,47 @@
+"""Failures on GPUs, for a program that means to outlive them."""
+
+import os
+from collections.abc import Callable
+
+from gradbus._native import lib
+
+_enabled = False
+# By group and channel, which differ for messages: the last fence that a stream was told to wait
+# for, and how a thread waits for it.
+_unconfirmed: dict[tuple[object, object], tuple[int, Callable[[], object]]] = {}
+os.register_at_fork(after_in_child=_unconfirmed.clear)
+
+
+def enable_recovery() -> None:
+    """Keeps this process alive when an operation fails that a CUDA stream waits for.
+
+    The stream then goes on with undefined outputs, so call `confirm` before using any result.
+    """
+    global _enabled
+    _enabled = True
+    lib.gradbus_enable_recovery()
+
+
+def confirm() -> None:
+    """Waits for every operation that a CUDA stream was told to wait for, and raises if one failed.
+
+    It goes on raising until that operation's group has rejoined or left. Without `enable_recovery`
+    it returns at once, since such a failure ends the process.
+    """
+    for key, entry in _unconfirmed.copy().items():
+        entry[1]()
+        if _unconfirmed.get(key) is entry:
+            _unconfirmed.pop(key, None)
+
+
+def note_stream_wait(
+    group: object, channel: object, fence: int, wait: Callable[[], object]
+) -> None:
+    if _enabled and fence > _unconfirmed.get((group, channel), (0,))[0]:
+        _unconfirmed[group, channel] = fence, wait
+
+
+def forget_stream_waits(group: object) -> None:
+    for key in _unconfirmed.copy():
+        if key[0] is group:
+            _unconfirmed.pop(key, None)

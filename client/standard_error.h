@@ -1,0 +1,17 @@
+#pragma once
+
+#include <unistd.h>
+
+#include <string>
+#include <string_view>
+
+namespace gradbus::client {
+
+// Writes a line to the trainer's standard error. It goes round stdio, whose lock a thread that is
+// stuck behind a stream may hold.
+inline void PrintLine(std::string_view text) {
+  const std::string line = "gradbus: " + std::string(text) + "\n";
+  [[maybe_unused]] const ssize_t written = write(STDERR_FILENO, line.data(), line.size());
+}
+
+}  // namespace gradbus::client
