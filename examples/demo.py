@@ -1,7 +1,8 @@
-"""Trains a small transformer with two DDP ranks, on gradbus and on Gloo, and compares the runs.
+"""Trains a small transformer with two DDP ranks, on gradbus and on a peer, and compares the runs.
 
-The two runs differ only in the backend's name. They take turns step by step, so that a slow spell
-of the machine hits both.
+It trains on CUDA if there is a GPU. The peer is NCCL if each rank has a GPU of its own, and
+otherwise Gloo. The two runs differ only in the backend's name. They take turns step by step, so that
+a slow spell of the machine hits both.
 """
 
 import argparse
@@ -21,7 +22,7 @@ from torch.multiprocessing.spawn import spawn
 import gradbus.torch  # noqa: F401 - registers the backend
 
 RANKS, BATCH, CONTEXT, WIDTH, LAYERS = 2, 2, 32, 256, 6
-BACKENDS = ("gradbus", "gloo")
+MAX_GAP = 1e-3  # Between the two runs' losses.
 
 
 class Transformer(nn.Module):
@@ -39,7 +40,7 @@ class Transformer(nn.Module):
 
     def forward(self, windows: Tensor) -> Tensor:
         hidden = self.tokens(windows[:, :-1]) + self.positions
-        mask = nn.Transformer.generate_square_subsequent_mask(CONTEXT)
+        mask = nn.Transformer.generate_square_subsequent_mask(CONTEXT, windows.device)
         for layer in self.layers:
             hidden = layer(hidden, mask, is_causal=True)
         return nn.functional.cross_entropy(
@@ -48,11 +49,11 @@ class Transformer(nn.Module):
 
 
 class Run:
-    def __init__(self, backend: str) -> None:
+    def __init__(self, backend: str, device: torch.device) -> None:
         torch.manual_seed(0)
         self.group = dist.new_group(backend=backend)
         self.model = nn.parallel.DistributedDataParallel(
-            Transformer(), process_group=self.group, gradient_as_bucket_view=True
+            Transformer().to(device), process_group=self.group, gradient_as_bucket_view=True
         )
         self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=5e-4, fused=True)
         self.losses: list[float] = []
@@ -67,23 +68,38 @@ class Run:
         self.optimizer.step()
         loss = loss.detach()
         dist.all_reduce(loss, group=self.group)
+        self.losses.append(loss.item() / RANKS)  # This waits for the GPU.
         self.seconds.append(time.perf_counter() - start)
-        self.losses.append(loss.item() / RANKS)
+
+
+def choose_device(rank: int) -> torch.device:
+    if not torch.cuda.is_available():
+        return torch.device("cpu")
+    # Otherwise the model's own kernels would give the two runs different losses.
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    torch.use_deterministic_algorithms(True)
+    device = torch.device("cuda", rank % torch.cuda.device_count())
+    torch.cuda.set_device(device)
+    return device
 
 
 def train(rank: int, folder: str, steps: int) -> None:
     torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // RANKS))
+    device = choose_device(rank)
+    peer = "NCCL" if device.type == "cuda" and torch.cuda.device_count() >= RANKS else "Gloo"
     dist.init_process_group("gradbus", f"file://{folder}/store", rank=rank, world_size=RANKS)
     text = torch.frombuffer(bytearray(Path(folder, "text").read_bytes()), dtype=torch.uint8)
     windows = text.unfold(0, CONTEXT + 1, 1)
-    ours, theirs = (Run(backend) for backend in BACKENDS)
+    ours, theirs = (Run(backend, device) for backend in ("gradbus", peer.lower()))
     if rank == 0:
-        print(f"{sum(p.numel() for p in ours.model.parameters()):,} parameters, {RANKS} ranks\n")
-        print(f"{'step':>9}{'loss on gradbus':>18}{'loss on Gloo':>15}   (mean of 10 steps)")
+        parameters = sum(p.numel() for p in ours.model.parameters())
+        place = torch.cuda.get_device_name(device) if device.type == "cuda" else "the CPU"
+        print(f"{parameters:,} parameters, {RANKS} ranks on {place}\n")
+        print(f"{'step':>9}{'loss on gradbus':>18}{'loss on ' + peer:>15}   (mean of 10 steps)")
 
     shuffle = torch.Generator().manual_seed(rank)
     for step in range(1, steps + 1):
-        batch = windows[torch.randint(len(windows), (BATCH,), generator=shuffle)].long()
+        batch = windows[torch.randint(len(windows), (BATCH,), generator=shuffle)].to(device).long()
         ours.step(batch)
         theirs.step(batch)
         if rank == 0 and (step % 10 == 0 or step in (1, steps)):
@@ -91,16 +107,18 @@ def train(rank: int, folder: str, steps: int) -> None:
             left, right = (statistics.fmean(run.losses[-10:]) for run in (ours, theirs))
             print(f"{place:>9}{left:18.6f}{right:15.6f}", flush=True)
 
+    gap = max(abs(a - b) for a, b in zip(ours.losses, theirs.losses, strict=True))
     if rank == 0:
-        gap = max(abs(a - b) for a, b in zip(ours.losses, theirs.losses, strict=True))
         agreement = "identical to the bit" if gap == 0 else f"apart by at most {gap:.2e}"
         ours_ms, theirs_ms = (1000 * statistics.median(run.seconds) for run in (ours, theirs))
         print(f"\nloss curves: {agreement} over {steps} steps")
         print(
-            f"median step: {ours_ms:.1f} ms on gradbus, {theirs_ms:.1f} ms on Gloo "
+            f"median step: {ours_ms:.1f} ms on gradbus, {theirs_ms:.1f} ms on {peer} "
             f"({theirs_ms / ours_ms:.2f}x)"
         )
     dist.destroy_process_group()
+    if not gap <= MAX_GAP:
+        sys.exit(f"demo: the losses differ by more than {MAX_GAP}; please report this")
 
 
 def main() -> None:

@@ -1,5 +1,7 @@
 """Trains with four DDP ranks twice. The second time, one rank is killed and replaced.
 
+It runs on GPUs if there are any.
+
 ./dev run python examples/recover.py
 """
 
@@ -24,7 +26,9 @@ class Trainer:
     def __init__(self, rank: int) -> None:
         torch.manual_seed(0)
         self.rank, self.step = rank, 0
-        self.model = nn.Sequential(nn.Linear(16, 64), nn.Tanh(), nn.Linear(64, 1))
+        gpus = torch.cuda.device_count()
+        self.device = torch.device("cuda", rank % gpus) if gpus else torch.device("cpu")
+        self.model = nn.Sequential(nn.Linear(16, 64), nn.Tanh(), nn.Linear(64, 1)).to(self.device)
         self.optimizer = torch.optim.Adam(self.model.parameters(), 0.01)
 
     def catch_up(self) -> None:
@@ -41,9 +45,10 @@ class Trainer:
         ddp = DistributedDataParallel(self.model)  # Anew, since a replacement has to wrap it too.
         while self.step < STEPS:
             data = torch.Generator().manual_seed(RANKS * self.step + self.rank)
-            inputs = torch.randn(32, 16, generator=data)
+            inputs = torch.randn(32, 16, generator=data).to(self.device)
             self.optimizer.zero_grad()
             (ddp(inputs) - inputs.sin().sum(1, keepdim=True)).square().mean().backward()
+            gradbus.confirm()  # On a GPU, backward returns before the gradients are reduced.
             self.optimizer.step()
             self.step += 1
             if self.rank == VICTIM:
@@ -52,6 +57,7 @@ class Trainer:
 
 def run_rank(rank: int, folder: Path, progress: "SimpleQueue[int]") -> None:
     torch.set_num_threads(1)
+    gradbus.enable_recovery()  # Otherwise a failure that a GPU waits for ends the process.
     trainer = Trainer(rank)
     dist.init_process_group("gradbus", f"file://{folder}/store", rank=rank, world_size=RANKS)
     while True:
@@ -62,7 +68,7 @@ def run_rank(rank: int, folder: Path, progress: "SimpleQueue[int]") -> None:
         except RuntimeError as error:  # DDP passes gradbus's errors on as this.
             print(f"rank {rank} at step {trainer.step}: {str(error).splitlines()[0]}", flush=True)
         gradbus.rejoin(timeout=60)
-    torch.save(trainer.model.state_dict(), folder / f"{rank}.pt")
+    torch.save(trainer.model.cpu().state_dict(), folder / f"{rank}.pt")
 
 
 def run_job(*, kill: bool) -> list[dict[str, torch.Tensor]]:

@@ -1,15 +1,16 @@
-"""Measures the GPU path beside a copy, Gloo and NCCL, without MPS and with. See docs/gpu.md."""
+"""Measures the GPU path beside a copy, Gloo and NCCL. See docs/gpu.md."""
 
 import argparse
 import importlib.util
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,6 +18,7 @@ from typing import Any, NamedTuple
 import gradbus
 
 MIB = 2**20
+_SKIPPED = 77
 _MPS = "nvidia-cuda-mps-control"
 
 
@@ -44,7 +46,10 @@ def _run_ranks(world_size: int, command: Callable[[int], Sequence[object]]) -> d
 def _daemon(*flags: str) -> Iterator[Path]:
     with tempfile.TemporaryDirectory() as folder:
         os.environ["GRADBUS_SOCKET"] = f"{folder}/gradbusd.sock"
-        with subprocess.Popen(["gradbusd", *flags], stderr=subprocess.PIPE) as daemon:
+        # NCCL takes daemons with different ids for different hosts, even on one GPU.
+        variables = os.environ | {"NCCL_HOSTID": folder}
+        command = ["gradbusd", "--interface=lo", *flags]
+        with subprocess.Popen(command, stderr=subprocess.PIPE, env=variables) as daemon:
             try:
                 assert daemon.stderr
                 daemon.stderr.readline()  # It says that it is listening.
@@ -83,6 +88,24 @@ class Benchmark:
                 yield Row("against Gloo, and beside compute", "SKIPPED: this Python has no PyTorch")
         with _daemon("--always-nccl"):
             yield self._nccl(mps=mps)
+
+    def steps(self) -> Iterator[Row]:
+        """Training steps beside NCCL, or on a CPU beside Gloo."""
+        script = Path(__file__).with_name("gpu_step_worker.py")
+        device = self.torch_device.partition(":")[0]
+        # With one rank NCCL moves nothing, so the difference is the daemon's own cost.
+        for ranks, daemons in ((2, 1), (1, 1), (2, 2)):
+            with ExitStack() as stack:
+                flags = ["--always-nccl"] if ranks == 1 else []
+                folders = [stack.enter_context(_daemon(*flags)) for _ in range(daemons)]
+                sockets = [folder / "gradbusd.sock" for folder in folders]
+                common = [sys.executable, script, device, self.samples, folders[0] / "store"]
+                commands = [[*common, rank, ranks, *sockets] for rank in range(ranks)]
+                report = _run_ranks(ranks, commands.__getitem__)
+            place = f"{ranks} rank(s), {min(ranks, self.gpus)} GPU(s), {daemons} daemon(s)"
+            for kind, (ours, theirs) in report["ms"].items():
+                figure = f"{theirs / ours:.2f}x {report['peer']} ({ours:.1f} and {theirs:.1f} ms)"
+                yield Row(f"{kind} step, {place}", figure)
 
     def _alone(self, *arguments: object) -> float:
         return float(_run_ranks(1, lambda _: [self.worker, *arguments])["us"])
@@ -132,16 +155,24 @@ def _print(title: str, rows: Iterator[Row]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("worker", type=Path, help="the gpu_worker program")
-    worker = parser.parse_args().worker
+    parser.add_argument("what", choices=("steps", "operations", "mps"))
+    arguments = parser.parse_args()
+    worker = arguments.worker
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    # The daemons and the MPS server are then stopped on the way out.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit("the benchmark was told to stop"))
     machine = _run_ranks(1, lambda _: [worker, "count"])
     benchmark = Benchmark(worker, machine["count"])
-    _print(f"{machine['name']}, without MPS", benchmark.rows(mps=False))
-    if not shutil.which(_MPS):
-        print(f"\nSKIPPED with MPS: {_MPS} is not on PATH")
-        return
-    with _mps():
-        _print(f"{machine['name']}, with MPS", benchmark.rows(mps=True))
+    if arguments.what == "steps":
+        _print(f"{machine['name']}, without MPS", benchmark.steps())
+    elif arguments.what == "operations":
+        _print(f"{machine['name']}, without MPS", benchmark.rows(mps=False))
+    elif not shutil.which(_MPS):
+        print(f"SKIPPED with MPS: {_MPS} is not on PATH")
+        sys.exit(_SKIPPED)
+    else:
+        with _mps():
+            _print(f"{machine['name']}, with MPS", benchmark.rows(mps=True))
 
 
 if __name__ == "__main__":

@@ -10,8 +10,13 @@ from relocate import BUILT, ROOT, lay_out
 _PROGRAMS = ("tests/gpu/gpu_test", "bench/gpu/gpu_worker")
 _SCRIPTS = {
     "tools/packaging/run_gpu_bundle.sh": "run",
-    "tests/gpu/torch_training.py": "tests/torch_training.py",
+    "tools/packaging/gpu_bundle_steps.py": "tests/gpu_bundle_steps.py",
+    "tests/gpu/run_scenario.py": "tests/run_scenario.py",
+    "tests/gpu/torch_scenarios.py": "tests/torch_scenarios.py",
+    "examples/demo.py": "examples/demo.py",
+    "examples/recover.py": "examples/recover.py",
     "bench/gpu/gpu_bench.py": "bench/gpu_bench.py",
+    "bench/gpu/gpu_step_worker.py": "bench/gpu_step_worker.py",
     "bench/gpu/gpu_torch_worker.py": "bench/gpu_torch_worker.py",
 }
 _MOST_BYTES = 50 * 2**20

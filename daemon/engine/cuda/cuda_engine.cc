@@ -67,7 +67,7 @@ class Engine final : public CudaEngine {
     for (const Device* device : devices_) {
       if (device != nullptr && device->fault()) return device->fault();
     }
-    return std::nullopt;
+    return fault_while_opening_;
   }
 
   CudaStatus Status() const override {
@@ -149,7 +149,11 @@ class Engine final : public CudaEngine {
   }
 
   Error Explain(Device* device, const Error& error) {
-    if (device == nullptr) return error;
+    if (device == nullptr) {
+      // The GPU's context may be spoilt for good, as after any other fault.
+      if (error.code() == ErrorCode::kGpuFailed) fault_while_opening_ = error;
+      return error;
+    }
     Register(*device);
     device->Diagnose();
     return device->fault().value_or(error);
@@ -165,6 +169,7 @@ class Engine final : public CudaEngine {
   std::vector<std::unique_ptr<Device>> opened_;
 
   Devices devices_;
+  std::optional<Error> fault_while_opening_;
   WorkerThreads workers_;
   Switchboard board_{options_, workers_};
   Precedence precedence_;

@@ -13,7 +13,7 @@ struct Options {
   std::string nccl_library;
   // Sends ranks that all share one GPU through NCCL too, so that one GPU can test that path.
   bool always_nccl = false;
-  // How long a kernel, a collective or the making of a communicator may take.
+  // How long a kernel, a collective or a call into the driver may take.
   Milliseconds timeout{};
   uint64_t exchange_bytes = 0;  // The memory on each GPU that NCCL works in.
   bool require_gpu = false;     // Refuses to start without one.
