@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <optional>
+#include <ranges>
 
 #include "base/version.h"
 #include "cli/daemon.h"
@@ -25,13 +26,11 @@ class Checkup {
     // The trial's client also keeps a private daemon from leaving.
     if (!remote && !Try("socket", [&] { trial_.emplace(common.socket.value_or("")); })) return;
     Try("control", [&] { AskDaemon(); });
-    if (!trial_) {
-      Add("reduction", Check::SKIPPED, "it needs the daemon's socket");
-    } else if (draining_) {
-      Add("reduction", Check::SKIPPED, "the daemon is draining");
+    if (trial_ && !draining_) {
+      Reduce(*trial_);
     } else {
-      Try("reduction", [&] { Add("reduction", Check::OK, trial_->Reduce()); });
-      ReduceOnGpus(*trial_);
+      Add("reduction", Check::SKIPPED,
+          trial_ ? "the daemon is draining" : "it needs the daemon's socket");
     }
   }
 
@@ -60,7 +59,26 @@ class Checkup {
     return false;
   }
 
-  void ReduceOnGpus(const Trial& trial) {
+  // Whether the daemon says that the latest trial has staged anything.
+  bool TrialHasStaged() const {
+    const v1::GetStatusResponse status = Daemon(common_, kPatience).GetStatus();
+    const auto jobs = status.jobs() | std::views::reverse;
+    const auto job = std::ranges::find(jobs, std::string_view(Trial::kJobName), &v1::Job::name);
+    return job != jobs.end() &&
+           std::ranges::any_of(job->groups(0).ranks(), &v1::Rank::staged_bytes);
+  }
+
+  void ReduceOnGpu(const Trial& trial, int ordinal, std::string_view name) {
+    bool staged = false;
+    const std::string done = trial.ReduceOnGpu(ordinal, [&] { staged = TrialHasStaged(); });
+    if (!staged) return Add(name, Check::OK, done);
+    Add(name, Check::WARNING,
+        done + ", but only through copies, since the daemon cannot open their memory",
+        "let the daemon share its trainers' PID and IPC namespaces");
+  }
+
+  void Reduce(const Trial& trial) {
+    Try("reduction", [&] { Add("reduction", Check::OK, trial.Reduce()); });
     int gpus = 0;
     try {
       gpus = static_cast<int>(TrialMemory::Gpus().size());
@@ -69,7 +87,7 @@ class Checkup {
     }
     for (int ordinal = 0; ordinal < gpus; ++ordinal) {
       const std::string name = fmt::format("gpu{}", ordinal);
-      Try(name, [&] { Add(name, Check::OK, trial.ReduceOnGpu(ordinal)); });
+      Try(name, [&] { ReduceOnGpu(trial, ordinal, name); });
     }
     if (gpus == 1) return;
     Try("gpus", [&] {

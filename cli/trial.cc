@@ -27,7 +27,7 @@ void ReduceAndCheck(const Client& client, std::chrono::seconds timeout,
   const int world_size = static_cast<int>(ranks.size());
   const auto run = [&](int rank) {
     Group group =
-        client.Join(ticket, rank, world_size, {.job_name = "gradbus doctor", .timeout = timeout});
+        client.Join(ticket, rank, world_size, {.job_name = Trial::kJobName, .timeout = timeout});
     // The sums stay exact with any number of ranks, in any order.
     const auto value = [](size_t i, size_t factor) { return static_cast<float>(i % 509 * factor); };
     std::vector<float> data(kElements);
@@ -87,10 +87,13 @@ std::string Trial::Reduce() const {
   return "two ranks have summed 4 MiB of host memory, shared and staged, to the right result";
 }
 
-std::string Trial::ReduceOnGpu(int ordinal) const {
+std::string Trial::ReduceOnGpu(int ordinal, const std::function<void()>& inspect) const {
   const Client& client = session_->client;
   ReduceAndCheck(client, kGpuTrialTimeout,
-                 {OnGpu(client, ordinal, TrialMemory::Kind::kPlain),
+                 {[&](Group& group, std::span<float> data) {
+                    OnGpu(client, ordinal, TrialMemory::Kind::kPlain)(group, data);
+                    inspect();
+                  },
                   OnGpu(client, ordinal, TrialMemory::Kind::kVirtual)});
   return fmt::format("two ranks have summed 4 MiB on {} to the right result",
                      TrialMemory::Gpus().at(ordinal));

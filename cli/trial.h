@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <string>
 
@@ -8,13 +9,16 @@ namespace gradbus::cli {
 // Uses the daemon as a trainer would. Failures are exceptions, with the client library's messages.
 class Trial {
  public:
+  static constexpr const char* kJobName = "gradbus doctor";
+
   // An empty `socket` is the usual search, which may start a private daemon.
   explicit Trial(const std::string& socket);
   ~Trial();
 
   // These sum over several ranks, check every element, and return what they did.
   std::string Reduce() const;
-  std::string ReduceOnGpu(int ordinal) const;
+  // `inspect` runs after the sum, while the daemon still lists the group.
+  std::string ReduceOnGpu(int ordinal, const std::function<void()>& inspect) const;
   std::string ReduceAcrossGpus(int count) const;
 
  private:

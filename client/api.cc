@@ -168,7 +168,7 @@ gradbus_status gradbus_free(gradbus_client* client, void* memory) {
 gradbus_status gradbus_share(gradbus_client* client, const void* memory) {
   return Guarded([&] {
     Usable(client);
-    if (AllowSharing(reinterpret_cast<uintptr_t>(memory))) return;
+    if (AllowSharing(Promiser::kProgram, reinterpret_cast<uintptr_t>(memory))) return;
     Throw(ErrorCode::kInvalidArgument,
           "{} is not GPU memory; on the host, the daemon reaches what gradbus_alloc returns",
           memory);
@@ -177,8 +177,11 @@ gradbus_status gradbus_share(gradbus_client* client, const void* memory) {
 
 gradbus_status gradbus_unshare(gradbus_client* client, const void* memory) {
   return Guarded([&] {
+    Usable(client);
     const auto address = reinterpret_cast<uintptr_t>(memory);
-    Usable(client).gpus().exports().Unshare({address, address == 0 ? UINT64_MAX : address + 1});
+    ForgetSharing(Promiser::kProgram, address);
+    Exports::UnshareEverywhere({address, address == 0 ? UINT64_MAX : address + 1},
+                               /*synchronize=*/false);
   });
 }
 
@@ -188,7 +191,7 @@ gradbus_status gradbus_watch_allocator(const char* library, const void* const* a
     if (count != 0) Required(allocations, "allocations");
     WatchAllocator(&Required(library, "library"));
     for (const void* allocation : std::span(allocations, count)) {
-      AllowSharing(reinterpret_cast<uintptr_t>(allocation));
+      AllowSharing(Promiser::kAllocatorHooks, reinterpret_cast<uintptr_t>(allocation));
     }
   });
 }

@@ -77,6 +77,8 @@ Group::~Group() {
   timeline_.FailLocally(
       {ErrorCode::kRankLost, fmt::format("rank {} has left group {:?}", rank_.load(), name_)});
   timeline_.OpenGate();
+  streams_.reset();
+  timeline_.AwaitQueuedCopies(patience_);
 }
 
 template <class Body>

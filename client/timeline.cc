@@ -78,6 +78,14 @@ bool Timeline::CopiesOutstanding() const {
          (failed() && !stream_given_up_ && header_.copied_back.load() < last_queued_copy_back_);
 }
 
+void Timeline::AwaitQueuedCopies(Milliseconds timeout) const {
+  const Time deadline = Clock::now() + timeout;
+  while (header_.copied_back.load() < last_queued_copy_back_ && !stream_given_up_ &&
+         Clock::now() < deadline) {
+    std::this_thread::sleep_for(kStreamPollInterval);
+  }
+}
+
 bool Timeline::CopyingBack() const {
   const uint64_t delivered = Delivered();
   return Finished() < delivered && !stream_given_up_;
@@ -112,7 +120,12 @@ bool Timeline::Wait(uint64_t sequence, Milliseconds timeout) {
     const uint32_t fences_seen = header_.fence_signal.Read();
     const uint32_t steps_seen = header_.step_signal.Read();
     const bool copying = CopyingBack();
-    if (Poll(sequence)) return true;
+    try {
+      if (Poll(sequence)) return true;
+    } catch (const Error&) {
+      // Whoever hears of a failure may reuse the memory of the operations before it, too.
+      if (!CopyingBack()) throw;
+    }
     const Time now = Clock::now();
     if (now >= start + timeout) return false;
     const bool imminent = header_.imminent.load(std::memory_order_relaxed) == sequence;

@@ -44,6 +44,8 @@ class Timeline {
   // before a stream is told to copy its results back.
   void ExpectCopyBack(uint64_t sequence);
   void NoteQueuedCopyBack(uint64_t sequence) { last_queued_copy_back_ = sequence; }
+  // Waits for the copies back that streams have been told to make.
+  void AwaitQueuedCopies(Milliseconds timeout) const;
   StreamGate& gate() { return gate_; }
 
   // These return whether the operation is done, and throw if it never will be. By then this

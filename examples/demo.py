@@ -1,8 +1,8 @@
 """Trains a small transformer with two DDP ranks, on gradbus and on a peer, and compares the runs.
 
 It trains on CUDA if there is a GPU. The peer is NCCL if each rank has a GPU of its own, and
-otherwise Gloo. The two runs differ only in the backend's name. They take turns step by step, so that
-a slow spell of the machine hits both.
+otherwise Gloo. The two runs differ only in the backend's name. They take turns step by step, so
+that a slow spell of the machine hits both.
 """
 
 import argparse

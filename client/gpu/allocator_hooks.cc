@@ -34,16 +34,17 @@ void IgnoringErrors(Body body) noexcept {
 void BeforeFree(uintptr_t address, uint64_t bytes) {
   IgnoringErrors([&] {
     // In a forked child there is no GPU memory, and so no use of its parent's locks.
-    const std::optional<GpuPointer> pointer = GpuPointer::At(address);
-    if (!pointer) return;
-    ForgetSharing(*pointer);
-    Exports::UnshareEverywhere({address, address + bytes});
+    if (!GpuPointer::At(address)) return;
+    ForgetSharing(Promiser::kAllocatorHooks, address);
+    Exports::UnshareEverywhere({address, address + bytes}, /*synchronize=*/true);
   });
 }
 
 int MallocHook(void** memory, size_t bytes) {
   const int result = real_malloc.load()(memory, bytes);
-  if (result == 0) IgnoringErrors([&] { AllowSharing(std::bit_cast<uintptr_t>(*memory)); });
+  if (result == 0)
+    IgnoringErrors(
+        [&] { AllowSharing(Promiser::kAllocatorHooks, std::bit_cast<uintptr_t>(*memory)); });
   return result;
 }
 

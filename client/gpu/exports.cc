@@ -279,17 +279,19 @@ const gpu::Context* Exports::ContextOf(Range addresses) {
   return last.addresses().end > addresses.begin ? last.context : nullptr;
 }
 
-void Exports::UnshareEverywhere(Range addresses) {
+void Exports::UnshareEverywhere(Range addresses, bool synchronize) {
   const std::scoped_lock lock(TheExports().mutex);
   for (Exports* exports : TheExports().list) {
     const gpu::Context* context = exports->ContextOf(addresses);
     if (context == nullptr) continue;
     // Freeing would wait for the GPU anyway. Waiting first leaves no operation on the memory.
-    const gpu::ContextScope scope(*context);
-    context->driver->cuCtxSynchronize();
+    if (synchronize) {
+      const gpu::ContextScope scope(*context);
+      context->driver->cuCtxSynchronize();
+    }
     try {
       exports->Unshare(addresses);
-    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): a lost daemon maps nothing.
+    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): a lost daemon cannot be asked.
     }
   }
 }

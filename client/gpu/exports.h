@@ -46,11 +46,10 @@ class Exports {
   // Returns the buffer's number, for the caller to release.
   uint64_t ShareStaging(const gpu::Context& context, Range addresses);
 
-  // Has the daemon unmap what it has of `addresses`, and waits for that.
-  void Unshare(Range addresses);
-  // The same for every client of the process, after the work that is queued on that GPU. It is for
-  // an allocator, which may free memory as soon as a stream waits for the last operation on it.
-  static void UnshareEverywhere(Range addresses);
+  // Has the daemons of all the process's clients unmap what they have of `addresses`, and waits for
+  // that. With `synchronize` it first waits for the work on that GPU, as it must for an allocator,
+  // which may free memory as soon as a stream waits for the last operation on it.
+  static void UnshareEverywhere(Range addresses, bool synchronize);
 
   // Has the daemon unmap what the trainer has freed without a word. Each call looks at some of the
   // exports, and asks the driver about them without a lock.
@@ -84,6 +83,7 @@ class Exports {
   template <class Predicate>
   void ReleaseIf(Predicate predicate);
   void ReleaseSuperseded();
+  void Unshare(Range addresses);
   const gpu::Context* ContextOf(Range addresses);
 
   std::shared_mutex submitting_;

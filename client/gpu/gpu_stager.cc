@@ -8,7 +8,6 @@
 namespace gradbus::client {
 namespace {
 
-constexpr uint64_t kStandInAlignment = 256;
 // An area of this size grows no further just to hold more collectives at once.
 constexpr uint64_t kAmpleStagingBytes = uint64_t{256} << 20;
 
@@ -31,7 +30,7 @@ uint64_t StagingPlan::Add(Range addresses, bool written) {
     copies.back().written = true;
   } else {
     copies.push_back({addresses, bytes, written});
-    bytes += (addresses.size() + kStandInAlignment - 1) / kStandInAlignment * kStandInAlignment;
+    bytes += (addresses.size() + kAlignment - 1) / kAlignment * kAlignment;
   }
   return copies.back().offset;
 }
@@ -74,12 +73,10 @@ uint64_t GpuStager::LastWriterOf(Range addresses) const {
   return last != 0 && last > timeline_.Finished() ? last : 0;
 }
 
-// An operation's room is free once its copy back is queued, since the next copy in waits for that.
+// An operation's room is free once its copy back is queued, since later copies in wait for that.
 std::optional<uint64_t> GpuStager::FreeOffset(uint64_t bytes) const {
   if (!area_ || bytes > area_->memory()->size()) return std::nullopt;
-  // Those in earlier areas come first.
-  const auto oldest = std::ranges::partition_point(
-      staged_, [this](const Staged& staged) { return staged.memory != area_->memory(); });
+  const auto oldest = std::ranges::upper_bound(staged_, ring_after_, {}, &Staged::sequence);
   if (oldest == staged_.end()) return 0;
   const uint64_t head = oldest->room.begin;
   const uint64_t tail = staged_.back().room.end;
@@ -89,77 +86,93 @@ std::optional<uint64_t> GpuStager::FreeOffset(uint64_t bytes) const {
   return std::nullopt;
 }
 
-GpuStager::Room GpuStager::FindRoom(uint64_t bytes, bool is_message) {
+shm::BufferRef GpuStager::FindRoom(uint64_t bytes, bool is_message) {
   std::unique_lock lock(mutex_);
-  if (const auto offset = FreeOffset(bytes)) return {{area_->buffer(), *offset}};
+  if (const auto offset = FreeOffset(bytes)) return {area_->buffer(), *offset};
   const uint64_t size = area_ ? area_->memory()->size() : 0;
   if (bytes <= size && size >= kAmpleStagingBytes && !is_message) {
-    return {{area_->buffer(), 0}, staged_.back().sequence};
+    ring_after_ = reuse_after_ = staged_.back().sequence;
+    return {area_->buffer(), 0};
   }
-  // Sharing waits for the daemon, and the thread goes on copying back meanwhile.
+  // Sharing waits for the daemon, and the thread goes on copying meanwhile.
   lock.unlock();
   auto larger = std::make_unique<StagingArea>(connection_, gpus_, context_,
                                               std::max(bytes, size + (size / 2)));
   lock.lock();
-  if (const auto smaller = std::exchange(area_, std::move(larger))) {
-    if (staged_.empty() || staged_.back().memory != smaller->memory()) {
-      ReleaseAfterCopies(smaller->memory());
-    }
+  const std::unique_ptr<StagingArea> smaller = std::exchange(area_, std::move(larger));
+  if (!staged_.empty()) ring_after_ = staged_.back().sequence;
+  if (smaller && (staged_.empty() || staged_.back().memory != smaller->memory())) {
+    ReleaseAfterCopies(smaller->memory());
   }
-  return {{area_->buffer(), 0}};
+  return {area_->buffer(), 0};
 }
 
-void GpuStager::CopyIn(CUstream stream, StagingPlan plan, const Room& room, uint64_t after,
-                       uint64_t position, uint64_t sequence) {
-  inputs_.Record(stream, sequence);
-  inputs_.Await(in_.get(), sequence);
-  inputs_.ForgetThrough(sequence);
-  signals_.WaitForGate(in_.get(), after);
+void GpuStager::Push(CUstream stream, StagingPlan plan, uint64_t offset, uint64_t after,
+                     uint64_t position, uint64_t sequence) {
   if (last_writer_ <= timeline_.Finished()) writers_.clear();
-
-  const std::scoped_lock lock(mutex_);
-  copies_back_.Await(in_.get(), sequence);
-  const CUdeviceptr start = area_->memory()->address() + room.start.offset;
   for (const StagingPlan::Copy& copy : plan.copies) {
-    cu_.Check(cu_.cuMemcpyDtoDAsync(start + copy.offset, copy.addresses.begin,
-                                    copy.addresses.size(), in_.get()),
-              "stage GPU memory");
     if (!copy.written) continue;
     writers_.set({IntervalOf(copy.addresses), sequence});
     last_writer_ = sequence;
   }
-  signals_.WriteReady(in_.get(), position, sequence);
+  const std::scoped_lock lock(mutex_);
+  inputs_.Record(stream, sequence);
   timeline_.ExpectCopyBack(sequence);
-  staged_.push_back({sequence,
-                     area_->memory(),
-                     {room.start.offset, room.start.offset + plan.bytes},
-                     std::move(plan.copies)});
+  staged_.push_back({.sequence = sequence,
+                     .position = position,
+                     .after = std::max(after, reuse_after_),
+                     .memory = area_->memory(),
+                     .room = {offset, offset + plan.bytes},
+                     .copies = std::move(plan.copies)});
+  QueueCopies(signals_.header().completed.load(std::memory_order_acquire));
   changed_.notify_one();
 }
 
 void GpuStager::WaitForCopiesBack(CUstream stream, uint64_t sequence) {
   const std::scoped_lock lock(mutex_);
-  QueueCopiesBack(sequence);
+  QueueCopies(sequence);
   copies_back_.Await(stream, sequence);
 }
 
-void GpuStager::QueueCopiesBack(uint64_t sequence) {
+void GpuStager::QueueCopies(uint64_t sequence) {
+  queued_through_ = std::max(queued_through_, sequence);
   copies_back_.ForgetThrough(signals_.header().copied_back.load(std::memory_order_acquire));
-  while (!staged_.empty() && staged_.front().sequence <= sequence) {
-    const Staged& oldest = staged_.front();
-    signals_.WaitForGate(out_.get(), oldest.sequence);
-    timeline_.NoteQueuedCopyBack(oldest.sequence);
-    const CUdeviceptr start = oldest.memory->address() + oldest.room.begin;
-    for (const StagingPlan::Copy& copy : oldest.copies) {
-      if (!copy.written) continue;
-      cu_.Check(cu_.cuMemcpyDtoDAsync(copy.addresses.begin, start + copy.offset,
-                                      copy.addresses.size(), out_.get()),
-                "copy staged GPU memory back");
+  // A copy in goes first if it can, since a copy back may have to wait for a peer.
+  for (; !staged_.empty(); DropOldest()) {
+    const uint64_t done = std::min(queued_through_, staged_.front().sequence - 1);
+    for (; copied_in_ < staged_.size() && staged_[copied_in_].after <= done; ++copied_in_) {
+      QueueCopyIn(staged_[copied_in_]);
     }
-    signals_.WriteCopiedBack(out_.get(), oldest.sequence);
-    copies_back_.Record(out_.get(), oldest.sequence);
-    DropOldest();
+    if (staged_.front().sequence > queued_through_) return;
+    QueueCopyBack(staged_.front());
+    --copied_in_;
   }
+}
+
+void GpuStager::QueueCopyIn(const Staged& staged) {
+  inputs_.Await(in_.get(), staged.sequence);
+  inputs_.ForgetThrough(staged.sequence);
+  copies_back_.Await(in_.get(), staged.sequence);
+  signals_.WaitForGate(in_.get(), staged.after);
+  for (const StagingPlan::Copy& copy : staged.copies) {
+    cu_.Check(cu_.cuMemcpyDtoDAsync(staged.AddressOf(copy), copy.addresses.begin,
+                                    copy.addresses.size(), in_.get()),
+              "stage GPU memory");
+  }
+  signals_.WriteReady(in_.get(), staged.position, staged.sequence);
+}
+
+void GpuStager::QueueCopyBack(const Staged& staged) {
+  signals_.WaitForGate(out_.get(), staged.sequence);
+  timeline_.NoteQueuedCopyBack(staged.sequence);
+  for (const StagingPlan::Copy& copy : staged.copies) {
+    if (!copy.written) continue;
+    cu_.Check(cu_.cuMemcpyDtoDAsync(copy.addresses.begin, staged.AddressOf(copy),
+                                    copy.addresses.size(), out_.get()),
+              "copy staged GPU memory back");
+  }
+  signals_.WriteCopiedBack(out_.get(), staged.sequence);
+  copies_back_.Record(out_.get(), staged.sequence);
 }
 
 // The last operation in an area that was outgrown takes the area with it.
@@ -191,7 +204,7 @@ void GpuStager::RunThread() {
     if (stopping_) return;
     const uint32_t seen = header.fence_signal.Read();
     try {
-      QueueCopiesBack(header.completed.load(std::memory_order_acquire));
+      QueueCopies(header.completed.load(std::memory_order_acquire));
     } catch (const Error& error) {
       return timeline_.GiveUpOnStream(error);
     }

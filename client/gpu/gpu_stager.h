@@ -19,6 +19,8 @@ namespace gradbus::client {
 
 // What one operation stages, laid out as it will lie in the staging area.
 struct StagingPlan {
+  static constexpr uint64_t kAlignment = 256;
+
   struct Copy {
     Range addresses;
     uint64_t offset = 0;
@@ -36,9 +38,10 @@ struct StagingPlan {
 // of its own.
 //
 // Streams share hardware queues, so a wait on any of them can hold up all others. Submitting
-// therefore queues no wait for a peer: each operation has its own room in the area, which is used
-// as a ring, and is copied in at once. Its copy back is queued only when something needs the
-// result, or by the stager's thread once the operation has completed.
+// therefore queues no wait for a peer. Each operation has its own room in the area, which is used
+// as a ring, and is copied in at once. What has to follow an operation, its copy back and the copy
+// in of one that depends on it, is queued by the stager's thread once that operation has completed,
+// or sooner if a stream is told to wait for it.
 //
 // The submitter calls it, with the context current.
 class GpuStager {
@@ -53,18 +56,15 @@ class GpuStager {
   // The last unfinished operation whose copy back will write into `addresses`, or 0.
   uint64_t LastWriterOf(Range addresses) const;
 
-  struct Room {
-    shm::BufferRef start;
-    uint64_t after = 0;  // It is free only once this operation has been copied back.
-  };
-  // Finds room for the next operation. Past a limit, a collective takes that of earlier ones rather
-  // than more memory. A message never does, since its peer may be waiting for a later one.
-  Room FindRoom(uint64_t bytes, bool is_message);
+  // Returns where the next operation will lie. Past a limit, a collective takes the room of earlier
+  // ones rather than more memory. A message never does, since its peer may need a later one first.
+  shm::BufferRef FindRoom(uint64_t bytes, bool is_message);
 
-  // Copies in once `stream` has come this far and the daemon has completed operation `after`, and
-  // then tells the daemon. Outputs are copied in too, so that a failure leaves them as they were.
-  void CopyIn(CUstream stream, StagingPlan plan, const Room& room, uint64_t after,
-              uint64_t position, uint64_t sequence);
+  // Takes the operation that FindRoom() was for. It is copied in once `stream` has come this far
+  // and operation `after` is done, and the daemon is then told. Outputs are copied in too, so that
+  // a failure leaves them as they were.
+  void Push(CUstream stream, StagingPlan plan, uint64_t offset, uint64_t after, uint64_t position,
+            uint64_t sequence);
 
   // Holds the stream's later work until the staged operations up to `sequence` are copied back.
   void WaitForCopiesBack(CUstream stream, uint64_t sequence);
@@ -72,14 +72,23 @@ class GpuStager {
  private:
   // An operation whose copy back is not queued yet.
   struct Staged {
+    CUdeviceptr AddressOf(const StagingPlan::Copy& copy) const {
+      return memory->address() + room.begin + copy.offset;
+    }
+
     uint64_t sequence = 0;
+    uint64_t position = 0;
+    uint64_t after = 0;
     std::shared_ptr<gpu::VirtualRange> memory;
     Range room;
     std::vector<StagingPlan::Copy> copies;
   };
 
   std::optional<uint64_t> FreeOffset(uint64_t bytes) const;
-  void QueueCopiesBack(uint64_t sequence);
+  // Queues all the copies that need no operation after `sequence`.
+  void QueueCopies(uint64_t sequence);
+  void QueueCopyIn(const Staged& staged);
+  void QueueCopyBack(const Staged& staged);
   void DropOldest();
   void ReleaseAfterCopies(std::shared_ptr<gpu::VirtualRange> memory);
   void RunThread();
@@ -94,7 +103,6 @@ class GpuStager {
   const std::shared_ptr<CUstream_st> out_;
 
   // The submitter's alone.
-  StreamEvents inputs_;
   boost::icl::interval_map<uint64_t, uint64_t> writers_;  // Operations, by the addresses written.
   uint64_t last_writer_ = 0;
 
@@ -102,6 +110,11 @@ class GpuStager {
   std::condition_variable changed_;
   std::unique_ptr<StagingArea> area_;
   std::deque<Staged> staged_;
+  size_t copied_in_ = 0;         // How many of those have their copy in queued.
+  uint64_t queued_through_ = 0;  // The highest argument of QueueCopies().
+  uint64_t ring_after_ = 0;      // Operations up to this one are in the way of no later one's room.
+  uint64_t reuse_after_ = 0;     // Later ones may lie where this one and those before it do.
+  StreamEvents inputs_;
   StreamEvents copies_back_;
   bool stopping_ = false;
   std::thread thread_;

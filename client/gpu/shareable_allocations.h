@@ -12,11 +12,14 @@
 
 namespace gradbus::client {
 
-// Records the promise for the allocation that holds `address`. Returns false if that is not GPU
+// Who has promised: the program, by gradbus_share, or the hooks in its allocator.
+enum class Promiser : uint8_t { kProgram, kAllocatorHooks };
+
+// Records a promise for the allocation that holds `address`. Returns false if that is not GPU
 // memory.
-bool AllowSharing(uintptr_t address);
-// For an allocation that is about to be freed.
-void ForgetSharing(const GpuPointer& allocation);
+bool AllowSharing(Promiser promiser, uintptr_t address);
+// Ends the promise for the allocation that holds `address`, or all of them if that is 0.
+void ForgetSharing(Promiser promiser, uintptr_t address);
 bool IsSharingAllowed(const GpuPointer& allocation);
 
 }  // namespace gradbus::client

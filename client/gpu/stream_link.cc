@@ -43,17 +43,17 @@ void StreamLink::Describe(LocalOp& op, uint64_t first) {
     const auto& [input, output, accumulator, in_place] = op.tensors()[i];
     shm::TensorDescriptor& descriptor =
         descriptors_.emplace_back(shm::TensorDescriptor::Of(op.shapes()[i]));
-    descriptor.input = Locate(input.data, input.bytes, op.spec().input_type, false);
-    descriptor.output = Locate(output.data, output.bytes, op.spec().output_type, true);
+    descriptor.input = Locate(input.data, input.bytes, op.spec().input_type, Access::kRead);
+    descriptor.output = Locate(output.data, output.bytes, op.spec().output_type, Access::kWrite);
     if (!op.spec().schedule.accumulates) continue;
     accumulators_.emplace_back().memory =
-        Locate(accumulator.data, accumulator.bytes, op.spec().reduce_type, true);
+        Locate(accumulator.data, accumulator.bytes, op.spec().reduce_type, Access::kUpdate);
   }
   CheckStream(op.stream());
   // A tensor that overruns its allocation goes to the daemon, which refuses it to every rank.
   if (found_.fits) op.CheckOverlap();
 
-  if (!found_.staging.copies.empty()) FindStagingRoom(op);
+  if (!found_.staging.copies.empty() || found_.after != 0) FindStagingRoom(op);
   for (const shm::TensorDescriptor& descriptor : descriptors_) {
     channel_->WriteSlot(first++, descriptor);
   }
@@ -62,7 +62,7 @@ void StreamLink::Describe(LocalOp& op, uint64_t first) {
   }
 }
 
-shm::BufferRef StreamLink::Locate(const void* data, uint64_t bytes, DataType type, bool written) {
+shm::BufferRef StreamLink::Locate(const void* data, uint64_t bytes, DataType type, Access access) {
   if (bytes == 0) return {};
   const auto address = reinterpret_cast<uintptr_t>(data);
   const std::optional<GpuPointer> pointer = GpuPointer::At(address);
@@ -80,22 +80,27 @@ shm::BufferRef StreamLink::Locate(const void* data, uint64_t bytes, DataType typ
     found_.fits = false;
     return location.ref;
   }
-  if (stager_) {
-    found_.needs_copy_back = std::max(found_.needs_copy_back, stager_->LastWriterOf(addresses));
+  const bool staged = location.ref.buffer == shm::kStagedBuffer;
+  const bool written = access != Access::kRead;
+  // A staged output follows nothing, since copies back keep their order.
+  if (!staged || access != Access::kWrite) {
+    if (stager_) found_.after = std::max(found_.after, stager_->LastWriterOf(addresses));
+    if (staged && location.mappable) found_.after = std::max(found_.after, last_mapped_writer_);
   }
-  if (location.ref.buffer != shm::kStagedBuffer) {
+  if (!staged) {
     found_.writes_mapped |= written;
     return location.ref;
   }
-  found_.stages_mappable |= location.mappable;
   return {shm::kStagedBuffer, found_.staging.Add(addresses, written)};
 }
 
 void StreamLink::FindStagingRoom(const LocalOp& op) {
   if (!stager_) stager_.emplace(connection_, timeline_, gpus_, context_, signals_);
+  // Even an operation that stages nothing, and only follows one that does, takes a place in the
+  // ring.
+  found_.staging.bytes = std::max(found_.staging.bytes, StagingPlan::kAlignment);
   found_.room = stager_->FindRoom(found_.staging.bytes, op.spec().kind == OpKind::kScatter);
-  found_.needs_copy_back = std::max(found_.needs_copy_back, found_.room.after);
-  const auto place = [&start = found_.room.start](shm::BufferRef& ref) {
+  const auto place = [&start = found_.room](shm::BufferRef& ref) {
     if (ref.buffer == shm::kStagedBuffer) ref = {start.buffer, start.offset + ref.offset};
   };
   for (shm::TensorDescriptor& descriptor : descriptors_) {
@@ -105,16 +110,12 @@ void StreamLink::FindStagingRoom(const LocalOp& op) {
   for (shm::AccumulatorDescriptor& descriptor : accumulators_) place(descriptor.memory);
 }
 
-// An operation may read what earlier ones write. The daemon sees to that, but not for copies.
 void StreamLink::Announce(const LocalOp& op, uint64_t sequence, uint64_t position) {
   const gpu::ContextScope scope(context_);
   auto* stream = static_cast<CUstream>(op.stream());
-  if (stager_ && found_.needs_copy_back != 0) {
-    stager_->WaitForCopiesBack(stream, found_.needs_copy_back);
-  }
-  if (stager_ && !found_.staging.copies.empty()) {
-    stager_->CopyIn(stream, std::move(found_.staging), found_.room,
-                    found_.stages_mappable ? last_mapped_writer_ : 0, position, sequence);
+  if (stager_ && found_.staging.bytes != 0) {
+    stager_->Push(stream, std::move(found_.staging), found_.room.offset, found_.after, position,
+                  sequence);
   } else {
     signals_.WriteReady(stream, position, sequence);
   }

@@ -21,7 +21,7 @@ namespace gradbus::client {
 //   caller's stream:  ... gradients | write ready |   ... goes on ...   | wait for gate | optimizer
 //   daemon:                            sees every rank's ready, reduces, advances the gate
 //
-// Submitting makes a stream wait only if the operation needs what an earlier one has staged.
+// Submitting never makes a stream wait for a peer.
 class StreamLink {
  public:
   // Borrows `connection`, `timeline` and `gpus`, which must outlive it.
@@ -41,17 +41,20 @@ class StreamLink {
   void Wait(void* stream, uint64_t sequence);
 
  private:
+  enum class Access : uint8_t { kRead, kWrite, kUpdate };
+
   // What Describe() has found out about the operation.
   struct Findings {
     bool fits = true;
-    bool writes_mapped = false;    // The daemon writes some of its memory directly.
-    bool stages_mappable = false;  // It stages memory that other operations may use directly.
-    uint64_t needs_copy_back = 0;  // The last staged operation that it must follow.
+    bool writes_mapped = false;  // The daemon writes some of its memory directly.
+    // The last operation that may write its memory, where either of the two stages that memory. The
+    // daemon keeps operations in order, but not their copies.
+    uint64_t after = 0;
     StagingPlan staging;
-    GpuStager::Room room;
+    shm::BufferRef room;
   };
 
-  shm::BufferRef Locate(const void* data, uint64_t bytes, DataType type, bool written);
+  shm::BufferRef Locate(const void* data, uint64_t bytes, DataType type, Access access);
   void FindStagingRoom(const LocalOp& op);
 
   const std::shared_ptr<const shm::Channel> channel_;

@@ -98,15 +98,16 @@ gradbus_status gradbus_alloc(gradbus_client* client, size_t bytes, void** memory
 /* Safe even while operations on the memory are in flight. NULL is allowed. */
 gradbus_status gradbus_free(gradbus_client* client, void* memory);
 
-/* Lets the daemon reduce the cudaMalloc allocation that `memory` points into where it lies, from
- * now until it is freed. In return, call gradbus_unshare before you free it: CUDA leaves it
- * undefined to free memory that another process has open. Without this call such memory is staged.
- * The promise holds for all the clients of the process. Other GPU memory needs none. */
+/* Lets the daemon reduce the cudaMalloc allocation that `memory` points into where it lies. In
+ * return, call gradbus_unshare before you free it: CUDA leaves it undefined to free memory that
+ * another process has open. Without this call such memory is staged. Other GPU memory needs no such
+ * call. Both calls hold for all the clients of the process. */
 gradbus_status gradbus_share(gradbus_client* client, const void* memory);
 
-/* Has the daemon unmap the GPU allocation that `memory` points into, or all of them if it is NULL,
- * and waits until it has. Wait for the memory's operations first. Virtual memory that is unmapped
- * without this call takes up room until gradbus notices, a moment later. */
+/* Undoes gradbus_share for the GPU allocation that `memory` points into, or for all of them if it
+ * is NULL, and waits until the daemon has unmapped it. Wait for the memory's operations first.
+ * Virtual memory that is unmapped without this call takes up room until gradbus notices, a moment
+ * later. */
 gradbus_status gradbus_unshare(gradbus_client* client, const void* memory);
 
 /* For a framework's adapter: does the work of the two calls above for a caching allocator. It
@@ -334,7 +335,8 @@ gradbus_status gradbus_stream_wait(gradbus_group* group, gradbus_fence fence, vo
 
 /* Says that this process outlives failures on GPUs. From now on a failure releases the waiting
  * streams, whose later work sees undefined outputs. So confirm each fence with gradbus_wait before
- * you queue anything that lasts, such as an optimizer's step, or read a result. */
+ * you queue anything that lasts, such as an optimizer's step, or read a result. Those streams may
+ * also still copy into the failed operation's buffers, until gradbus_rejoin or gradbus_leave. */
 void gradbus_enable_recovery(void);
 
 /* Makes a descriptor that becomes readable once the fence is done or has failed; gradbus_test then

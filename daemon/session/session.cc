@@ -134,7 +134,7 @@ void Session::AnswerPoll() {
   if (!pending_) Throw(ErrorCode::kInvalidArgument, "no request is pending");
   const std::optional<shm::Reply> outcome = *pending_;
   if (!outcome) return Answer(shm::Pending());
-  pending_.reset();
+  pending_ = nullptr;
   Answer(*outcome);
 }
 

@@ -22,7 +22,7 @@ void* unmap = nullptr;
 void* MapNew(size_t bytes) {
   if (unmap == nullptr) cuGetProcAddress("cuMemUnmap", &unmap, CUDA_VERSION, 0, nullptr);
   CUmemAllocationProp properties{};
-  properties.requestedHandleTypes = CU_MEM_HANDLE_TYPE_FABRIC;
+  properties.requestedHandleTypes = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
   CUmemGenericAllocationHandle handle = 0;
   if (cuMemCreate(&handle, bytes, &properties, 0) != CUDA_SUCCESS) return nullptr;
   CUdeviceptr address = 0;

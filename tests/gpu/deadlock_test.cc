@@ -80,6 +80,25 @@ TEST_P(OneQueueTest, GroupsMaySubmitAndWaitInDifferentOrders) {
   });
 }
 
+TEST_P(OneQueueTest, OperationsThatDependOnEachOtherHoldUpNoOtherGroup) {
+  RunTrainers({.timeout = kDeadline, .one_hardware_queue = true}, [this](Trainer& me) {
+    Group other = me.client.Join(ticket(), me.rank(), 2, {.name = "other", .timeout = kDeadline});
+    const auto chained = me.cuda.Allocate(1000, 1, GetParam());
+    const auto single = me.cuda.Allocate(1000, 1, GetParam());
+    const auto reduce_single = [&] {
+      other.AllReduce(single, GRADBUS_SUM, me.stream).WaitOn(me.stream);
+      me.cuda.Synchronize(me.stream);
+    };
+    if (me.rank() == 1) reduce_single();
+    me.group.AllReduce(chained, GRADBUS_SUM, me.stream);
+    const Fence last = me.group.AllReduce(chained, GRADBUS_SUM, me.stream);
+    if (me.rank() == 0) reduce_single();
+    last.Wait();
+    EXPECT_THAT(me.cuda.Read(chained), Each(4));
+    EXPECT_THAT(me.cuda.Read(single), Each(2));
+  });
+}
+
 TEST_P(OneQueueTest, CudaIsToldWhichStreamsAWaitDependsOn) {
   REQUIRE_SIMULATION();
   RunTrainers({.ranks = 1, .timeout = kDeadline, .one_hardware_queue = true}, [&](Trainer& me) {

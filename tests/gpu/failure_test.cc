@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include <cmath>
+#include <future>
 
 #include "tests/gpu/fixture.h"
 
@@ -185,7 +186,7 @@ TEST_F(GpuFailureTest, AMismatchLeavesEvenStagedOutputsAsTheyWere) {
 TEST_F(GpuFailureTest, LeavingReleasesStreamsThatHaveYetToReachTheirWait) {
   RunTrainers({.ranks = 1}, [](Trainer& me) {
     gradbus_enable_recovery();
-    const auto data = me.cuda.Allocate(10, 1, Allocation::kPool);
+    const auto data = me.cuda.Allocate(10, 1);
     me.group.AllReduce(data, GRADBUS_SUM, me.stream).Wait();
     me.cuda.Pause(me.stream);
     me.group.AllReduce(data, GRADBUS_SUM, me.stream).WaitOn(me.stream);
@@ -193,6 +194,50 @@ TEST_F(GpuFailureTest, LeavingReleasesStreamsThatHaveYetToReachTheirWait) {
     me.cuda.Resume();
     me.cuda.Synchronize(me.stream);
     EXPECT_THAT(me.cuda.Read(data), Each(1));
+  });
+}
+
+TEST_F(GpuFailureTest, LeavingWaitsForTheCopiesThatAStreamHasYetToMake) {
+  RunTrainers({.ranks = 1}, [](Trainer& me) {
+    gradbus_enable_recovery();
+    const auto data = me.cuda.Allocate(10, 1, Allocation::kPool);
+    me.group.AllReduce(data, GRADBUS_SUM, me.stream).Wait();
+    me.cuda.Pause(me.stream);
+    me.group.AllReduce(data, GRADBUS_SUM, me.stream).WaitOn(me.stream);
+    const auto left = std::async(std::launch::async, [&] { me.Leave(); });
+    EXPECT_EQ(left.wait_for(200ms), std::future_status::timeout);
+    me.cuda.Resume();
+    left.wait();
+    me.cuda.Synchronize(me.stream);
+    EXPECT_THAT(me.cuda.Read(data), Each(1));
+  });
+}
+
+TEST_F(GpuFailureTest, NoCopyFollowsTheErrorOfAnOperationThatNoStreamWaitsFor) {
+  REQUIRE_SIMULATION();
+  const Milestone held;
+  RunTrainers({}, [&](Trainer& me) {
+    if (me.rank() == 1) {
+      held.Await();
+      me.group.AllReduce(me.cuda.Allocate(10, 1)).Wait();
+      return me.Leave();
+    }
+    // The first operation succeeds but is slow to be copied back, and the others fail.
+    const auto data = me.cuda.Allocate(10, 1, Allocation::kPool);
+    me.group.AllReduce(data, GRADBUS_SUM, me.stream);
+    me.group.AllReduce(data, GRADBUS_SUM, me.stream);
+    const Fence last = me.group.AllReduce(data, GRADBUS_SUM, me.stream);
+    me.cuda.Check(me.cuda.driver().cuCtxSynchronize());
+    Inject("hold-copies");
+    held.Reach();
+    EXPECT_TRUE(Eventually([&] { return gradbus_group_check(me.group.get(), nullptr) != 0; }));
+    EXPECT_FALSE(last.Test());
+    Withdraw("hold-copies");
+    EXPECT_THAT(WaitingFor(last), FailsWith(GRADBUS_RANK_LOST, {1}, "left"));
+    EXPECT_THAT(me.cuda.Read(data), Each(2));
+    me.cuda.Fill(data, 7);
+    me.cuda.Check(me.cuda.driver().cuCtxSynchronize());
+    EXPECT_THAT(me.cuda.Read(data), Each(7));
   });
 }
 

@@ -59,6 +59,19 @@ TEST_F(MemoryTest, APromiseEndsWithItsAllocation) {
   });
 }
 
+TEST_F(MemoryTest, UnsharingHoldsForEveryClientAndUntilTheMemoryIsSharedAgain) {
+  RunTrainers({.ranks = 1}, [&](Trainer& me) {
+    Group of_another_client = Join(0, 1, {.name = "other"});
+    for (const bool all : {false, true}) {
+      const auto data = me.cuda.Allocate(10, 1);
+      of_another_client.AllReduce(data).Wait();
+      me.client.Unshare(all ? nullptr : data.data());
+      EXPECT_EQ(me.group.AllReduce(data).Result().sum_of_squares, 10);
+      me.cuda.Free(data);
+    }
+  });
+}
+
 TEST_F(MemoryTest, APartThatIsMappedAnewInTheMiddleOfATensorMeansTheNewMemory) {
   for (const Allocation kind : {Allocation::kVirtual, Allocation::kFabric}) {
     // Few machines can make fabric handles.
@@ -75,6 +88,17 @@ TEST_F(MemoryTest, APartThatIsMappedAnewInTheMiddleOfATensorMeansTheNewMemory) {
     });
   }
   EXPECT_EQ(TimesLogged(kStaged), 0);
+}
+
+TEST_F(MemoryTest, VirtualMemoryTakesNoCopyWithEitherKindOfHandle) {
+  REQUIRE_SIMULATION();
+  RunTrainers({.ranks = 1}, [&](Trainer& me) {
+    const std::array tensors = {me.cuda.Allocate(10, 2, Allocation::kVirtual),
+                                me.cuda.Allocate(10, 2, Allocation::kFabric)};
+    // There is then no room for staging.
+    Inject("out-of-memory");
+    for (const auto data : tensors) EXPECT_EQ(me.group.AllReduce(data).Result().sum_of_squares, 40);
+  });
 }
 
 TEST_F(MemoryTest, EachCauseOfStagingIsSaidOnce) {

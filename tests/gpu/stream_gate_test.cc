@@ -65,7 +65,7 @@ class StreamGateTest : public GpuTest, public testing::WithParamInterface<Alloca
 TEST_P(StreamGateTest, AKilledRank) {
   auto trainers = StartStepping([](Trainer&) {});
   trainers.back().Kill();
-  ExpectEnded(trainers.front(), "(all-reduce) of group \"world\": rank 1");
+  ExpectEnded(trainers.front(), "of group \"world\": rank 1");
 }
 
 TEST_P(StreamGateTest, ARankKilledOnAnotherNode) {

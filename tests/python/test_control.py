@@ -203,6 +203,7 @@ def test_doctor_reduces_on_each_gpu_and_across_them(gpu_daemon):
     [
         ("kernel-fault", "gpu0", "FAILED", "CUDA_ERROR_ILLEGAL_ADDRESS"),
         ("nccl-error", "gpus", "FAILED", "unhandled system error"),
+        ("refuse-handles", "gpu2", "WARNING", "only through copies"),
         ("old-nccl", "nccl", "WARNING", "2.27.2 is too old for GPUs on several nodes"),
         ("no-nvml", "nvml", "FAILED", "NVML, which fails with error 9"),
         ("no-peer-access", "peer-access", "WARNING", "0 and 2, 0 and 3, 1 and 2, 1 and 3"),

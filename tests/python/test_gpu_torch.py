@@ -1,13 +1,14 @@
 """The PyTorch backend on the simulated driver.
 
-PyTorch's CUDA runtime cannot run there, so its tensors and streams are stood in for. The bundle runs
-the real ones on a GPU.
+PyTorch's CUDA runtime cannot run there, so its tensors and streams are stood in for. The bundle
+runs the real ones on a GPU.
 """
 
 import contextlib
 import ctypes
 import os
 import weakref
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 import torch
@@ -273,11 +274,20 @@ def test_a_program_that_recovers_hears_of_the_failure_when_it_confirms(
 
 
 def test_an_optimizer_takes_no_step_on_a_failed_reduction(run_cuda_ranks, recovery, folder):
-    def body(rank, gpu, _stream):
+    def body(rank, gpu, stream):
         weight = torch.nn.Parameter(torch.ones(1))
         weight.grad = torch.ones(1)
         optimizer = torch.optim.SGD([weight], lr=1)
         data = CudaTensor.of(gpu.array([1]))
+        if rank == 0:
+            alone = gradbus.connect().join(gradbus.connect().ticket(), 0, 1)
+            gpu.pause(stream)
+            alone.all_reduce(data.array, stream=stream).wait_on(stream)
+            alone.abort("even before the backend has seen a GPU")
+            gpu.resume()
+            with pytest.raises(gradbus.AbortedError):
+                optimizer.step()
+            alone.leave()
         for fails in (True, False):
             if rank == 1 and fails:
                 eventually((folder / "waiting").exists)
@@ -315,6 +325,42 @@ def test_the_next_call_raises_a_failure_that_was_not_confirmed(run_cuda_ranks, r
     assert run_cuda_ranks(body) == [(1,), None]
 
 
+@pytest.mark.parametrize("call", ["future", "collective", "message"])
+def test_a_tensor_goes_once_its_operation_is_over_though_nobody_waits(run_cuda_ranks, call):
+    def body(rank, gpu, stream):
+        data, group = CudaTensor.of(gpu.array([1])), dist.group.WORLD
+        alive = weakref.ref(data)
+        if call == "future":
+            list(future(data, stream))
+        elif call == "collective":
+            group.allreduce([data])
+        else:
+            (group.recv if rank else group.send)([data], 1 - rank, 0)
+        del data
+        eventually(lambda: alive() is None)
+        dist.barrier()
+
+    run_cuda_ranks(body)
+
+
+def test_no_receive_writes_once_the_group_has_rejoined(run_cuda_ranks, recovery, folder):
+    def body(rank, gpu, _stream):
+        data, group = CudaTensor.of(gpu.array([2], "pooled")), dist.group.WORLD
+        (group.recv if rank == 0 else group.send)([data], 1 - rank, 0).fence.wait()
+        if rank == 0:
+            (folder / "hold-copies").touch()
+            group.recv([data], 1, 0).wait()
+        dist.group.WORLD.group.barrier().wait()
+        with ThreadPoolExecutor() as pool:
+            rejoined = pool.submit(gradbus.rejoin)
+            if rank == 0:
+                assert not wait([rejoined], 0.5).done
+                (folder / "hold-copies").unlink()
+            rejoined.result()
+
+    run_cuda_ranks(body)
+
+
 @pytest.mark.parametrize("order", ["send first", "receive first"])
 @pytest.mark.parametrize("memory", ["shared", "plain", "pooled", "scattered"])
 def test_two_ranks_exchange_messages_on_any_memory(run_cuda_ranks, monkeypatch, memory, order):
@@ -330,8 +376,9 @@ def test_two_ranks_exchange_messages_on_any_memory(run_cuda_ranks, monkeypatch, 
             return made
 
         group, received = dist.group.WORLD, [tensor(0), tensor(0)]
-        calls = [(group.send, tensor(10 * rank + i)) for i in (1, 2)]
-        receives = [(group.recv, each) for each in received]
+        calls = [(group.send, tensor(10 * rank + i)) for i in (1, 0, 2)]
+        # The last two go into one tensor.
+        receives = [(group.recv, each) for each in (*received, received[1])]
         calls = calls + receives if order == "send first" else receives + calls
         for work in [call([each], 1 - rank, 0) for call, each in calls]:
             work.wait()

@@ -174,3 +174,15 @@ def test_a_sender_that_rejoins_is_not_taken_for_lost(run_ranks):
         gradbus.rejoin()
 
     run_ranks(2, body)
+
+
+def test_both_ranks_may_first_receive_into_two_columns_of_one_matrix(run_ranks):
+    def body(rank):
+        matrix, peer = torch.zeros(2, 3), 1 - rank
+        operations = [dist.P2POp(dist.irecv, matrix[:, column], peer) for column in (0, 2)]
+        operations += [dist.P2POp(dist.isend, torch.full((2,), rank + i), peer) for i in (1.0, 3.0)]
+        for work in dist.batch_isend_irecv(operations):
+            work.wait()
+        return matrix.tolist()
+
+    assert run_ranks(2, body, timeout=timedelta(seconds=20)) == [[[2, 0, 4]] * 2, [[1, 0, 3]] * 2]

@@ -123,12 +123,12 @@ def plan(root: Path) -> list[Phase]:
 
     return [
         Phase(30, [Step("gradbus doctor", ["sh", "-c", machine], 28)], shows_output=True),
-        Phase(130, [step for step in scenarios if step not in alone], at_once),
-        Phase(160, examples, len(examples), shows_output=True),
-        Phase(240, benchmark("steps", 90), shows_output=True),
-        Phase(340, [step for step in tests if step not in alone], at_once),
-        Phase(385, alone),
-        Phase(445, benchmark("operations", 60) + benchmark("mps", 60), shows_output=True),
+        Phase(125, [step for step in scenarios if step not in alone], at_once),
+        Phase(150, examples, len(examples), shows_output=True),
+        Phase(230, benchmark("steps", 90), shows_output=True),
+        Phase(330, [step for step in tests if step not in alone], at_once),
+        Phase(375, alone),
+        Phase(435, benchmark("operations", 60) + benchmark("mps", 60), shows_output=True),
     ]
 
 

@@ -304,7 +304,9 @@ class Channel:
         with self._lock:
             while self._in_flight and self.wait_briefly(self._in_flight[0].fence, 0):
                 pass
-        views = [view for part in parts for view in (part.input, *part.written) if view]
+        # An output that is not contiguous need not wait: its copy is written back in its turn.
+        direct = [part.output for part in parts if part.output and part.output.contiguous]
+        views = [view for part in parts for view in (part.input, part.accumulator) if view] + direct
         packed = [view for view in views if not view.contiguous]
         if not packed and not self._write_backs_due:
             return

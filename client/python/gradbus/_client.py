@@ -142,7 +142,7 @@ class Client:
         return numpy.frombuffer(self.allocate(math.prod(sizes) * size), dtype).reshape(sizes)
 
     def share(self, array: Any) -> None:
-        """Spares the GPU allocation under `array` the staging copies, from now until it is freed.
+        """Spares the GPU allocation under `array` the staging copies.
 
         In return, call `unshare` before its allocator gives it back to CUDA. PyTorch's tensors need
         neither call once `gradbus.torch` is imported.
@@ -150,7 +150,7 @@ class Client:
         check(lib.gradbus_share(self._handle, view_of(array).address))
 
     def unshare(self, array: Any = None) -> None:
-        """Has the daemon unmap the GPU allocation under `array`, or all of them, before a free."""
+        """Undoes `share` for the GPU allocation under `array`, or for all, before a free."""
         check(lib.gradbus_unshare(self._handle, None if array is None else view_of(array).address))
 
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from gradbus._native import lib
 
 _enabled = False
+_on_enabling: list[Callable[[], object]] = []
 # By group and channel, which differ for messages: the last fence that a stream was told to wait
 # for, and how a thread waits for it.
 _unconfirmed: dict[tuple[object, object], tuple[int, Callable[[], object]]] = {}
@@ -20,6 +21,15 @@ def enable_recovery() -> None:
     global _enabled
     _enabled = True
     lib.gradbus_enable_recovery()
+    while _on_enabling:
+        _on_enabling.pop()()
+
+
+def once_recovery_is_enabled(action: Callable[[], object]) -> None:
+    if _enabled:
+        action()
+    else:
+        _on_enabling.append(action)
 
 
 def confirm() -> None:

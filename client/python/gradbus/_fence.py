@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from gradbus import _native
 from gradbus._channel import Channel
+from gradbus._errors import GradbusError
 from gradbus._native import lib, to_stream
 
 
@@ -43,6 +44,13 @@ class Fence:
         goes on, unless `gradbus.enable_recovery()` was called.
         """
         self._channel.stream_wait(self._number, to_stream(stream), self.wait)
+
+    def _is_over(self) -> bool:
+        """Like `done`, but leaves a failure to whoever waits."""
+        try:
+            return self.done()
+        except GradbusError:
+            return True
 
     def _forget_arrays(self) -> None:
         self._channel.forget(self._number)

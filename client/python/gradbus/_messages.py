@@ -114,7 +114,6 @@ class _Message(Fence):
             # It may have ended meanwhile, and another thread may have left its lane.
             if not self.done():
                 raise
-        self._post.watch(self)
 
     def _finish(self, milliseconds: int) -> bool:
         if self._outcome is False:
@@ -153,13 +152,6 @@ class _Message(Fence):
         return False
 
 
-def _is_over(message: _Message) -> bool:
-    try:
-        return message.done()
-    except GradbusError:  # Its own wait reports that.
-        return True
-
-
 class _AnyMessage(Fence):
     """Stands for the message that `find` returns on a thread, since its sender is waiting."""
 
@@ -195,7 +187,6 @@ class Post:
         self._lanes: dict[_Route, _Lane] = {}
         self._opened: collections.Counter[_Route] = collections.Counter()
         self._passing: collections.deque[_Message] = collections.deque()  # On lanes of their own.
-        self._watched: list[_Message] = []  # Streams wait for these.
 
     def send(self, data: View, receiver: int, tag: int, stream: int | None) -> Fence:
         return self._submit(_Route((self._group.rank, receiver), tag, 0), data, stream)
@@ -207,24 +198,6 @@ class Post:
             # By the time the sender is known, the stream may be waiting for that sender.
             raise UnsupportedError("a receive into GPU memory needs its source; pass src")
         return _AnyMessage(functools.partial(self._receive_any, data, tag, self._rejoins))
-
-    def watch(self, message: _Message) -> None:
-        """Has a thread look after a message that only a stream waits for.
-
-        Its lane knows nothing of a failure of the whole group, nor of a peer that never joined it.
-        """
-        with self._lock:
-            self._watched.append(message)
-            if len(self._watched) == 1:
-                threading.Thread(
-                    target=self._look_after_watched, name="gradbus", daemon=True
-                ).start()
-
-    def drain(self) -> None:
-        """Waits for the messages that streams wait for. Their fences still report any failure."""
-        for message in list(self._watched):
-            with contextlib.suppress(GradbusError):
-                message.wait()
 
     def abandon(self) -> None:
         """Fails every unfinished message, before the group is re-formed."""
@@ -254,8 +227,8 @@ class Post:
     def explain(self, lane: _Lane, error: GradbusError) -> GradbusError:
         if lane.rejoins != self._rejoins:
             return self._abandoned()
-        if isinstance(error, RankLostError):
-            # A peer also leaves its lanes to rejoin, and is then not the culprit.
+        if isinstance(error, (RankLostError, AbortedError)):
+            # A peer also ends its lanes when the whole group fails, and is then not the culprit.
             try:
                 self.check(None)
             except GradbusError as cause:
@@ -269,15 +242,6 @@ class Post:
             "look for a stuck process or another tag, or raise the timeout",
             tuple(peers[:16]),
         )
-
-    def _look_after_watched(self) -> None:
-        while True:
-            time.sleep(_LOOK_SECONDS)
-            over = set(filter(_is_over, list(self._watched)))
-            with self._lock:
-                self._watched = [message for message in self._watched if message not in over]
-                if not self._watched:
-                    return
 
     def _abandoned(self) -> GradbusError:
         rank = self._group.rank
@@ -323,7 +287,7 @@ class Post:
         """The caller need not, and a lane that is collected is left."""
         for _ in range(min(len(self._passing), 2)):
             earlier = self._passing.popleft()
-            if not _is_over(earlier):
+            if not earlier._is_over():
                 self._passing.append(earlier)
         self._passing.append(message)
 

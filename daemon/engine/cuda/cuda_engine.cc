@@ -191,7 +191,7 @@ void PrepareForCuda() {
   setenv("CUDA_DEVICE_MAX_CONNECTIONS", "8", /*replace=*/1);
   // NCCL then connects its GPUs on the worker thread that makes a communicator, and not on the
   // event loop in the first collective of each kind.
-  setenv("NCCL_RUNTIME_CONNECT", "0", /*replace=*/1);
+  setenv("NCCL_RUNTIME_CONNECT", "0", /*replace=*/0);
 }
 // NOLINTEND(concurrency-mt-unsafe)
 

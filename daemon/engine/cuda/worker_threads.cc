@@ -9,7 +9,8 @@ namespace gradbus::engine::cuda {
 
 void WorkerThreads::Post(const std::string& queue, Task task) {
   std::unique_lock lock(mutex_);
-  const auto [entry, is_new] = queues_.try_emplace(queue);
+  const bool is_new = !queues_.contains(queue);
+  const Queues::iterator entry = queues_.try_emplace(queue).first;
   entry->second.push_back(std::move(task));
   lock.unlock();
   if (!is_new) return;

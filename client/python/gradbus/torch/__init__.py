@@ -8,7 +8,7 @@ import torch.distributed
 
 from gradbus.torch._backend import BACKEND, ProcessGroup, create_process_group
 from gradbus.torch._buckets import allocate_buckets_in_gradbus_memory
-from gradbus.torch._cuda import watch_allocator
+from gradbus.torch._cuda import confirm_before_optimizer_steps, watch_allocator
 from gradbus.torch._hsdp import hsdp, hsdp_sync_stream
 from gradbus.torch._norms import clip_grad_norm_, has_nonfinite_grads
 from gradbus.torch._state import (
@@ -37,5 +37,6 @@ torch.distributed.Backend.register_backend(
 )
 allocate_buckets_in_gradbus_memory()
 watch_allocator()
+confirm_before_optimizer_steps()
 # The daemon keeps a record of its own, and newer versions' recorder needs a backend in C++.
 vars(torch.distributed.distributed_c10d).get("_FR_SELF_RECORDING_BACKENDS", set()).add(BACKEND)

@@ -254,8 +254,8 @@ class ProcessGroup(dist.ProcessGroup):
     def _leave(self, *, wait: bool) -> None:
         self.group._drains.discard(self._drain)
         atexit.unregister(self.abort)
-        if wait:
-            self._post.drain()
+        if self._streams is not None:
+            self._streams.poller.stop(drain=wait)
         self._post.close()
         self.group.leave(wait=wait)
         self._completer.stop()

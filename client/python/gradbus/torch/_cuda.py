@@ -1,15 +1,15 @@
 """CUDA tensors, with the stream and allocator behaviour of PyTorch's NCCL backend."""
 
-import functools
 from ctypes import c_void_p
 from datetime import timedelta
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from gradbus._confirmation import confirm
+from gradbus._confirmation import confirm, once_recovery_is_enabled
 from gradbus._fence import Fence
 from gradbus._native import lib
+from gradbus.torch._fence_poller import FencePoller
 from gradbus.torch._tensors import is_plain
 from gradbus.torch._work import Completer, Future, Work
 
@@ -28,7 +28,7 @@ class CudaStreams:
         self.device = device
         # Futures wait here, so that no stream of the trainer's is held until it asks to be.
         self.waiting = torch.cuda.Stream(device, priority=-1)
-        confirm_before_optimizer_steps()
+        self.poller = FencePoller()
 
 
 class CudaWork(Work):
@@ -39,13 +39,14 @@ class CudaWork(Work):
     ) -> None:
         super().__init__(fence, outputs, completer)
         self._streams = streams
+        streams.poller.add(fence)
         # Outputs that are not contiguous are copied back on this stream.
         self._copying: torch.cuda.Stream | None = None
         if not all(map(is_plain, outputs)):
             self._copying = torch.cuda.current_stream(streams.device)
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        self.fence.wait_on(current_stream(self._streams.device))
+        self._hold(current_stream(self._streams.device))
         if self._copying is not None:
             torch.cuda.current_stream(self._streams.device).wait_stream(self._copying)
         # The allocator hands memory out again in stream order, so it may have it back already.
@@ -60,7 +61,7 @@ class CudaWork(Work):
         """The future is complete at once. Its value comes with an event, which its users await."""
         if self._future is None:
             waiting = self._streams.waiting
-            self.fence.wait_on(waiting)
+            self._hold(waiting)
             if self._copying is not None:
                 waiting.wait_stream(self._copying)
             future: Future = torch.futures.Future(devices=[self._streams.device])
@@ -68,6 +69,10 @@ class CudaWork(Work):
                 future.set_result(self._outputs)
             self._future = future
         return self._future
+
+    def _hold(self, stream: object) -> None:
+        self.fence.wait_on(stream)
+        self._streams.poller.add(self.fence, awaited=True)
 
 
 def watch_allocator() -> None:
@@ -88,7 +93,6 @@ def watch_allocator() -> None:
     lib.gradbus_watch_allocator(_ALLOCATOR, (c_void_p * len(blocks))(*blocks), len(blocks))
 
 
-@functools.cache
 def confirm_before_optimizer_steps() -> None:
     """So that even a program that has enabled recovery never steps on a failed reduction."""
-    register_optimizer_step_pre_hook(lambda *_: confirm())
+    once_recovery_is_enabled(lambda: register_optimizer_step_pre_hook(lambda *_: confirm()))

@@ -12,7 +12,7 @@ from gradbus._errors import InvalidArgumentError
 from gradbus._fence import Fence
 from gradbus._hsdp.job import Job, carve
 from gradbus._hsdp.layout import Layout
-from gradbus.torch._cuda import confirm_before_optimizer_steps, current_stream
+from gradbus.torch._cuda import current_stream
 from gradbus.torch._tensors import TensorView
 
 _ATTRIBUTE = "_gradbus_shard"
@@ -82,8 +82,6 @@ class Weights:
         self.device = parameters[0].device if parameters else torch.device("cpu")
         self.holders = 0
         self.frees = level == 3
-        if self.device.type == "cuda":
-            confirm_before_optimizer_steps()
         job.broadcast(layouts, rows_of(parameters), stream_of(self.device))
         self.shards = [
             Shard(layout, parameter, parameter, owner)

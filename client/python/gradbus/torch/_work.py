@@ -78,10 +78,7 @@ class Work(dist.Work):
         return None
 
     def is_completed(self) -> bool:
-        try:
-            return self.fence.done()
-        except GradbusError:
-            return True
+        return self.fence._is_over()
 
     def is_success(self) -> bool:
         return self.exception() is None
