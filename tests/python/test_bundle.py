@@ -55,7 +55,7 @@ def test_its_suite_passes_where_a_driver_is_installed(bundle, tmp_path):
     }
     done = run(bundle / "bin/gpu_test", "--gtest_filter=*AKilled*:*Warm*", cwd="/", env=environment)
     assert done.returncode == 0, done.stdout
-    assert "[  PASSED  ] 7 tests" in done.stdout
+    assert "[  PASSED  ] 8 tests" in done.stdout
 
 
 def test_its_steps_go_on_after_a_failure_or_a_hang_and_leave_one_report(monkeypatch, tmp_path):
