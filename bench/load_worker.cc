@@ -10,14 +10,14 @@ namespace gradbus::bench {
 namespace {
 
 // More operations than this go over the same tensors again, so that caches see the same memory.
-constexpr size_t kMostTensors = 1000;
+constexpr size_t kMaxTensors = 1000;
 
 void RunRank(std::span<char*> words) {
   const int rank = std::stoi(words[1]);
   const int ranks = std::stoi(words[2]);
   const size_t count = std::stoul(words[3]) / sizeof(float);
   const size_t queued = std::stoul(words[4]);
-  const size_t tensors = std::min(queued, kMostTensors);
+  const size_t tensors = std::min(queued, kMaxTensors);
   const Client client;
   Group group = client.Join(words[0], rank, ranks);
   Group side = client.Join(words[0], rank, ranks, {.name = "side"});

@@ -13,8 +13,8 @@ namespace {
 // A healthy job waits too, but not for so long.
 constexpr double kStallSeconds = 1;
 constexpr size_t kScreenLines = 22;
-constexpr size_t kMostSuspectLines = 6;
-constexpr int kMostStragglerLines = 3;
+constexpr size_t kMaxSuspectLines = 6;
+constexpr int kMaxStragglerLines = 3;
 
 using Lines = std::vector<std::string>;
 
@@ -107,7 +107,7 @@ void AddSuspects(const v1::Diagnosis& found, Lines& lines) {
   }
   std::ranges::sort(kinds, {},
                     [](const Alike& kind) { return std::pair(kind.ranks.size(), kind.ranks[0]); });
-  kinds.resize(std::min(kinds.size(), kMostSuspectLines));
+  kinds.resize(std::min(kinds.size(), kMaxSuspectLines));
   for (const Alike& kind : kinds) {
     const bool one = kind.ranks.size() == 1 && kind.pid != 0;
     lines.push_back(fmt::format("    {}{}{}", Ranks(kind.ranks),
@@ -127,7 +127,7 @@ Lines GroupLines(const v1::Diagnosis& found) {
     lines.push_back("  " + StallText(found.stall()));
     AddSuspects(found, lines);
   }
-  for (int i = 0; i < std::min(found.stragglers_size(), kMostStragglerLines); ++i) {
+  for (int i = 0; i < std::min(found.stragglers_size(), kMaxStragglerLines); ++i) {
     const v1::Straggler& late = found.stragglers(i);
     lines.push_back(
         fmt::format("  straggler: rank {} (pid {}){} came about {} late to {} of the last {} "

@@ -224,14 +224,16 @@ gradbus_status gradbus_join(gradbus_client* client, const gradbus_group_options*
   return status;
 }
 
-int gradbus_rank(const gradbus_group* group) { return group != nullptr ? group->seat().rank : -1; }
+int gradbus_rank(const gradbus_group* group) {
+  return group != nullptr ? group->assignment().rank : -1;
+}
 
 int gradbus_world_size(const gradbus_group* group) {
-  return group != nullptr ? group->seat().world_size : -1;
+  return group != nullptr ? group->assignment().world_size : -1;
 }
 
 uint32_t gradbus_generation(const gradbus_group* group) {
-  return group != nullptr ? group->seat().generation : 0;
+  return group != nullptr ? group->assignment().generation : 0;
 }
 
 gradbus_status gradbus_rejoin(gradbus_group* group, const gradbus_rejoin_options* options,

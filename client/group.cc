@@ -11,7 +11,7 @@ namespace gradbus::client {
 namespace {
 
 // A short timeout for operations must not make a busy machine look like a frozen daemon.
-constexpr Milliseconds kLeastPatience{2000};
+constexpr Milliseconds kMinPatience{2000};
 // A frozen daemon holds up a trainer's exit no longer than this, unless it is writing its buffers.
 constexpr Milliseconds kLeaveHaste{1000};
 // A trainer's thread runs ahead of its GPU. Leaving waits this long for the operations that its
@@ -20,14 +20,14 @@ constexpr Milliseconds kLeaveGrace{5000};
 
 Milliseconds PatienceOf(const Connection& connection, const shm::Join& join) {
   if (join.timeout_ms == 0) return connection.patience();
-  return std::min(connection.patience(), std::max(kLeastPatience, BoundedTimeout(join.timeout_ms)));
+  return std::min(connection.patience(), std::max(kMinPatience, BoundedTimeout(join.timeout_ms)));
 }
 
 // Whether the submitter copies it in, which is quicker than waking a thread. It must fit in the
 // slots, or the other ranks would wait for this one's next call.
 bool IsBrief(const Steps& steps, StagingGeometry staging) {
-  constexpr uint64_t kMostBytes = uint64_t{2} << 20;
-  return steps.count() <= std::clamp<uint64_t>(kMostBytes / staging.slot_bytes, 1, staging.slots);
+  constexpr uint64_t kMaxBytes = uint64_t{2} << 20;
+  return steps.count() <= std::clamp<uint64_t>(kMaxBytes / staging.slot_bytes, 1, staging.slots);
 }
 
 }  // namespace
@@ -120,17 +120,17 @@ std::optional<Aftermath> Group::Conclude() {
   return AftermathOf(*failure);
 }
 
-Seat Group::seat() const {
+RankAssignment Group::assignment() const {
   const shm::ChannelHeader& header = channel_->header();
   if (header.completed.load(std::memory_order_acquire) < shm::kJoinSequence)
     return {rank_, asked_world_size_, 0};
-  return header.seat;
+  return header.assignment;
 }
 
 void Group::TakeSeat() {
-  const Seat given = seat();
+  const RankAssignment given = assignment();
   rank_ = given.rank;
-  op_.SetSeat(given);
+  op_.SetAssignment(given);
   stager_.SetRank(rank_);
 }
 

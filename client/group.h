@@ -33,7 +33,7 @@ class Group {
   ~Group();
 
   // Its generation is 0 until the join is done.
-  Seat seat() const;
+  RankAssignment assignment() const;
   // Adopts the rank that the daemon gave it. Call this before anyone else can reach the group.
   void TakeSeat();
   // What the daemon of `connection` knows it by, or 0.

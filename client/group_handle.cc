@@ -18,7 +18,7 @@ constexpr size_t kRememberedGenerations = 64;
 // Nothing signals that a daemon has begun to listen, or that a stream has caught up.
 constexpr Milliseconds kRetryInterval{10};
 // A frozen daemon makes a call outlast its wait by this much, and so delays Ctrl-C no longer.
-constexpr Milliseconds kLeastGreeting{1000};
+constexpr Milliseconds kMinGreeting{1000};
 
 uint64_t SequenceOf(gradbus_fence fence) { return fence & ((uint64_t{1} << kSequenceBits) - 1); }
 
@@ -36,9 +36,9 @@ gradbus_group::Generation gradbus_group::Current() const {
   return current_;
 }
 
-Seat gradbus_group::seat() const {
+RankAssignment gradbus_group::assignment() const {
   // In a forked child the lock may be held for good, and nobody changes anything.
-  return client_.forked() ? current_.group->seat() : Current().group->seat();
+  return client_.forked() ? current_.group->assignment() : Current().group->assignment();
 }
 
 gradbus_fence gradbus_group::Submit(const gradbus_op* op) {
@@ -125,7 +125,7 @@ bool gradbus_group::Rejoin(const gradbus_rejoin_options& options, Milliseconds w
 bool gradbus_group::Pursue(Attempt& attempt, Time until) {
   const std::shared_ptr<Group> earlier = Current().group;
   if (!attempt.next) {
-    client_.Reconnect(std::min(attempt.deadline, std::max(until, Clock::now() + kLeastGreeting)));
+    client_.Reconnect(std::min(attempt.deadline, std::max(until, Clock::now() + kMinGreeting)));
     attempt.next = client_.OpenGroup(ComebackMessage(*earlier, attempt), earlier.get());
   }
   if (!attempt.next->Wait(shm::kJoinSequence, Until(until))) return false;
@@ -140,27 +140,27 @@ bool gradbus_group::Pursue(Attempt& attempt, Time until) {
 }
 
 shm::Join gradbus_group::ComebackMessage(Group& earlier, const Attempt& attempt) const {
-  const Seat seat = earlier.seat();
+  const RankAssignment assignment = earlier.assignment();
   shm::Join join = join_;
-  join.rank = seat.rank;
-  join.world_size = seat.world_size;
-  join.generation = seat.generation;
-  join.comeback_timeout_ms = Until(attempt.deadline).count();
+  join.rank = assignment.rank;
+  join.world_size = assignment.world_size;
+  join.generation = assignment.generation;
+  join.rejoin_timeout_ms = Until(attempt.deadline).count();
   join.shrink = attempt.shrink ? 1 : 0;
   const std::optional<Error> failure = earlier.Failure();
-  if (seat.generation == 0 && !failure) {
+  if (assignment.generation == 0 && !failure) {
     Throw(ErrorCode::kInvalidArgument, "group {:?} is still forming; wait for its first fence",
           join.group_name.str());
   }
   if (failure && (failure->code() == ErrorCode::kRankLost ||
                   failure->code() == ErrorCode::kDeadlineExceeded)) {
     join.lost = failure->ranks();
-    if (attempt.shrink && join.lost.Listed()[seat.rank]) {
+    if (attempt.shrink && join.lost.Listed()[assignment.rank]) {
       throw Error(ErrorCode::kRankLost,
                   fmt::format("rejoining group {:?}: it shrinks by this rank, {}, which missed the "
                               "deadline; end this process",
-                              join.group_name.str(), seat.rank),
-                  RankList::Of(OnlyRank(seat.rank)));
+                              join.group_name.str(), assignment.rank),
+                  RankList::Of(OnlyRank(assignment.rank)));
     }
   }
   return join;

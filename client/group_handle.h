@@ -19,7 +19,7 @@ struct gradbus_group {
   gradbus_group(gradbus_client& client, const gradbus::shm::Join& join);
 
   gradbus_client& client() const { return client_; }
-  gradbus::Seat seat() const;
+  gradbus::RankAssignment assignment() const;
 
   gradbus_fence Submit(const gradbus_op* op);
   std::optional<gradbus::Error> Failure() { return Current().group->Failure(); }

@@ -4,17 +4,17 @@
 #include <cstdlib>
 #include <sstream>
 
-#include "base/membership.h"
+#include "base/join_request.h"
 #include "client/launcher.h"
 #include "client/ticket.h"
 
 namespace gradbus::client {
 namespace {
 
-void SetVenue(const Venue& venue, shm::Join& join) {
-  join.venue = static_cast<uint32_t>(venue.kind);
-  join.spread = static_cast<uint32_t>(venue.spread);
-  join.venue_address = decltype(join.venue_address)::Of(format_as(venue.address));
+void SetRendezvous(const RendezvousAddress& rendezvous, shm::Join& join) {
+  join.rendezvous = static_cast<uint32_t>(rendezvous.kind);
+  join.node_span = static_cast<uint32_t>(rendezvous.node_span);
+  join.rendezvous_address = decltype(join.rendezvous_address)::Of(format_as(rendezvous.address));
 }
 
 // Fills in the rank and the job.
@@ -29,12 +29,12 @@ void Identify(const gradbus_group_options& options, const Connection& connection
   const LaunchedJob job = has_ticket ? LaunchedJob() : FindLaunchedJob();
   if (has_ticket) {
     Ticket read = ReadTicket(ticket, connection.daemon().address);
-    read.venue.spread = FindSpread();
+    read.rendezvous.node_span = FindNodeSpan();
     join.secret = decltype(join.secret)::Of(read.secret);
-    SetVenue(read.venue, join);
+    SetRendezvous(read.rendezvous, join);
   } else if (!job.name.empty()) {
     join.launch = decltype(join.launch)::Of(job.name);
-    SetVenue(job.venue, join);
+    SetRendezvous(job.rendezvous, join);
   } else if (join.world_size == 1) {
     join.secret = decltype(join.secret)::Of(CreateSecret());
   } else {

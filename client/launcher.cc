@@ -85,15 +85,15 @@ uint16_t MeetingPort(int launchers_port) {
   return kBlock + ((static_cast<uint16_t>(launchers_port) + 1) % kBlock);
 }
 
-Venue VenueOf(const Launcher& launcher) {
-  const Venue::Spread spread = FindSpread();
+RendezvousAddress RendezvousOf(const Launcher& launcher) {
+  const RendezvousAddress::NodeSpan node_span = FindNodeSpan();
   const NetAddress first = KnownPeer();
   if (!first.empty() && !Variable(launcher.port).empty()) {
-    return {Venue::Kind::kAtAddress,
-            spread,
+    return {RendezvousAddress::Kind::kAtAddress,
+            node_span,
             {first.host, MeetingPort(Number(launcher, launcher.port))}};
   }
-  if (spread != Venue::Spread::kSeveralNodes) return {};
+  if (node_span != RendezvousAddress::NodeSpan::kSeveralNodes) return {};
   const std::string host(Variable(launcher.host));
   std::string fault = fmt::format("{} and {} are not both set", launcher.host, launcher.port);
   if (first.empty() && !host.empty()) {
@@ -127,35 +127,36 @@ LaunchedJob FindLaunchedJob() {
     if (!Variable(name).empty()) job += fmt::format("{:?}", Variable(name));
   }
   if (job.empty()) return {};
-  const Venue venue = VenueOf(*launcher);
-  if (venue.kind == Venue::Kind::kNone) {
+  const RendezvousAddress rendezvous = RendezvousOf(*launcher);
+  if (rendezvous.kind == RendezvousAddress::Kind::kNone) {
     // Two containers may each have a launcher at the same port. On several nodes, neither this nor
     // the count of restarts would be the same for all.
     struct stat network{};
     stat("/proc/self/ns/net", &network);
     job += fmt::format("{} {}", network.st_ino, Variable("TORCHELASTIC_RESTART_COUNT"));
   }
-  return {fmt::format("{} {:x}", launcher->name, std::hash<std::string>()(job)), venue};
+  return {fmt::format("{} {:x}", launcher->name, std::hash<std::string>()(job)), rendezvous};
 }
 
-Venue::Spread FindSpread() {
+RendezvousAddress::NodeSpan FindNodeSpan() {
   const Launcher* launcher = FindLauncher();
-  if (launcher == nullptr || Variable(launcher->ranks_here).empty()) return Venue::Spread::kUnknown;
+  if (launcher == nullptr || Variable(launcher->ranks_here).empty())
+    return RendezvousAddress::NodeSpan::kUnknown;
   return Number(*launcher, launcher->ranks_here, /*leading=*/true) <
                  Number(*launcher, launcher->world_size)
-             ? Venue::Spread::kSeveralNodes
-             : Venue::Spread::kOneNode;
+             ? RendezvousAddress::NodeSpan::kSeveralNodes
+             : RendezvousAddress::NodeSpan::kOneNode;
 }
 
 NetAddress KnownPeer() {
   const Launcher* launcher = FindLauncher();
-  const Venue::Spread spread = FindSpread();
-  if (launcher == nullptr || spread == Venue::Spread::kOneNode) return {};
+  const RendezvousAddress::NodeSpan node_span = FindNodeSpan();
+  if (launcher == nullptr || node_span == RendezvousAddress::NodeSpan::kOneNode) return {};
   const std::string host(Variable(launcher->host));
   const NetAddress address =
       host.empty() ? NetAddress() : NetAddress::Resolve(host).value_or(NetAddress());
   const bool pretend_nodes =
-      spread == Venue::Spread::kSeveralNodes && NetAddress::MeansLoopback(host);
+      node_span == RendezvousAddress::NodeSpan::kSeveralNodes && NetAddress::MeansLoopback(host);
   return address.loopback() && !pretend_nodes ? NetAddress() : address;
 }
 

@@ -4,7 +4,7 @@
 #include <optional>
 #include <string>
 
-#include "base/membership.h"
+#include "base/join_request.h"
 
 namespace gradbus::client {
 
@@ -21,13 +21,13 @@ struct LaunchedJob {
   // Tells this job from the user's others. It is no secret, so the daemon adds the user. Empty if
   // no launcher says.
   std::string name;
-  Venue venue;
+  RendezvousAddress rendezvous;
 };
 
 // Throws if the ranks are on several nodes, and nothing says where they can meet.
 LaunchedJob FindLaunchedJob();
 
-Venue::Spread FindSpread();
+RendezvousAddress::NodeSpan FindNodeSpan();
 // Where the first node of a job that may span several is, or empty.
 NetAddress KnownPeer();
 

@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "base/membership.h"
+#include "base/join_request.h"
 #include "base/operation.h"
 #include "client/include/gradbus.h"
 
@@ -31,9 +31,9 @@ class LocalOp {
  public:
   LocalOp(int rank, int world_size);
 
-  void SetSeat(const Seat& seat) {
-    rank_ = seat.rank;
-    world_size_ = seat.world_size;
+  void SetAssignment(const RankAssignment& assignment) {
+    rank_ = assignment.rank;
+    world_size_ = assignment.world_size;
   }
 
   // Throws if the operation is invalid.

@@ -30,11 +30,11 @@ std::string CreateSecret() {
 std::string CreateTicket(Connection& connection) {
   const std::string secret = CreateSecret();
   std::string ticket = Prefix(connection.daemon().address) + secret;
-  shm::Book book;
+  shm::RegisterTicket book;
   book.secret = decltype(book.secret)::Of(secret);
   book.known_peer = decltype(book.known_peer)::Of(KnownPeer().host);
   const std::string address =
-      connection.Call(book, connection.patience()).As<shm::Booked>().address.str();
+      connection.Call(book, connection.patience()).As<shm::TicketRegistered>().address.str();
   return address.empty() ? ticket : fmt::format("{}@{}", ticket, address);
 }
 
@@ -71,8 +71,9 @@ Ticket ReadTicket(std::string_view text, uint64_t daemon_address) {
           "reach; there, set gradbusd's --interface or GRADBUS_INTERFACE to a real interface",
           address->host);
   }
-  ticket.venue.kind = ours ? Venue::Kind::kHere : Venue::Kind::kElsewhere;
-  ticket.venue.address = *address;
+  ticket.rendezvous.kind =
+      ours ? RendezvousAddress::Kind::kHere : RendezvousAddress::Kind::kElsewhere;
+  ticket.rendezvous.address = *address;
   return ticket;
 }
 

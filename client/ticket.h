@@ -7,7 +7,7 @@
 #include <string>
 #include <string_view>
 
-#include "base/membership.h"
+#include "base/join_request.h"
 #include "client/connection.h"
 
 namespace gradbus::client {
@@ -17,7 +17,7 @@ std::string CreateTicket(Connection& connection);
 
 struct Ticket {
   std::string secret;
-  Venue venue;
+  RendezvousAddress rendezvous;
 };
 
 // Throws if `text` is no ticket, or one that this daemon could not follow.

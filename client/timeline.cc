@@ -241,7 +241,7 @@ void Timeline::AwaitDelegation(uint64_t finished) {
 }
 
 void Timeline::RunThread() {
-  const Lifeline lifeline(header_.lifeline);
+  const Lifeline lifeline(header_.liveness);
   while (!stopping_) {
     const uint32_t seen = header_.step_signal.Read();
     const bool over = failed();

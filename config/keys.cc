@@ -88,9 +88,9 @@ std::string Endpoint(Text text, Settings& settings) {
   return ReadEndpoint(text, settings.*kField);
 }
 
-template <auto kField, int kLeastMilliseconds>
+template <auto kField, int kMinMilliseconds>
 std::string Timeout(Text text, Settings& settings) {
-  return ReadDuration(text, {Milliseconds(kLeastMilliseconds), kWeek}, settings.*kField);
+  return ReadDuration(text, {Milliseconds(kMinMilliseconds), kWeek}, settings.*kField);
 }
 
 template <auto kField, auto kRead = ReadCount>

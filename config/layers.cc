@@ -16,7 +16,7 @@ namespace gradbus::config {
 namespace {
 
 // A file that is no config at all would otherwise fill the screen.
-constexpr size_t kMostFaults = 20;
+constexpr size_t kMaxFaults = 20;
 
 class Resolver {
  public:
@@ -51,7 +51,7 @@ class Resolver {
                                       ChoiceOf("peer-port").place));
       }
     }
-    faults_.resize(std::min(faults_.size(), kMostFaults));
+    faults_.resize(std::min(faults_.size(), kMaxFaults));
     if (!faults_.empty()) Throw(ErrorCode::kInvalidArgument, "{}", fmt::join(faults_, "\n"));
     Resolved resolved;
     for (const auto& [key, choice] : choices_) {

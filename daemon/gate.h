@@ -5,7 +5,7 @@
 #include <string>
 #include <unordered_map>
 
-#include "base/rank_port.h"
+#include "base/rank_endpoint.h"
 
 namespace gradbus {
 
@@ -24,29 +24,29 @@ class Gate final : public Roster {
     return job == jobs_.end() ? std::nullopt : std::optional(job->second.owner);
   }
 
-  void Add(const Membership& membership, RankPort& port, RankPort* earlier, Time now) override {
-    if (draining_ && !jobs_.contains(membership.secret)) {
+  void Add(const JoinRequest& join, RankEndpoint& port, RankEndpoint* earlier, Time now) override {
+    if (draining_ && !jobs_.contains(join.secret)) {
       Throw(ErrorCode::kDaemonUnavailable,
             "gradbusd is draining, and takes no new job; use another node, or wait until it has "
             "restarted or an administrator has run gradbus drain --undo");
     }
-    roster_.Add(membership, port, earlier, now);
-    Jobs::value_type& job = *jobs_.try_emplace(membership.secret, Job{membership.uid}).first;
+    roster_.Add(join, port, earlier, now);
+    Jobs::value_type& job = *jobs_.try_emplace(join.secret, Job{join.uid}).first;
     ++job.second.ranks;
     seats_[&port] = &job;
   }
 
-  void Remove(RankPort& port, const Departure& departure, Time now) override {
+  void Remove(RankEndpoint& port, const Departure& departure, Time now) override {
     roster_.Remove(port, departure, now);
     auto& [secret, job] = *seats_.extract(&port).mapped();
     if (--job.ranks == 0) jobs_.erase(jobs_.find(secret));
   }
 
-  void Abort(RankPort& port, std::string_view reason, Time now) override {
+  void Abort(RankEndpoint& port, std::string_view reason, Time now) override {
     roster_.Abort(port, reason, now);
   }
 
-  void Wake(RankPort& port, Time now) override { roster_.Wake(port, now); }
+  void Wake(RankEndpoint& port, Time now) override { roster_.Wake(port, now); }
 
  private:
   struct Job {
@@ -58,7 +58,7 @@ class Gate final : public Roster {
   Roster& roster_;
   bool draining_ = false;
   Jobs jobs_;
-  std::unordered_map<const RankPort*, Jobs::value_type*> seats_;
+  std::unordered_map<const RankEndpoint*, Jobs::value_type*> seats_;
 };
 
 }  // namespace gradbus

@@ -22,8 +22,8 @@ using prometheus::MetricType;
 using Labels = std::vector<ClientMetric::Label>;
 
 // Users choose these labels, so only the oldest groups get series of their own.
-constexpr int kMostGroups = 64;
-constexpr size_t kMostRanks = 512;
+constexpr int kMaxGroups = 64;
+constexpr size_t kMaxRanks = 512;
 
 constexpr auto kCauses = std::to_array<std::pair<ErrorCode, const char*>>({
     {ErrorCode::kInvalidArgument, "invalid_argument"},
@@ -129,7 +129,7 @@ class Scrape {
         const std::string name = Printable(group.name);
         const size_t own = std::ranges::count(group.ranks, false, &queue::RankStatus::far);
         // Two generations overlap for a moment.
-        if (groups == kMostGroups || ranks + own > kMostRanks ||
+        if (groups == kMaxGroups || ranks + own > kMaxRanks ||
             std::ranges::count(names, name) != 0) {
           ++unlisted;
           continue;

@@ -166,7 +166,7 @@ void NodeDesk::Trace(const Caller& caller, const v1::TraceRequest& request,
   OnLoop([&] { opened = parts_.tracer.Open(caller, request.job()); });
   if (opened == nullptr) {
     throw Refusal(kTooMany, fmt::format("{} has {} traces running; end one", caller.title(),
-                                        Tracer::kMostTracesEach));
+                                        Tracer::kMaxTracesEach));
   }
   const std::shared_ptr<Tracer::Trace> trace(opened, [this](const Tracer::Trace* ended) {
     parts_.mailbox.Call([&] { parts_.tracer.Close(ended); });

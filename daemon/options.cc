@@ -15,7 +15,7 @@ namespace gradbus {
 namespace {
 
 // Memory bandwidth runs out before more threads than this help.
-constexpr int kMostThreadsByDefault = 16;
+constexpr int kMaxThreadsByDefault = 16;
 constexpr uint32_t kStagingSlots = 8;
 constexpr uint64_t kChunksPerExchange = 256;
 constexpr uint64_t kLargestExchange = uint64_t{64} << 20;
@@ -50,7 +50,7 @@ cluster::Options ClusterOf(const config::Settings& settings, const std::string& 
 NodeOptions NodeOptions::Of(const config::Settings& settings, const std::string& socket) {
   NodeOptions options;
   options.threads = settings.threads != 0 ? static_cast<int>(settings.threads)
-                                          : std::min(engine::UsableCpus(), kMostThreadsByDefault);
+                                          : std::min(engine::UsableCpus(), kMaxThreadsByDefault);
   options.cluster = ClusterOf(settings, socket);
   options.greeting = {options.cluster.daemon,
                       {kStagingSlots, static_cast<uint32_t>(settings.chunk_bytes)}};

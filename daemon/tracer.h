@@ -36,11 +36,11 @@ class Tracer {
   };
 
   // Each trace costs every operation that it sees a copy.
-  static constexpr int kMostTracesEach = 4;
+  static constexpr int kMaxTracesEach = 4;
 
   // Null if the caller has too many.
   Trace* Open(const control::Caller& caller, std::string job) {
-    if (std::ranges::count(traces_, caller, &Trace::caller) >= kMostTracesEach) return nullptr;
+    if (std::ranges::count(traces_, caller, &Trace::caller) >= kMaxTracesEach) return nullptr;
     return &traces_.emplace_back(caller, std::move(job));
   }
 
@@ -58,10 +58,10 @@ class Tracer {
   }
 
  private:
-  static constexpr size_t kMostBatchBytes = size_t{16} << 20;
+  static constexpr size_t kMaxBatchBytes = size_t{16} << 20;
 
   static void Keep(const queue::Queue::Event& event, Batch& batch) {
-    if (batch.bytes >= kMostBatchBytes) {
+    if (batch.bytes >= kMaxBatchBytes) {
       ++batch.dropped;
       return;
     }

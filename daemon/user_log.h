@@ -20,17 +20,17 @@ class UserLog {
       lines_.clear();
     }
     const int lines = ++lines_[user];
-    if (lines <= kMostLines) Log(LogLevel::kWarning, line);
-    if (lines == kMostLines) {
+    if (lines <= kMaxLines) Log(LogLevel::kWarning, line);
+    if (lines == kMaxLines) {
       Log(LogLevel::kWarning,
           fmt::format("user {} has caused {} lines in {} s; leaving the rest of that time's out",
-                      user, kMostLines, kWindow.count()));
+                      user, kMaxLines, kWindow.count()));
     }
   }
 
  private:
   static constexpr std::chrono::seconds kWindow{10};
-  static constexpr int kMostLines = 200;
+  static constexpr int kMaxLines = 200;
 
   Time window_end_;
   std::map<uint32_t, int> lines_;

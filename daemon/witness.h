@@ -20,7 +20,7 @@ class Witness {
 
   void Testify(const std::string& secret, std::shared_ptr<cluster::Survey> survey) {
     const uint64_t job = queue_.JobId(secret);
-    if (job == 0 || errands_.size() == kMostErrands) return;
+    if (job == 0 || errands_.size() == kMaxErrands) return;
     const auto errand = errands_.insert(errands_.end(), {std::move(survey), {}});
     // Looking into /proc can block.
     errand->report = std::async(
@@ -36,7 +36,7 @@ class Witness {
   }
 
  private:
-  static constexpr size_t kMostErrands = 16;
+  static constexpr size_t kMaxErrands = 16;
 
   struct Errand {
     std::shared_ptr<cluster::Survey> survey;

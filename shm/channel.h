@@ -31,7 +31,7 @@
 #include <cstdint>
 #include <span>
 
-#include "base/membership.h"
+#include "base/join_request.h"
 #include "base/operation.h"
 #include "base/ranks.h"
 #include "base/steps.h"
@@ -64,7 +64,7 @@ struct ChannelHeader {
   std::atomic<uint64_t> steps_staged;  // Steps whose slot holds their input and no older result.
   std::atomic<int32_t> cpu;            // Where it last submitted. Only a hint.
   // A robust futex, held by a thread of the client's. The kernel marks it as soon as that dies.
-  std::atomic<uint32_t> lifeline;
+  std::atomic<uint32_t> liveness;
   std::atomic<uint64_t> submitted;  // The last operation on the ring. Only for metrics.
 
   // Written by the daemon, except that the client may notify the signals too.
@@ -102,7 +102,7 @@ struct ChannelHeader {
   std::atomic<uint32_t> revoked;
 
   // Written by the daemon before it completes the join.
-  Seat seat;
+  RankAssignment assignment;
 };
 static_assert(offsetof(ChannelHeader, submitted) == 24);
 static_assert(offsetof(ChannelHeader, completed) == 64);
@@ -111,7 +111,8 @@ static_assert(offsetof(ChannelHeader, imminent) == 112);
 static_assert(offsetof(ChannelHeader, daemon_asleep) == 128);
 static_assert(offsetof(ChannelHeader, failure) == 192);
 static_assert(offsetof(ChannelHeader, gate) == 2240);
-static_assert(offsetof(ChannelHeader, started) == 2368 && offsetof(ChannelHeader, seat) == 2380);
+static_assert(offsetof(ChannelHeader, started) == 2368 &&
+              offsetof(ChannelHeader, assignment) == 2380);
 static_assert(sizeof(ChannelHeader) <= kHeaderBytes);
 static_assert(std::atomic<uint64_t>::is_always_lock_free);
 

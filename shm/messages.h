@@ -25,8 +25,8 @@ enum class MessageType : uint32_t {
   kLeave,
   kImportGpu,
   kAwaitUnmapping,
-  kBook,
-  kBooked,
+  kRegisterTicket,
+  kTicketRegistered,
   kPending,
   kPoll,
   kWarn,
@@ -119,23 +119,23 @@ struct Join : MessageHeader<Join, MessageType::kJoin> {
   // These are for a rank that comes back. Its rank and world size are those that it had.
   uint32_t generation = 0;       // The one that it was in.
   uint64_t earlier_channel = 0;  // 0 if that belonged to another session.
-  uint64_t comeback_timeout_ms = 0;
+  uint64_t rejoin_timeout_ms = 0;
   uint32_t shrink = 0;
   RankList lost;
 
-  uint32_t venue = 0;   // A Venue::Kind.
-  uint32_t spread = 0;  // A Venue::Spread.
-  Text<64> venue_address;
+  uint32_t rendezvous = 0;  // A RendezvousAddress::Kind.
+  uint32_t node_span = 0;   // A RendezvousAddress::NodeSpan.
+  Text<64> rendezvous_address;
 };
 
 // Asks where other daemons will find this one, for a new ticket. It then expects the secret for as
 // long as the session lasts.
-struct Book : MessageHeader<Book, MessageType::kBook> {
+struct RegisterTicket : MessageHeader<RegisterTicket, MessageType::kRegisterTicket> {
   Text<32> secret;
   Text<64> known_peer;  // The host of some node of the job, in numbers, or empty.
 };
 
-struct Booked : MessageHeader<Booked, MessageType::kBooked> {
+struct TicketRegistered : MessageHeader<TicketRegistered, MessageType::kTicketRegistered> {
   Text<64> address;  // Empty if they will not.
 };
 
@@ -160,8 +160,8 @@ inline Error ProtocolMismatch(std::string_view library_version, std::string_view
 
 static_assert(sizeof(Reply) == 2056 && sizeof(Hello) == 48 && sizeof(HelloReply) == 72);
 static_assert(sizeof(Import) == 16 && sizeof(Release) == 16 && sizeof(Leave) == 16);
-static_assert(sizeof(Join) == 776 && sizeof(Abort) == 272 && sizeof(Book) == 104 &&
-              sizeof(Booked) == 72);
+static_assert(sizeof(Join) == 776 && sizeof(Abort) == 272 && sizeof(RegisterTicket) == 104 &&
+              sizeof(TicketRegistered) == 72);
 static_assert(sizeof(ImportGpu) == 120 && sizeof(AwaitUnmapping) == 24);
 
 }  // namespace gradbus::shm

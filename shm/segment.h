@@ -38,8 +38,8 @@ class Segment {
 
 // Has this process pay for the pages of a sparse file, before another one writes to them.
 inline void Claim(const void* memory, size_t bytes) {
-  constexpr size_t kLeastPageBytes = 4096;
-  for (size_t offset = 0; offset < bytes; offset += kLeastPageBytes) {
+  constexpr size_t kMinPageBytes = 4096;
+  for (size_t offset = 0; offset < bytes; offset += kMinPageBytes) {
     std::ignore = uint8_t{static_cast<const volatile uint8_t*>(memory)[offset]};
   }
 }

@@ -40,29 +40,30 @@ class Parties final : public Cluster {
     standing_hold_ = standing_door_->HoldOpen();
   }
 
-  void Add(const Membership& membership, RankPort& port, RankPort* earlier, Time now) override {
+  void Add(const JoinRequest& join, RankEndpoint& port, RankEndpoint* earlier, Time now) override {
     around_.stir();
-    Roster& roster = RosterOf(membership);
+    Roster& roster = RosterOf(join);
     if (earlier != nullptr && rosters_.at(earlier) != &roster) {
       Throw(ErrorCode::kInvalidArgument,
             "a rank must come back with the ticket that it joined with");
     }
-    roster.Add(membership, port, earlier, now);
+    roster.Add(join, port, earlier, now);
     rosters_[&port] = &roster;
   }
 
-  void Remove(RankPort& port, const Departure& departure, Time now) override {
+  void Remove(RankEndpoint& port, const Departure& departure, Time now) override {
     around_.stir();
     rosters_.extract(&port).mapped()->Remove(port, departure, now);
   }
 
-  void Abort(RankPort& port, std::string_view reason, Time now) override {
+  void Abort(RankEndpoint& port, std::string_view reason, Time now) override {
     rosters_.at(&port)->Abort(port, reason, now);
   }
 
-  void Wake(RankPort& port, Time now) override { rosters_.at(&port)->Wake(port, now); }
+  void Wake(RankEndpoint& port, Time now) override { rosters_.at(&port)->Wake(port, now); }
 
-  Booking Book(const std::string& secret, uint32_t user, const NetAddress& known_peer) override {
+  Registration RegisterTicket(const std::string& secret, uint32_t user,
+                              const NetAddress& known_peer) override {
     if (options_.single_node) return {};
     std::optional<Interface> interface = options_.interface;
     if (!interface && !known_peer.empty()) interface = InterfaceToward(known_peer);
@@ -150,34 +151,36 @@ class Parties final : public Cluster {
     return *host;
   }
 
-  Roster& RosterOf(const Membership& membership) {
-    const std::string& secret = membership.secret;
+  Roster& RosterOf(const JoinRequest& join) {
+    const std::string& secret = join.secret;
     if (const auto host = hosts_.find(secret); host != hosts_.end()) return *host->second;
     if (const auto visit = visits_.find(secret); visit != visits_.end()) return *visit->second;
-    const Venue& venue = membership.venue;
+    const RendezvousAddress& rendezvous = join.rendezvous;
     if (options_.single_node &&
-        (venue.kind == Venue::Kind::kElsewhere || venue.spread == Venue::Spread::kSeveralNodes)) {
+        (rendezvous.kind == RendezvousAddress::Kind::kElsewhere ||
+         rendezvous.node_span == RendezvousAddress::NodeSpan::kSeveralNodes)) {
       Throw(ErrorCode::kUnsupported,
             "the job spans daemons, but the one of node {:?} runs with --single-node; start it "
             "without",
             options_.node_name);
     }
-    if (venue.kind == Venue::Kind::kNone || options_.single_node) return around_.queue;
+    if (rendezvous.kind == RendezvousAddress::Kind::kNone || options_.single_node)
+      return around_.queue;
 
-    NetAddress address = venue.address;
-    if (venue.kind == Venue::Kind::kAtAddress && options_.port.value_or(0) != 0)
+    NetAddress address = rendezvous.address;
+    if (rendezvous.kind == RendezvousAddress::Kind::kAtAddress && options_.port.value_or(0) != 0)
       address.port = *options_.port;
     if (address.port < kLowestPort && address.port != options_.port) {
       Throw(ErrorCode::kInvalidArgument, "the ticket names port {}; create a new one",
             address.port);
     }
-    if (venue.kind == Venue::Kind::kHere) {
-      return HostOf(secret, membership.uid, [this, address] {
+    if (rendezvous.kind == RendezvousAddress::Kind::kHere) {
+      return HostOf(secret, join.uid, [this, address] {
         return options_.port.value_or(0) != 0 ? standing_door_ : DoorAt(address);
       });
     }
-    if (venue.kind == Venue::Kind::kAtAddress) {
-      if (Host* host = TryToHost(membership, address)) return *host;
+    if (rendezvous.kind == RendezvousAddress::Kind::kAtAddress) {
+      if (Host* host = TryToHost(join, address)) return *host;
     }
     if (options_.interface && options_.interface->address.loopback() && !address.loopback()) {
       Throw(
@@ -190,12 +193,13 @@ class Parties final : public Cluster {
   }
 
   // Null if the address is another node's, or another daemon listens there.
-  Host* TryToHost(const Membership& membership, const NetAddress& address) try {
+  Host* TryToHost(const JoinRequest& join, const NetAddress& address) try {
     std::shared_ptr<Door> door = DoorAt(address);
     // Only listening keeps a second daemon of this machine from the port.
     const std::shared_ptr<void> claim =
-        membership.venue.spread == Venue::Spread::kSeveralNodes ? door->HoldOpen() : nullptr;
-    return &HostOf(membership.secret, membership.uid, [door, claim] { return door; });
+        join.rendezvous.node_span == RendezvousAddress::NodeSpan::kSeveralNodes ? door->HoldOpen()
+                                                                                : nullptr;
+    return &HostOf(join.secret, join.uid, [door, claim] { return door; });
   } catch (const Error&) {
     return nullptr;
   }
@@ -226,7 +230,7 @@ class Parties final : public Cluster {
   // Hashed, so that the time of a search tells a stranger nothing of the secrets.
   std::unordered_map<std::string, std::shared_ptr<Host>> hosts_;
   std::unordered_map<std::string, std::unique_ptr<Visit>> visits_;
-  std::unordered_map<const RankPort*, Roster*> rosters_;
+  std::unordered_map<const RankEndpoint*, Roster*> rosters_;
 };
 
 }  // namespace

@@ -6,7 +6,7 @@
 #include <string>
 #include <string_view>
 
-#include "base/rank_port.h"
+#include "base/rank_endpoint.h"
 #include "daemon/cluster/options.h"
 #include "daemon/cluster/survey.h"
 #include "daemon/mailbox.h"
@@ -17,7 +17,7 @@ namespace gradbus::cluster {
 
 // Stands between the sessions and the queue, and takes each rank to where its job meets: the queue
 // itself, or the daemon that made the ticket. Only the event loop calls it.
-class Cluster : public Roster, public TicketOffice {
+class Cluster : public Roster, public TicketRegistry {
  public:
   struct Hooks {
     // Adds this node's report on the job of that secret, on the event loop, in due course.

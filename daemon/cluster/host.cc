@@ -6,16 +6,16 @@
 namespace gradbus::cluster {
 namespace {
 
-constexpr size_t kMostFarRanks = 65536;  // In all the groups of one job.
+constexpr size_t kMaxFarRanks = 65536;  // In all the groups of one job.
 // How soon the door closes once it is not needed.
 constexpr Milliseconds kDoorCheck{50};
 constexpr Departure kLostWithNode = {Departure::Kind::kLost, "was lost with its node"};
 
 // Nothing tells the host whether the ranks that it waits for are elsewhere or only late.
-Milliseconds GraceOf(Venue::Spread spread) {
-  if (spread == Venue::Spread::kSeveralNodes) return {};
+Milliseconds GraceOf(RendezvousAddress::NodeSpan node_span) {
+  if (node_span == RendezvousAddress::NodeSpan::kSeveralNodes) return {};
   // Such ranks may still have a daemon each, in containers.
-  return Milliseconds(spread == Venue::Spread::kOneNode ? 10'000 : 250);
+  return Milliseconds(node_span == RendezvousAddress::NodeSpan::kOneNode ? 10'000 : 250);
 }
 
 }  // namespace
@@ -35,22 +35,22 @@ Host::~Host() {
   }
 }
 
-void Host::Add(const Membership& membership, RankPort& port, RankPort* earlier, Time now) {
-  around_.queue.Add(membership, port, earlier, now);
+void Host::Add(const JoinRequest& join, RankEndpoint& port, RankEndpoint* earlier, Time now) {
+  around_.queue.Add(join, port, earlier, now);
   ++own_ranks_;
-  grace_ = GraceOf(membership.venue.spread);
+  grace_ = GraceOf(join.rendezvous.node_span);
 }
 
-void Host::Remove(RankPort& port, const Departure& departure, Time now) {
+void Host::Remove(RankEndpoint& port, const Departure& departure, Time now) {
   around_.queue.Remove(port, departure, now);
   --own_ranks_;
 }
 
-void Host::Abort(RankPort& port, std::string_view reason, Time now) {
+void Host::Abort(RankEndpoint& port, std::string_view reason, Time now) {
   around_.queue.Abort(port, reason, now);
 }
 
-void Host::Wake(RankPort& port, Time now) { around_.queue.Wake(port, now); }
+void Host::Wake(RankEndpoint& port, Time now) { around_.queue.Wake(port, now); }
 
 Time Host::Tick(Time now) {
   Time next = TendDoor(now);
@@ -134,21 +134,21 @@ void Host::OnJoin(Guest& guest, const peer::Join& join) {
   const auto refuse = [&guest, seat](const Error& error) {
     if (guest.line) guest.line->Send(RefusalLetter(seat, error));
   };
-  const auto earlier = guest.seats.find(join.comeback().earlier_seat());
+  const auto earlier = guest.seats.find(join.rejoin().earlier_seat());
   const auto [entry, fresh] = guest.seats.try_emplace(seat, refuse);
   Expect(fresh && seat != 0);
   // The group may form at once.
   seats_[&entry->second] = {&guest, seat};
   try {
-    if (seats_.size() > kMostFarRanks) {
+    if (seats_.size() > kMaxFarRanks) {
       Throw(ErrorCode::kResourceExhausted,
-            "a job's groups may have {} ranks in all on other nodes; leave some", kMostFarRanks);
+            "a job's groups may have {} ranks in all on other nodes; leave some", kMaxFarRanks);
     }
-    Membership membership = Read(join);
-    membership.secret = secret_;
-    membership.uid = user_;
-    membership.far_node = guest.title;
-    around_.queue.Add(membership, entry->second,
+    JoinRequest request = Read(join);
+    request.secret = secret_;
+    request.uid = user_;
+    request.remote_node = guest.title;
+    around_.queue.Add(request, entry->second,
                       earlier != guest.seats.end() ? &earlier->second : nullptr, Clock::now());
   } catch (const Error& error) {
     refuse(error);

@@ -35,10 +35,10 @@ class Host final : public Party, public std::enable_shared_from_this<Host> {
   void Welcome(std::unique_ptr<Line> line, const peer::Hello& hello);
   std::shared_ptr<queue::Tie> Convene(const queue::Roll& roll);
 
-  void Add(const Membership& membership, RankPort& port, RankPort* earlier, Time now) override;
-  void Remove(RankPort& port, const Departure& departure, Time now) override;
-  void Abort(RankPort& port, std::string_view reason, Time now) override;
-  void Wake(RankPort& port, Time now) override;
+  void Add(const JoinRequest& join, RankEndpoint& port, RankEndpoint* earlier, Time now) override;
+  void Remove(RankEndpoint& port, const Departure& departure, Time now) override;
+  void Abort(RankEndpoint& port, std::string_view reason, Time now) override;
+  void Wake(RankEndpoint& port, Time now) override;
   Time Tick(Time now) override;
   bool connected() const override { return !guests_.empty(); }
   bool over(Time /*now*/) const override {
@@ -94,7 +94,7 @@ class Host final : public Party, public std::enable_shared_from_this<Host> {
 
   size_t own_ranks_ = 0;
   std::list<Guest> guests_;
-  std::map<const RankPort*, std::pair<Guest*, uint64_t>> seats_;
+  std::map<const RankEndpoint*, std::pair<Guest*, uint64_t>> seats_;
   uint64_t last_group_ = 0;
   Gatherings gatherings_;
 };

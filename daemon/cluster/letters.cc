@@ -59,47 +59,47 @@ Error Read(const peer::Failure& failure) {
   return {code, Printable(failure.message()), ranks};
 }
 
-peer::Letter JoinLetter(uint64_t seat, uint64_t earlier_seat, const Membership& membership) {
+peer::Letter JoinLetter(uint64_t seat, uint64_t earlier_seat, const JoinRequest& request) {
   peer::Letter letter;
   peer::Join& join = *letter.mutable_join();
   join.set_seat(seat);
-  join.set_job_name(membership.job_name);
-  join.set_group_name(membership.group_name);
-  join.set_rank(membership.rank);
-  join.set_world_size(membership.world_size);
-  join.set_timeout_ms(membership.timeout.count());
-  join.set_pid(membership.pid);
-  join.set_weight(membership.weight);
-  if (const auto& comeback = membership.comeback) {
-    peer::Join::Comeback& entry = *join.mutable_comeback();
-    entry.set_generation(comeback->generation);
-    entry.set_shrink(comeback->shrink);
-    for (const int rank : Members(comeback->lost)) entry.add_lost(rank);
-    entry.set_timeout_ms(comeback->timeout.count());
+  join.set_job_name(request.job_name);
+  join.set_group_name(request.group_name);
+  join.set_rank(request.rank);
+  join.set_world_size(request.world_size);
+  join.set_timeout_ms(request.timeout.count());
+  join.set_pid(request.pid);
+  join.set_weight(request.weight);
+  if (const auto& rejoin = request.rejoin) {
+    peer::Join::RejoinInfo& entry = *join.mutable_rejoin();
+    entry.set_generation(rejoin->generation);
+    entry.set_shrink(rejoin->shrink);
+    for (const int rank : Members(rejoin->lost)) entry.add_lost(rank);
+    entry.set_timeout_ms(rejoin->timeout.count());
     entry.set_earlier_seat(earlier_seat);
   }
   return letter;
 }
 
-Membership Read(const peer::Join& join) {
+JoinRequest Read(const peer::Join& join) {
   CheckRank(join.rank(), join.world_size());
   CheckWeight(join.weight());
   CheckNameLength(join.job_name(), "job");
   CheckNameLength(join.group_name(), "group");
-  Membership membership;
-  membership.job_name = join.job_name();
-  membership.group_name = join.group_name();
-  membership.rank = join.rank();
-  membership.world_size = join.world_size();
-  membership.timeout = BoundedTimeout(join.timeout_ms());
-  membership.pid = join.pid();
-  membership.weight = join.weight();
-  if (join.has_comeback()) {
-    const peer::Join::Comeback& entry = join.comeback();
-    membership.comeback = {entry.generation(), entry.shrink(), ReadRanks(entry.lost()),
-                           BoundedTimeout(entry.timeout_ms())};
+  JoinRequest request;
+  request.job_name = join.job_name();
+  request.group_name = join.group_name();
+  request.rank = join.rank();
+  request.world_size = join.world_size();
+  request.timeout = BoundedTimeout(join.timeout_ms());
+  request.pid = join.pid();
+  request.weight = join.weight();
+  if (join.has_rejoin()) {
+    const peer::Join::RejoinInfo& entry = join.rejoin();
+    request.rejoin = {entry.generation(), entry.shrink(), ReadRanks(entry.lost()),
+                      BoundedTimeout(entry.timeout_ms())};
   }
-  return membership;
+  return request;
 }
 
 static_assert(static_cast<int>(Departure::Kind::kLost) == peer::Leave::LOST &&

@@ -5,7 +5,7 @@
 #include <string>
 #include <string_view>
 
-#include "base/rank_port.h"
+#include "base/rank_endpoint.h"
 #include "daemon/cluster/line.h"
 #include "daemon/queue/tie.h"
 
@@ -22,9 +22,9 @@ Milliseconds ReadTimeout(uint64_t milliseconds);
 peer::Letter RefusalLetter(uint64_t seat, const Error& error);
 Error Read(const peer::Failure& failure);
 
-peer::Letter JoinLetter(uint64_t seat, uint64_t earlier_seat, const Membership& membership);
+peer::Letter JoinLetter(uint64_t seat, uint64_t earlier_seat, const JoinRequest& join);
 // Without the secret, the user and the node.
-Membership Read(const peer::Join& join);
+JoinRequest Read(const peer::Join& join);
 
 peer::Letter LeaveLetter(uint64_t seat, const Departure& departure);
 Departure Read(const peer::Leave& leave);

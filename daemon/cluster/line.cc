@@ -24,8 +24,8 @@ namespace {
 constexpr const char* kCertificateName = "gradbusd";
 constexpr int kBeatsPerTimeout = 10;
 // A peer that reads nothing, or floods, is cut off.
-constexpr size_t kMostLettersInTransit = 16384;
-constexpr int kMostStreams = 4096;
+constexpr size_t kMaxLettersInTransit = 16384;
+constexpr int kMaxStreams = 4096;
 constexpr int kLargestLetter = 16 << 20;
 // For a connection that has no stream, or has not finished its handshake.
 constexpr int kIdleMilliseconds = 5000;
@@ -92,7 +92,7 @@ class Stream : public std::enable_shared_from_this<Stream> {
       // A copy, since the listener may replace itself.
       if (const auto on_letter = self->listener.on_letter) on_letter(letter);
     });
-    return ++undelivered_ < static_cast<int>(kMostLettersInTransit);
+    return ++undelivered_ < static_cast<int>(kMaxLettersInTransit);
   }
 
  private:
@@ -117,7 +117,7 @@ class End : public Stream, public Reactor {  // NOLINT(misc-multiple-inheritance
   void Send(const peer::Letter& letter) override {
     const std::scoped_lock lock(mutex_);
     if (closed_) return;
-    if (outbox_.size() == kMostLettersInTransit) return Cancel();
+    if (outbox_.size() == kMaxLettersInTransit) return Cancel();
     outbox_.push_back(letter);
     if (outbox_.size() == 1) this->StartWrite(&outbox_.front());
   }
@@ -307,7 +307,7 @@ class Exchange::Service final : public peer::Peer::CallbackService {
     // It is posted first, so that the loop listens before any letter comes.
     mailbox_.Post([this, end] { on_call_(std::make_unique<Line>(end, options_.timeout)); });
     end->Begin();
-    if (census_.count() > kMostStreams) end->HangUp();
+    if (census_.count() > kMaxStreams) end->HangUp();
     return end.get();
   }
 

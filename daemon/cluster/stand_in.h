@@ -3,18 +3,18 @@
 #include <functional>
 #include <utility>
 
-#include "base/rank_port.h"
+#include "base/rank_endpoint.h"
 
 namespace gradbus::cluster {
 
 // Holds the place in the queue of a rank that is not here. The queue asks it for no operation.
-class StandIn final : public RankPort {
+class StandIn final : public RankEndpoint {
  public:
   // `on_refusal` hears if the group fails before it has formed.
   explicit StandIn(std::function<void(const Error&)> on_refusal = nullptr)
       : on_refusal_(std::move(on_refusal)) {}
 
-  void Admit(const Seat& /*seat*/) override { on_refusal_ = nullptr; }
+  void Admit(const RankAssignment& /*seat*/) override { on_refusal_ = nullptr; }
   void Fail(const Error& error) override {
     if (on_refusal_) on_refusal_(error);
   }

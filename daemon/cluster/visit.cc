@@ -13,22 +13,21 @@ namespace {
 // The line outlives the last rank by this much, so that its last letters arrive.
 constexpr Milliseconds kLinger{1000};
 // A call can also fail because the host is closing its door, or dying.
-constexpr int kMostMisunderstandings = 5;
+constexpr int kMaxMisunderstandings = 5;
 
 }  // namespace
 
 Visit::Visit(const Surroundings& around, std::string secret, const NetAddress& host)
     : around_(around), secret_(std::move(secret)), host_(host), dialer_(host) {}
 
-void Visit::Add(const Membership& membership, RankPort& port, RankPort* earlier, Time now) {
-  const Milliseconds timeout =
-      membership.comeback ? membership.comeback->timeout : membership.timeout;
-  Seat& seat = seats_[++last_seat_] = {membership, &port, 0, now + timeout};
+void Visit::Add(const JoinRequest& join, RankEndpoint& port, RankEndpoint* earlier, Time now) {
+  const Milliseconds timeout = join.rejoin ? join.rejoin->timeout : join.timeout;
+  Seat& seat = seats_[++last_seat_] = {join, &port, 0, now + timeout};
   numbers_[&port] = last_seat_;
-  if (earlier != nullptr && seat.membership.comeback) {
+  if (earlier != nullptr && seat.join.rejoin) {
     seat.earlier = numbers_.at(earlier);
     if (seats_.at(seat.earlier).state == Seat::State::kInstalled) {
-      seat.membership.comeback->lost |= around_.queue.Supersede(*earlier, now);
+      seat.join.rejoin->lost |= around_.queue.Supersede(*earlier, now);
     }
   }
   if (welcomed_) SendJoin(last_seat_, seat);
@@ -36,10 +35,10 @@ void Visit::Add(const Membership& membership, RankPort& port, RankPort* earlier,
 
 void Visit::SendJoin(uint64_t number, Seat& seat) {
   seat.state = Seat::State::kSent;
-  line_->Send(JoinLetter(number, seat.earlier, seat.membership));
+  line_->Send(JoinLetter(number, seat.earlier, seat.join));
 }
 
-void Visit::Remove(RankPort& port, const Departure& departure, Time now) {
+void Visit::Remove(RankEndpoint& port, const Departure& departure, Time now) {
   const auto seat = seats_.extract(numbers_.extract(&port).mapped());
   // First, so that the host hears of the group's end before the rank's.
   if (seat.mapped().state == Seat::State::kInstalled) around_.queue.Remove(port, departure, now);
@@ -47,13 +46,13 @@ void Visit::Remove(RankPort& port, const Departure& departure, Time now) {
   last_departure_ = now;
 }
 
-void Visit::Abort(RankPort& port, std::string_view reason, Time now) {
+void Visit::Abort(RankEndpoint& port, std::string_view reason, Time now) {
   const uint64_t number = numbers_.at(&port);
   Seat& seat = seats_.at(number);
   if (seat.state == Seat::State::kInstalled) return around_.queue.Abort(port, reason, now);
   if (seat.state == Seat::State::kUnsent) {
     Refuse(seat, ErrorCode::kAborted,
-           fmt::format("rank {} aborted the group: {:?}", seat.membership.rank, reason));
+           fmt::format("rank {} aborted the group: {:?}", seat.join.rank, reason));
   } else if (seat.state == Seat::State::kSent) {
     seat.abort_reason = reason;
     peer::Letter letter;
@@ -63,13 +62,13 @@ void Visit::Abort(RankPort& port, std::string_view reason, Time now) {
   }
 }
 
-void Visit::Wake(RankPort& port, Time now) {
+void Visit::Wake(RankEndpoint& port, Time now) {
   if (seats_.at(numbers_.at(&port)).state == Seat::State::kInstalled) around_.queue.Wake(port, now);
 }
 
 void Visit::Refuse(Seat& seat, ErrorCode code, std::string_view cause) {
   seat.state = Seat::State::kRefused;
-  seat.port->Fail({code, fmt::format("joining group {:?}: {}", seat.membership.group_name, cause)});
+  seat.port->Fail({code, fmt::format("joining group {:?}: {}", seat.join.group_name, cause)});
 }
 
 Time Visit::LeavingTime() const {
@@ -84,7 +83,7 @@ Time Visit::Tick(Time now) {
 }
 
 Time Visit::ReachHost(Time now) {
-  const bool hopeless = misunderstandings_ >= kMostMisunderstandings;
+  const bool hopeless = misunderstandings_ >= kMaxMisunderstandings;
   Time next = kNever;
   for (auto& [number, seat] : seats_) {
     if (seat.state != Seat::State::kUnsent) continue;
@@ -191,17 +190,17 @@ void Visit::OnFormed(const peer::Formed& formed) {
     queue::Placement& place = ranks[rank];
     const auto seat = seats_.find(formed.members(rank).seat());
     if (layout.node_of[rank] != layout.here) {
-      place.membership.far_node = layout.names[layout.node_of[rank]];
+      place.join.remote_node = layout.names[layout.node_of[rank]];
     } else if (seat == seats_.end()) {
       place.port = &gone.emplace_back();
     } else {
       Expect(seat->second.state == Seat::State::kSent &&
              std::ranges::count(seated, &seat->second) == 0);
-      place = {seated.emplace_back(&seat->second)->membership, seat->second.port};
+      place = {seated.emplace_back(&seat->second)->join, seat->second.port};
     }
-    place.membership.rank = rank;
-    place.membership.world_size = formed.members_size();
-    place.membership.pid = formed.members(rank).pid();
+    place.join.rank = rank;
+    place.join.world_size = formed.members_size();
+    place.join.pid = formed.members(rank).pid();
   }
 
   const Time now = Clock::now();
@@ -220,7 +219,7 @@ void Visit::OnFormed(const peer::Formed& formed) {
         {{ErrorCode::kRankLost, fmt::format("{} {}", layout.Describe(own), kVanished.cause),
           RankList::Of(own)}}));
   }
-  around_.queue.Install(seated.front()->membership, ranks, formed.generation(), part.tie(), now);
+  around_.queue.Install(seated.front()->join, ranks, formed.generation(), part.tie(), now);
   for (Seat* seat : seated) {
     seat->state = Seat::State::kInstalled;
     if (seat->abort_reason) around_.queue.Abort(*seat->port, *seat->abort_reason, now);

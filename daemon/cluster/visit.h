@@ -19,10 +19,10 @@ class Visit final : public Party {
  public:
   Visit(const Surroundings& around, std::string secret, const NetAddress& host);
 
-  void Add(const Membership& membership, RankPort& port, RankPort* earlier, Time now) override;
-  void Remove(RankPort& port, const Departure& departure, Time now) override;
-  void Abort(RankPort& port, std::string_view reason, Time now) override;
-  void Wake(RankPort& port, Time now) override;
+  void Add(const JoinRequest& join, RankEndpoint& port, RankEndpoint* earlier, Time now) override;
+  void Remove(RankEndpoint& port, const Departure& departure, Time now) override;
+  void Abort(RankEndpoint& port, std::string_view reason, Time now) override;
+  void Wake(RankEndpoint& port, Time now) override;
   Time Tick(Time now) override;
   bool connected() const override { return welcomed_; }
   bool over(Time now) const override { return now >= LeavingTime(); }
@@ -33,8 +33,8 @@ class Visit final : public Party {
   struct Seat {
     enum class State : uint8_t { kUnsent, kSent, kRefused, kInstalled };
 
-    Membership membership;
-    RankPort* port = nullptr;
+    JoinRequest join;
+    RankEndpoint* port = nullptr;
     uint64_t earlier = 0;
     Time deadline;  // For reaching the host.
     State state = State::kUnsent;
@@ -65,7 +65,7 @@ class Visit final : public Party {
 
   uint64_t last_seat_ = 0;
   std::map<uint64_t, Seat> seats_;
-  std::unordered_map<const RankPort*, uint64_t> numbers_;
+  std::unordered_map<const RankEndpoint*, uint64_t> numbers_;
   std::map<uint64_t, Part> parts_;
   Time last_departure_;
 };

@@ -17,8 +17,8 @@ namespace gradbus::control {
 namespace {
 
 // Neither limit applies to administrators.
-constexpr size_t kMostCallers = 64;
-constexpr size_t kMostConnectionsEach = 64;
+constexpr size_t kMaxCallers = 64;
+constexpr size_t kMaxConnectionsEach = 64;
 
 // As they were when it connected.
 std::vector<gid_t> GroupsOf(int connection) {
@@ -101,8 +101,8 @@ Caller Server::Identify(int connection) {
 void Server::Admit(UniqueFd connection) {
   const Caller caller = Identify(connection.get());
   const auto known = std::ranges::find(visitors_, caller, &Visitor::caller);
-  const bool crowded = known == visitors_.end() ? visitors_.size() >= kMostCallers
-                                                : known->connections.size() >= kMostConnectionsEach;
+  const bool crowded = known == visitors_.end() ? visitors_.size() >= kMaxCallers
+                                                : known->connections.size() >= kMaxConnectionsEach;
   if (crowded && !caller.administrator) return;
   UniqueFd copy = UniqueFd::Checked(fcntl(connection.get(), F_DUPFD_CLOEXEC, 0), "copy a socket");
   Visitor& visitor = known != visitors_.end() ? *known : Add(caller, nullptr);

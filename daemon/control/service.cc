@@ -20,7 +20,7 @@ using grpc::Status;
 using Context = grpc::ServerContext;
 
 // Each call in progress has one.
-constexpr int kMostThreads = 64;
+constexpr int kMaxThreads = 64;
 constexpr int kLargestRequest = 64 << 10;
 
 grpc::StatusCode CodeOf(Refusal::Kind kind) {
@@ -67,7 +67,7 @@ class Service::Calls final : public v1::Control::Service {
       grpc::reflection::InitProtoReflectionServerBuilderPlugin();
     });
     grpc::ServerBuilder builder;
-    builder.SetResourceQuota(grpc::ResourceQuota().SetMaxThreads(kMostThreads));
+    builder.SetResourceQuota(grpc::ResourceQuota().SetMaxThreads(kMaxThreads));
     builder.SetMaxReceiveMessageSize(kLargestRequest).RegisterService(this);
     if (tcp != nullptr) {
       builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);

@@ -5,7 +5,7 @@
 #include <span>
 
 #include "base/operation.h"
-#include "base/rank_port.h"
+#include "base/rank_endpoint.h"
 #include "daemon/plan/fair_share.h"
 #include "daemon/plan/plan.h"
 

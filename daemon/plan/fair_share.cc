@@ -10,7 +10,7 @@ namespace {
 constexpr double kCreditBytes = 32 << 20;
 
 // Nobody says when a party has gone. Forgetting them all costs the others one turn at most.
-constexpr size_t kMostParties = 1024;
+constexpr size_t kMaxParties = 1024;
 
 }  // namespace
 
@@ -23,7 +23,7 @@ double FairShare::Tags::Of(uint64_t party) const {
 void FairShare::Tags::Charge(uint64_t party, double amount) {
   const double tag = Of(party);
   clock_ = std::max(clock_, tag);
-  if (tags_.size() > kMostParties) tags_.clear();
+  if (tags_.size() > kMaxParties) tags_.clear();
   tags_[party] = tag + amount;
 }
 
@@ -36,7 +36,7 @@ bool FairShare::Precedes(const Tenant& a, const Tenant& b) const {
 
 void FairShare::Charge(const Tenant& tenant, double bytes) {
   users_.Charge(tenant.user, bytes);
-  if (jobs_.size() > kMostParties) jobs_.clear();
+  if (jobs_.size() > kMaxParties) jobs_.clear();
   jobs_[tenant.user].Charge(tenant.job, bytes * kDefaultWeight / tenant.weight);
 }
 

@@ -20,10 +20,10 @@ std::vector<int> Layout::Peers() const {
 
 std::string Layout::Describe(const RankSet& ranks) const {
   // The rest of a message must fit after it.
-  constexpr int kMostNodes = 4;
+  constexpr int kMaxNodes = 4;
   std::string text;
   RankSet left = ranks;
-  for (int node = 0, named = 0; node < nodes() && named < kMostNodes; ++node) {
+  for (int node = 0, named = 0; node < nodes() && named < kMaxNodes; ++node) {
     const RankSet there = ranks & RanksOn(node);
     if (there.none()) continue;
     text += fmt::format("{}{} on node {}", named++ == 0 ? "" : " and ", DescribeRanks(there),

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "base/rank_port.h"
+#include "base/rank_endpoint.h"
 
 namespace gradbus::plan {
 

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "base/operation.h"
-#include "base/rank_port.h"
+#include "base/rank_endpoint.h"
 #include "base/steps.h"
 
 namespace gradbus::plan {

@@ -8,7 +8,7 @@
 #include <utility>
 #include <vector>
 
-#include "base/rank_port.h"
+#include "base/rank_endpoint.h"
 #include "daemon/plan/executor.h"
 
 namespace gradbus::queue {
@@ -18,7 +18,7 @@ inline constexpr uint64_t kStepElements = 1024;
 inline constexpr Departure kDied = {Departure::Kind::kLost, "died"};
 inline constexpr Departure kLeft = {Departure::Kind::kLeft, "left"};
 
-struct FakePort : RankPort {
+struct FakePort : RankEndpoint {
   void Submit(uint64_t steps, bool staged = false) {
     request = Request();
     request->spec.kind = OpKind::kAllReduce;
@@ -29,8 +29,8 @@ struct FakePort : RankPort {
   // Whether the doorbell has rung since the last call.
   bool TakeRing() { return std::exchange(rang, false); }
 
-  void Admit(const Seat& given) override {
-    seat = given;
+  void Admit(const RankAssignment& given) override {
+    assignment = given;
     ++fences;
   }
   const Request* Next() override {
@@ -52,7 +52,7 @@ struct FakePort : RankPort {
 
   std::optional<Request> request;
   std::byte slot{};
-  Seat seat;
+  RankAssignment assignment;
   uint64_t staged_steps = 0;
   uint64_t finished_steps = 0;
   int fences = 0;

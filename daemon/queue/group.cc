@@ -7,21 +7,21 @@
 
 namespace gradbus::queue {
 
-Group::Group(const Membership& founder, uint32_t after, Setting setting, Time now)
+Group::Group(const JoinRequest& founder, uint32_t after, Setting setting, Time now)
     : name_(founder.group_name),
       setting_(std::move(setting)),
       founded_(now),
       roll_(founder.world_size, after) {}
 
-void Group::Add(const Membership& membership, RankPort& port, Time now) {
+void Group::Add(const JoinRequest& join, RankEndpoint& port, Time now) {
   try {
-    roll_.Add(membership, port);
+    roll_.Add(join, port);
   } catch (const Error& conflict) {
-    if (!formed_ && !roll_.reforming() && !membership.comeback) Fail(conflict, now);
+    if (!formed_ && !roll_.reforming() && !join.rejoin) Fail(conflict, now);
     throw Error(conflict.code(), fmt::format("joining group {:?}: {}", name_, conflict.what()),
                 conflict.ranks());
   }
-  SetDeadline(now, membership.comeback ? membership.comeback->timeout : membership.timeout);
+  SetDeadline(now, join.rejoin ? join.rejoin->timeout : join.timeout);
   if (roll_.awaited().none()) Form();
 }
 
@@ -47,7 +47,7 @@ void Group::Open(std::shared_ptr<Tie> tie) {
   }
 }
 
-void Group::Remove(const RankPort& port, const Departure& departure, Time now) {
+void Group::Remove(const RankEndpoint& port, const Departure& departure, Time now) {
   const int rank = roll_.RankOf(port);
   // Of a running group, each node reports its own ranks.
   if (!roll_.reforming() && !(formed_ && roll_[rank].far) && !ObeyVerdict(now)) {
@@ -59,7 +59,7 @@ void Group::Remove(const RankPort& port, const Departure& departure, Time now) {
   roll_.Remove(rank, departure);
 }
 
-void Group::Abort(const RankPort& port, std::string_view cause, Time now) {
+void Group::Abort(const RankEndpoint& port, std::string_view cause, Time now) {
   const int rank = roll_.RankOf(port);
   if ((formed_ && roll_[rank].far) || ObeyVerdict(now)) return;
   Fail(Blame(ErrorCode::kAborted, rank, cause), now);
@@ -273,7 +273,7 @@ void Group::Fail(const Error& cause, Time now, bool quiet) {
   arrived_ = 0;
   deadline_ = kNever;
   for (int rank = 0; rank < roll_.world_size(); ++rank) {
-    if (RankPort* port = roll_[rank].port) quiet ? port->Close(error) : port->Fail(error);
+    if (RankEndpoint* port = roll_[rank].port) quiet ? port->Close(error) : port->Fail(error);
   }
   if (!quiet) setting_.on_failure(error);
 }

@@ -11,7 +11,7 @@
 
 #include "base/clock.h"
 #include "base/error.h"
-#include "base/rank_port.h"
+#include "base/rank_endpoint.h"
 #include "daemon/plan/executor.h"
 #include "daemon/plan/plan.h"
 #include "daemon/queue/recorder.h"
@@ -26,8 +26,8 @@ using FailureObserver = std::function<void(const Error&)>;
 
 // One rank of a group that has formed on another node. Only this node's ranks have a port.
 struct Placement {
-  Membership membership;
-  RankPort* port = nullptr;
+  JoinRequest join;
+  RankEndpoint* port = nullptr;
 };
 
 // One generation of a group of ranks. It matches their operations one at a time, in order, and runs
@@ -52,7 +52,7 @@ class Group {
   };
 
   // It follows generation `after`, or 0.
-  Group(const Membership& founder, uint32_t after, Setting setting, Time now);
+  Group(const JoinRequest& founder, uint32_t after, Setting setting, Time now);
   Group(const Group&) = delete;
   Group& operator=(const Group&) = delete;
   ~Group();
@@ -80,13 +80,13 @@ class Group {
 
   // Throws if the rank does not fit. While a group forms for the first time nobody can tell who is
   // right, so that fails the group too.
-  void Add(const Membership& membership, RankPort& port, Time now);
+  void Add(const JoinRequest& join, RankEndpoint& port, Time now);
   // Takes the place of Add() where the group has formed on another node.
   void Install(std::span<const Placement> ranks, std::shared_ptr<Tie> tie);
-  void Remove(const RankPort& port, const Departure& departure, Time now);
+  void Remove(const RankEndpoint& port, const Departure& departure, Time now);
   void WriteOff(const RankSet& ranks) { roll_.WriteOff(ranks); }
   // `cause` continues "rank 2 (pid 7) ...".
-  void Abort(const RankPort& port, std::string_view cause, Time now);
+  void Abort(const RankEndpoint& port, std::string_view cause, Time now);
   void Fail(const Error& cause, Time now, bool quiet = false);
 
   // Does what can be done without blocking, and returns whether there was anything.

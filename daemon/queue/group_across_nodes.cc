@@ -9,7 +9,7 @@ namespace gradbus::queue {
 Group::~Group() { Untie(); }
 
 void Group::Install(std::span<const Placement> ranks, std::shared_ptr<Tie> tie) {
-  for (const Placement& rank : ranks) roll_.Place(rank.membership, rank.port);
+  for (const Placement& rank : ranks) roll_.Place(rank.join, rank.port);
   Open(std::move(tie));
 }
 

@@ -32,7 +32,7 @@ class Witness final : public FakePort {
     gone = true;
   }
 
-  void Admit(const Seat& given) override {
+  void Admit(const RankAssignment& given) override {
     CheckLive();
     Require(fences == 0, "a join completed twice");
     FakePort::Admit(given);
@@ -122,7 +122,7 @@ class World {
       Witness::Require(!port.failure.empty() || port.fences == port.submitted(),
                        "a fence never ended");
       if (port.fences == 0) continue;
-      const Witness* peer = generations.emplace(port.seat.generation, &port).first->second;
+      const Witness* peer = generations.emplace(port.assignment.generation, &port).first->second;
       Witness::Require(peer->fences == port.fences && peer->failure == port.failure,
                        "the ranks of a generation heard different things");
     }
@@ -148,18 +148,18 @@ class World {
       queue_.Abort(*port, "no", now_);
     } else if (action == 'r' || action == 'k') {
       if (port->fences != 0)
-        Add(rank, port, Comeback{port->seat.generation, action == 'k', {}, kTimeout});
+        Add(rank, port, RejoinInfo{port->assignment.generation, action == 'k', {}, kTimeout});
     } else {
       port->Queue(std::string_view("gsm").find(action));
     }
   }
 
-  void Add(int rank, Witness* earlier, const std::optional<Comeback>& comeback) {
+  void Add(int rank, Witness* earlier, const std::optional<RejoinInfo>& rejoin) {
     Witness& port = ports_.emplace_back(engine_);
-    Membership membership = {"secret", "job", "g", rank, ranks_, kTimeout};
-    membership.comeback = comeback;
+    JoinRequest join = {"secret", "job", "g", rank, ranks_, kTimeout};
+    join.rejoin = rejoin;
     try {
-      queue_.Add(membership, port, earlier, now_);
+      queue_.Add(join, port, earlier, now_);
     } catch (const Error&) {
       return Witness::Require(port.fences == 0 && port.failure.empty(),
                               "a refused join ended twice");

@@ -33,17 +33,17 @@ uint32_t Queue::LatestGeneration(const Job& job, std::string_view name) {
   return latest;
 }
 
-void Queue::CheckComeback(Job& job, const Membership& membership, const Comeback& comeback) {
-  const uint32_t latest = LatestGeneration(job, membership.group_name);
-  const auto live = FindLive(job, membership.group_name);
+void Queue::CheckRejoin(Job& job, const JoinRequest& join, const RejoinInfo& rejoin) {
+  const uint32_t latest = LatestGeneration(job, join.group_name);
+  const auto live = FindLive(job, join.group_name);
   // Word of the latest generation may have been lost on its way to the rank's node.
   const auto never_heard = [&](const Entry& entry) {
     const Roll& roll = entry.group.roll();
-    return membership.far_node && entry.group.name() == membership.group_name &&
-           roll.generation() == latest && roll.world_size() == membership.world_size &&
-           roll[membership.rank].far && roll[membership.rank].pid == membership.pid;
+    return join.remote_node && entry.group.name() == join.group_name &&
+           roll.generation() == latest && roll.world_size() == join.world_size &&
+           roll[join.rank].far && roll[join.rank].pid == join.pid;
   };
-  if ((latest <= comeback.generation || std::ranges::any_of(job.groups, never_heard)) &&
+  if ((latest <= rejoin.generation || std::ranges::any_of(job.groups, never_heard)) &&
       (live == job.groups.end() || !live->group.formed())) {
     return;
   }
@@ -51,18 +51,18 @@ void Queue::CheckComeback(Job& job, const Membership& membership, const Comeback
       ErrorCode::kRankLost,
       fmt::format("rejoining group {:?}: it has gone on to generation {} without rank {} of "
                   "generation {}; end this process",
-                  membership.group_name, latest, membership.rank, comeback.generation),
-      RankList::Of(OnlyRank(membership.rank)));
+                  join.group_name, latest, join.rank, rejoin.generation),
+      RankList::Of(OnlyRank(join.rank)));
 }
 
-std::list<Queue::Job>::iterator Queue::FindOrAddJob(const Membership& membership) {
-  const auto job = std::ranges::find(jobs_, membership.secret, &Job::secret);
+std::list<Queue::Job>::iterator Queue::FindOrAddJob(const JoinRequest& join) {
+  const auto job = std::ranges::find(jobs_, join.secret, &Job::secret);
   if (job != jobs_.end()) return job;
-  const plan::Tenant tenant = {membership.uid, ++last_job_id_, membership.weight};
-  return jobs_.insert(job, Job{tenant, membership.secret, membership.job_name, {}, {}});
+  const plan::Tenant tenant = {join.uid, ++last_job_id_, join.weight};
+  return jobs_.insert(job, Job{tenant, join.secret, join.job_name, {}, {}});
 }
 
-Queue::Entries::iterator Queue::Found(std::list<Job>::iterator job, const Membership& founder,
+Queue::Entries::iterator Queue::Found(std::list<Job>::iterator job, const JoinRequest& founder,
                                       uint32_t after, Time now) {
   const auto setting = [&](Entry& entry) {
     return Group::Setting{
@@ -104,16 +104,16 @@ void Queue::Note(const Event& event) {
   if (tap_) tap_(event);
 }
 
-RankSet Queue::Supersede(RankPort& earlier, Time now) {
+RankSet Queue::Supersede(RankEndpoint& earlier, Time now) {
   Group& group = places_.at(&earlier).entry->group;
   group.Abort(earlier, "has begun to re-form the group; rejoin", now);
   return group.roll().lost();
 }
 
-void Queue::Install(const Membership& founder, std::span<const Placement> ranks,
+void Queue::Install(const JoinRequest& founder, std::span<const Placement> ranks,
                     uint32_t generation, std::shared_ptr<Tie> tie, Time now) {
   const auto job = FindOrAddJob(founder);
-  Membership seated = founder;
+  JoinRequest seated = founder;
   // The group may have shrunk.
   seated.world_size = static_cast<int>(ranks.size());
   const auto entry = Found(job, seated, generation - 1, now);
@@ -139,11 +139,11 @@ uint64_t Queue::JobId(const std::string& secret) const {
   return job == jobs_.end() ? 0 : job->tenant.job;
 }
 
-void Queue::Add(const Membership& membership, RankPort& port, RankPort* earlier, Time now) {
-  Membership seated = membership;
-  if (earlier != nullptr && seated.comeback) seated.comeback->lost |= Supersede(*earlier, now);
+void Queue::Add(const JoinRequest& join, RankEndpoint& port, RankEndpoint* earlier, Time now) {
+  JoinRequest seated = join;
+  if (earlier != nullptr && seated.rejoin) seated.rejoin->lost |= Supersede(*earlier, now);
   const auto job = FindOrAddJob(seated);
-  if (seated.comeback) CheckComeback(*job, seated, *seated.comeback);
+  if (seated.rejoin) CheckRejoin(*job, seated, *seated.rejoin);
   auto entry = FindLive(*job, seated.group_name);
   if (entry == job->groups.end()) {
     entry = Found(job, seated, LatestGeneration(*job, seated.group_name), now);
@@ -154,7 +154,7 @@ void Queue::Add(const Membership& membership, RankPort& port, RankPort* earlier,
   Wake(*entry, now);
 }
 
-void Queue::Remove(RankPort& port, const Departure& departure, Time now) {
+void Queue::Remove(RankEndpoint& port, const Departure& departure, Time now) {
   const Place place = places_.at(&port);
   places_.erase(&port);
   Group& group = place.entry->group;
@@ -190,7 +190,7 @@ void Queue::Close(const Place& place) {
   jobs_.erase(place.job);
 }
 
-void Queue::Abort(RankPort& port, std::string_view reason, Time now) {
+void Queue::Abort(RankEndpoint& port, std::string_view reason, Time now) {
   places_.at(&port).entry->group.Abort(port, fmt::format("aborted the group: {:?}", reason), now);
 }
 
@@ -215,7 +215,7 @@ void Queue::Stop(std::string_view cause, Time now) {
   }
 }
 
-void Queue::Wake(RankPort& port, Time now) { Wake(*places_.at(&port).entry, now); }
+void Queue::Wake(RankEndpoint& port, Time now) { Wake(*places_.at(&port).entry, now); }
 
 void Queue::Wake(Entry& entry, Time now) {
   entry.last_progress = now;

@@ -12,7 +12,7 @@
 #include <vector>
 
 #include "base/clock.h"
-#include "base/rank_port.h"
+#include "base/rank_endpoint.h"
 #include "daemon/plan/executor.h"
 #include "daemon/queue/group.h"
 #include "daemon/queue/status.h"
@@ -42,17 +42,17 @@ class Queue final : public Roster {
         Convener convene = nullptr);
 
   // Puts the rank in the job's group of that name, or in its next generation if it has failed.
-  void Add(const Membership& membership, RankPort& port, RankPort* earlier, Time now) override;
-  void Remove(RankPort& port, const Departure& departure, Time now) override;
-  void Abort(RankPort& port, std::string_view reason, Time now) override;
-  void Wake(RankPort& port, Time now) override;
+  void Add(const JoinRequest& join, RankEndpoint& port, RankEndpoint* earlier, Time now) override;
+  void Remove(RankEndpoint& port, const Departure& departure, Time now) override;
+  void Abort(RankEndpoint& port, std::string_view reason, Time now) override;
+  void Wake(RankEndpoint& port, Time now) override;
 
   // Seats this node's ranks of a group that has formed on another. `founder` is one of them, and
   // `ranks` are all, in order.
-  void Install(const Membership& founder, std::span<const Placement> ranks, uint32_t generation,
+  void Install(const JoinRequest& founder, std::span<const Placement> ranks, uint32_t generation,
                std::shared_ptr<Tie> tie, Time now);
   // Fails the group of a rank that comes back, and returns the ranks that it has lost.
-  RankSet Supersede(RankPort& earlier, Time now);
+  RankSet Supersede(RankEndpoint& earlier, Time now);
   // When the oldest of the job's groups that are forming began to, or kNever.
   Time FormingSince(const std::string& secret) const;
   // 0 if the job has no group here.
@@ -97,7 +97,7 @@ class Queue final : public Roster {
   struct Entry {
     // `setting` makes the group's, given this entry.
     template <class Function>
-    Entry(const Membership& founder, uint32_t after, Function setting, Time now)
+    Entry(const JoinRequest& founder, uint32_t after, Function setting, Time now)
         : group(founder, after, setting(*this), now) {}
 
     Group group;
@@ -119,14 +119,14 @@ class Queue final : public Roster {
 
   bool Advance(Time now, Milliseconds wakefulness);
   void Wake(Entry& entry, Time now);
-  std::list<Job>::iterator FindOrAddJob(const Membership& membership);
-  Entries::iterator Found(std::list<Job>::iterator job, const Membership& founder, uint32_t after,
+  std::list<Job>::iterator FindOrAddJob(const JoinRequest& join);
+  Entries::iterator Found(std::list<Job>::iterator job, const JoinRequest& founder, uint32_t after,
                           Time now);
   void WakeOverdue(Time now);
   // The generation of that name that is forming or running, or the end.
   static Entries::iterator FindLive(Job& job, std::string_view name);
   static uint32_t LatestGeneration(const Job& job, std::string_view name);
-  static void CheckComeback(Job& job, const Membership& membership, const Comeback& comeback);
+  static void CheckRejoin(Job& job, const JoinRequest& join, const RejoinInfo& rejoin);
   void Close(const Place& place);
   void Note(const Event& event);
 
@@ -135,7 +135,7 @@ class Queue final : public Roster {
   const Observer on_failure_;
   const Convener convene_;
   std::list<Job> jobs_;
-  std::unordered_map<const RankPort*, Place> places_;
+  std::unordered_map<const RankEndpoint*, Place> places_;
   std::vector<Entry*> awake_;
   Time next_deadline_ = kNever;  // Of the groups that sleep.
   uint64_t last_job_id_ = 0;

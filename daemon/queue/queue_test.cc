@@ -24,9 +24,9 @@ class QueueTest : public testing::Test {
   }
   // Brings `rank` back on its port of the second generation.
   void ComeBack(int rank, bool shrink) {
-    Membership membership = {"secret", "job", "g", rank, 3, 10s, 100 + rank};
-    membership.comeback = {1, shrink, {}, 5s};
-    queue.Add(membership, next_ports.at(rank), &ports.at(rank), now);
+    JoinRequest join = {"secret", "job", "g", rank, 3, 10s, 100 + rank};
+    join.rejoin = {1, shrink, {}, 5s};
+    queue.Add(join, next_ports.at(rank), &ports.at(rank), now);
   }
   void AddAll() {
     for (int rank = 0; rank < 3; ++rank) Add(rank, ports.at(rank));
@@ -76,9 +76,9 @@ TEST_F(QueueTest, TheSuccessorOfAFarRankJoinsTheNextGenerationHoweverSoonItComes
         tie->layout.names = {"near", "far"};
         return tie;
       });
-  Membership near = {"secret", "job", "g", 0, 2, 10s, 100};
-  Membership far = {"secret", "job", "g", 1, 2, 10s, 101};
-  far.far_node = "far";
+  JoinRequest near = {"secret", "job", "g", 0, 2, 10s, 100};
+  JoinRequest far = {"secret", "job", "g", 1, 2, 10s, 101};
+  far.remote_node = "far";
   host.Add(near, ports[0], nullptr, now);
   host.Add(far, ports[1], nullptr, now);
   host.Remove(ports[1], kDied, now);
@@ -87,10 +87,10 @@ TEST_F(QueueTest, TheSuccessorOfAFarRankJoinsTheNextGenerationHoweverSoonItComes
   EXPECT_EQ(ports[0].fences, 1);
   EXPECT_EQ(next_ports[1].fences, 0);
 
-  near.comeback = {1, false, {}, 5s};
+  near.rejoin = {1, false, {}, 5s};
   host.Add(near, next_ports[0], ports.data(), now);
-  EXPECT_EQ(next_ports[0].seat.generation, 2);
-  EXPECT_EQ(next_ports[1].seat.generation, 2);
+  EXPECT_EQ(next_ports[0].assignment.generation, 2);
+  EXPECT_EQ(next_ports[1].assignment.generation, 2);
 }
 
 TEST_F(QueueTest, ASlowEngineMissesNoDeadline) {
@@ -209,7 +209,7 @@ TEST_F(QueueTest, AMajorityShrinksAtTheDeadlineWithoutARankThatStaysAway) {
   Pass(4999ms);
   EXPECT_EQ(next_ports[2].fences, 0);
   Pass(1ms);
-  EXPECT_THAT(next_ports[2].seat, testing::FieldsAre(1, 2, 2));
+  EXPECT_THAT(next_ports[2].assignment, testing::FieldsAre(1, 2, 2));
   EXPECT_THAT([&] { ComeBack(0, /*shrink=*/true); },
               testing::ThrowsMessage<Error>(HasSubstr("gone on to generation 2 without rank 0")));
   EXPECT_EQ(next_ports[2].failure, "");
@@ -230,7 +230,7 @@ TEST_F(QueueTest, ShrinkingDoesNotWaitForARankThatDiesMeanwhile) {
   EXPECT_EQ(next_ports[1].fences, 0);
   queue.Remove(ports[2], kDied, now);
   Pass();
-  EXPECT_THAT(next_ports[1].seat, testing::FieldsAre(0, 1, 2));
+  EXPECT_THAT(next_ports[1].assignment, testing::FieldsAre(0, 1, 2));
 }
 
 TEST_F(QueueTest, RecordsArrivalsAndTheEnginesTimeOfTheLatestOperations) {

@@ -4,7 +4,7 @@
 
 namespace gradbus::queue {
 
-int Roll::RankOf(const RankPort& port) const {
+int Roll::RankOf(const RankEndpoint& port) const {
   return std::ranges::find(members_, &port, &Member::port) - members_.begin();
 }
 
@@ -15,30 +15,30 @@ std::string Roll::Describe(int rank) const {
                      member.node ? " on node " + *member.node : "");
 }
 
-void Roll::CheckFit(const Membership& membership) const {
-  const int rank = membership.rank;
+void Roll::CheckFit(const JoinRequest& join) const {
+  const int rank = join.rank;
   const auto refuse = [rank](int other, const std::string& conflict) {
     throw Error(ErrorCode::kMismatch, conflict, RankList::Of(OnlyRank(rank) | OnlyRank(other)));
   };
-  if (membership.world_size != world_size()) {
+  if (join.world_size != world_size()) {
     const int other = RankList::Of(present_).lowest[0];
     refuse(other, fmt::format("ranks disagree on the world size: rank {} passed {} but rank {} "
                               "passed {}; pass the same on every rank",
-                              other, world_size(), rank, membership.world_size));
+                              other, world_size(), rank, join.world_size));
   }
   if (present_[rank]) {
     refuse(rank, fmt::format("pids {} and {} both claim rank {}; give each process its own rank",
-                             members_[rank].pid, membership.pid, rank));
+                             members_[rank].pid, join.pid, rank));
   }
   // A newcomer has planned for the rank and the world size that it asked for.
-  const RankSet newcomers = membership.comeback ? newcomers_ & present_ : OnlyRank(rank);
-  if (newcomers.any() && (membership.comeback ? membership.comeback->shrink : shrinks_)) {
+  const RankSet newcomers = join.rejoin ? newcomers_ & present_ : OnlyRank(rank);
+  if (newcomers.any() && (join.rejoin ? join.rejoin->shrink : shrinks_)) {
     refuse(RankList::Of(newcomers).lowest[0],
            fmt::format("a new process joins as {} while others shrink the group; replace the lost "
                        "ranks or shrink, but not both",
                        DescribeRanks(newcomers)));
   }
-  if (membership.comeback && reformer_ && membership.comeback->shrink != shrinks_) {
+  if (join.rejoin && reformer_ && join.rejoin->shrink != shrinks_) {
     refuse(*reformer_,
            fmt::format("ranks disagree on whether to shrink: rank {} passed {} but rank {} passed "
                        "{}; pass the same on every rank",
@@ -46,28 +46,28 @@ void Roll::CheckFit(const Membership& membership) const {
   }
 }
 
-void Roll::Place(const Membership& membership, RankPort* port) {
-  members_[membership.rank] = {.port = port,
-                               .pid = membership.pid,
-                               .uid = membership.uid,
-                               .client = membership.client,
-                               .timeout = membership.timeout,
-                               .far = membership.far_node.has_value(),
-                               .node = membership.far_node};
-  present_[membership.rank] = port != nullptr;
+void Roll::Place(const JoinRequest& join, RankEndpoint* port) {
+  members_[join.rank] = {.port = port,
+                         .pid = join.pid,
+                         .uid = join.uid,
+                         .client = join.client,
+                         .timeout = join.timeout,
+                         .far = join.remote_node.has_value(),
+                         .node = join.remote_node};
+  present_[join.rank] = port != nullptr;
 }
 
-void Roll::Add(const Membership& membership, RankPort& port) {
-  CheckFit(membership);
-  Place(membership, &port);
-  const int rank = membership.rank;
+void Roll::Add(const JoinRequest& join, RankEndpoint& port) {
+  CheckFit(join);
+  Place(join, &port);
+  const int rank = join.rank;
   lost_.reset(rank);
-  newcomers_[rank] = !membership.comeback;
-  if (!membership.comeback) return;
+  newcomers_[rank] = !join.rejoin;
+  if (!join.rejoin) return;
   reformer_ = reformer_.value_or(rank);
-  shrinks_ = membership.comeback->shrink;
-  generation_ = std::max(generation_, membership.comeback->generation + 1);
-  WriteOff(membership.comeback->lost);
+  shrinks_ = join.rejoin->shrink;
+  generation_ = std::max(generation_, join.rejoin->generation + 1);
+  WriteOff(join.rejoin->lost);
 }
 
 void Roll::Remove(int rank, const Departure& departure) {

@@ -5,8 +5,8 @@
 #include <string>
 #include <vector>
 
-#include "base/membership.h"
-#include "base/rank_port.h"
+#include "base/join_request.h"
+#include "base/rank_endpoint.h"
 #include "base/ranks.h"
 
 namespace gradbus::queue {
@@ -18,7 +18,7 @@ namespace gradbus::queue {
 class Roll {
  public:
   struct Member {
-    RankPort* port = nullptr;  // Null unless it is present. A far rank's only stands in for it.
+    RankEndpoint* port = nullptr;  // Null unless it is present. A far rank's only stands in for it.
     int pid = 0;
     uint32_t uid = 0;
     uint64_t client = 0;
@@ -40,14 +40,14 @@ class Roll {
   const RankSet& present() const { return present_; }
   Member& operator[](int rank) { return members_[rank]; }
   const Member& operator[](int rank) const { return members_[rank]; }
-  int RankOf(const RankPort& port) const;
+  int RankOf(const RankEndpoint& port) const;
   // "rank 2 (pid 7)", and its node if there are several.
   std::string Describe(int rank) const;
 
   // Throws kMismatch, and changes nothing, if the rank does not fit.
-  void Add(const Membership& membership, RankPort& port);
+  void Add(const JoinRequest& join, RankEndpoint& port);
   // The same without the checks, in a group that has formed elsewhere. Far ranks have no port.
-  void Place(const Membership& membership, RankPort* port);
+  void Place(const JoinRequest& join, RankEndpoint* port);
   void Remove(int rank, const Departure& departure);
 
   bool reforming() const { return reformer_.has_value(); }
@@ -63,7 +63,7 @@ class Roll {
   void CloseRanks();
 
  private:
-  void CheckFit(const Membership& membership) const;
+  void CheckFit(const JoinRequest& join) const;
 
   std::vector<Member> members_;
   uint32_t generation_;

@@ -9,7 +9,7 @@
 
 #include "base/clock.h"
 #include "base/gpu.h"
-#include "base/rank_port.h"
+#include "base/rank_endpoint.h"
 #include "base/ranks.h"
 #include "base/types.h"
 #include "daemon/queue/statistics.h"

@@ -8,9 +8,9 @@ namespace gradbus::queue {
 namespace {
 
 constexpr Milliseconds kLate{1};
-constexpr size_t kFewestTimes = 8;
-constexpr double kLeastPersistence = 0.75;
-constexpr double kLeastShare = 0.1;
+constexpr size_t kMinTimes = 8;
+constexpr double kMinPersistence = 0.75;
+constexpr double kMinShare = 0.1;
 
 template <class T>
 T LowerMedian(std::vector<T> values) {
@@ -39,8 +39,7 @@ std::vector<Straggler> FindStragglers(std::span<const OpRecord> history) {
   for (const auto& [rank, own] : delays) {
     const double share = Seconds(std::reduce(own.begin(), own.end())) /
                          Seconds(history.back().finished - history.front().opened);
-    if (own.size() >= kFewestTimes && own.size() >= kLeastPersistence * held_up &&
-        share >= kLeastShare) {
+    if (own.size() >= kMinTimes && own.size() >= kMinPersistence * held_up && share >= kMinShare) {
       stragglers.push_back({rank, static_cast<uint32_t>(own.size()),
                             static_cast<uint32_t>(history.size()), LowerMedian(own), share});
     }

@@ -28,8 +28,8 @@ RankChannel::RankChannel(int file, const shm::ChannelGeometry& geometry, const B
       channel_(file, geometry),
       buffers_(buffers) {}
 
-void RankChannel::Admit(const Seat& seat) {
-  channel_.header().seat = seat_ = seat;
+void RankChannel::Admit(const RankAssignment& assignment) {
+  channel_.header().assignment = assignment_ = assignment;
   Complete({});
 }
 
@@ -61,7 +61,7 @@ const Request* RankChannel::Next() {
     request_.shapes.push_back({tensor.count, tensor.chunk, tensor.first_rank, tensor.shard_size,
                                op.spec.kind == OpKind::kScatter ? tensor.source : 0});
   }
-  CheckShapes(op.spec.kind, request_.shapes, seat_.world_size);
+  CheckShapes(op.spec.kind, request_.shapes, assignment_.world_size);
 
   request_.staged_bytes = 0;
   request_.staging = nullptr;
@@ -69,8 +69,8 @@ const Request* RankChannel::Next() {
   placed_ = false;
   request_.memory.clear();
   for (uint32_t i = 0; i < op.tensor_count; ++i) {
-    const uint64_t inputs = InputRange(op.spec, request_.shapes[i], seat_.rank).size();
-    const uint64_t outputs = OutputRange(op.spec, request_.shapes[i], seat_.rank).size();
+    const uint64_t inputs = InputRange(op.spec, request_.shapes[i], assignment_.rank).size();
+    const uint64_t outputs = OutputRange(op.spec, request_.shapes[i], assignment_.rank).size();
     request_.memory.push_back(
         {Resolve({descriptors_[i].input, inputs, op.spec.input_type, "input", i}),
          Resolve({descriptors_[i].output, outputs, op.spec.output_type, "output", i})});
@@ -78,7 +78,7 @@ const Request* RankChannel::Next() {
     const auto slot = channel_.ReadSlot<shm::AccumulatorDescriptor>(position_);
     if (slot.tag != shm::SlotTag::kAccumulator) ThrowCorruptRing(position_);
     ++position_;
-    const uint64_t held = AccumulatorRange(op.spec, request_.shapes[i], seat_.rank).size();
+    const uint64_t held = AccumulatorRange(op.spec, request_.shapes[i], assignment_.rank).size();
     request_.memory.back().accumulator =
         Resolve({slot.memory, held, op.spec.reduce_type, "accumulator", i});
   }
@@ -168,7 +168,7 @@ uint64_t RankChannel::Backlog() const {
 }
 
 bool RankChannel::dead() const {
-  return (channel_.header().lifeline.load(std::memory_order_relaxed) & FUTEX_OWNER_DIED) != 0;
+  return (channel_.header().liveness.load(std::memory_order_relaxed) & FUTEX_OWNER_DIED) != 0;
 }
 
 bool RankChannel::WantsWaking() const {

@@ -5,7 +5,7 @@
 #include <unordered_map>
 #include <vector>
 
-#include "base/rank_port.h"
+#include "base/rank_endpoint.h"
 #include "daemon/session/buffers.h"
 #include "daemon/session/quotas.h"
 #include "shm/channel.h"
@@ -15,12 +15,12 @@ namespace gradbus::session {
 // The daemon's end of a channel. It turns untrusted descriptors into checked requests.
 //
 // Borrows `buffers` and `ledger`, which must outlive it. Only the event loop calls it.
-class RankChannel final : public RankPort {
+class RankChannel final : public RankEndpoint {
  public:
   RankChannel(int file, const shm::ChannelGeometry& geometry, const Buffers& buffers,
               Ledger& ledger, uint32_t user);
 
-  void Admit(const Seat& seat) override;
+  void Admit(const RankAssignment& assignment) override;
   const Request* Next() override;
   void ExpectLast() override;
   bool StreamArrived() const override;
@@ -76,7 +76,7 @@ class RankChannel final : public RankPort {
   Ledger::Charge tensors_charge_;  // The most that request_ has had room for.
   const shm::Channel channel_;
   const Buffers& buffers_;
-  Seat seat_;
+  RankAssignment assignment_;
 
   uint64_t position_ = 0;     // Of the next descriptor to read.
   uint64_t op_position_ = 0;  // Of the current operation's.

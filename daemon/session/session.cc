@@ -30,19 +30,20 @@ std::string CheckedName(std::string name, const char* what) {
 
 std::string SecretOfTicket(const std::string& secret) { return "ticket " + secret; }
 
-Venue ReadVenue(const shm::Join& message) {
-  const auto address = NetAddress::Parse(message.venue_address.str());
-  if (message.venue > static_cast<uint32_t>(Venue::Kind::kAtAddress) ||
-      (message.venue != 0 && !address) ||
-      message.spread > static_cast<uint32_t>(Venue::Spread::kSeveralNodes)) {
+RendezvousAddress ReadRendezvous(const shm::Join& message) {
+  const auto address = NetAddress::Parse(message.rendezvous_address.str());
+  if (message.rendezvous > static_cast<uint32_t>(RendezvousAddress::Kind::kAtAddress) ||
+      (message.rendezvous != 0 && !address) ||
+      message.node_span > static_cast<uint32_t>(RendezvousAddress::NodeSpan::kSeveralNodes)) {
     Throw(ErrorCode::kInvalidArgument, "the join names no valid place for daemons to meet");
   }
-  return {static_cast<Venue::Kind>(message.venue), static_cast<Venue::Spread>(message.spread),
+  return {static_cast<RendezvousAddress::Kind>(message.rendezvous),
+          static_cast<RendezvousAddress::NodeSpan>(message.node_span),
           address.value_or(NetAddress())};
 }
 
 // A ticket outlasts its lease, but then needs a rank at its daemon before others can come.
-constexpr size_t kMostLeases = 16;
+constexpr size_t kMaxLeases = 16;
 
 // Its socket, its doorbell and its pidfd.
 constexpr uint64_t kSessionDescriptors = 3;
@@ -174,8 +175,8 @@ bool Session::Handle(shm::Packet& packet) {
     case shm::MessageType::kPoll:
       AnswerPoll();
       return false;
-    case shm::MessageType::kBook:
-      Book(packet.As<shm::Book>());
+    case shm::MessageType::kRegisterTicket:
+      RegisterTicket(packet.As<shm::RegisterTicket>());
       return false;
     case shm::MessageType::kJoin:
       Join(packet.As<shm::Join>(), packet.fd.get());
@@ -253,10 +254,10 @@ void Session::Release(const shm::Release& message) {
   buffers_.erase(message.buffer);
 }
 
-Membership Session::ReadMembership(const shm::Join& message) const {
+JoinRequest Session::ReadJoinRequest(const shm::Join& message) const {
   CheckRank(message.rank, message.world_size);
   const std::string launch = message.launch.str();
-  Membership membership = {
+  JoinRequest request = {
       .secret = launch.empty() ? SecretOfTicket(message.secret.str())
                                : fmt::format("user {} {}", peer_.uid, launch),
       .job_name = CheckedName(message.job_name.str(), "job"),
@@ -269,24 +270,24 @@ Membership Session::ReadMembership(const shm::Join& message) const {
       .client = number_,
       .weight = message.weight == 0 ? kDefaultWeight : message.weight,
   };
-  CheckWeight(membership.weight);
-  membership.venue = ReadVenue(message);
+  CheckWeight(request.weight);
+  request.rendezvous = ReadRendezvous(message);
   if (message.generation != 0) {
-    membership.comeback = {message.generation, message.shrink != 0, message.lost.Listed(),
-                           BoundedTimeout(message.comeback_timeout_ms)};
+    request.rejoin = {message.generation, message.shrink != 0, message.lost.Listed(),
+                      BoundedTimeout(message.rejoin_timeout_ms)};
   }
-  return membership;
+  return request;
 }
 
-void Session::Book(const shm::Book& message) {
-  TicketOffice::Booking booking =
-      services_.tickets.Book(SecretOfTicket(message.secret.str()), peer_.uid,
-                             NetAddress::Of(message.known_peer.str()).value_or(NetAddress()));
-  if (leases_.size() == kMostLeases) leases_.pop_front();
-  leases_.push_back(std::move(booking.lease));
-  shm::Booked reply;
-  if (!booking.address.empty())
-    reply.address = decltype(reply.address)::Of(format_as(booking.address));
+void Session::RegisterTicket(const shm::RegisterTicket& message) {
+  TicketRegistry::Registration registration = services_.tickets.RegisterTicket(
+      SecretOfTicket(message.secret.str()), peer_.uid,
+      NetAddress::Of(message.known_peer.str()).value_or(NetAddress()));
+  if (leases_.size() == kMaxLeases) leases_.pop_front();
+  leases_.push_back(std::move(registration.lease));
+  shm::TicketRegistered reply;
+  if (!registration.address.empty())
+    reply.address = decltype(reply.address)::Of(format_as(registration.address));
   Answer(reply);
 }
 
@@ -298,12 +299,12 @@ void Session::Join(const shm::Join& message, int file) {
   if (channels_.contains(message.channel)) {
     Throw(ErrorCode::kInvalidArgument, "channel number {} is taken", message.channel);
   }
-  const Membership membership = ReadMembership(message);
+  const JoinRequest request = ReadJoinRequest(message);
   RankChannel* earlier =
       message.earlier_channel != 0 ? &FindChannel(message.earlier_channel) : nullptr;
   auto channel =
       std::make_unique<RankChannel>(file, geometry_, buffers_, services_.ledger, peer_.uid);
-  services_.roster.Add(membership, *channel, earlier, Clock::now());
+  services_.roster.Add(request, *channel, earlier, Clock::now());
   channels_.emplace(message.channel, std::move(channel));
 }
 

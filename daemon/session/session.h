@@ -12,7 +12,7 @@
 #include <vector>
 
 #include "base/gpu_importer.h"
-#include "base/rank_port.h"
+#include "base/rank_endpoint.h"
 #include "base/steps.h"
 #include "base/unique_fd.h"
 #include "daemon/session/buffers.h"
@@ -32,7 +32,7 @@ struct Greeting {
 struct Services {
   Greeting greeting;
   Roster& roster;
-  TicketOffice& tickets;
+  TicketRegistry& tickets;
   GpuImporter& gpus;
   Ledger& ledger;
   Unmapper& unmapper;
@@ -80,8 +80,8 @@ class Session {
   bool ImportGpu(const shm::ImportGpu& message, UniqueFd file);
   void Release(const shm::Release& message);
   void FinishImport(uint64_t buffer, GpuImporter::Outcome outcome);
-  Membership ReadMembership(const shm::Join& message) const;
-  void Book(const shm::Book& message);
+  JoinRequest ReadJoinRequest(const shm::Join& message) const;
+  void RegisterTicket(const shm::RegisterTicket& message);
   void Join(const shm::Join& message, int file);
   void Leave(const shm::Leave& message);
   RankChannel& FindChannel(uint64_t number);

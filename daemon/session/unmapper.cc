@@ -10,7 +10,7 @@ namespace gradbus::session {
 namespace {
 
 // What waits here counts against no quota any more, so there must not be much of it.
-constexpr size_t kMostWaiting = 1024;
+constexpr size_t kMaxWaiting = 1024;
 // The kernel keeps other threads from mapping anything while it drops pages.
 constexpr size_t kPieceBytes = size_t{4} << 20;
 
@@ -27,7 +27,7 @@ Unmapper::~Unmapper() {
 
 void Unmapper::Drop(shm::Segment segment) {
   const std::scoped_lock lock(mutex_);
-  if (segments_.size() == kMostWaiting) return;
+  if (segments_.size() == kMaxWaiting) return;
   segments_.push_back(std::move(segment));
   changed_.notify_one();
 }

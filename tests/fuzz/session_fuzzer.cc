@@ -25,9 +25,9 @@ struct SlowGpus final : GpuImporter {
   std::vector<std::function<void()>> answers;
 };
 
-struct Office final : TicketOffice {
-  Booking Book(const std::string& /*secret*/, uint32_t /*user*/,
-               const NetAddress& known_peer) override {
+struct Office final : TicketRegistry {
+  Registration RegisterTicket(const std::string& /*secret*/, uint32_t /*user*/,
+                              const NetAddress& known_peer) override {
     return {known_peer, nullptr};
   }
 };

@@ -27,11 +27,11 @@ class AllocatorTest : public GpuTest,
 TEST_P(AllocatorTest, ItsRetryFindsTheMemoryThatItHasJustFreed) {
   REQUIRE_SIMULATION();
   RunTrainers({.ranks = 1}, [](Trainer& me) {
-    constexpr size_t kMostOfTheGpu = size_t{5} << 30;
+    constexpr size_t kMaxOfTheGpu = size_t{5} << 30;
     const auto& [name, expandable] = GetParam();
     const CachingAllocator allocator(name);
     // The first block is older than the hooks.
-    void* block = allocator.allocate(kMostOfTheGpu, expandable);
+    void* block = allocator.allocate(kMaxOfTheGpu, expandable);
     Check(gradbus_watch_allocator(name, &block, 1));
     const auto sum = me.cuda.Allocate(10, 0);
     for (int round = 1; round <= 3; ++round) {
@@ -40,7 +40,7 @@ TEST_P(AllocatorTest, ItsRetryFindsTheMemoryThatItHasJustFreed) {
       // A framework's tensor may go as soon as a stream waits for its operation.
       me.group.AllReduce(data, sum, GRADBUS_SUM, me.stream).WaitOn(me.stream);
       allocator.cache(block);
-      block = allocator.allocate(kMostOfTheGpu, expandable);
+      block = allocator.allocate(kMaxOfTheGpu, expandable);
       ASSERT_NE(block, nullptr) << "round " << round;
       EXPECT_THAT(me.cuda.Read(sum), Each(round));
     }

@@ -5,7 +5,7 @@
 #include <span>
 #include <vector>
 
-#include "base/rank_port.h"
+#include "base/rank_endpoint.h"
 #include "daemon/engine/cuda/launch.h"
 #include "daemon/plan/layout.h"
 #include "daemon/plan/plan.h"

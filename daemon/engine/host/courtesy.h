@@ -13,7 +13,7 @@ namespace gradbus::engine {
 class Courtesy {
  public:
   void Offer(Time now) {
-    if (repaid_ - now > kRepaymentFactor * kMostOwed) return;
+    if (repaid_ - now > kRepaymentFactor * kMaxOwed) return;
     sched_yield();
     const Clock::duration away = Clock::now() - now;
     if (away > kBriefUse) repaid_ = std::max(repaid_, now) + (kRepaymentFactor * away);
@@ -23,7 +23,7 @@ class Courtesy {
   // A rank that keeps the core for longer is computing. Those get a twentieth of the time at most.
   static constexpr Milliseconds kBriefUse{1};
   static constexpr int kRepaymentFactor = 20;
-  static constexpr Milliseconds kMostOwed{10};
+  static constexpr Milliseconds kMaxOwed{10};
 
   Time repaid_;
 };

@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <span>
 
-#include "base/rank_port.h"
+#include "base/rank_endpoint.h"
 #include "daemon/plan/plan.h"
 
 namespace gradbus::engine {

@@ -10,7 +10,7 @@ namespace {
 constexpr unsigned kLetterHandler = 0;
 constexpr int kNumberBits = 48;
 // Far more than a peer can be ahead by.
-constexpr size_t kMostNotesOfAPeer = 1024;
+constexpr size_t kMaxNotesOfAPeer = 1024;
 // One in so many is done only once the peer has asked for it. Otherwise a broadcast could pile up
 // whole in the memory of a slow node.
 constexpr uint64_t kMessagesPerReceipt = 8;
@@ -195,7 +195,7 @@ void Link::OnLetter(const Header& header, std::string_view bytes) {
     Send(node, Topic::kPong, 0, {});
   } else if (topic == Topic::kQuestion) {
     if (on_question) Send(node, Topic::kAnswer, header.number, on_question(bytes));
-  } else if (notes_.size() >= kMostNotesOfAPeer * peers_.size()) {
+  } else if (notes_.size() >= kMaxNotesOfAPeer * peers_.size()) {
     peers_[node].fault = UCS_ERR_EXCEEDS_LIMIT;
   } else if (topic != Topic::kPong) {
     notes_[{topic, header.number, node}] = {std::string(bytes), Clock::now()};

@@ -11,7 +11,7 @@ namespace gradbus::engine {
 namespace {
 
 // Each has a connection to every other node of its group, and some megabytes.
-constexpr size_t kMostLinks = 256;
+constexpr size_t kMaxLinks = 256;
 
 }  // namespace
 
@@ -96,9 +96,9 @@ Network::Network(Poller& poller, HostEngine& host, plan::FarExecutor& gpus, Stag
 Network::~Network() = default;
 
 std::unique_ptr<plan::Crossing> Network::Open(const plan::Layout& layout, const plan::Path& path) {
-  if (members_.size() >= kMostLinks) {
+  if (members_.size() >= kMaxLinks) {
     Throw(ErrorCode::kResourceExhausted, "a daemon may be in {} groups that span nodes; leave some",
-          kMostLinks);
+          kMaxLinks);
   }
   if (!ucx_) ucx_ = std::make_unique<net::Ucx>();
   return std::make_unique<Member>(*this, layout, path);

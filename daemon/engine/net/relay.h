@@ -6,7 +6,7 @@
 #include <span>
 #include <vector>
 
-#include "base/rank_port.h"
+#include "base/rank_endpoint.h"
 #include "daemon/plan/layout.h"
 #include "daemon/plan/plan.h"
 

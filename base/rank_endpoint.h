@@ -11,7 +11,7 @@
 #include "base/clock.h"
 #include "base/error.h"
 #include "base/gpu.h"
-#include "base/membership.h"
+#include "base/join_request.h"
 #include "base/operation.h"
 
 namespace gradbus {
@@ -35,12 +35,12 @@ struct Request {
 };
 
 // One rank's membership of one group. Only the daemon's event loop calls it; nothing blocks.
-class RankPort {
+class RankEndpoint {
  public:
-  virtual ~RankPort() = default;
+  virtual ~RankEndpoint() = default;
 
   // Signals the first fence, which stands for the join.
-  virtual void Admit(const Seat& seat) = 0;
+  virtual void Admit(const RankAssignment& assignment) = 0;
 
   // The rank's next operation, or null if it has submitted none. The request and the memory it
   // names stay valid until Complete() or Fail(). Throws if the rank submitted something invalid.
@@ -100,27 +100,30 @@ class Roster {
   virtual ~Roster() = default;
 
   // Seats the rank, and borrows `port` until Remove(). Throws if the rank does not fit its group.
-  // A rank that comes back passes its seat in the earlier generation, if it still has one here.
-  virtual void Add(const Membership& membership, RankPort& port, RankPort* earlier, Time now) = 0;
+  // A rank that comes back passes its assignment in the earlier generation, if it still has one
+  // here.
+  virtual void Add(const JoinRequest& membership, RankEndpoint& port, RankEndpoint* earlier,
+                   Time now) = 0;
   // Fails the group if it is running. Afterwards nothing touches the port or its memory.
-  virtual void Remove(RankPort& port, const Departure& departure, Time now) = 0;
-  virtual void Abort(RankPort& port, std::string_view reason, Time now) = 0;
+  virtual void Remove(RankEndpoint& port, const Departure& departure, Time now) = 0;
+  virtual void Abort(RankEndpoint& port, std::string_view reason, Time now) = 0;
   // The rank has rung while its port was asleep.
-  virtual void Wake(RankPort& port, Time now) = 0;
+  virtual void Wake(RankEndpoint& port, Time now) = 0;
 };
 
 // The cluster, as sessions see it when they make tickets.
-class TicketOffice {
+class TicketRegistry {
  public:
-  struct Booking {
+  struct Registration {
     NetAddress address;           // Empty if this daemon meets no others.
     std::shared_ptr<void> lease;  // While it lives, peers that know the secret are let in.
   };
 
-  virtual ~TicketOffice() = default;
+  virtual ~TicketRegistry() = default;
 
   // `known_peer` is the address of some node of the job, or empty.
-  virtual Booking Book(const std::string& secret, uint32_t user, const NetAddress& known_peer) = 0;
+  virtual Registration RegisterTicket(const std::string& secret, uint32_t user,
+                                      const NetAddress& known_peer) = 0;
 };
 
 }  // namespace gradbus

@@ -13,7 +13,7 @@
 namespace gradbus {
 
 // What a rank of a group's earlier generation says when it comes back.
-struct Comeback {
+struct RejoinInfo {
   uint32_t generation = 0;  // The one that it was in.
   bool shrink = false;      // The group goes on without its lost ranks.
   RankSet lost;             // As far as this rank knows.
@@ -21,7 +21,7 @@ struct Comeback {
 };
 
 // Where the daemons of a job meet: at the one that made its ticket.
-struct Venue {
+struct RendezvousAddress {
   // These cross the socket.
   enum class Kind : uint8_t {
     kNone,       // The job cannot leave this daemon.
@@ -29,15 +29,15 @@ struct Venue {
     kElsewhere,  // Another did.
     kAtAddress,  // There is no ticket. It is whichever daemon can listen there.
   };
-  enum class Spread : uint8_t { kUnknown, kOneNode, kSeveralNodes };  // As the launcher says.
+  enum class NodeSpan : uint8_t { kUnknown, kOneNode, kSeveralNodes };  // As the launcher says.
 
   Kind kind = Kind::kNone;
-  Spread spread = Spread::kUnknown;
+  NodeSpan node_span = NodeSpan::kUnknown;
   NetAddress address{};
 };
 
 // What a rank says when it joins, checked, and who it is.
-struct Membership {
+struct JoinRequest {
   // From the ticket or the launcher. It identifies the job, and is never shown.
   std::string secret;
   std::string job_name;
@@ -49,13 +49,13 @@ struct Membership {
   uint32_t uid = 0;
   uint64_t client = 0;  // The daemon's number for the session.
   uint32_t weight = kDefaultWeight;
-  std::optional<Comeback> comeback = std::nullopt;
-  Venue venue{};
-  std::optional<std::string> far_node = std::nullopt;  // Its node's name, if that is another.
+  std::optional<RejoinInfo> rejoin = std::nullopt;
+  RendezvousAddress rendezvous{};
+  std::optional<std::string> remote_node = std::nullopt;  // Its node's name, if that is another.
 };
 
 // Where a rank stands in a group that has formed.
-struct Seat {
+struct RankAssignment {
   int32_t rank = 0;
   int32_t world_size = 0;
   uint32_t generation = 0;  // From 1.
