@@ -18,11 +18,16 @@
 
 #include "base/clock.h"
 #include "base/error.h"
+#include "base/version.h"
 #include "client/gpu/loaded_libraries.h"
 #include "shm/endpoint.h"
 
 namespace gradbus::client {
 namespace {
+
+// A gradbusd of another protocol starts without an error, but listens at another socket.
+constexpr std::string_view kSilentExit =
+    "gradbusd exited without a word; check that its version is that of libgradbus, {}";
 
 // The library or the program that holds this code. For a program, dladdr() would give argv[0].
 const char* OwnFile() {
@@ -143,7 +148,7 @@ FoundDaemon FindPrivateDaemon() {
       dialed = dial();
       if (!dialed.socket) {
         Throw(ErrorCode::kDaemonUnavailable, "cannot start a private daemon at {:?}: {}", path,
-              complaint.empty() ? "gradbusd exited without a word" : complaint);
+              complaint.empty() ? fmt::format(kSilentExit, kVersion) : complaint);
       }
     }
   }

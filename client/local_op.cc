@@ -116,7 +116,6 @@ TensorShape LocalOp::ShapeOf(const gradbus_tensor& tensor, int root) const {
   }
   TensorShape shape = {tensor.count, tensor.chunk, static_cast<uint32_t>(tensor.first_rank),
                        static_cast<uint32_t>(tensor.shard_size)};
-  // An earlier header has padding there.
   if (spec_.kind == OpKind::kScatter) shape.source = tensor.source;
   // Ranks that say the same in different words agree.
   if (spec_.kind == OpKind::kGradient && tensor.shard_size == 0) shape.shard_size = world_size_;

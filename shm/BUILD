@@ -12,6 +12,7 @@ unity(
     hdrs = [
         "channel.h",
         "messages.h",
+        "protocol.h",
         "segment.h",
         "signal.h",
         "socket.h",
@@ -31,7 +32,10 @@ unity(
 
 cc_library(
     name = "endpoint",
-    srcs = ["endpoint.cc"],
+    srcs = [
+        "endpoint.cc",
+        "protocol.h",
+    ],
     hdrs = ["endpoint.h"],
     visibility = [
         "//cli:__pkg__",

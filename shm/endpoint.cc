@@ -6,6 +6,8 @@
 #include <cerrno>
 #include <cstdlib>
 
+#include "shm/protocol.h"
+
 namespace gradbus::shm {
 namespace {
 
@@ -48,7 +50,7 @@ std::string PrivateFolder() {
   return fmt::format("{}/gradbus-{}", Variable("TMPDIR").value_or("/tmp"), geteuid());
 }
 
-std::string PrivateSocket() { return PrivateFolder() + "/gradbusd.sock"; }
+std::string PrivateSocket() { return fmt::format("{}/gradbusd-{}.sock", PrivateFolder(), kProtocol); }
 
 void CheckPrivateFolder() {
   const std::string folder = PrivateFolder();

@@ -21,7 +21,8 @@ inline constexpr std::chrono::seconds kDaemonPatience{30};
 // $GRADBUS_SOCKET, unless it is unset or empty.
 std::optional<std::string> SocketFromEnvironment();
 
-// The folder and the socket of this user's private daemon, under $TMPDIR or /tmp.
+// These return the folder and the socket of this user's private daemon, under $TMPDIR or /tmp. The
+// socket's name holds the protocol version, so each installed version starts a daemon of its own.
 std::string PrivateFolder();
 std::string PrivateSocket();
 

@@ -10,6 +10,7 @@
 #include "base/gpu.h"
 #include "base/limits.h"
 #include "shm/channel.h"
+#include "shm/protocol.h"
 #include "shm/wire_error.h"
 
 namespace gradbus::shm {
@@ -31,10 +32,6 @@ enum class MessageType : uint32_t {
   kPoll,
   kWarn,
 };
-
-// Library and daemon must agree on this. Raise it with any change to the messages or the channel.
-// Only the hello and a refusal never change, so that any two versions can tell each other apart.
-inline constexpr uint64_t kProtocol = 32;
 
 template <class Message, MessageType Type>
 struct MessageHeader {  // NOLINT(bugprone-crtp-constructor-accessibility): it must stay plain.

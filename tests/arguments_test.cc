@@ -111,18 +111,9 @@ TEST_F(ArgumentsTest, NamesAnOverlap) {
                 "overlap by 20 bytes");
 }
 
-TEST_F(ArgumentsTest, TakesTheOperationOfTheFirstHeader) {
-  memory[0] = 7;
-  const gradbus_tensor tensor = {48, At(0), At(1), 1, 0, 0, At(2), 77, 77};
-  gradbus_op op = GRADBUS_OP_INIT;
-  op.size = 64;
-  op.kind = GRADBUS_ALL_REDUCE;
-  op.input_type = GRADBUS_FLOAT32;
-  op.tensors = &tensor;
-  op.tensor_count = 1;
-  op.stream = &op;  // Whatever follows either struct is not read.
-  Join(0, 1, {.name = "alone"}).Submit(op).Wait();
-  EXPECT_EQ(memory[1], 7);
+TEST_F(ArgumentsTest, RefusesAStructThatIsTooShort) {
+  ExpectRefusal([](auto& op, auto*) { op.size = 64; }, "the gradbus_op states a size of 64");
+  ExpectRefusal([](auto&, auto* t) { t[0].size = 48; }, "the gradbus_tensor states a size of 48");
 }
 
 TEST_F(ArgumentsTest, AGradientsArgumentsNameThemselves) {

@@ -1,6 +1,7 @@
 """Starting, finding and looking at the daemon."""
 
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -10,11 +11,16 @@ from pathlib import Path
 import pytest
 
 import gradbus
-from harness import Daemon, eventually, is_running, run, run_group, run_processes, status
+from harness import ROOT, Daemon, eventually, is_running, run, run_group, run_processes, status
 
 
 def private_folder(folder):
     return folder / f"gradbus-{os.geteuid()}"
+
+
+def private_socket(folder, protocols_ahead=0):
+    protocol = int(re.search(r"kProtocol = (\d+)", (ROOT / "shm/protocol.h").read_text())[1])
+    return private_folder(folder) / f"gradbusd-{protocol + protocols_ahead}.sock"
 
 
 def test_racing_clients_start_one_private_daemon_which_exits_when_idle(no_daemon):
@@ -26,8 +32,27 @@ def test_racing_clients_start_one_private_daemon_which_exits_when_idle(no_daemon
     (pid,) = set(run_processes(6, body))
     assert private_folder(no_daemon).stat().st_mode & 0o777 == 0o700
     eventually(lambda: not is_running(pid))
-    assert not (private_folder(no_daemon) / "gradbusd.sock").exists()
+    assert not private_socket(no_daemon).exists()
     assert "no client is left" in (private_folder(no_daemon) / "gradbusd.log").read_text()
+
+
+def test_a_client_never_meets_the_private_daemon_of_another_protocol(no_daemon):
+    private_folder(no_daemon).mkdir(0o700)
+    with (
+        socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as released,
+        socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as newer,
+    ):
+        released.bind(str(private_folder(no_daemon) / "gradbusd.sock"))
+        newer.bind(str(private_socket(no_daemon, protocols_ahead=1)))
+        for other in (released, newer):
+            other.listen()
+            other.setblocking(False)
+        client = gradbus.Client()
+        assert client.connected
+        assert f'at "{private_socket(no_daemon)}"' in run("gradbus", "status").stdout
+        for other in (released, newer):
+            with pytest.raises(BlockingIOError):
+                other.accept()
 
 
 def test_a_private_daemon_inherits_neither_files_nor_pinning(no_daemon):

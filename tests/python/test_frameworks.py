@@ -13,6 +13,7 @@ from harness import ROOT, run
 
 pytestmark = pytest.mark.usefixtures("daemon")
 RANKS = ROOT / "tests/python/ranks"
+RELEASE = "052654d"  # The commit of the last release.
 needs_compilers = pytest.mark.skipif(
     not (shutil.which("cc") and shutil.which("c++")), reason="needs the system's compilers"
 )
@@ -29,9 +30,9 @@ def final_loss(output):
     return float(loss)
 
 
-def compiled(source, folder):
+def compiled(source, folder, examples=ROOT / "examples"):
     compiler = ["cc", "-std=gnu99"] if source.endswith(".c") else ["c++", "-std=c++20"]
-    flags = ["-Wall", "-Wextra", "-Werror", ROOT / "examples" / source, "-lgradbus"]
+    flags = ["-Wall", "-Wextra", "-Werror", examples / source, "-lgradbus"]
     build = run(*compiler, *flags, "-o", folder / "train")
     assert build.returncode == 0, build.stderr
     return folder / "train"
@@ -68,6 +69,33 @@ def test_a_compiled_example_learns(source, folder):
 def test_a_python_example_learns(framework):
     # Their losses begin above 5.
     assert final_loss(launch(2, sys.executable, ROOT / f"examples/train_{framework}.py")) < 0.2
+
+
+def released(example, folder):
+    """Writes an example of the last release into `folder`, as git has it."""
+    if not shutil.which("git") or run("git", "-C", ROOT, "cat-file", "-e", RELEASE).returncode:
+        pytest.skip(f"NOT CHECKED that released examples run: git lacks commit {RELEASE} here")
+    shown = run("git", "-C", ROOT, "show", f"{RELEASE}:examples/{example}")
+    assert shown.returncode == 0, shown.stderr
+    (folder / example).write_text(shown.stdout)
+    return folder / example
+
+
+@needs_compilers
+def test_the_last_releases_compiled_examples_build_and_run(folder):
+    def build(source):
+        return compiled(source, folder, released(source, folder).parent)
+
+    assert sorted(run(build("all_reduce.c")).stdout.splitlines()) == [
+        f"rank {rank}: average 1.5, sum of squares 2250" for rank in range(2)
+    ]
+    for source in ("train.c", "train.cc"):
+        assert final_loss(launch(4, build(source))) < 0.001, source
+
+
+@pytest.mark.parametrize("framework", ["torch", "jax"])
+def test_the_last_releases_python_example_learns(framework, folder):
+    assert final_loss(launch(2, sys.executable, released(f"train_{framework}.py", folder))) < 0.2
 
 
 @needs_compilers

@@ -16,12 +16,7 @@ def test_exports_the_header_and_nothing_else():
     header = (ROOT / "client/include/gradbus.h").read_text()
     declared = set(re.findall(r"^\w[\w *]+ (gradbus_\w+)\(", header, re.MULTILINE))
     symbols = run("nm", "-D", "--defined-only", "--just-symbols", LIBRARY).stdout.split()
-    assert {symbol.partition("@")[0] for symbol in symbols} == declared | {
-        "GRADBUS_0.1",
-        "GRADBUS_0.2",
-        "GRADBUS_0.3",
-        "GRADBUS_0.4",
-    }
+    assert set(symbols) == declared
 
 
 def test_needs_only_the_c_runtime():

@@ -1,14 +1,9 @@
 """Quotas, shares, and machines that are short of something."""
 
 import contextlib
-import itertools
 import os
-import re
 import resource
-import socket
-import struct
 import sys
-import threading
 from pathlib import Path
 
 import numpy as np
@@ -171,39 +166,3 @@ def one_cpus_quota():
 def test_threads_follow_a_cpu_quota(one_cpus_quota, start_daemon):
     daemon = start_daemon(preexec_fn=lambda: one_cpus_quota.write_text("0"))
     assert "threads: 1," in daemon.greeting
-
-
-def test_an_older_daemon_serves_what_it_knows_and_is_named_for_the_rest(daemon, folder):
-    def relay(listener):
-        """Passes one session on to the real daemon, with a hello of the first release."""
-        client, _ = listener.accept()
-        with client, socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as real:
-            real.connect(os.environ["GRADBUS_SOCKET"])
-            for number in itertools.count():
-                message, descriptors, *_ = socket.recv_fds(client, 4096, 1)
-                if not message:
-                    return
-                socket.send_fds(real, [message], descriptors)
-                reply, answers, *_ = socket.recv_fds(real, 4096, 1)
-                if number == 0:
-                    reply = reply[:8] + struct.pack("Q32s", 0, b"0.1.0") + reply[48:]
-                socket.send_fds(client, [reply], answers)
-
-    def body(_):
-        listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        listener.bind(str(folder / "old"))
-        listener.listen()
-        threading.Thread(target=relay, args=(listener,), daemon=True).start()
-        client = gradbus.Client(folder / "old")
-        group = alone(client)
-        assert group.all_reduce(np.ones(3)).result().sum_of_squares == 3
-        both = rf'gradbusd "0.1.0" takes no .*libgradbus {re.escape(gradbus.__version__)} does'
-        for call in (
-            group.rejoin,
-            lambda: alone(client, weight=5),
-            lambda: group.reduce_gradients(np.ones(3), np.ones(3)),
-        ):
-            with pytest.raises(gradbus.UnsupportedError, match=both):
-                call()
-
-    run_processes(1, body)

@@ -148,7 +148,7 @@ def torchrun(nodes, folder):
     finally:
         for agent in agents:
             agent.terminate()
-    for path in folder.glob("node*/gradbus-*/gradbusd.sock"):
+    for path in folder.glob("node*/gradbus-*/gradbusd-*.sock"):
         if report_text := run("gradbus", "status", "--json", "--socket", path).stdout:
             pid = json.loads(report_text)["daemon"]["pid"]
             os.kill(pid, signal.SIGINT)

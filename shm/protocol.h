@@ -1,0 +1,12 @@
+// The version of the protocol between the library and the daemon.
+#pragma once
+
+#include <cstdint>
+
+namespace gradbus::shm {
+
+// Raise this with any change to shm/messages.h or shm/channel.h. A library and a daemon that differ
+// in it refuse each other. Hello and Reply never change, so that any two versions can do so.
+inline constexpr uint64_t kProtocol = 32;
+
+}  // namespace gradbus::shm
