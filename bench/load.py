@@ -17,7 +17,7 @@ from cases import MIB, size_name
 from jobs import GLOOS, GRADBUS, Backend, Job, check
 
 _SMALL_OPERATIONS, _GAP_SECONDS = 3000, 0.001
-_MOST_TENSORS = 1000
+_MAX_TENSORS = 1000
 _ROUNDS = 3
 
 
@@ -26,7 +26,7 @@ def _percentiles(seconds: Sequence[float]) -> tuple[float, float]:
     return 1000 * cuts[49], 1000 * cuts[98]
 
 
-def _oversleeping() -> tuple[float, float]:
+def _sleep_overshoot() -> tuple[float, float]:
     """The machine's own scheduling delay: how late a sleep ends."""
     delays = []
     for _ in range(_SMALL_OPERATIONS):
@@ -77,7 +77,7 @@ def neighbour_table() -> Iterator[str]:
     yield row("gradbus, alone", _small_job(GRADBUS))
     with _saturating_job(GRADBUS):
         yield row("gradbus, beside a saturating job", _small_job(GRADBUS))
-        yield row("the machine's scheduling delay meanwhile", _oversleeping())
+        yield row("the machine's scheduling delay meanwhile", _sleep_overshoot())
     gloos = []
     for backend in GLOOS:
         with _saturating_job(backend):
@@ -107,7 +107,7 @@ def _on_gradbus(worker: Path, ranks: int, nbytes: int, queued: int, samples: int
 
 def _on_gloo(backend: Backend, ranks: int, nbytes: int, queued: int, samples: int) -> float:
     def body(rank: int, _store: Any, pipe: Any) -> None:
-        side, count = dist.new_group(), min(queued, _MOST_TENSORS)
+        side, count = dist.new_group(), min(queued, _MAX_TENSORS)
         data, times = backend.ones(nbytes * count), []
         tensors = data.chunk(count) * (queued // count)
         for _ in range(samples + 1):

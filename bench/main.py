@@ -26,7 +26,7 @@ from contenders import Contenders, Site
 from jobs import daemon_status
 from rounds import measure
 
-_MOST_TRAINING_ROUNDS = 2
+_MAX_TRAINING_ROUNDS = 2
 _STEP_SECONDS_A_ROUND = 30
 
 
@@ -123,7 +123,7 @@ def main() -> None:
         "steps": steps.table(arguments.ranks, _STEP_SECONDS_A_ROUND * arguments.rounds),
         "operations": operations.table(arguments.ranks, arguments.sizes),
         "startup": startup.table(arguments.ranks),
-        "hsdp": hsdp.tables(min(arguments.rounds, _MOST_TRAINING_ROUNDS)),
+        "hsdp": hsdp.tables(min(arguments.rounds, _MAX_TRAINING_ROUNDS)),
         "failure": failure.table(),
         "neighbour": load.neighbour_table(),
         "scale": load.scale_table(arguments.programs / "load_worker"),

@@ -10,7 +10,7 @@ from subprocess import PIPE
 INTERFACE = "eth0"
 
 
-def obstacle() -> str | None:
+def why_unavailable() -> str | None:
     """Why namespaces cannot be made here, if so."""
     if missing := [
         tool
@@ -65,7 +65,7 @@ class Network(ExitStack):
             self.switch.run(
                 f"ip link add {node.name} up type veth peer {INTERFACE} netns {node.pid}"
             )
-            self.mend(node)
+            self.reconnect(node)
             node.run(f"ip address add {node.address}/24 dev {INTERFACE}")
             node.run(f"ip link set {INTERFACE} up")
 
@@ -73,10 +73,10 @@ class Network(ExitStack):
         """Its packets vanish, and nobody is told."""
         self.switch.run(f"ip link set {node.name} nomaster")
 
-    def mend(self, node: Node) -> None:
+    def reconnect(self, node: Node) -> None:
         self.switch.run(f"ip link set {node.name} master bridge0")
 
-    def part(self, *nodes: Node) -> None:
+    def partition(self, *nodes: Node) -> None:
         """They cannot reach each other any more, but all others still."""
         for node in nodes:
             self.switch.run(f"ip link set {node.name} type bridge_slave isolated on")

@@ -23,7 +23,7 @@ _SMALL = Case(4, "float32", 4 * KIB)
 _GIGABIT = 10**9
 _LIVENESS_SECONDS = 2
 _LOSSES = 5
-_FRUGAL_MPI = ("hierarchical", "ring", "Rabenseifner")
+_LOW_TRAFFIC_MPI = ("hierarchical", "ring", "Rabenseifner")
 _SHOWN = ("gradbus", "torch-shared", "torch-ordinary", "gloo", "mpi")
 
 
@@ -152,7 +152,7 @@ def _all_reduce(
     return elapsed / times
 
 
-def _hear_of_loss(client: gradbus.Client, group: gradbus.Group) -> float:
+def _time_of_failure(client: gradbus.Client, group: gradbus.Group) -> float:
     """When a rank that reduces all the time fails. The last node's are what is lost."""
     data = client.empty(1024)
     try:
@@ -172,7 +172,7 @@ def _hear_of_loss(client: gradbus.Client, group: gradbus.Group) -> float:
 
 def _lose_last_node(cluster: _Cluster, ranks: _Ranks, cut: bool) -> float:
     """Seconds until the last rank, on any node, has heard."""
-    ranks.send(_hear_of_loss)
+    ranks.send(_time_of_failure)
     time.sleep(0.2)
     start = time.monotonic()
     if cut:
@@ -200,8 +200,8 @@ def _time_losses(cut: bool) -> str:
 
 
 def tables(programs: Path, mpirun: Path, rounds: int) -> Iterator[str]:
-    if obstacle := namespaces.obstacle():
-        yield f"SKIPPED: cannot make network namespaces: {obstacle}"
+    if reason := namespaces.why_unavailable():
+        yield f"SKIPPED: cannot make network namespaces: {reason}"
         return
     yield f"| all-reduce, ms | {' | '.join(LABELS[name] for name in _SHOWN)} | Open MPI's setting |"
     yield "|---" * (len(_SHOWN) + 2) + "|"
@@ -216,7 +216,7 @@ def tables(programs: Path, mpirun: Path, rounds: int) -> Iterator[str]:
                 cluster.shape(_GIGABIT)
                 # The others send more, and each try takes seconds.
                 mpi = contenders.settings["mpi"]
-                contenders.settings["mpi"] = {name: mpi[name] for name in _FRUGAL_MPI}
+                contenders.settings["mpi"] = {name: mpi[name] for name in _LOW_TRAFFIC_MPI}
             row = measure(contenders, case, rounds)
             times[link] = {name: row[name]["median_us"] / 1000 for name in _SHOWN}
             cells = " | ".join(f"{ms:.3g}" for ms in times[link].values())
@@ -245,8 +245,8 @@ def tables(programs: Path, mpirun: Path, rounds: int) -> Iterator[str]:
 
 def cost_table() -> Iterator[str]:
     """What docs/scaling.md predicts, beside what happens. Each node has one rank."""
-    if obstacle := namespaces.obstacle():
-        yield f"SKIPPED: cannot make network namespaces: {obstacle}"
+    if reason := namespaces.why_unavailable():
+        yield f"SKIPPED: cannot make network namespaces: {reason}"
         return
     yield (
         "| nodes | messages a node, 256 B (model) | its time, ms | bytes a node, 16 MiB (model) "

@@ -16,7 +16,7 @@ from jobs import GLOOS, GRADBUS, Backend, Job, set_policy
 
 _ROUNDS = 3
 _SAMPLE_BYTES = 4 * MIB
-_MOST_CALLS = 50
+_MAX_CALLS = 50
 
 
 class _Call(NamedTuple):
@@ -58,14 +58,14 @@ def _prepare(name: str, count: int, calls: int) -> _Call:
         sizes = [count // ranks] * ranks if name.endswith("sizes") else None
         return _Call(partial(dist.all_to_all_single, output, whole, sizes, sizes), output, numbers)
 
-    def there_and_back(group: Any) -> None:
+    def round_trip(group: Any) -> None:
         for side in (0, 1):
             if rank % 2 == side:
                 dist.send(whole, rank ^ 1, group)
             else:
                 dist.recv(output, rank ^ 1, group)
 
-    return _Call(there_and_back, output, [(rank ^ 1) + 1])
+    return _Call(round_trip, output, [(rank ^ 1) + 1])
 
 
 _NAMES = (
@@ -88,7 +88,7 @@ def _serve(_rank: int, _store: Any, pipe: Any) -> None:
     while True:
         backend, name, nbytes = pipe.recv()
         set_policy(backend.policy)
-        calls = max(1, min(_MOST_CALLS, _SAMPLE_BYTES // nbytes))
+        calls = max(1, min(_MAX_CALLS, _SAMPLE_BYTES // nbytes))
         run, result, expected = _prepare(name, nbytes // 4, calls)
         dist.barrier()
         start = time.perf_counter()

@@ -9,11 +9,11 @@ from contenders import Contenders, Setting
 
 _PILOT_SECONDS = 0.03
 _ROUND_SECONDS = 0.2
-_MOST_SAMPLES = 1500
+_MAX_SAMPLES = 1500
 
 
 def _samples_for(seconds: float, case: Case, microseconds: float) -> int:
-    return max(1, min(_MOST_SAMPLES, round(1e6 * seconds / (microseconds * case.batch))))
+    return max(1, min(_MAX_SAMPLES, round(1e6 * seconds / (microseconds * case.batch))))
 
 
 def _choose(settings: dict[str, Setting], case: Case) -> tuple[str, float]:

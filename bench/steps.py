@@ -31,7 +31,7 @@ _CONTENDERS = (_STUB, GRADBUS, *GLOOS)
 _MODELS = (_STUB, GRADBUS, GLOOS[0])
 # DDP lays its buckets out anew in the second step, and the heap grows for one more.
 _WARM_UP_STEPS = 3
-_LEAST_ROUNDS = 5
+_MIN_ROUNDS = 5
 _RESAMPLES = 1000
 
 Workload = tuple[nn.Module, list[nn.Module], dict[str, torch.Tensor]]
@@ -148,7 +148,7 @@ def _measure(body: Callable[[int, Any, Any], None], ranks: int, seconds: int) ->
         for _, backend in itertools.product(range(_WARM_UP_STEPS), _MODELS):
             step(backend)
         times: list[list[float]] = []
-        while len(times) < _LEAST_ROUNDS or sum(map(sum, times)) < 1e3 * seconds:
+        while len(times) < _MIN_ROUNDS or sum(map(sum, times)) < 1e3 * seconds:
             times.append(take_turns())
     ours, theirs = losses["gradbus"], losses["gloo"]
     if not all(math.isclose(a, b, rel_tol=1e-3) for a, b in zip(ours, theirs, strict=False)):

@@ -7,40 +7,40 @@
 #include <vector>
 
 #include "base/clock.h"
-#include "cli/outcome.h"
+#include "cli/exit_code.h"
 #include "config/settings.h"
 
 namespace gradbus::cli {
 
 // What every command takes.
-struct Common {
+struct CommonOptions {
   std::optional<std::string> socket;
   std::string address;  // If set, the daemon is reached over TCP.
   config::TlsFiles tls;
   bool json = false;
 };
 
-ExitCode Status(const Common& common, bool ready);
-ExitCode Why(const Common& common, const std::string& job);
-ExitCode Abort(const Common& common, const std::string& job, const std::string& group,
+ExitCode Status(const CommonOptions& common, bool ready);
+ExitCode Why(const CommonOptions& common, const std::string& job);
+ExitCode Abort(const CommonOptions& common, const std::string& job, const std::string& group,
                const std::string& reason);
-ExitCode Drain(const Common& common, bool undo, std::optional<Milliseconds> timeout);
-ExitCode Version(const Common& common);
+ExitCode Drain(const CommonOptions& common, bool undo, std::optional<Milliseconds> timeout);
+ExitCode Version(const CommonOptions& common);
 
 // A `count` of 0 is until it is interrupted.
-ExitCode Top(const Common& common, Milliseconds interval, uint64_t count);
-ExitCode Trace(const Common& common, const std::string& job, Milliseconds duration,
+ExitCode Top(const CommonOptions& common, Milliseconds interval, uint64_t count);
+ExitCode Trace(const CommonOptions& common, const std::string& job, Milliseconds duration,
                const std::string& path);
-ExitCode Doctor(const Common& common);
+ExitCode Doctor(const CommonOptions& common);
 
-ExitCode GetConfig(const Common& common, const std::string& key);
+ExitCode GetConfig(const CommonOptions& common, const std::string& key);
 // `words` are KEY=VALUE each, or a key and its value.
-ExitCode SetConfig(const Common& common, const std::vector<std::string>& words);
-ExitCode UnsetConfig(const Common& common, const std::vector<std::string>& keys);
-ExitCode ReloadConfig(const Common& common);
-ExitCode CheckConfig(const Common& common, const std::string& path);
+ExitCode SetConfig(const CommonOptions& common, const std::vector<std::string>& words);
+ExitCode UnsetConfig(const CommonOptions& common, const std::vector<std::string>& keys);
+ExitCode ReloadConfig(const CommonOptions& common);
+ExitCode CheckConfig(const CommonOptions& common, const std::string& path);
 
 // For completion, so it is quick, and says nothing if no daemon answers.
-std::vector<std::string> JobNumbers(const Common& common);
+std::vector<std::string> JobNumbers(const CommonOptions& common);
 
 }  // namespace gradbus::cli

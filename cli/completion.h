@@ -44,42 +44,43 @@ inline const CLI::App* CommandOf(const CLI::App& app, const std::vector<std::str
 }
 
 // Jobs are offered by number, since a shell might run a name.
-inline std::vector<std::string> Operands(const CLI::App& command, const Common& common) {
+inline std::vector<std::string> Operands(const CLI::App& command, const CommonOptions& common) {
   if (command.get_option_no_throw("job") != nullptr) return JobNumbers(common);
-  std::vector<std::string> offers;
+  std::vector<std::string> candidates;
   if (command.get_option_no_throw("key") != nullptr) {
     for (const config::Key& key : config::Keys()) {
       if (command.get_name() == "get" || key.applies == config::Key::Applies::kAtOnce)
-        offers.emplace_back(key.name);
+        candidates.emplace_back(key.name);
     }
   } else if (command.get_option_no_throw("shell") != nullptr) {
-    for (const auto& [shell, script] : CompletionScripts()) offers.push_back(shell);
+    for (const auto& [shell, script] : CompletionScripts()) candidates.push_back(shell);
   } else {
     for (const CLI::App* next : command.get_subcommands(nullptr)) {
-      if (!next->get_group().empty()) offers.push_back(next->get_name());
+      if (!next->get_group().empty()) candidates.push_back(next->get_name());
     }
   }
-  return offers;
+  return candidates;
 }
 
 // What may stand in place of the last of `words`, which is begun.
-inline std::vector<std::string> Candidates(const CLI::App& app, const Common& common,
+inline std::vector<std::string> Candidates(const CLI::App& app, const CommonOptions& common,
                                            const std::vector<std::string>& words) {
   const CLI::App* command = CommandOf(app, words);
   if (command == nullptr) return {};
-  const std::string begun = words.empty() ? "" : words.back();
-  std::vector<std::string> offers;
-  if (begun.starts_with('-')) {
+  const std::string prefix = words.empty() ? "" : words.back();
+  std::vector<std::string> candidates;
+  if (prefix.starts_with('-')) {
     for (const CLI::App* level : {command, &app}) {
       for (const CLI::Option* option : level->get_options()) {
-        for (const std::string& name : option->get_lnames()) offers.push_back("--" + name);
+        for (const std::string& name : option->get_lnames()) candidates.push_back("--" + name);
       }
     }
   } else {
-    offers = Operands(*command, common);
+    candidates = Operands(*command, common);
   }
-  std::erase_if(offers, [&](const std::string& offer) { return !offer.starts_with(begun); });
-  return offers;
+  std::erase_if(candidates,
+                [&](const std::string& candidate) { return !candidate.starts_with(prefix); });
+  return candidates;
 }
 
 }  // namespace gradbus::cli

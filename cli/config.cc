@@ -4,7 +4,7 @@
 #include <algorithm>
 
 #include "base/error.h"
-#include "cli/daemon.h"
+#include "cli/control_client.h"
 #include "config/file.h"
 
 namespace gradbus::cli {
@@ -22,7 +22,7 @@ std::string SettingLines(const google::protobuf::RepeatedPtrField<v1::Setting>& 
   return text;
 }
 
-ExitCode Report(const Common& common, const v1::ConfigChange& change) {
+ExitCode Report(const CommonOptions& common, const v1::ConfigChange& change) {
   const std::string text = SettingLines(change.applied(), "applied") +
                            SettingLines(change.needs_restart(), "needs a restart");
   const std::string plain = text.empty() ? "Nothing has changed.\n" : text;
@@ -38,8 +38,8 @@ void Add(v1::SetConfigRequest& request, const std::string& key, const std::strin
 
 }  // namespace
 
-ExitCode GetConfig(const Common& common, const std::string& key) {
-  const v1::GetConfigResponse all = Daemon(common).GetConfig();
+ExitCode GetConfig(const CommonOptions& common, const std::string& key) {
+  const v1::GetConfigResponse all = ControlClient(common).GetConfig();
   if (!key.empty()) {
     auto setting = std::ranges::find(all.settings(), key, &v1::Setting::key);
     if (setting == all.settings().end())
@@ -62,11 +62,11 @@ ExitCode GetConfig(const Common& common, const std::string& key) {
   return kDone;
 }
 
-ExitCode SetConfig(const Common& common, const std::vector<std::string>& words) {
+ExitCode SetConfig(const CommonOptions& common, const std::vector<std::string>& words) {
   v1::SetConfigRequest request;
   if (words.size() == 2 && words[0].find('=') == std::string::npos) {
     Add(request, words[0], words[1]);
-    return Report(common, Daemon(common).SetConfig(request));
+    return Report(common, ControlClient(common).SetConfig(request));
   }
   for (const std::string& word : words) {
     const size_t equals = word.find('=');
@@ -76,20 +76,20 @@ ExitCode SetConfig(const Common& common, const std::vector<std::string>& words) 
     }
     Add(request, word.substr(0, equals), word.substr(equals + 1));
   }
-  return Report(common, Daemon(common).SetConfig(request));
+  return Report(common, ControlClient(common).SetConfig(request));
 }
 
-ExitCode UnsetConfig(const Common& common, const std::vector<std::string>& keys) {
+ExitCode UnsetConfig(const CommonOptions& common, const std::vector<std::string>& keys) {
   v1::SetConfigRequest request;
   for (const std::string& key : keys) Add(request, key, "");
-  return Report(common, Daemon(common).SetConfig(request));
+  return Report(common, ControlClient(common).SetConfig(request));
 }
 
-ExitCode ReloadConfig(const Common& common) {
-  return Report(common, Daemon(common).ReloadConfig());
+ExitCode ReloadConfig(const CommonOptions& common) {
+  return Report(common, ControlClient(common).ReloadConfig());
 }
 
-ExitCode CheckConfig(const Common& common, const std::string& path) {
+ExitCode CheckConfig(const CommonOptions& common, const std::string& path) {
   const config::Resolved resolved = config::Resolve({config::ReadFile(path)});
   v1::GetConfigResponse found;
   std::string text;

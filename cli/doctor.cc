@@ -7,9 +7,9 @@
 #include <ranges>
 
 #include "base/version.h"
-#include "cli/daemon.h"
-#include "cli/trial.h"
-#include "cli/trial_memory.h"
+#include "cli/control_client.h"
+#include "cli/self_test.h"
+#include "cli/self_test_memory.h"
 
 namespace gradbus::cli {
 namespace {
@@ -17,20 +17,20 @@ namespace {
 using Check = v1::Check;
 
 // Loading the CUDA driver can take long.
-constexpr std::chrono::seconds kPatience{60};
+constexpr std::chrono::seconds kDoctorTimeout{60};
 
-class Checkup {
+class DoctorChecks {
  public:
-  explicit Checkup(const Common& common) : common_(common) {
+  explicit DoctorChecks(const CommonOptions& common) : common_(common) {
     const bool remote = !common.address.empty();
     // The trial's client also keeps a private daemon from leaving.
-    if (!remote && !Try("socket", [&] { trial_.emplace(common.socket.value_or("")); })) return;
+    if (!remote && !Try("socket", [&] { self_test_.emplace(common.socket.value_or("")); })) return;
     Try("control", [&] { AskDaemon(); });
-    if (trial_ && !draining_) {
-      Reduce(*trial_);
+    if (self_test_ && !draining_) {
+      Reduce(*self_test_);
     } else {
       Add("reduction", Check::SKIPPED,
-          trial_ ? "the daemon is draining" : "it needs the daemon's socket");
+          self_test_ ? "the daemon is draining" : "it needs the daemon's socket");
     }
   }
 
@@ -60,39 +60,39 @@ class Checkup {
   }
 
   // Whether the daemon says that the latest trial has staged anything.
-  bool TrialHasStaged() const {
-    const v1::GetStatusResponse status = Daemon(common_, kPatience).GetStatus();
+  bool SelfTestHasStaged() const {
+    const v1::GetStatusResponse status = ControlClient(common_, kDoctorTimeout).GetStatus();
     const auto jobs = status.jobs() | std::views::reverse;
-    const auto job = std::ranges::find(jobs, std::string_view(Trial::kJobName), &v1::Job::name);
+    const auto job = std::ranges::find(jobs, std::string_view(SelfTest::kJobName), &v1::Job::name);
     return job != jobs.end() &&
            std::ranges::any_of(job->groups(0).ranks(), &v1::Rank::staged_bytes);
   }
 
-  void ReduceOnGpu(const Trial& trial, int ordinal, std::string_view name) {
+  void ReduceOnGpu(const SelfTest& test, int ordinal, std::string_view name) {
     bool staged = false;
-    const std::string done = trial.ReduceOnGpu(ordinal, [&] { staged = TrialHasStaged(); });
+    const std::string done = test.ReduceOnGpu(ordinal, [&] { staged = SelfTestHasStaged(); });
     if (!staged) return Add(name, Check::OK, done);
     Add(name, Check::WARNING,
         done + ", but only through copies, since the daemon cannot open their memory",
         "let the daemon share its trainers' PID and IPC namespaces");
   }
 
-  void Reduce(const Trial& trial) {
-    Try("reduction", [&] { Add("reduction", Check::OK, trial.Reduce()); });
+  void Reduce(const SelfTest& test) {
+    Try("reduction", [&] { Add("reduction", Check::OK, test.Reduce()); });
     int gpus = 0;
     try {
-      gpus = static_cast<int>(TrialMemory::Gpus().size());
+      gpus = static_cast<int>(SelfTestMemory::Gpus().size());
     } catch (const Error& error) {
       return Add("gpus", Check::SKIPPED, "this command sees no GPU: " + error.message());
     }
     for (int ordinal = 0; ordinal < gpus; ++ordinal) {
       const std::string name = fmt::format("gpu{}", ordinal);
-      Try(name, [&] { ReduceOnGpu(trial, ordinal, name); });
+      Try(name, [&] { ReduceOnGpu(test, ordinal, name); });
     }
     if (gpus == 1) return;
     Try("gpus", [&] {
       try {
-        Add("gpus", Check::OK, trial.ReduceAcrossGpus(gpus));
+        Add("gpus", Check::OK, test.ReduceAcrossGpus(gpus));
       } catch (const Exception& error) {
         // The daemon's own check has said how much a missing NCCL matters.
         if (error.status() != GRADBUS_UNSUPPORTED) throw;
@@ -102,9 +102,9 @@ class Checkup {
   }
 
   void AskDaemon() {
-    Daemon daemon(common_, kPatience);
+    ControlClient daemon(common_, kDoctorTimeout);
     const v1::Daemon running = daemon.GetStatus().daemon();
-    const std::string found = fmt::format("gradbusd answers at {:?}", daemon.place());
+    const std::string found = fmt::format("gradbusd answers at {:?}", daemon.endpoint());
     draining_ = running.draining();
     if (draining_) {
       Add("socket", Check::FAILED, found + ", but is draining, and takes no new job",
@@ -136,8 +136,8 @@ class Checkup {
         "restart the daemon");
   }
 
-  const Common& common_;
-  std::optional<Trial> trial_;
+  const CommonOptions& common_;
+  std::optional<SelfTest> self_test_;
   bool draining_ = false;
   v1::ExamineResponse report_;
 };
@@ -156,12 +156,12 @@ std::string Text(const v1::ExamineResponse& report) {
 
 }  // namespace
 
-ExitCode Doctor(const Common& common) {
-  const Checkup checkup(common);
-  const v1::ExamineResponse& report = checkup.report();
+ExitCode Doctor(const CommonOptions& common) {
+  const DoctorChecks checks(common);
+  const v1::ExamineResponse& report = checks.report();
   fmt::print("{}", common.json ? JsonText(report) : Text(report));
   return std::ranges::count(report.checks(), Check::FAILED, &Check::verdict) == 0 ? kDone
-                                                                                  : kTrouble;
+                                                                                  : kUnhealthy;
 }
 
 }  // namespace gradbus::cli

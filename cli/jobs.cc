@@ -3,7 +3,7 @@
 #include <thread>
 
 #include "base/version.h"
-#include "cli/daemon.h"
+#include "cli/control_client.h"
 #include "cli/status_text.h"
 #include "cli/text.h"
 #include "cli/why_text.h"
@@ -16,22 +16,23 @@ constexpr Milliseconds kDrainPoll{100};
 
 }  // namespace
 
-ExitCode Status(const Common& common, bool ready) {
-  Daemon daemon(common);
+ExitCode Status(const CommonOptions& common, bool ready) {
+  ControlClient daemon(common);
   const v1::GetStatusResponse status = daemon.GetStatus();
-  if (ready && status.daemon().draining()) throw Failure(kTrouble, "the daemon is draining");
+  if (ready && status.daemon().draining()) throw Failure(kUnhealthy, "the daemon is draining");
   if (const std::string& stuck = status.daemon().stuck_call(); ready && !stuck.empty()) {
-    throw Failure(kTrouble, stuck);
+    throw Failure(kUnhealthy, stuck);
   }
-  if (!ready) fmt::print("{}", common.json ? JsonText(status) : StatusText(status, daemon.place()));
+  if (!ready)
+    fmt::print("{}", common.json ? JsonText(status) : StatusText(status, daemon.endpoint()));
   return kDone;
 }
 
-ExitCode Why(const Common& common, const std::string& job) {
+ExitCode Why(const CommonOptions& common, const std::string& job) {
   v1::DiagnoseRequest request;
   request.set_job(Utf8(job, "job"));
   request.set_history(common.json);
-  const v1::DiagnoseResponse diagnosis = Daemon(common).Diagnose(request);
+  const v1::DiagnoseResponse diagnosis = ControlClient(common).Diagnose(request);
   if (!job.empty() && diagnosis.groups().empty()) {
     throw Failure(
         kNoSuchJob,
@@ -41,13 +42,13 @@ ExitCode Why(const Common& common, const std::string& job) {
   return kDone;
 }
 
-ExitCode Abort(const Common& common, const std::string& job, const std::string& group,
+ExitCode Abort(const CommonOptions& common, const std::string& job, const std::string& group,
                const std::string& reason) {
   v1::AbortRequest request;
   request.set_job(Utf8(job, "job"));
   request.set_group(Utf8(group, "group"));
   request.set_reason(Utf8(reason, "reason"));
-  const v1::AbortResponse done = Daemon(common).Abort(request);
+  const v1::AbortResponse done = ControlClient(common).Abort(request);
   if (common.json) {
     fmt::print("{}", JsonText(done));
   } else {
@@ -58,8 +59,8 @@ ExitCode Abort(const Common& common, const std::string& job, const std::string& 
   return kDone;
 }
 
-ExitCode Drain(const Common& common, bool undo, std::optional<Milliseconds> timeout) {
-  Daemon daemon(common);
+ExitCode Drain(const CommonOptions& common, bool undo, std::optional<Milliseconds> timeout) {
+  ControlClient daemon(common);
   v1::DrainRequest request;
   request.set_undo(undo);
   v1::DrainResponse state = daemon.Drain(request);
@@ -69,12 +70,12 @@ ExitCode Drain(const Common& common, bool undo, std::optional<Milliseconds> time
   while (waiting()) {
     std::this_thread::sleep_for(kDrainPoll);
     const v1::Daemon now = daemon.GetStatus().daemon();
-    if (!now.draining()) throw Failure(kTrouble, "somebody has undone the drain");
+    if (!now.draining()) throw Failure(kUnhealthy, "somebody has undone the drain");
     state.set_idle(now.idle());
   }
   if (common.json) fmt::print("{}", JsonText(state));
   if (!undo && !state.idle()) {
-    throw Failure(kTrouble,
+    throw Failure(kUnhealthy,
                   "jobs are still running, and no new one may start; wait, end them with gradbus "
                   "abort, or run gradbus drain --undo");
   }
@@ -82,10 +83,10 @@ ExitCode Drain(const Common& common, bool undo, std::optional<Milliseconds> time
   return kDone;
 }
 
-ExitCode Version(const Common& common) {
+ExitCode Version(const CommonOptions& common) {
   std::optional<std::string> running;
   try {
-    running = Daemon(common).GetStatus().daemon().version();
+    running = ControlClient(common).GetStatus().daemon().version();
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the report says so.
   }
   if (common.json) {
@@ -97,8 +98,8 @@ ExitCode Version(const Common& common) {
   return kDone;
 }
 
-std::vector<std::string> JobNumbers(const Common& common) try {
-  const v1::GetStatusResponse status = Daemon(common, std::chrono::seconds(1)).GetStatus();
+std::vector<std::string> JobNumbers(const CommonOptions& common) try {
+  const v1::GetStatusResponse status = ControlClient(common, std::chrono::seconds(1)).GetStatus();
   std::vector<std::string> numbers;
   for (const v1::Job& job : status.jobs()) numbers.push_back(std::to_string(job.id()));
   return numbers;

@@ -29,7 +29,7 @@ class CommandLine {
     app_.failure_message(CLI::FailureMessage::help);
     app_.require_subcommand(1)->fallthrough();
     DefineCommon();
-    DefineWatching();
+    DefineMonitoring();
     DefineControl();
     DefineConfig();
     DefineRun();
@@ -59,11 +59,11 @@ class CommandLine {
 
   template <class Duration>
   static CLI::Option* AddDuration(CLI::App* command, const char* flag, Duration& duration,
-                                  Milliseconds least, const char* help) {
-    const auto read = [flag, least, &duration](const std::string& text) {
+                                  Milliseconds min, const char* help) {
+    const auto read = [flag, min, &duration](const std::string& text) {
       try {
         Milliseconds value;
-        config::ReadDuration(CLI::detail::trim_copy(text), {least, std::chrono::weeks(1)}, value);
+        config::ReadDuration(CLI::detail::trim_copy(text), {min, std::chrono::weeks(1)}, value);
         duration = value;
       } catch (const Error& error) {
         throw Failure(kBadInput, fmt::format("{}: {}", flag, error.what()));
@@ -91,7 +91,7 @@ class CommandLine {
     }
   }
 
-  void DefineWatching() {
+  void DefineMonitoring() {
     Add(app_, "status", "List jobs, groups and ranks, with their operations and bytes", [this] {
       return Status(common_, ready_);
     })->add_flag("--ready", ready_, "Print nothing, and exit with 0 only if the daemon takes jobs");
@@ -191,14 +191,15 @@ class CommandLine {
     complete->prefix_command()->callback([this, complete] {
       std::vector<std::string> words = complete->remaining();
       if (!words.empty() && words[0] == "--") words.erase(words.begin());
-      for (const std::string& offer : Candidates(app_, common_, words)) fmt::println("{}", offer);
+      for (const std::string& candidate : Candidates(app_, common_, words))
+        fmt::println("{}", candidate);
     });
   }
 
   CLI::App app_{"Starts jobs, and shows and controls what gradbusd is doing.", "gradbus"};
   int exit_code_ = kDone;
 
-  Common common_ = {shm::SocketFromEnvironment(), "", {}};
+  CommonOptions common_ = {shm::SocketFromEnvironment(), "", {}};
   std::string job_;
   std::string group_;
   std::string reason_;

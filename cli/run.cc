@@ -34,7 +34,7 @@ std::string DescribeEnd(int status) {
 }
 // NOLINTEND(concurrency-mt-unsafe)
 
-int CpusEach(int ranks) {
+int CpusPerRank(int ranks) {
   cpu_set_t cpus;
   return sched_getaffinity(0, sizeof(cpus), &cpus) == 0 ? std::max(1, CPU_COUNT(&cpus) / ranks) : 1;
 }
@@ -126,7 +126,7 @@ int RunRanks(int ranks, std::vector<std::string> command,
   Export("GRADBUS_WORLD_SIZE", std::to_string(ranks));
   Export("GRADBUS_LOCAL_WORLD_SIZE", std::to_string(ranks));
   // Otherwise each rank's framework would take every core.
-  Export("OMP_NUM_THREADS", std::to_string(CpusEach(ranks)), /*overwrite=*/false);
+  Export("OMP_NUM_THREADS", std::to_string(CpusPerRank(ranks)), /*overwrite=*/false);
 
   std::vector<char*> arguments(command.size() + 1);
   std::ranges::transform(command, arguments.begin(), [](std::string& word) { return word.data(); });

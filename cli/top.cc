@@ -8,7 +8,7 @@
 #include <tuple>
 
 #include "base/printable.h"
-#include "cli/daemon.h"
+#include "cli/control_client.h"
 #include "cli/text.h"
 
 namespace gradbus::cli {
@@ -25,7 +25,7 @@ class Screen {
   }
 
   // The busiest groups come first.
-  std::string Text(size_t most_lines) const {
+  std::string Text(size_t max_lines) const {
     std::vector<std::pair<double, std::string>> rows;
     for (const v1::Job& job : after_.jobs()) {
       for (const v1::Group& group : job.groups()) rows.push_back(Row(job, group));
@@ -39,7 +39,7 @@ class Screen {
         Bytes(std::llround(Rate(before_.counts().bytes(), after_.counts().bytes()))));
     text += fmt::format(kColumns, "JOB", "NAME", "GROUP", "STATE", "RANKS", "OPS/S", "BYTES/S",
                         "QUEUED", "WAITING", "LATEST");
-    const size_t shown = std::min(rows.size(), most_lines - std::min(most_lines, kOtherLines));
+    const size_t shown = std::min(rows.size(), max_lines - std::min(max_lines, kOtherLines));
     for (size_t row = 0; row < shown; ++row) text += rows[row].second;
     if (shown < rows.size()) text += fmt::format("and {} more\n", rows.size() - shown);
     return text;
@@ -104,8 +104,8 @@ std::string Frame(const Screen& screen) {
 
 }  // namespace
 
-ExitCode Top(const Common& common, Milliseconds interval, uint64_t count) {
-  Daemon daemon(common);
+ExitCode Top(const CommonOptions& common, Milliseconds interval, uint64_t count) {
+  ControlClient daemon(common);
   v1::GetStatusResponse before = daemon.GetStatus();
   Time then = Clock::now();
   for (uint64_t shown = 0; count == 0 || shown < count; ++shown) {

@@ -14,7 +14,7 @@
 
 #include "base/error.h"
 #include "base/printable.h"
-#include "cli/daemon.h"
+#include "cli/control_client.h"
 #include "cli/text.h"
 #include "config/json.h"
 
@@ -26,9 +26,9 @@ using config::JsonString;
 std::atomic<bool> interrupted = false;
 
 // A job is a process of the timeline. Each of its groups has a thread, and so has each rank of one.
-class Timeline {
+class TraceWriter {
  public:
-  explicit Timeline(const std::string& path) : path_(path), file_(path) {
+  explicit TraceWriter(const std::string& path) : path_(path), file_(path) {
     file_ << R"({"displayTimeUnit": "ms", "traceEvents": [)";
     Flush();
   }
@@ -40,20 +40,21 @@ class Timeline {
       ++failures;
       return Write(
           R"("ph": "i", "s": "t", "name": "failure", {}, "ts": {}, "args": {{"error": {}}})",
-          TrackOf(event, kGroup).place, Microseconds(opened), JsonString(event.error()));
+          TrackOf(event, kGroup).ids, Microseconds(opened), JsonString(event.error()));
     }
     ++operations;
     const double complete = opened + operation.arriving_seconds();
-    Slice(TrackOf(event, kGroup), operation.kind(), complete,
-          complete + operation.staging_seconds() + operation.engine_seconds(),
-          fmt::format(R"("operation": {}, "generation": {}, "bytes": {}, "nonfinite_ranks": [{}])",
-                      operation.number(), event.generation(), operation.bytes(),
-                      fmt::join(operation.nonfinite_ranks(), ", ")));
+    WriteSpan(
+        TrackOf(event, kGroup), operation.kind(), complete,
+        complete + operation.staging_seconds() + operation.engine_seconds(),
+        fmt::format(R"("operation": {}, "generation": {}, "bytes": {}, "nonfinite_ranks": [{}])",
+                    operation.number(), event.generation(), operation.bytes(),
+                    fmt::join(operation.nonfinite_ranks(), ", ")));
     for (int rank = 0; rank < operation.arrival_seconds_size(); ++rank) {
       const double arrival = opened + operation.arrival_seconds(rank);
       if (Microseconds(arrival) >= Microseconds(complete)) continue;
-      Slice(TrackOf(event, rank), "waits for other ranks", arrival, complete,
-            fmt::format(R"("operation": {})", operation.number()));
+      WriteSpan(TrackOf(event, rank), "waits for other ranks", arrival, complete,
+                fmt::format(R"("operation": {})", operation.number()));
     }
   }
 
@@ -67,7 +68,7 @@ class Timeline {
 
  private:
   struct Track {
-    std::string place;
+    std::string ids;
     int64_t busy_until = 0;
   };
 
@@ -83,12 +84,12 @@ class Timeline {
   }
 
   // Viewers drop slices that overlap on one track, as rounding could make them.
-  void Slice(Track& track, const std::string& name, double begin, double end,
-             std::string_view args) {
+  void WriteSpan(Track& track, const std::string& name, double begin, double end,
+                 std::string_view args) {
     const int64_t start = std::max(Microseconds(begin), track.busy_until);
     track.busy_until = std::max(Microseconds(end), start + 1);
     Write(R"("ph": "X", "name": {}, {}, "ts": {}, "dur": {}, "args": {{{}}})", JsonString(name),
-          track.place, start, track.busy_until - start, args);
+          track.ids, start, track.busy_until - start, args);
   }
 
   Track& TrackOf(const v1::TraceEvent& event, int rank) {
@@ -100,9 +101,9 @@ class Timeline {
     const auto [entry, fresh] = tracks_.try_emplace({job, event.group(), rank});
     if (fresh) {
       // Viewers take a thread with its process's number for that process's main one.
-      entry->second.place = fmt::format(R"("pid": {}, "tid": {})", job, (1 << 30) + tracks_.size());
+      entry->second.ids = fmt::format(R"("pid": {}, "tid": {})", job, (1 << 30) + tracks_.size());
       const std::string suffix = rank == kGroup ? "" : fmt::format(", rank {}", rank);
-      Write(R"("ph": "M", "name": "thread_name", {}, "args": {{"name": {}}})", entry->second.place,
+      Write(R"("ph": "M", "name": "thread_name", {}, "args": {{"name": {}}})", entry->second.ids,
             JsonString("group " + Printable(event.group()) + suffix));
     }
     return entry->second;
@@ -123,41 +124,41 @@ class Timeline {
 
 }  // namespace
 
-ExitCode Trace(const Common& common, const std::string& job, Milliseconds duration,
+ExitCode Trace(const CommonOptions& common, const std::string& job, Milliseconds duration,
                const std::string& path) {
   v1::TraceRequest request;
   request.set_job(Utf8(job, "job"));
   request.set_seconds(Seconds(duration));
   // Only once the daemon has answered, so that a refusal leaves an earlier trace alone.
-  std::optional<Timeline> timeline;
+  std::optional<TraceWriter> writer;
   uint64_t dropped = 0;
   const auto take = [&](const v1::TraceResponse& batch) {
-    if (!timeline) {
-      timeline.emplace(path);
+    if (!writer) {
+      writer.emplace(path);
       // The second one ends the process.
       for (const int signal : {SIGINT, SIGTERM})
         sysv_signal(signal, [](int) { interrupted = true; });
       fmt::println(stderr, "Tracing for {}; Ctrl-C ends it sooner.", Duration(Seconds(duration)));
     }
-    for (const v1::TraceEvent& event : batch.events()) timeline->Add(event, batch.seconds());
+    for (const v1::TraceEvent& event : batch.events()) writer->Add(event, batch.seconds());
     dropped += batch.dropped();
     return !interrupted;
   };
   try {
-    Daemon(common).Trace(request, take);
+    ControlClient(common).Trace(request, take);
   } catch (const Failure&) {
     // How the daemon came to its end may be what the user is after.
-    if (timeline) timeline->Close();
+    if (writer) writer->Close();
     throw;
   }
-  if (!timeline) throw Failure(kNoAnswer, "the daemon has sent no trace");
-  timeline->Close();
+  if (!writer) throw Failure(kNoAnswer, "the daemon has sent no trace");
+  writer->Close();
   if (common.json) {
     fmt::println(R"({{"file": {}, "operations": {}, "failures": {}, "dropped": {}}})",
-                 JsonString(path), timeline->operations, timeline->failures, dropped);
+                 JsonString(path), writer->operations, writer->failures, dropped);
   } else {
     fmt::println("Wrote {} and {} to {:?}; open it in Perfetto.{}",
-                 Counted(timeline->operations, "operation"), Counted(timeline->failures, "failure"),
+                 Counted(writer->operations, "operation"), Counted(writer->failures, "failure"),
                  path, dropped == 0 ? "" : fmt::format(" {} more came too fast.", dropped));
   }
   return kDone;

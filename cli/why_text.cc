@@ -19,7 +19,7 @@ constexpr int kMaxStragglerLines = 3;
 using Lines = std::vector<std::string>;
 
 // In the order in which they are shown.
-enum class Trouble : uint8_t { kStalled, kFailed, kLimping, kEnded };
+enum class Condition : uint8_t { kStalled, kFailed, kDegraded, kEnded };
 
 bool IsStalled(const v1::Diagnosis& found) {
   const v1::Group::State state = found.group().state();
@@ -27,11 +27,12 @@ bool IsStalled(const v1::Diagnosis& found) {
          found.stall().seconds() >= kStallSeconds;
 }
 
-std::optional<Trouble> TroubleOf(const v1::Diagnosis& found) {
-  if (found.ended()) return Trouble::kEnded;
-  if (found.group().state() == v1::Group::FAILED) return Trouble::kFailed;
-  if (IsStalled(found)) return Trouble::kStalled;
-  if (found.stragglers_size() != 0 || found.group().has_first_nonfinite()) return Trouble::kLimping;
+std::optional<Condition> ConditionOf(const v1::Diagnosis& found) {
+  if (found.ended()) return Condition::kEnded;
+  if (found.group().state() == v1::Group::FAILED) return Condition::kFailed;
+  if (IsStalled(found)) return Condition::kStalled;
+  if (found.stragglers_size() != 0 || found.group().has_first_nonfinite())
+    return Condition::kDegraded;
   return std::nullopt;
 }
 
@@ -92,23 +93,24 @@ std::string SuspectText(const v1::Suspect& suspect, const std::string& group) {
 
 // Ranks of which the same is to be said share a line. The odd ones out come first.
 void AddSuspects(const v1::Diagnosis& found, Lines& lines) {
-  struct Alike {
+  struct SharedLine {
     std::string text;
     int pid = 0;
     std::vector<int> ranks;
   };
-  std::vector<Alike> kinds;
+  std::vector<SharedLine> kinds;
   for (const v1::Suspect& suspect : found.suspects()) {
     const std::string text =
         fmt::format("{}: {}", OnNode(suspect.node()), SuspectText(suspect, found.group().name()));
-    auto kind = std::ranges::find(kinds, text, &Alike::text);
+    auto kind = std::ranges::find(kinds, text, &SharedLine::text);
     if (kind == kinds.end()) kind = kinds.insert(kind, {text, suspect.pid(), {}});
     kind->ranks.push_back(suspect.rank());
   }
-  std::ranges::sort(kinds, {},
-                    [](const Alike& kind) { return std::pair(kind.ranks.size(), kind.ranks[0]); });
+  std::ranges::sort(kinds, {}, [](const SharedLine& kind) {
+    return std::pair(kind.ranks.size(), kind.ranks[0]);
+  });
   kinds.resize(std::min(kinds.size(), kMaxSuspectLines));
-  for (const Alike& kind : kinds) {
+  for (const SharedLine& kind : kinds) {
     const bool one = kind.ranks.size() == 1 && kind.pid != 0;
     lines.push_back(fmt::format("    {}{}{}", Ranks(kind.ranks),
                                 one ? fmt::format(" (pid {})", kind.pid) : "", kind.text));
@@ -142,19 +144,19 @@ Lines GroupLines(const v1::Diagnosis& found) {
 }  // namespace
 
 std::string WhyText(const v1::DiagnoseResponse& diagnosis) {
-  std::vector<std::tuple<Trouble, double, int>> order;
+  std::vector<std::tuple<Condition, double, int>> order;
   int present = 0;
   for (int i = 0; i < diagnosis.groups_size(); ++i) {
     const v1::Diagnosis& found = diagnosis.groups(i);
     if (!found.ended()) ++present;
     // The longest stall, and the latest failure.
     const double age = IsStalled(found) ? -found.stall().seconds() : found.failed_seconds_ago();
-    if (const auto trouble = TroubleOf(found)) order.emplace_back(*trouble, age, i);
+    if (const auto condition = ConditionOf(found)) order.emplace_back(*condition, age, i);
   }
   std::ranges::sort(order);
 
   Lines screen;
-  if (order.empty() || std::get<Trouble>(order[0]) == Trouble::kEnded) {
+  if (order.empty() || std::get<Condition>(order[0]) == Condition::kEnded) {
     screen.push_back(present == 0
                          ? "No group is running."
                          : fmt::format("Nothing is stalled in {}.", Counted(present, "group")));

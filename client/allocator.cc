@@ -9,7 +9,7 @@ namespace gradbus::client {
 namespace {
 
 // It leaves the trainer most of its descriptors, and numbers low enough for select().
-size_t MostKeptFiles() {
+size_t MaxKeptFiles() {
   rlimit limit{};
   getrlimit(RLIMIT_NOFILE, &limit);
   return std::min<rlim_t>(limit.rlim_cur / 4, 512);
@@ -20,7 +20,7 @@ size_t MostKeptFiles() {
 uint64_t Allocator::Share(const UniqueFd& file) {
   shm::Import import;
   import.buffer = connection_->NewBufferNumber();
-  connection_->Call(import, connection_->patience(), file.get());
+  connection_->Call(import, connection_->timeout(), file.get());
   return import.buffer;
 }
 
@@ -30,9 +30,9 @@ void* Allocator::Allocate(size_t bytes) {
   const std::shared_lock connected(connection_mutex_);
   allocation.buffer = Share(file);
   void* memory = allocation.segment.data();
-  const size_t most_kept = MostKeptFiles();
+  const size_t max_kept = MaxKeptFiles();
   const std::scoped_lock lock(mutex_);
-  if (kept_files_ < most_kept) {
+  if (kept_files_ < max_kept) {
     ++kept_files_;
     allocation.file = std::move(file);
   }

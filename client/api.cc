@@ -49,7 +49,7 @@ gradbus_status Record(ErrorCode code, const char* message, const RankList& ranks
 
 // Runs `body`, which returns nothing, or whether it is done rather than pending.
 template <class Body>
-gradbus_status Guarded(Body body) {
+gradbus_status ReturnStatus(Body body) {
   try {
     if constexpr (std::is_void_v<decltype(body())>) {
       body();
@@ -75,7 +75,7 @@ T& Required(T* pointer, const char* name) {
   return *pointer;
 }
 
-gradbus_client& Usable(gradbus_client* client) {
+gradbus_client& Checked(gradbus_client* client) {
   if (Required(client, "client").forked()) {
     Throw(ErrorCode::kInvalidArgument,
           "this handle belongs to the process that forked this one; connect again in the child");
@@ -83,8 +83,8 @@ gradbus_client& Usable(gradbus_client* client) {
   return *client;
 }
 
-gradbus_group& Usable(gradbus_group* group) {
-  Usable(&Required(group, "group").client());
+gradbus_group& Checked(gradbus_group* group) {
+  Checked(&Required(group, "group").client());
   return *group;
 }
 
@@ -130,7 +130,7 @@ uint32_t gradbus_last_error_touched() { return last_error.touched; }
 const char* gradbus_version() { return kVersion; }
 
 gradbus_status gradbus_connect(const gradbus_client_options* options, gradbus_client** client) {
-  return Guarded([&] {
+  return ReturnStatus([&] {
     Required(client, "client") = nullptr;
     constexpr gradbus_client_options kDefaults = GRADBUS_CLIENT_OPTIONS_INIT;
     *client = new gradbus_client(ReadStruct<gradbus_client_options>(
@@ -139,13 +139,13 @@ gradbus_status gradbus_connect(const gradbus_client_options* options, gradbus_cl
 }
 
 gradbus_status gradbus_client_check(gradbus_client* client) {
-  return Guarded([&] {
-    if (auto loss = Usable(client).connection()->AwaitLoss(Milliseconds(0))) throw Error(*loss);
+  return ReturnStatus([&] {
+    if (auto loss = Checked(client).connection()->AwaitLoss(Milliseconds(0))) throw Error(*loss);
   });
 }
 
 gradbus_status gradbus_reconnect(gradbus_client* client) {
-  return Guarded([&] { Usable(client).Reconnect(); });
+  return ReturnStatus([&] { Checked(client).Reconnect(); });
 }
 
 void gradbus_disconnect(gradbus_client* client) {
@@ -153,22 +153,22 @@ void gradbus_disconnect(gradbus_client* client) {
 }
 
 gradbus_status gradbus_alloc(gradbus_client* client, size_t bytes, void** memory) {
-  return Guarded([&] {
+  return ReturnStatus([&] {
     Required(memory, "memory") = nullptr;
-    *memory = Usable(client).allocator().Allocate(bytes);
+    *memory = Checked(client).allocator().Allocate(bytes);
   });
 }
 
 gradbus_status gradbus_free(gradbus_client* client, void* memory) {
-  return Guarded([&] {
-    if (memory != nullptr) Usable(client).allocator().Free(memory);
+  return ReturnStatus([&] {
+    if (memory != nullptr) Checked(client).allocator().Free(memory);
   });
 }
 
 gradbus_status gradbus_share(gradbus_client* client, const void* memory) {
-  return Guarded([&] {
-    Usable(client);
-    if (AllowSharing(Promiser::kProgram, reinterpret_cast<uintptr_t>(memory))) return;
+  return ReturnStatus([&] {
+    Checked(client);
+    if (AllowSharing(SharedBy::kProgram, reinterpret_cast<uintptr_t>(memory))) return;
     Throw(ErrorCode::kInvalidArgument,
           "{} is not GPU memory; on the host, the daemon reaches what gradbus_alloc returns",
           memory);
@@ -176,10 +176,10 @@ gradbus_status gradbus_share(gradbus_client* client, const void* memory) {
 }
 
 gradbus_status gradbus_unshare(gradbus_client* client, const void* memory) {
-  return Guarded([&] {
-    Usable(client);
+  return ReturnStatus([&] {
+    Checked(client);
     const auto address = reinterpret_cast<uintptr_t>(memory);
-    ForgetSharing(Promiser::kProgram, address);
+    ForgetSharing(SharedBy::kProgram, address);
     Exports::UnshareEverywhere({address, address == 0 ? UINT64_MAX : address + 1},
                                /*synchronize=*/false);
   });
@@ -187,29 +187,29 @@ gradbus_status gradbus_unshare(gradbus_client* client, const void* memory) {
 
 gradbus_status gradbus_watch_allocator(const char* library, const void* const* allocations,
                                        size_t count) {
-  return Guarded([&] {
+  return ReturnStatus([&] {
     if (count != 0) Required(allocations, "allocations");
     WatchAllocator(&Required(library, "library"));
     for (const void* allocation : std::span(allocations, count)) {
-      AllowSharing(Promiser::kAllocatorHooks, reinterpret_cast<uintptr_t>(allocation));
+      AllowSharing(SharedBy::kAllocatorHooks, reinterpret_cast<uintptr_t>(allocation));
     }
   });
 }
 
 gradbus_status gradbus_ticket_create(gradbus_client* client, char* ticket) {
-  return Guarded([&] {
-    const std::string text = CreateTicket(*Usable(client).connection());
+  return ReturnStatus([&] {
+    const std::string text = CreateTicket(*Checked(client).connection());
     std::memcpy(&Required(ticket, "ticket"), text.c_str(), text.size() + 1);
   });
 }
 
 gradbus_status gradbus_join_async(gradbus_client* client, const gradbus_group_options* options,
                                   gradbus_group** group, gradbus_fence* fence) {
-  return Guarded([&] {
+  return ReturnStatus([&] {
     Required(group, "group") = nullptr;
     Required(fence, "fence") = shm::kJoinSequence;
     constexpr gradbus_group_options kDefaults = GRADBUS_GROUP_OPTIONS_INIT;
-    *group = Usable(client).Join(ReadStruct<gradbus_group_options>(
+    *group = Checked(client).Join(ReadStruct<gradbus_group_options>(
         options != nullptr ? options : &kDefaults, "gradbus_group_options"));
   });
 }
@@ -238,9 +238,9 @@ uint32_t gradbus_generation(const gradbus_group* group) {
 
 gradbus_status gradbus_rejoin(gradbus_group* group, const gradbus_rejoin_options* options,
                               uint64_t wait_ms) {
-  return Guarded([&] {
+  return ReturnStatus([&] {
     constexpr gradbus_rejoin_options kDefaults = GRADBUS_REJOIN_OPTIONS_INIT;
-    return Usable(group).Rejoin(
+    return Checked(group).Rejoin(
         ReadStruct<gradbus_rejoin_options>(options != nullptr ? options : &kDefaults,
                                            "gradbus_rejoin_options"),
         BoundedTimeout(wait_ms));
@@ -248,15 +248,15 @@ gradbus_status gradbus_rejoin(gradbus_group* group, const gradbus_rejoin_options
 }
 
 gradbus_status gradbus_group_check(gradbus_group* group, int* closing) {
-  return Guarded([&] {
-    const std::optional<Error> failure = Usable(group).Failure();
+  return ReturnStatus([&] {
+    const std::optional<Error> failure = Checked(group).Failure();
     if (closing != nullptr) *closing = failure && group->closing();
     if (failure) throw Error(*failure);
   });
 }
 
 gradbus_status gradbus_abort(gradbus_group* group, const char* reason) {
-  return Guarded([&] { Usable(group).Abort(reason != nullptr ? reason : ""); });
+  return ReturnStatus([&] { Checked(group).Abort(reason != nullptr ? reason : ""); });
 }
 
 void gradbus_leave(gradbus_group* group) {
@@ -264,9 +264,9 @@ void gradbus_leave(gradbus_group* group) {
 }
 
 gradbus_status gradbus_submit(gradbus_group* group, const gradbus_op* op, gradbus_fence* fence) {
-  return Guarded([&] {
+  return ReturnStatus([&] {
     Required(fence, "fence") = 0;
-    *fence = Usable(group).Submit(op);
+    *fence = Checked(group).Submit(op);
   });
 }
 
@@ -303,27 +303,27 @@ gradbus_status gradbus_test(gradbus_group* group, gradbus_fence fence) {
 }
 
 gradbus_status gradbus_wait(gradbus_group* group, gradbus_fence fence, uint64_t timeout_ms) {
-  return Guarded([&] { return Usable(group).Wait(fence, BoundedTimeout(timeout_ms)); });
+  return ReturnStatus([&] { return Checked(group).Wait(fence, BoundedTimeout(timeout_ms)); });
 }
 
 gradbus_status gradbus_stream_wait(gradbus_group* group, gradbus_fence fence, void* stream) {
-  return Guarded([&] { Usable(group).StreamWait(fence, stream); });
+  return ReturnStatus([&] { Checked(group).StreamWait(fence, stream); });
 }
 
 void gradbus_enable_recovery() { StreamGate::EnableRecovery(); }
 
 gradbus_status gradbus_fence_fd(gradbus_group* group, gradbus_fence fence, int* fd) {
-  return Guarded([&] {
+  return ReturnStatus([&] {
     Required(fd, "fd") = -1;
-    *fd = Usable(group).OpenDescriptor(fence).Release();
+    *fd = Checked(group).OpenDescriptor(fence).Release();
   });
 }
 
 gradbus_status gradbus_get_result(gradbus_group* group, gradbus_fence fence,
                                   gradbus_result* result) {
-  return Guarded([&] {
+  return ReturnStatus([&] {
     StatedSize<gradbus_result>(result, "gradbus_result");
-    const std::optional<shm::Result> found = Usable(group).ResultOf(fence);
+    const std::optional<shm::Result> found = Checked(group).ResultOf(fence);
     if (!found) return false;
     result->sum_of_squares = found->sum_of_squares;
     result->nonfinite_count = found->nonfinite_count;

@@ -17,10 +17,10 @@ namespace {
 std::shared_ptr<Session> Connect(const gradbus_client_options& options) {
   std::optional<std::string> chosen;
   if (options.socket != nullptr) chosen = options.socket;
-  const Milliseconds patience = options.timeout_ms == 0
-                                    ? gradbus::shm::kDaemonPatience
-                                    : gradbus::BoundedTimeout(options.timeout_ms);
-  return Session::Open([&] { return gradbus::client::FindDaemon(chosen); }, patience, patience);
+  const Milliseconds timeout = options.timeout_ms == 0
+                                   ? gradbus::shm::kDaemonTimeout
+                                   : gradbus::BoundedTimeout(options.timeout_ms);
+  return Session::Open([&] { return gradbus::client::FindDaemon(chosen); }, timeout, timeout);
 }
 
 std::shared_ptr<Connection> ConnectionOf(const std::shared_ptr<Session>& session) {
@@ -30,7 +30,7 @@ std::shared_ptr<Connection> ConnectionOf(const std::shared_ptr<Session>& session
 }  // namespace
 
 gradbus_client::gradbus_client(const gradbus_client_options& options)
-    : session_(Connect(options)), allocator_(connection()), gpus_(connection()) {}
+    : session_(Connect(options)), allocator_(connection()), devices_(connection()) {}
 
 // NOLINTNEXTLINE(bugprone-exception-escape): its formats are checked when compiled.
 gradbus_client::~gradbus_client() {
@@ -49,12 +49,12 @@ void gradbus_client::Reconnect(gradbus::Time deadline) {
   const std::scoped_lock one_at_a_time(reconnect_mutex_);
   const std::shared_ptr<Session> lost = session();
   if (!lost->Lost()) return;
-  const Milliseconds patience = lost->connection().patience();
+  const Milliseconds timeout = lost->connection().timeout();
   const auto left = std::chrono::ceil<Milliseconds>(deadline - gradbus::Clock::now());
-  const auto next = Session::Open([&] { return lost->FindSuccessor(); }, patience,
-                                  std::clamp(left, Milliseconds(1), patience));
+  const auto next = Session::Open([&] { return lost->FindRestartedDaemon(); }, timeout,
+                                  std::clamp(left, Milliseconds(1), timeout));
   allocator_.Reconnect(ConnectionOf(next));
-  gpus_.exports().Reconnect(ConnectionOf(next));
+  devices_.exports().Reconnect(ConnectionOf(next));
   const std::scoped_lock lock(mutex_);
   session_ = next;
 }
@@ -63,7 +63,7 @@ std::shared_ptr<Group> gradbus_client::OpenGroup(gradbus::shm::Join join, const 
   const std::shared_ptr<Session> owner = session();
   join.channel = ++last_channel_;
   if (earlier != nullptr) join.earlier_channel = earlier->NumberOn(owner->connection());
-  std::shared_ptr<Group> group(new Group(owner->connection(), allocator_, gpus_, join),
+  std::shared_ptr<Group> group(new Group(owner->connection(), allocator_, devices_, join),
                                [owner](Group* leaving) {
                                  owner->Forget(*leaving);
                                  delete leaving;

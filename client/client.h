@@ -7,7 +7,7 @@
 
 #include "client/allocator.h"
 #include "client/fork_guard.h"
-#include "client/gpu/gpus.h"
+#include "client/gpu/device_contexts.h"
 #include "client/group.h"
 #include "client/include/gradbus.h"
 #include "client/session.h"
@@ -22,7 +22,7 @@ struct gradbus_client {
   bool forked() const { return fork_guard_.forked(); }
   std::shared_ptr<gradbus::client::Connection> connection() const;
   gradbus::client::Allocator& allocator() { return allocator_; }
-  gradbus::client::Gpus& gpus() { return gpus_; }
+  gradbus::client::DeviceContexts& devices() { return devices_; }
 
   // If the daemon is lost, connects to its successor, which has until `deadline` to say hello.
   void Reconnect(gradbus::Time deadline = gradbus::kNever);
@@ -43,7 +43,7 @@ struct gradbus_client {
   mutable std::mutex mutex_;  // Guards session_ and groups_.
   std::shared_ptr<gradbus::client::Session> session_;
   gradbus::client::Allocator allocator_;
-  gradbus::client::Gpus gpus_;
+  gradbus::client::DeviceContexts devices_;
   std::atomic<uint64_t> last_channel_ = 0;
   std::vector<std::unique_ptr<gradbus_group>> groups_;
 };

@@ -14,7 +14,7 @@
 namespace gradbus::client {
 namespace {
 
-constexpr const char* kGone = "has exited or was killed; start it again and rejoin";
+constexpr const char* kExited = "has exited or was killed; start it again and rejoin";
 
 // There is none before Linux 5.3, or where seccomp forbids it. The socket then has to do.
 UniqueFd OwnPidfd() {
@@ -24,13 +24,13 @@ UniqueFd OwnPidfd() {
 
 }  // namespace
 
-Connection::Connection(std::string path, UniqueFd socket, Milliseconds patience,
-                       Milliseconds first_patience)
-    : path_(std::move(path)), patience_(patience), socket_(std::move(socket)) {
+Connection::Connection(std::string path, UniqueFd socket, Milliseconds timeout,
+                       Milliseconds hello_timeout)
+    : path_(std::move(path)), timeout_(timeout), socket_(std::move(socket)) {
   shm::Hello hello;
   hello.version = decltype(hello.version)::Of(kVersion);
   shm::Packet reply =
-      Exchange(std::as_bytes(std::span(&hello, 1)), OwnPidfd().get(), first_patience);
+      Exchange(std::as_bytes(std::span(&hello, 1)), OwnPidfd().get(), hello_timeout);
   if (reply.fd_dropped) ThrowSystemError(EMFILE, "receive the daemon's doorbell");
   if (reply.type() != shm::MessageType::kHelloReply || !reply.fd) {
     Throw(ErrorCode::kDaemonUnavailable,
@@ -43,12 +43,11 @@ Connection::Connection(std::string path, UniqueFd socket, Milliseconds patience,
   doorbell_ = std::move(reply.fd);
 }
 
-shm::Packet Connection::Exchange(std::span<const std::byte> message, int fd,
-                                 Milliseconds patience) {
+shm::Packet Connection::Exchange(std::span<const std::byte> message, int fd, Milliseconds timeout) {
   const std::scoped_lock lock(exchange_mutex_);
-  Ask(message, fd, patience);
-  std::optional<shm::Packet> packet = AwaitReply(Clock::now() + patience);
-  if (!packet) throw GiveUp(patience);
+  SendRequest(message, fd, timeout);
+  std::optional<shm::Packet> packet = AwaitReply(Clock::now() + timeout);
+  if (!packet) throw MarkFrozen(timeout);
   if (packet->type() == shm::MessageType::kReply) {
     const shm::WireError error = packet->As<shm::Reply>().error;
     if (error.code != ErrorCode::kOk) throw error.ToError();
@@ -63,12 +62,12 @@ void Connection::AwaitOutcome(shm::MessageType answer) {
   for (const Time start = Clock::now(); answer == shm::MessageType::kPending;) {
     std::this_thread::sleep_for(
         std::clamp((Clock::now() - start) / 8, kShortestPause, kLongestPause));
-    answer = Call(shm::Poll(), patience_).type();
+    answer = Call(shm::Poll(), timeout_).type();
   }
 }
 
-void Connection::Ask(std::span<const std::byte> message, int fd, Milliseconds patience) {
-  Send(message, fd, patience);
+void Connection::SendRequest(std::span<const std::byte> message, int fd, Milliseconds timeout) {
+  Send(message, fd, timeout);
   ++unanswered_;
 }
 
@@ -76,16 +75,16 @@ std::optional<shm::Packet> Connection::AwaitReply(Time deadline) {
   shm::Packet packet;
   for (; unanswered_ != 0; --unanswered_) {
     if (!Await(POLLIN, deadline)) return std::nullopt;
-    if (shm::Receive(socket_.get(), packet) != shm::Transfer::kDone) throw Lose(kGone);
+    if (shm::Receive(socket_.get(), packet) != shm::Transfer::kDone) throw MarkLost(kExited);
   }
   return packet;
 }
 
 // A closed socket is no error here: the daemon may have left a refusal to read.
-void Connection::Send(std::span<const std::byte> message, int fd, Milliseconds patience) {
-  const Time deadline = Clock::now() + patience;
+void Connection::Send(std::span<const std::byte> message, int fd, Milliseconds timeout) {
+  const Time deadline = Clock::now() + timeout;
   while (shm::SendBytes(socket_.get(), message, fd) == shm::Transfer::kWouldBlock) {
-    if (!Await(POLLOUT, deadline)) throw GiveUp(patience);
+    if (!Await(POLLOUT, deadline)) throw MarkFrozen(timeout);
   }
 }
 
@@ -97,30 +96,30 @@ bool Connection::Await(short events, Time deadline) const {  // NOLINT(google-ru
 void Connection::Release(uint64_t buffer) {
   shm::Release release;
   release.buffer = buffer;
-  Send(std::as_bytes(std::span(&release, 1)), -1, patience_);
+  Send(std::as_bytes(std::span(&release, 1)), -1, timeout_);
 }
 
 void Connection::Warn(std::string_view text) {
   shm::Warn warning;
   warning.text = decltype(warning.text)::Of(text);
-  Send(std::as_bytes(std::span(&warning, 1)), -1, patience_);
+  Send(std::as_bytes(std::span(&warning, 1)), -1, timeout_);
 }
 
 void Connection::RingDoorbell() const { eventfd_write(doorbell_.get(), 1); }
 
 std::optional<Error> Connection::AwaitLoss(Milliseconds timeout) {
   if (!Await(POLLRDHUP, Clock::now() + timeout)) return std::nullopt;
-  return Lose(kGone);
+  return MarkLost(kExited);
 }
 
-Error Connection::GiveUp(Milliseconds silence) {
-  return Lose(fmt::format("has not answered for {} s; check whether its process is stopped",
-                          Seconds(silence)));
+Error Connection::MarkFrozen(Milliseconds silence) {
+  return MarkLost(fmt::format("has not answered for {} s; check whether its process is stopped",
+                              Seconds(silence)));
 }
 
-void Connection::Close() { Lose("was disconnected"); }
+void Connection::Close() { MarkLost("was disconnected"); }
 
-Error Connection::Lose(std::string_view cause) {
+Error Connection::MarkLost(std::string_view cause) {
   const std::scoped_lock lock(loss_mutex_);
   if (!loss_) {
     loss_.emplace(ErrorCode::kDaemonLost, fmt::format("gradbusd at {:?} {}", path_, cause));

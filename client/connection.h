@@ -20,17 +20,17 @@ namespace gradbus::client {
 // Once the daemon is lost it stays lost: the socket is shut, and every call throws the same error.
 class Connection {
  public:
-  // `patience` is how long the daemon may stay silent, and `first_patience` how long after the
+  // `patience` is how long the daemon may stay silent, and `hello_timeout` how long after the
   // hello.
-  Connection(std::string path, UniqueFd socket, Milliseconds patience, Milliseconds first_patience);
+  Connection(std::string path, UniqueFd socket, Milliseconds timeout, Milliseconds hello_timeout);
 
   const shm::HelloReply& daemon() const { return daemon_; }
-  Milliseconds patience() const { return patience_; }
+  Milliseconds timeout() const { return timeout_; }
 
   // Sends `message`, and returns the reply or throws the error in it.
   template <class Message>
-  shm::Packet Call(const Message& message, Milliseconds patience, int fd = -1) {
-    return Exchange(std::as_bytes(std::span(&message, 1)), fd, patience);
+  shm::Packet Call(const Message& message, Milliseconds timeout, int fd = -1) {
+    return Exchange(std::as_bytes(std::span(&message, 1)), fd, timeout);
   }
 
   // The same for a request that may be pending. It waits for as long as the daemon keeps answering,
@@ -38,18 +38,18 @@ class Connection {
   template <class Message>
   void CallAndPoll(const Message& message, int fd = -1) {
     const std::scoped_lock lock(pending_mutex_);
-    AwaitOutcome(Call(message, patience_, fd).type());
+    AwaitOutcome(Call(message, timeout_, fd).type());
   }
 
-  // Sends `message`, and ignores the reply. If that takes longer than `haste` and `may_go` agrees,
-  // it does not even wait for it.
+  // Sends `message`, and ignores the reply. If that takes longer than `haste` and `may_skip`
+  // agrees, it does not even wait for it.
   template <class Message>
-  void CallInHaste(const Message& message, Milliseconds haste, const std::function<bool()>& may_go,
-                   Milliseconds patience) {
+  void CallOrSkipReply(const Message& message, Milliseconds short_timeout,
+                       const std::function<bool()>& may_skip, Milliseconds timeout) {
     const std::scoped_lock lock(exchange_mutex_);
-    Ask(std::as_bytes(std::span(&message, 1)), -1, patience);
-    if (AwaitReply(Clock::now() + haste) || may_go()) return;
-    if (!AwaitReply(Clock::now() + patience)) throw GiveUp(patience);
+    SendRequest(std::as_bytes(std::span(&message, 1)), -1, timeout);
+    if (AwaitReply(Clock::now() + short_timeout) || may_skip()) return;
+    if (!AwaitReply(Clock::now() + timeout)) throw MarkFrozen(timeout);
   }
 
   uint64_t NewBufferNumber() { return ++last_buffer_; }
@@ -66,22 +66,22 @@ class Connection {
   // Waits up to `timeout` for the session to end, and returns why if it has.
   std::optional<Error> AwaitLoss(Milliseconds timeout);
   // Ends the session because the daemon has been silent for `silence`.
-  Error GiveUp(Milliseconds silence);
+  Error MarkFrozen(Milliseconds silence);
   void Close();
 
  private:
-  shm::Packet Exchange(std::span<const std::byte> message, int fd, Milliseconds patience);
+  shm::Packet Exchange(std::span<const std::byte> message, int fd, Milliseconds timeout);
   void AwaitOutcome(shm::MessageType answer);
-  void Ask(std::span<const std::byte> message, int fd, Milliseconds patience);
+  void SendRequest(std::span<const std::byte> message, int fd, Milliseconds timeout);
   // The reply to the latest question, unless the deadline passes.
   std::optional<shm::Packet> AwaitReply(Time deadline);
-  void Send(std::span<const std::byte> message, int fd, Milliseconds patience);
+  void Send(std::span<const std::byte> message, int fd, Milliseconds timeout);
   bool Await(short events, Time deadline) const;  // NOLINT(google-runtime-int): as in pollfd.
   // Returns the first cause.
-  Error Lose(std::string_view cause);
+  Error MarkLost(std::string_view cause);
 
   const std::string path_;
-  const Milliseconds patience_;
+  const Milliseconds timeout_;
   UniqueFd socket_;
   const ForkGuard fork_guard_{&socket_};
   UniqueFd doorbell_;

@@ -86,21 +86,21 @@ std::string StartPrivateDaemon() {
   const pid_t pid = Spawn(DaemonProgram(), writer.get());
   writer.Reset();
 
-  std::string complaint;
+  std::string errors;
   std::array<char, 512> text{};
   pollfd readable = {.fd = reader.get(), .events = POLLIN, .revents = 0};
-  const Time deadline = Clock::now() + shm::kDaemonPatience;
+  const Time deadline = Clock::now() + shm::kDaemonTimeout;
   for (ssize_t size = 1; size > 0;) {
     if (TEMP_FAILURE_RETRY(poll(&readable, 1, PollTimeout(deadline))) <= 0) {
       kill(pid, SIGKILL);
-      complaint += "gradbusd did not start in time";
+      errors += "gradbusd did not start in time";
       break;
     }
     size = read(reader.get(), text.data(), text.size());
-    complaint.append(text.data(), std::max<ssize_t>(size, 0));
+    errors.append(text.data(), std::max<ssize_t>(size, 0));
   }
   TEMP_FAILURE_RETRY(waitpid(pid, nullptr, 0));
-  return complaint.substr(0, complaint.find_last_not_of('\n') + 1);
+  return errors.substr(0, errors.find_last_not_of('\n') + 1);
 }
 
 // Makes the ranks of a job, which all find no daemon at the same moment, take turns to start one.
@@ -118,7 +118,7 @@ class StartLock {
             folder, DescribeErrno(error));
     }
     // flock() has no timeout, and the holder might be stopped.
-    const Time deadline = Clock::now() + shm::kDaemonPatience;
+    const Time deadline = Clock::now() + shm::kDaemonTimeout;
     while (flock(folder_.get(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK &&
            Clock::now() < deadline) {
       std::this_thread::sleep_for(Milliseconds(2));
@@ -140,15 +140,15 @@ FoundDaemon FindPrivateDaemon() {
     return shm::Dial(path, SOCK_SEQPACKET);
   };
   shm::Dialed dialed = dial();
-  if (dialed.nobody_home()) {
+  if (dialed.no_listener()) {
     const StartLock lock;
     dialed = dial();
-    if (dialed.nobody_home()) {
-      const std::string complaint = StartPrivateDaemon();
+    if (dialed.no_listener()) {
+      const std::string errors = StartPrivateDaemon();
       dialed = dial();
       if (!dialed.socket) {
         Throw(ErrorCode::kDaemonUnavailable, "cannot start a private daemon at {:?}: {}", path,
-              complaint.empty() ? fmt::format(kSilentExit, kVersion) : complaint);
+              errors.empty() ? fmt::format(kSilentExit, kVersion) : errors);
       }
     }
   }
@@ -161,7 +161,7 @@ FoundDaemon FindDaemon(const std::optional<std::string>& chosen) {
   const std::string path = only.value_or(shm::kSystemSocket);
   shm::Dialed dialed = shm::Dial(path, SOCK_SEQPACKET);
   if (dialed.socket) return {path, std::move(dialed.socket), false};
-  if (only || !dialed.nobody_home()) throw shm::DialError(path, dialed.error);
+  if (only || !dialed.no_listener()) throw shm::DialError(path, dialed.error);
   return FindPrivateDaemon();
 }
 

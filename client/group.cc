@@ -11,51 +11,53 @@ namespace gradbus::client {
 namespace {
 
 // A short timeout for operations must not make a busy machine look like a frozen daemon.
-constexpr Milliseconds kMinPatience{2000};
+constexpr Milliseconds kMinDaemonTimeout{2000};
 // A frozen daemon holds up a trainer's exit no longer than this, unless it is writing its buffers.
-constexpr Milliseconds kLeaveHaste{1000};
+constexpr Milliseconds kLeaveReplyTimeout{1000};
 // A trainer's thread runs ahead of its GPU. Leaving waits this long for the operations that its
 // streams wait for, since failing those would end the process.
 constexpr Milliseconds kLeaveGrace{5000};
 
-Milliseconds PatienceOf(const Connection& connection, const shm::Join& join) {
-  if (join.timeout_ms == 0) return connection.patience();
-  return std::min(connection.patience(), std::max(kMinPatience, BoundedTimeout(join.timeout_ms)));
+Milliseconds DaemonTimeoutOf(const Connection& connection, const shm::Join& join) {
+  if (join.timeout_ms == 0) return connection.timeout();
+  return std::min(connection.timeout(),
+                  std::max(kMinDaemonTimeout, BoundedTimeout(join.timeout_ms)));
 }
 
 // Whether the submitter copies it in, which is quicker than waking a thread. It must fit in the
 // slots, or the other ranks would wait for this one's next call.
-bool IsBrief(const Steps& steps, StagingGeometry staging) {
+bool IsSmall(const Steps& steps, StagingGeometry staging) {
   constexpr uint64_t kMaxBytes = uint64_t{2} << 20;
   return steps.count() <= std::clamp<uint64_t>(kMaxBytes / staging.slot_bytes, 1, staging.slots);
 }
 
 }  // namespace
 
-Group::Group(Connection& connection, const Allocator& allocator, Gpus& gpus, const shm::Join& join)
-    : Group(connection, allocator, gpus, join,
+Group::Group(Connection& connection, const Allocator& allocator, DeviceContexts& devices,
+             const shm::Join& join)
+    : Group(connection, allocator, devices, join,
             shm::Segment::CreateSparseFile("gradbus-channel",
                                            shm::Channel::Bytes(connection.daemon().geometry))) {}
 
-Group::Group(Connection& connection, const Allocator& allocator, Gpus& gpus, const shm::Join& join,
-             const UniqueFd& file)
+Group::Group(Connection& connection, const Allocator& allocator, DeviceContexts& devices,
+             const shm::Join& join, const UniqueFd& file)
     : connection_(connection),
       allocator_(allocator),
-      gpus_(gpus),
+      devices_(devices),
       number_(join.channel),
       name_(join.group_name.str()),
       rank_(join.rank),
-      asked_world_size_(join.world_size),
-      patience_(PatienceOf(connection, join)),
-      timeout_(join.timeout_ms != 0 ? BoundedTimeout(join.timeout_ms) : kDefaultTimeout),
+      requested_world_size_(join.world_size),
+      daemon_timeout_(DaemonTimeoutOf(connection, join)),
+      op_timeout_(join.timeout_ms != 0 ? BoundedTimeout(join.timeout_ms) : kDefaultTimeout),
       channel_(std::make_shared<shm::Channel>(file.get(), connection.daemon().geometry)),
       stager_(*channel_, connection, join.rank),
-      timeline_(*channel_, stager_, join.world_size),
+      fences_(*channel_, stager_, join.world_size),
       op_(join.rank, join.world_size),
       recent_(channel_->geometry().max_ops + 1) {
-  shm::Claim(&channel_->header(), shm::kHeaderBytes);
-  shm::Claim(&channel_->result(shm::kJoinSequence), sizeof(shm::Result));
-  connection_.Call(join, patience_, file.get());
+  shm::Prefault(&channel_->header(), shm::kHeaderBytes);
+  shm::Prefault(&channel_->result(shm::kJoinSequence), sizeof(shm::Result));
+  connection_.Call(join, daemon_timeout_, file.get());
 }
 
 // NOLINTNEXTLINE(bugprone-exception-escape): its formats are checked when compiled.
@@ -63,22 +65,23 @@ Group::~Group() {
   shm::Leave leave;
   leave.channel = number_;
   try {
-    if (const uint64_t guarded = timeline_.gate().guarded()) timeline_.Wait(guarded, kLeaveGrace);
+    if (const uint64_t last_awaited = fences_.gate().last_awaited())
+      fences_.Wait(last_awaited, kLeaveGrace);
   } catch (const Error&) {  // NOLINT(bugprone-empty-catch): it has failed, and may leave at once.
   }
   try {
     const auto idle = [this] {
       const uint64_t completed = channel_->header().completed.load();
-      return timeline_.Revoke() <= completed;
+      return fences_.Revoke() <= completed;
     };
-    connection_.CallInHaste(leave, kLeaveHaste, idle, patience_);
+    connection_.CallOrSkipReply(leave, kLeaveReplyTimeout, idle, daemon_timeout_);
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): without a daemon, it has left.
   }
-  timeline_.FailLocally(
+  fences_.FailLocally(
       {ErrorCode::kRankLost, fmt::format("rank {} has left group {:?}", rank_.load(), name_)});
-  timeline_.OpenGate();
+  fences_.OpenGate();
   streams_.reset();
-  timeline_.AwaitQueuedCopies(patience_);
+  fences_.AwaitQueuedCopies(daemon_timeout_);
 }
 
 template <class Body>
@@ -93,41 +96,41 @@ auto Group::AsThisRank(Body body) {
 }
 
 template <class Body>
-auto Group::WithAftermath(uint64_t sequence, Body body) {
+auto Group::WithFailureDetails(uint64_t sequence, Body body) {
   try {
     return body();
   } catch (const Error& failure) {
-    throw AftermathOf(failure).ErrorOf(sequence);
+    throw RecordOf(failure).ErrorOf(sequence);
   }
 }
 
-Aftermath Group::AftermathOf(const Error& failure) {
-  Aftermath aftermath = {failure, timeline_.LastSuccess(), 0,
-                         submitted_.load(std::memory_order_acquire)};
-  const uint64_t first = aftermath.last_success + 1;
-  if (timeline_.Started(first) && first <= aftermath.last_submitted)
-    aftermath.touched = Recent(first).writes;
-  return aftermath;
+FailureRecord Group::RecordOf(const Error& failure) {
+  FailureRecord record = {failure, fences_.LastSuccess(), 0,
+                          submitted_.load(std::memory_order_acquire)};
+  const uint64_t first = record.last_success + 1;
+  if (fences_.Started(first) && first <= record.last_submitted)
+    record.touched = Recent(first).writes;
+  return record;
 }
 
-std::optional<Error> Group::Failure() { return timeline_.Failure(); }
+std::optional<Error> Group::Failure() { return fences_.Failure(); }
 
-std::optional<Aftermath> Group::Conclude() {
-  const std::optional<Error> failure = timeline_.Failure();
-  if (!failure || timeline_.CopiesOutstanding()) return std::nullopt;
+std::optional<FailureRecord> Group::FinalRecord() {
+  const std::optional<Error> failure = fences_.Failure();
+  if (!failure || fences_.CopiesOutstanding()) return std::nullopt;
   // Waits for a submission that has not seen the failure.
   const std::scoped_lock lock(submit_mutex_);
-  return AftermathOf(*failure);
+  return RecordOf(*failure);
 }
 
 RankAssignment Group::assignment() const {
   const shm::ChannelHeader& header = channel_->header();
   if (header.completed.load(std::memory_order_acquire) < shm::kJoinSequence)
-    return {rank_, asked_world_size_, 0};
+    return {rank_, requested_world_size_, 0};
   return header.assignment;
 }
 
-void Group::TakeSeat() {
+void Group::ApplyAssignment() {
   const RankAssignment given = assignment();
   rank_ = given.rank;
   op_.SetAssignment(given);
@@ -138,7 +141,7 @@ uint64_t Group::Submit(const gradbus_op* op) {
   const std::scoped_lock lock(submit_mutex_);
   const uint64_t sequence = submitted_.load(std::memory_order_relaxed) + 1;
   // Throws if the group has failed, and finishes a small operation that nobody waited for.
-  WithAftermath(sequence, [&] { timeline_.Poll(sequence); });
+  WithFailureDetails(sequence, [&] { fences_.Poll(sequence); });
   AsThisRank([&] {
     op_.Read(op);
     const int gpu = BeginDescribing(sequence);
@@ -148,7 +151,7 @@ uint64_t Group::Submit(const gradbus_op* op) {
 }
 
 int Group::BeginDescribing(uint64_t sequence) {
-  CheckRoom(sequence, shm::SlotsOf(op_.spec(), op_.tensors().size()));
+  CheckQueueSpace(sequence, shm::SlotsOf(op_.spec(), op_.tensors().size()));
   shm::OpDescriptor head;
   head.tensor_count = op_.tensors().size();
   head.spec = op_.spec();
@@ -174,7 +177,7 @@ void Group::SubmitOnHost(uint64_t sequence) {
   if (staged) {
     const OpSpec& spec = op_.spec();
     const Steps steps(spec, op_.total_elements(), channel_->geometry().staging);
-    stage_here = IsBrief(steps, channel_->geometry().staging) && stager_.oldest() == Stager::kNone;
+    stage_here = IsSmall(steps, channel_->geometry().staging) && stager_.oldest() == Stager::kNone;
     stager_.Push(
         {sequence, spec, steps, position_ + 1, static_cast<uint32_t>(op_.tensors().size())});
   }
@@ -184,17 +187,17 @@ void Group::SubmitOnHost(uint64_t sequence) {
   Publish();
   // The daemon works on the first step meanwhile.
   if (stage_here) stager_.CatchUp(sequence);
-  if (staged && !stage_here) timeline_.Delegate(sequence);
+  if (staged && !stage_here) fences_.Delegate(sequence);
 }
 
 void Group::SubmitOnGpu(uint64_t sequence, int ordinal) {
   if (!streams_) {
-    streams_ = std::make_unique<StreamLink>(channel_, connection_, timeline_, gpus_, ordinal);
+    streams_ = std::make_unique<StreamSync>(channel_, connection_, fences_, devices_, ordinal);
   }
-  const auto held = gpus_.exports().Hold();
+  const auto held = devices_.exports().Hold();
   streams_->Describe(op_, position_ + 1);
   try {
-    streams_->Announce(op_, sequence, position_);
+    streams_->SignalReady(op_, sequence, position_);
     Record(sequence, Memory::kOnGpu);
     Publish();
   } catch (const Error& error) {
@@ -212,7 +215,7 @@ void Group::Record(uint64_t sequence, Memory memory) {
     if (tensor.accumulator.bytes != 0) writes |= kTouchedAccumulators;
   }
   if (sequence < channel_->geometry().max_ops) {
-    shm::Claim(&channel_->result(sequence), sizeof(shm::Result));
+    shm::Prefault(&channel_->result(sequence), sizeof(shm::Result));
   }
   Recent(sequence) = {position_, memory, writes};
   submitted_.store(sequence, std::memory_order_release);
@@ -227,9 +230,9 @@ void Group::Publish() {
   connection_.WakeDaemon(header);
 }
 
-void Group::CheckRoom(uint64_t sequence, uint64_t slots) {
+void Group::CheckQueueSpace(uint64_t sequence, uint64_t slots) {
   const shm::ChannelGeometry& geometry = channel_->geometry();
-  const uint64_t finished = timeline_.Finished();
+  const uint64_t finished = fences_.Finished();
   if (sequence - finished > geometry.max_ops ||
       position_ + slots - Recent(finished).ring_end > geometry.ring_slots) {
     Throw(ErrorCode::kResourceExhausted,
@@ -276,7 +279,7 @@ void Group::Abort(std::string_view reason) {
   shm::Abort abort;
   abort.channel = number_;
   abort.reason = decltype(abort.reason)::Of(reason);
-  connection_.Call(abort, patience_);
+  connection_.Call(abort, daemon_timeout_);
 }
 
 void Group::CheckFence(uint64_t fence) const {
@@ -289,13 +292,13 @@ void Group::CheckFence(uint64_t fence) const {
 
 bool Group::Wait(uint64_t fence, Milliseconds timeout) {
   CheckFence(fence);
-  return WithAftermath(fence, [&] { return timeline_.Wait(fence, timeout); });
+  return WithFailureDetails(fence, [&] { return fences_.Wait(fence, timeout); });
 }
 
 void Group::StreamWait(uint64_t fence, void* stream) {
   CheckFence(fence);
   const std::scoped_lock lock(submit_mutex_);
-  const auto poll = [&] { return WithAftermath(fence, [&] { return timeline_.Poll(fence); }); };
+  const auto poll = [&] { return WithFailureDetails(fence, [&] { return fences_.Poll(fence); }); };
   const bool done = poll();
   if (submitted_ - fence >= recent_.size()) return;
   AsThisRank([&] {
@@ -307,13 +310,13 @@ void Group::StreamWait(uint64_t fence, void* stream) {
   });
   if (done || Recent(fence).memory != Memory::kOnGpu) return;
   // If the group has failed since the first look, the second throws unless the operation succeeded.
-  if (!timeline_.gate().Guard(fence) && poll()) return;
+  if (!fences_.gate().NoteWait(fence) && poll()) return;
   AsThisRank([&] { streams_->Wait(stream, fence); });
 }
 
 UniqueFd Group::OpenDescriptor(uint64_t fence) {
   CheckFence(fence);
-  return timeline_.OpenDescriptor(fence);
+  return fences_.OpenDescriptor(fence);
 }
 
 std::optional<shm::Result> Group::ResultOf(uint64_t fence) {
@@ -332,32 +335,32 @@ std::optional<shm::Result> Group::ResultOf(uint64_t fence) {
 void Group::CheckDaemon(Milliseconds interval) {
   const shm::ChannelHeader& header = channel_->header();
   const uint64_t heartbeat = header.heartbeat.load(std::memory_order_relaxed);
-  const bool waiting = header.completed.load() < submitted_.load() && !timeline_.failed();
+  const bool waiting = header.completed.load() < submitted_.load() && !fences_.failed();
   // Counting checks rather than time keeps a pause of this process from being blamed on the daemon.
   silence_ = waiting && heartbeat == last_heartbeat_ ? silence_ + interval : Milliseconds(0);
   last_heartbeat_ = heartbeat;
-  if (silence_ > patience_) {
-    connection_.GiveUp(patience_);
+  if (silence_ > daemon_timeout_) {
+    connection_.MarkFrozen(daemon_timeout_);
   } else if (waiting) {
     connection_.RingDoorbell();
   }
 
-  const uint64_t finished = timeline_.Finished();
-  const bool stuck = timeline_.CopiesOutstanding() && finished == last_finished_;
+  const uint64_t finished = fences_.Finished();
+  const bool stuck = fences_.CopiesOutstanding() && finished == last_finished_;
   copying_back_ = stuck ? copying_back_ + interval : Milliseconds(0);
   last_finished_ = finished;
   // The copies may share a hardware queue with any of the trainer's work, however long that takes.
-  if (copying_back_ <= timeout_) return;
-  timeline_.GiveUpOnStream(
+  if (copying_back_ <= op_timeout_) return;
+  fences_.FailStagingStream(
       {ErrorCode::kGpuFailed,
        fmt::format("rank {} of group {:?}: its stream has not copied staged results back in {} s; "
                    "look for an earlier CUDA error in this process",
-                   rank_.load(), name_, Seconds(timeout_)),
+                   rank_.load(), name_, Seconds(op_timeout_)),
        RankList::Of(OnlyRank(rank_))});
 }
 
 void Group::OnDaemonLost(const Error& cause) {
-  timeline_.FailLocally(
+  fences_.FailLocally(
       {cause.code(), fmt::format("rank {} of group {:?}: {}", rank_.load(), name_, cause.what())});
 }
 

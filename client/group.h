@@ -9,15 +9,15 @@
 #include <string_view>
 #include <vector>
 
-#include "client/aftermath.h"
 #include "client/allocator.h"
 #include "client/connection.h"
-#include "client/gpu/gpus.h"
-#include "client/gpu/stream_link.h"
+#include "client/failure_record.h"
+#include "client/fence_tracker.h"
+#include "client/gpu/device_contexts.h"
+#include "client/gpu/stream_sync.h"
 #include "client/include/gradbus.h"
 #include "client/local_op.h"
 #include "client/stager.h"
-#include "client/timeline.h"
 #include "shm/channel.h"
 
 namespace gradbus::client {
@@ -28,14 +28,15 @@ class Group {
  public:
   // Announces the rank to the daemon; fence shm::kJoinSequence says when the others are there.
   // Borrows `connection`, `allocator` and `gpus`, which must outlive it.
-  Group(Connection& connection, const Allocator& allocator, Gpus& gpus, const shm::Join& join);
+  Group(Connection& connection, const Allocator& allocator, DeviceContexts& devices,
+        const shm::Join& join);
   // Leaves, which fails the unfinished operations.
   ~Group();
 
   // Its generation is 0 until the join is done.
   RankAssignment assignment() const;
   // Adopts the rank that the daemon gave it. Call this before anyone else can reach the group.
-  void TakeSeat();
+  void ApplyAssignment();
   // What the daemon of `connection` knows it by, or 0.
   uint64_t NumberOn(const Connection& connection) const {
     return &connection == &connection_ ? number_ : 0;
@@ -44,7 +45,7 @@ class Group {
   std::optional<Error> Failure();
   bool closing() const { return channel_->header().failed.load() == shm::kClosing; }
   // Nothing until it has failed, and no stream has staged results left to copy.
-  std::optional<Aftermath> Conclude();
+  std::optional<FailureRecord> FinalRecord();
 
   // Returns the operation's fence. It waits for the daemon only to share new GPU memory, and never
   // allocates for host memory.
@@ -62,8 +63,8 @@ class Group {
   void OnDaemonLost(const Error& cause);
 
  private:
-  Group(Connection& connection, const Allocator& allocator, Gpus& gpus, const shm::Join& join,
-        const UniqueFd& file);
+  Group(Connection& connection, const Allocator& allocator, DeviceContexts& devices,
+        const shm::Join& join, const UniqueFd& file);
 
   enum class Memory : uint8_t { kOnHost, kOnGpu, kNoElements };
   struct RecentOp {
@@ -77,9 +78,9 @@ class Group {
   auto AsThisRank(Body body);
   // Runs `body`, which asks the timeline about `sequence`, and has a failure say what it touched.
   template <class Body>
-  auto WithAftermath(uint64_t sequence, Body body);
-  Aftermath AftermathOf(const Error& failure);
-  void CheckRoom(uint64_t sequence, uint64_t slots);
+  auto WithFailureDetails(uint64_t sequence, Body body);
+  FailureRecord RecordOf(const Error& failure);
+  void CheckQueueSpace(uint64_t sequence, uint64_t slots);
   // Writes the operation's own descriptor, and returns the GPU that its memory lies on.
   int BeginDescribing(uint64_t sequence);
   void SubmitOnHost(uint64_t sequence);
@@ -93,23 +94,23 @@ class Group {
 
   Connection& connection_;
   const Allocator& allocator_;
-  Gpus& gpus_;
+  DeviceContexts& devices_;
   const uint64_t number_;
   const std::string name_;
-  std::atomic<int> rank_;  // The watchdog may read it while TakeSeat() runs.
-  const int asked_world_size_;
-  const Milliseconds patience_;  // With a silent daemon.
-  const Milliseconds timeout_;
+  std::atomic<int> rank_;  // The watchdog may read it while ApplyAssignment() runs.
+  const int requested_world_size_;
+  const Milliseconds daemon_timeout_;  // With a silent daemon.
+  const Milliseconds op_timeout_;
   // Streams may use it after the group has gone.
   const std::shared_ptr<const shm::Channel> channel_;
   Stager stager_;
-  Timeline timeline_;
+  FenceTracker fences_;
 
   std::mutex submit_mutex_;
   LocalOp op_;
   uint64_t position_ = 0;  // Of the next free ring slot.
   std::vector<RecentOp> recent_;
-  std::unique_ptr<StreamLink> streams_;  // From the first operation on a GPU.
+  std::unique_ptr<StreamSync> streams_;  // From the first operation on a GPU.
   std::atomic<uint64_t> submitted_ = shm::kJoinSequence;
 
   uint64_t last_heartbeat_ = 0;

@@ -18,7 +18,7 @@ constexpr size_t kRememberedGenerations = 64;
 // Nothing signals that a daemon has begun to listen, or that a stream has caught up.
 constexpr Milliseconds kRetryInterval{10};
 // A frozen daemon makes a call outlast its wait by this much, and so delays Ctrl-C no longer.
-constexpr Milliseconds kMinGreeting{1000};
+constexpr Milliseconds kMinHelloTimeout{1000};
 
 uint64_t SequenceOf(gradbus_fence fence) { return fence & ((uint64_t{1} << kSequenceBits) - 1); }
 
@@ -52,14 +52,15 @@ std::shared_ptr<Group> gradbus_group::GroupOf(gradbus_fence fence) const {
   const uint64_t sequence = SequenceOf(fence);
   if (rejoins == current_.rejoins) return current_.group;
   const uint64_t age = current_.rejoins - rejoins;
-  if (age > past_.size() || sequence == 0 || sequence > past_[past_.size() - age].last_submitted) {
+  if (age > earlier_failures_.size() || sequence == 0 ||
+      sequence > earlier_failures_[earlier_failures_.size() - age].last_submitted) {
     Throw(ErrorCode::kInvalidArgument,
           "{} is no fence of the last {} generations of group {:?}; pass one that submitting to "
           "this group returned",
           fence, kRememberedGenerations, join_.group_name.str());
   }
-  const Aftermath& aftermath = past_[past_.size() - age];
-  if (sequence > aftermath.last_success) throw aftermath.ErrorOf(sequence);
+  const FailureRecord& record = earlier_failures_[earlier_failures_.size() - age];
+  if (sequence > record.last_success) throw record.ErrorOf(sequence);
   return nullptr;
 }
 
@@ -105,7 +106,7 @@ bool gradbus_group::Rejoin(const gradbus_rejoin_options& options, Milliseconds w
   Attempt& attempt = *attempt_;
   for (const Time until = Clock::now() + wait;;) {
     try {
-      if (Pursue(attempt, until)) break;
+      if (AdvanceRejoin(attempt, until)) break;
     } catch (const Error& error) {
       attempt.next.reset();
       const bool daemon_away =
@@ -122,24 +123,24 @@ bool gradbus_group::Rejoin(const gradbus_rejoin_options& options, Milliseconds w
   return true;
 }
 
-bool gradbus_group::Pursue(Attempt& attempt, Time until) {
+bool gradbus_group::AdvanceRejoin(Attempt& attempt, Time until) {
   const std::shared_ptr<Group> earlier = Current().group;
   if (!attempt.next) {
-    client_.Reconnect(std::min(attempt.deadline, std::max(until, Clock::now() + kMinGreeting)));
-    attempt.next = client_.OpenGroup(ComebackMessage(*earlier, attempt), earlier.get());
+    client_.Reconnect(std::min(attempt.deadline, std::max(until, Clock::now() + kMinHelloTimeout)));
+    attempt.next = client_.OpenGroup(RejoinMessage(*earlier, attempt), earlier.get());
   }
   if (!attempt.next->Wait(shm::kJoinSequence, Until(until))) return false;
-  std::optional<Aftermath> aftermath = earlier->Conclude();
-  if (!aftermath) return false;
-  attempt.next->TakeSeat();
+  std::optional<FailureRecord> record = earlier->FinalRecord();
+  if (!record) return false;
+  attempt.next->ApplyAssignment();
   const std::scoped_lock lock(mutex_);
-  if (past_.size() == kRememberedGenerations) past_.pop_front();
-  past_.push_back(std::move(*aftermath));
+  if (earlier_failures_.size() == kRememberedGenerations) earlier_failures_.pop_front();
+  earlier_failures_.push_back(std::move(*record));
   current_ = {std::move(attempt.next), current_.rejoins + 1};
   return true;
 }
 
-shm::Join gradbus_group::ComebackMessage(Group& earlier, const Attempt& attempt) const {
+shm::Join gradbus_group::RejoinMessage(Group& earlier, const Attempt& attempt) const {
   const RankAssignment assignment = earlier.assignment();
   shm::Join join = join_;
   join.rank = assignment.rank;

@@ -6,8 +6,8 @@
 #include <mutex>
 #include <optional>
 
-#include "client/aftermath.h"
 #include "client/client.h"
+#include "client/failure_record.h"
 #include "client/group.h"
 
 // The C ABI's group: one rank's place in it, through all its generations. Any thread may call it.
@@ -48,15 +48,16 @@ struct gradbus_group {
   // The group to ask, or null if the fence is of an earlier generation and succeeded. Throws if it
   // is of one and failed.
   std::shared_ptr<gradbus::client::Group> GroupOf(gradbus_fence fence) const;
-  bool Pursue(Attempt& attempt, gradbus::Time until);
-  gradbus::shm::Join ComebackMessage(gradbus::client::Group& earlier, const Attempt& attempt) const;
+  bool AdvanceRejoin(Attempt& attempt, gradbus::Time until);
+  gradbus::shm::Join RejoinMessage(gradbus::client::Group& earlier, const Attempt& attempt) const;
 
   gradbus_client& client_;
   const gradbus::shm::Join join_;
 
   mutable std::mutex mutex_;
   Generation current_;
-  std::deque<gradbus::client::Aftermath> past_;  // Of the latest earlier generations.
+  std::deque<gradbus::client::FailureRecord>
+      earlier_failures_;  // Of the latest earlier generations.
 
   std::mutex rejoin_mutex_;
   std::optional<Attempt> attempt_;

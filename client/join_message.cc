@@ -5,7 +5,7 @@
 #include <sstream>
 
 #include "base/join_request.h"
-#include "client/launcher.h"
+#include "client/launcher_env.h"
 #include "client/ticket.h"
 
 namespace gradbus::client {

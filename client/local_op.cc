@@ -166,12 +166,12 @@ void LocalOp::CheckOverlap() {
   Extent furthest;
   Extent furthest_written;
   for (const Extent& extent : extents_) {
-    const Extent& rival = extent.written ? furthest : furthest_written;
-    if (const Range shared = extent.addresses.Intersect(rival.addresses); !shared.empty()) {
+    const Extent& other = extent.written ? furthest : furthest_written;
+    if (const Range shared = extent.addresses.Intersect(other.addresses); !shared.empty()) {
       Throw(ErrorCode::kInvalidArgument,
             "the {} of tensor {} and the {} of tensor {} overlap by {} bytes; use separate memory, "
             "or work exactly in place",
-            rival.role, rival.tensor, extent.role, extent.tensor, shared.size());
+            other.role, other.tensor, extent.role, extent.tensor, shared.size());
     }
     if (extent.addresses.end > furthest.addresses.end) furthest = extent;
     if (extent.written) furthest_written = extent;

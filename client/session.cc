@@ -12,13 +12,13 @@ constexpr Milliseconds kWatchdogInterval{250};
 }  // namespace
 
 std::shared_ptr<Session> Session::Open(const std::function<FoundDaemon()>& find,
-                                       Milliseconds patience, Milliseconds first_patience) {
-  const Time deadline = Clock::now() + first_patience;
+                                       Milliseconds timeout, Milliseconds hello_timeout) {
+  const Time deadline = Clock::now() + hello_timeout;
   for (bool retried = false;; retried = true) {
     FoundDaemon found = find();
     const bool is_private = found.is_private;
     try {
-      return std::make_shared<Session>(std::move(found), patience, first_patience);
+      return std::make_shared<Session>(std::move(found), timeout, hello_timeout);
     } catch (const Error& error) {
       if (error.code() != ErrorCode::kDaemonLost) throw;
       // A private daemon may have been leaving for idleness just as this client knocked.
@@ -28,10 +28,10 @@ std::shared_ptr<Session> Session::Open(const std::function<FoundDaemon()>& find,
   }
 }
 
-Session::Session(FoundDaemon found, Milliseconds patience, Milliseconds first_patience)
+Session::Session(FoundDaemon found, Milliseconds timeout, Milliseconds hello_timeout)
     : path_(found.path),
       is_private_(found.is_private),
-      connection_(found.path, std::move(found.socket), patience, first_patience),
+      connection_(found.path, std::move(found.socket), timeout, hello_timeout),
       watchdog_(StartBackgroundThread("gradbus-watch", [this] { RunWatchdog(); })) {}
 
 // NOLINTNEXTLINE(bugprone-exception-escape): its formats are checked when compiled.
@@ -40,7 +40,7 @@ Session::~Session() {
   watchdog_.join();
 }
 
-FoundDaemon Session::FindSuccessor() const {
+FoundDaemon Session::FindRestartedDaemon() const {
   return is_private_ ? FindPrivateDaemon() : FindDaemon(path_);
 }
 

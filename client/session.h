@@ -18,16 +18,16 @@ namespace gradbus::client {
 // the daemon exits or falls silent. Any thread may call it.
 class Session {
  public:
-  // `patience` is how long the daemon may stay silent, and `first_patience` how long at first.
+  // `patience` is how long the daemon may stay silent, and `hello_timeout` how long at first.
   static std::shared_ptr<Session> Open(const std::function<FoundDaemon()>& find,
-                                       Milliseconds patience, Milliseconds first_patience);
+                                       Milliseconds timeout, Milliseconds hello_timeout);
 
-  Session(FoundDaemon found, Milliseconds patience, Milliseconds first_patience);
+  Session(FoundDaemon found, Milliseconds timeout, Milliseconds hello_timeout);
   ~Session();
 
   Connection& connection() { return connection_; }
   // Looks for the daemon that takes this one's place, and for no other: tickets name it.
-  FoundDaemon FindSuccessor() const;
+  FoundDaemon FindRestartedDaemon() const;
 
   // Whether the daemon is known to be lost. If so, every group has failed by now.
   bool Lost();

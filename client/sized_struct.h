@@ -13,7 +13,7 @@
 namespace gradbus::client {
 
 // No header will ever have a larger struct, so such a size is uninitialized memory.
-inline constexpr size_t kLargestStruct = 1024;
+inline constexpr size_t kMaxStructSize = 1024;
 
 // Returns the size that the caller's struct states.
 template <class T>
@@ -21,7 +21,7 @@ size_t StatedSize(const void* from, const char* name) {
   if (from == nullptr) Throw(ErrorCode::kInvalidArgument, "the {} is NULL; pass one", name);
   size_t size = 0;
   std::memcpy(&size, from, sizeof(size));
-  if (size < sizeof(T) || size > kLargestStruct) {
+  if (size < sizeof(T) || size > kMaxStructSize) {
     Throw(ErrorCode::kInvalidArgument, "the {} states a size of {}; begin it with its _INIT macro",
           name, size);
   }

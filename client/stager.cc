@@ -31,7 +31,7 @@ bool Stager::Advance() {
 
   // Filling comes first: it keeps the daemon busy, and the slot just emptied is still in cache.
   if (in_.step < op.steps.count() && in_.step < out_.step + op.steps.slots()) {
-    ClaimSlot();
+    PrefaultSlot();
     CopyIn(op);
     header.steps_staged.store(steps_before_ + in_.step);
     connection_.WakeDaemon(header);
@@ -51,10 +51,11 @@ bool Stager::Advance() {
 }
 
 // The daemon may write more of a slot than the inputs fill.
-void Stager::ClaimSlot() {
+void Stager::PrefaultSlot() {
   const StagingGeometry& geometry = channel_.geometry().staging;
-  if (in_.step != claimed_slots_ || claimed_slots_ == geometry.slots) return;
-  shm::Claim(channel_.staging() + (claimed_slots_++ * geometry.slot_bytes), geometry.slot_bytes);
+  if (in_.step != prefaulted_slots_ || prefaulted_slots_ == geometry.slots) return;
+  shm::Prefault(channel_.staging() + (prefaulted_slots_++ * geometry.slot_bytes),
+                geometry.slot_bytes);
 }
 
 void Stager::Stop() {

@@ -71,7 +71,7 @@ class Stager {
 
   template <class Copy>
   void WalkStep(const StagedOp& op, Cursor& cursor, Copy copy);
-  void ClaimSlot();
+  void PrefaultSlot();
   void CopyIn(const StagedOp& op);
   void CopyOut(const StagedOp& op);
   void Pop();
@@ -91,7 +91,7 @@ class Stager {
   std::mutex copy_mutex_;
   bool stopped_ = false;
   uint64_t steps_before_ = 0;  // Of earlier operations.
-  uint64_t claimed_slots_ = 0;
+  uint64_t prefaulted_slots_ = 0;
   Cursor in_;
   Cursor out_;
 };

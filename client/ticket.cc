@@ -8,14 +8,14 @@
 #include <cerrno>
 
 #include "base/error.h"
-#include "client/launcher.h"
+#include "client/launcher_env.h"
 
 namespace gradbus::client {
 namespace {
 
 constexpr size_t kSecretDigits = 32;
 // The first half of a daemon's identity stands for its machine and network namespace.
-constexpr size_t kMachinePrefix = 12;
+constexpr size_t kNodePrefix = 12;
 
 std::string Prefix(uint64_t daemon_address) { return fmt::format("gb1-{:016x}-", daemon_address); }
 
@@ -30,11 +30,11 @@ std::string CreateSecret() {
 std::string CreateTicket(Connection& connection) {
   const std::string secret = CreateSecret();
   std::string ticket = Prefix(connection.daemon().address) + secret;
-  shm::RegisterTicket book;
-  book.secret = decltype(book.secret)::Of(secret);
-  book.known_peer = decltype(book.known_peer)::Of(KnownPeer().host);
+  shm::RegisterTicket request;
+  request.secret = decltype(request.secret)::Of(secret);
+  request.known_peer = decltype(request.known_peer)::Of(FirstNodeAddress().host);
   const std::string address =
-      connection.Call(book, connection.patience()).As<shm::TicketRegistered>().address.str();
+      connection.Call(request, connection.timeout()).As<shm::TicketRegistered>().address.str();
   return address.empty() ? ticket : fmt::format("{}@{}", ticket, address);
 }
 
@@ -65,7 +65,7 @@ Ticket ReadTicket(std::string_view text, uint64_t daemon_address) {
           "network and without --single-node, or run all ranks with the same GRADBUS_SOCKET and "
           "TMPDIR");
   }
-  if (address->loopback() && !clean.starts_with(prefix.substr(0, kMachinePrefix))) {
+  if (address->loopback() && !clean.starts_with(prefix.substr(0, kNodePrefix))) {
     Throw(ErrorCode::kInvalidArgument,
           "the ticket was made on another node, at the loopback address {}, which this one cannot "
           "reach; there, set gradbusd's --interface or GRADBUS_INTERFACE to a real interface",

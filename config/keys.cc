@@ -108,7 +108,7 @@ constexpr Text kGpus = "GPUs";
 constexpr Text kQuotas = "Quotas of each user";
 constexpr Text kNodes = "Other nodes";
 constexpr Text kControl = "Control";
-constexpr Text kWatching = "Watching";
+constexpr Text kMonitoring = "Watching";
 
 constexpr auto kKeys = std::to_array<Key>({
     {kDaemon, "socket", "PATH", shm::kSystemSocket, kAtRestart,
@@ -187,11 +187,11 @@ constexpr auto kKeys = std::to_array<Key>({
      "Whoever has a certificate of this authority administers the daemon",
      Pem<&Settings::control_tls, &TlsFiles::authority>},
 
-    {kWatching, "metrics-address", "HOST:PORT", "", kAtRestart,
+    {kMonitoring, "metrics-address", "HOST:PORT", "", kAtRestart,
      "Serve Prometheus metrics there, over plain HTTP", Endpoint<&Settings::metrics_address>},
-    {kWatching, "log-level", "LEVEL", "info", kAtOnce, "One of info, warning and error",
+    {kMonitoring, "log-level", "LEVEL", "info", kAtOnce, "One of info, warning and error",
      ReadLogLevel},
-    {kWatching, "log-format", "FORMAT", "text", kAtRestart, "Either text or json",
+    {kMonitoring, "log-format", "FORMAT", "text", kAtRestart, "Either text or json",
      [](Text text, Settings& settings) {
        return ReadChoice(text, kLogFormats, settings.log_format);
      }},

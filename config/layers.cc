@@ -16,7 +16,7 @@ namespace gradbus::config {
 namespace {
 
 // A file that is no config at all would otherwise fill the screen.
-constexpr size_t kMaxFaults = 20;
+constexpr size_t kMaxErrors = 20;
 
 class Resolver {
  public:
@@ -29,7 +29,7 @@ class Resolver {
     for (const Entry& entry : layer.entries) {
       try {
         const Key& key = FindKey(entry.name);
-        const Value value = {&key, Spelled(key, entry.text, layer.folder), layer.source};
+        const Value value = {&key, Canonical(key, entry.text, layer.folder), layer.source};
         const auto [earlier, first] = seen.emplace(&key, &entry);
         if (!first && choices_[&key].value.text != value.text) {
           Throw(ErrorCode::kInvalidArgument, "{} has another value at {}; keep one of them",
@@ -37,22 +37,22 @@ class Resolver {
         }
         choices_[&key] = {value, entry.place};
       } catch (const Error& error) {
-        faults_.push_back(fmt::format("{}: {}", entry.place, error.what()));
+        errors_.push_back(fmt::format("{}: {}", entry.place, error.what()));
       }
     }
   }
 
   Resolved Finish() {
-    if (faults_.empty()) {
+    if (errors_.empty()) {
       RequireTogether({"tls-cert", "tls-key", "tls-ca"});
       RequireTogether({"control-address", "control-tls-cert", "control-tls-key", "control-tls-ca"});
       if (ChoiceOf("single-node").value.text == "true" && IsSet("peer-port")) {
-        faults_.push_back(fmt::format("{}: peer-port contradicts single-node; drop one of them",
+        errors_.push_back(fmt::format("{}: peer-port contradicts single-node; drop one of them",
                                       ChoiceOf("peer-port").place));
       }
     }
-    faults_.resize(std::min(faults_.size(), kMaxFaults));
-    if (!faults_.empty()) Throw(ErrorCode::kInvalidArgument, "{}", fmt::join(faults_, "\n"));
+    errors_.resize(std::min(errors_.size(), kMaxErrors));
+    if (!errors_.empty()) Throw(ErrorCode::kInvalidArgument, "{}", fmt::join(errors_, "\n"));
     Resolved resolved;
     for (const auto& [key, choice] : choices_) {
       if (!choice.value.text.empty()) key->read(choice.value.text, resolved.settings);
@@ -67,18 +67,19 @@ class Resolver {
     std::string place;
   };
 
-  static std::string Spelled(const Key& key, std::string_view text, const std::string& folder) try {
+  static std::string Canonical(const Key& key, std::string_view text,
+                               const std::string& folder) try {
     text = absl::StripAsciiWhitespace(text);
     if (text.empty()) return std::string(key.fallback);
     if (!utf8_range::IsStructurallyValid(text) || std::ranges::any_of(text, absl::ascii_iscntrl)) {
       Throw(ErrorCode::kInvalidArgument, "{:?} is not one line of UTF-8 text; retype it", text);
     }
     Settings scratch;
-    const std::string spelled = key.read(text, scratch);
+    const std::string canonical = key.read(text, scratch);
     // The loader searches for a library's bare name.
     const bool path =
         key.type == "PATH" || (key.type == "LIBRARY" && text.find('/') != std::string::npos);
-    return path ? (std::filesystem::path(folder) / spelled).string() : spelled;
+    return path ? (std::filesystem::path(folder) / canonical).string() : canonical;
   } catch (const Error& error) {
     Throw(error.code(), "{}: {}", key.name, error.what());
   }
@@ -92,13 +93,13 @@ class Resolver {
     const auto* missing = std::ranges::find_if_not(names, is_set);
     if (given == names.end() || missing == names.end()) return;
     const Choice& choice = ChoiceOf(*given);
-    faults_.push_back(fmt::format("{0}: {1}{2} requires {1}{3}; set all of {4}, or none",
+    errors_.push_back(fmt::format("{0}: {1}{2} requires {1}{3}; set all of {4}, or none",
                                   choice.place, choice.value.source == Source::kFlag ? "--" : "",
                                   *given, *missing, fmt::join(names, ", ")));
   }
 
   std::map<const Key*, Choice> choices_;  // The keys lie in one array, so this is in their order.
-  std::vector<std::string> faults_;
+  std::vector<std::string> errors_;
 };
 
 }  // namespace

@@ -62,11 +62,11 @@ constexpr auto kOtherTimeUnits = std::to_array<Unit>({
 });
 
 template <class... Args>
-[[noreturn]] void Refuse(fmt::format_string<Args...> format, Args&&... args) {
+[[noreturn]] void ThrowInvalid(fmt::format_string<Args...> format, Args&&... args) {
   Throw(ErrorCode::kInvalidArgument, format, std::forward<Args>(args)...);
 }
 
-size_t Edits(std::string_view from, std::string_view to) {
+size_t EditDistance(std::string_view from, std::string_view to) {
   std::vector<size_t> row(to.size() + 1);
   std::iota(row.begin(), row.end(), 0);
   for (const char letter : from) {
@@ -105,19 +105,19 @@ uint64_t FactorOf(const Quantity& quantity, std::span<const Unit> usual,
   std::vector<std::string_view> names;
   for (const std::span<const Unit> units : {usual, others}) {
     for (const Unit& unit : units) {
-      if (Edits(quantity.unit, unit.name) == 0) return unit.factor;
+      if (EditDistance(quantity.unit, unit.name) == 0) return unit.factor;
       names.push_back(unit.name);
     }
   }
-  Refuse("{:?} is not a unit here; did you mean {}{}?", quantity.unit, quantity.digits,
-         Nearest(quantity.unit, names));
+  ThrowInvalid("{:?} is not a unit here; did you mean {}{}?", quantity.unit, quantity.digits,
+               Nearest(quantity.unit, names));
 }
 
 template <class Spell>
 uint64_t Within(std::string_view text, Number number, Bounds<uint64_t> bounds, Spell spell) {
-  if (number >= bounds.least && number <= bounds.most) return std::round(number);
-  Refuse("{} is not in range {} to {}; the nearest is {}", text, spell(bounds.least),
-         spell(bounds.most), spell(number < bounds.least ? bounds.least : bounds.most));
+  if (number >= bounds.min && number <= bounds.max) return std::round(number);
+  ThrowInvalid("{} is not in range {} to {}; the nearest is {}", text, spell(bounds.min),
+               spell(bounds.max), spell(number < bounds.min ? bounds.min : bounds.max));
 }
 
 std::string InLargestUnit(uint64_t amount, std::span<const Unit> units) {
@@ -132,7 +132,7 @@ bool IsWhole(const Quantity& quantity) { return quantity.digits.find('.') == std
 }  // namespace
 
 std::string_view Nearest(std::string_view text, std::span<const std::string_view> words) {
-  return *std::ranges::min_element(words, {}, [&](auto word) { return Edits(text, word); });
+  return *std::ranges::min_element(words, {}, [&](auto word) { return EditDistance(text, word); });
 }
 
 std::string SizeText(uint64_t bytes) { return InLargestUnit(bytes, kBinaryUnits); }
@@ -146,8 +146,8 @@ std::string ReadCount(std::string_view text, Bounds<uint64_t> bounds, uint64_t& 
   std::string_view rest = text;
   const auto quantity = TakeQuantity(rest);
   if (!quantity || !IsWhole(*quantity) || !quantity->unit.empty() || !rest.empty()) {
-    Refuse("{:?} is not a whole number; write one from {} to {}, in digits alone", text,
-           bounds.least, bounds.most);
+    ThrowInvalid("{:?} is not a whole number; write one from {} to {}, in digits alone", text,
+                 bounds.min, bounds.max);
   }
   return spell(count = Within(text, quantity->number, bounds, spell));
 }
@@ -156,12 +156,12 @@ std::string ReadSize(std::string_view text, Bounds<uint64_t> bounds, uint64_t& b
   std::string_view rest = text;
   const auto quantity = TakeQuantity(rest);
   if (!quantity || !rest.empty() || (quantity->unit.empty() && !IsWhole(*quantity))) {
-    Refuse("{:?} is not a size; write one like 256KiB or 1.5GiB, without separators", text);
+    ThrowInvalid("{:?} is not a size; write one like 256KiB or 1.5GiB, without separators", text);
   }
   const std::string unit = absl::AsciiStrToUpper(quantity->unit);
   if (unit == "K" || unit == "M" || unit == "G" || unit == "T") {
-    Refuse("{0} could count in 1024s or in 1000s; write {1}{2}iB or {1}{2}B", text,
-           quantity->digits, unit);
+    ThrowInvalid("{0} could count in 1024s or in 1000s; write {1}{2}iB or {1}{2}B", text,
+                 quantity->digits, unit);
   }
   const uint64_t factor = unit.empty() ? 1 : FactorOf(*quantity, kBinaryUnits, kOtherSizeUnits);
   return SizeText(bytes = Within(text, quantity->number * factor, bounds, SizeText));
@@ -176,14 +176,14 @@ std::string ReadDuration(std::string_view text, Bounds<Milliseconds> bounds,
     const auto part = TakeQuantity(rest);
     const bool alone = first && rest.empty();
     if (!part || (!alone && (part->unit.empty() || part->number < 0))) {
-      Refuse("{:?} is not a duration; write one like 500ms, 2.5s or 1m30s", text);
+      ThrowInvalid("{:?} is not a duration; write one like 500ms, 2.5s or 1m30s", text);
     }
     total +=
         part->number * (part->unit.empty() ? 1000 : FactorOf(*part, kTimeUnits, kOtherTimeUnits));
     first = false;
   } while (!rest.empty());
-  const Bounds<uint64_t> ticks = {static_cast<uint64_t>(bounds.least.count()),
-                                  static_cast<uint64_t>(bounds.most.count())};
+  const Bounds<uint64_t> ticks = {static_cast<uint64_t>(bounds.min.count()),
+                                  static_cast<uint64_t>(bounds.max.count())};
   const auto spell = [](uint64_t count) { return DurationText(Milliseconds(count)); };
   duration = Milliseconds(Within(text, std::round(total), ticks, spell));
   return DurationText(duration);
@@ -194,15 +194,16 @@ std::string ReadSwitch(std::string_view text, bool& on) {
       {"true", "false", "yes", "no", "on", "off", "y", "n", "1", "0"});
   const std::string_view word = Nearest(text, kWords);
   on = (std::ranges::find(kWords, word) - kWords.begin()) % 2 == 0;
-  if (Edits(text, word) != 0) Refuse("{:?} is neither true nor false; did you mean {}?", text, on);
+  if (EditDistance(text, word) != 0)
+    ThrowInvalid("{:?} is neither true nor false; did you mean {}?", text, on);
   return fmt::to_string(on);
 }
 
 std::string ReadChoice(std::string_view text, std::span<const std::string_view> choices,
                        std::string& choice) {
   const std::string_view nearest = Nearest(text, choices);
-  if (Edits(text, nearest) != 0) {
-    Refuse("{:?} is none of {}; did you mean {}?", text, fmt::join(choices, ", "), nearest);
+  if (EditDistance(text, nearest) != 0) {
+    ThrowInvalid("{:?} is none of {}; did you mean {}?", text, fmt::join(choices, ", "), nearest);
   }
   return choice = nearest;
 }
@@ -210,15 +211,15 @@ std::string ReadChoice(std::string_view text, std::span<const std::string_view> 
 std::string ReadEndpoint(std::string_view text, NetAddress& address) {
   const size_t colon = text.rfind(':');
   if (colon == std::string::npos) {
-    Refuse("{:?} is not HOST:PORT; write one like 127.0.0.1:9464, or :9464 for every interface",
-           text);
+    ThrowInvalid(
+        "{:?} is not HOST:PORT; write one like 127.0.0.1:9464, or :9464 for every interface", text);
   }
   uint64_t port = 0;
   ReadCount(text.substr(colon + 1), {0, UINT16_MAX}, port);
   std::string host(text.substr(0, colon));
   if (host.starts_with('[') && host.ends_with(']')) host = host.substr(1, host.size() - 2);
   const auto found = NetAddress::Resolve(host.empty() ? "0.0.0.0" : host);
-  if (!found) Refuse("{:?} is no address and no host name; write one like 127.0.0.1", host);
+  if (!found) ThrowInvalid("{:?} is no address and no host name; write one like 127.0.0.1", host);
   address = {found->host, static_cast<uint16_t>(port)};
   return format_as(address);
 }

@@ -14,8 +14,8 @@ namespace gradbus::config {
 
 template <class T>
 struct Bounds {
-  T least;
-  T most;
+  T min;
+  T max;
 };
 
 std::string ReadCount(std::string_view text, Bounds<uint64_t> bounds, uint64_t& count);

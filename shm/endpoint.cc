@@ -50,7 +50,9 @@ std::string PrivateFolder() {
   return fmt::format("{}/gradbus-{}", Variable("TMPDIR").value_or("/tmp"), geteuid());
 }
 
-std::string PrivateSocket() { return fmt::format("{}/gradbusd-{}.sock", PrivateFolder(), kProtocol); }
+std::string PrivateSocket() {
+  return fmt::format("{}/gradbusd-{}.sock", PrivateFolder(), kProtocol);
+}
 
 void CheckPrivateFolder() {
   const std::string folder = PrivateFolder();
@@ -82,8 +84,8 @@ Dialed Dial(const std::string& path, int type) {
   const sockaddr_un address = SocketAddress(path);
   UniqueFd fd = UniqueFd::Checked(socket(AF_UNIX, type | SOCK_CLOEXEC, 0), "create a socket");
   // Bounds connect(), which blocks once a frozen daemon's backlog is full.
-  const timeval patience = {.tv_sec = kDaemonPatience.count(), .tv_usec = 0};
-  setsockopt(fd.get(), SOL_SOCKET, SO_SNDTIMEO, &patience, sizeof(patience));
+  const timeval timeout = {.tv_sec = kDaemonTimeout.count(), .tv_usec = 0};
+  setsockopt(fd.get(), SOL_SOCKET, SO_SNDTIMEO, &timeout, sizeof(timeout));
   if (TEMP_FAILURE_RETRY(
           connect(fd.get(), reinterpret_cast<const sockaddr*>(&address), sizeof(address))) != 0) {
     return {UniqueFd(), errno};

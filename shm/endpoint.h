@@ -16,7 +16,7 @@ namespace gradbus::shm {
 inline constexpr const char* kSystemSocket = "/run/gradbus/gradbusd.sock";
 
 // A daemon that answers nothing for this long counts as frozen.
-inline constexpr std::chrono::seconds kDaemonPatience{30};
+inline constexpr std::chrono::seconds kDaemonTimeout{30};
 
 // $GRADBUS_SOCKET, unless it is unset or empty.
 std::optional<std::string> SocketFromEnvironment();
@@ -37,7 +37,7 @@ sockaddr_un SocketAddress(const std::string& path);
 
 struct Dialed {
   // Whether the failure only means that no daemon runs there.
-  bool nobody_home() const { return error == ENOENT || error == ECONNREFUSED; }
+  bool no_listener() const { return error == ENOENT || error == ECONNREFUSED; }
 
   UniqueFd socket;
   int error = 0;  // Why there is no socket.

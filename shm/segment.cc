@@ -31,7 +31,7 @@ class MappableFile {
 };
 
 // The kernel would not refuse such a memfd: it would fill it until the OOM killer strikes.
-void CheckMachineCouldHold(size_t bytes) {
+void CheckFitsInMemory(size_t bytes) {
   const uint64_t total = MachineMemoryBytes();
   if (bytes > total) {
     Throw(ErrorCode::kResourceExhausted,
@@ -49,7 +49,7 @@ uint64_t MachineMemoryBytes() {
 }
 
 UniqueFd Segment::CreateSparseFile(const char* name, size_t bytes) {
-  CheckMachineCouldHold(bytes);
+  CheckFitsInMemory(bytes);
   UniqueFd file = UniqueFd::Checked(memfd_create(name, MFD_CLOEXEC | MFD_ALLOW_SEALING),
                                     "create shared memory");
   if (ftruncate(file.get(), static_cast<off_t>(bytes)) != 0) {
@@ -65,9 +65,9 @@ UniqueFd Segment::CreateSparseFile(const char* name, size_t bytes) {
 UniqueFd Segment::CreateFile(const char* name, size_t bytes) {
   UniqueFd file = CreateSparseFile(name, bytes);
   // A signal undoes the call that it interrupts, so one large call might never finish.
-  constexpr size_t kPiece = size_t{4} << 20;
-  for (size_t offset = 0; offset < bytes; offset += kPiece) {
-    const auto length = static_cast<off_t>(std::min(kPiece, bytes - offset));
+  constexpr size_t kBytesPerCall = size_t{4} << 20;
+  for (size_t offset = 0; offset < bytes; offset += kBytesPerCall) {
+    const auto length = static_cast<off_t>(std::min(kBytesPerCall, bytes - offset));
     if (TEMP_FAILURE_RETRY(fallocate(file.get(), 0, static_cast<off_t>(offset), length)) != 0) {
       const int error = errno;
       ThrowSystemError(error, fmt::format("allocate {} bytes of shared memory", bytes));

@@ -19,7 +19,8 @@ class Segment {
   // Makes a memfd of `bytes` (at least 1), sealed at that size. Its pages are committed here, so
   // that lack of memory is an error now and is charged to this process.
   static UniqueFd CreateFile(const char* name, size_t bytes);
-  // The same with no pages yet. Each is charged to the process that touches it first; see Claim().
+  // The same with no pages yet. Each is charged to the process that touches it first; see
+  // Prefault().
   static UniqueFd CreateSparseFile(const char* name, size_t bytes);
 
   // Maps all of `file`, which the caller may then close. Refuses a file that could shrink or
@@ -37,7 +38,7 @@ class Segment {
 };
 
 // Has this process pay for the pages of a sparse file, before another one writes to them.
-inline void Claim(const void* memory, size_t bytes) {
+inline void Prefault(const void* memory, size_t bytes) {
   constexpr size_t kMinPageBytes = 4096;
   for (size_t offset = 0; offset < bytes; offset += kMinPageBytes) {
     std::ignore = uint8_t{static_cast<const volatile uint8_t*>(memory)[offset]};

@@ -35,7 +35,7 @@ void BeforeFree(uintptr_t address, uint64_t bytes) {
   IgnoringErrors([&] {
     // In a forked child there is no GPU memory, and so no use of its parent's locks.
     if (!GpuPointer::At(address)) return;
-    ForgetSharing(Promiser::kAllocatorHooks, address);
+    ForgetSharing(SharedBy::kAllocatorHooks, address);
     Exports::UnshareEverywhere({address, address + bytes}, /*synchronize=*/true);
   });
 }
@@ -44,7 +44,7 @@ int MallocHook(void** memory, size_t bytes) {
   const int result = real_malloc.load()(memory, bytes);
   if (result == 0)
     IgnoringErrors(
-        [&] { AllowSharing(Promiser::kAllocatorHooks, std::bit_cast<uintptr_t>(*memory)); });
+        [&] { AllowSharing(SharedBy::kAllocatorHooks, std::bit_cast<uintptr_t>(*memory)); });
   return result;
 }
 

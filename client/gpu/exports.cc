@@ -90,27 +90,29 @@ Exports::Location Exports::Locate(const gpu::Context& context, const GpuPointer&
                                   Range addresses, size_t element_bytes) {
   const std::scoped_lock lock(mutex_);
   if (pointer.sharing == Sharing::kNone) {
-    return Stage(StagingCause::kNoHandle,
-                 "it is managed or from cudaMallocAsync, and has no IPC handle; use another "
-                 "allocator, such as PyTorch's default");
+    return StageAndWarn(StagingCause::kNoHandle,
+                        "it is managed or from cudaMallocAsync, and has no IPC handle; use another "
+                        "allocator, such as PyTorch's default");
   }
   FindExtents(*context.driver, pointer, addresses);
   if (extents_.empty()) {
-    return Stage(StagingCause::kScattered,
-                 "a tensor spans too many mappings, or several GPUs; map it in larger parts");
+    return StageAndWarn(
+        StagingCause::kScattered,
+        "a tensor spans too many mappings, or several GPUs; map it in larger parts");
   }
   if (const uint64_t end = extents_.back().addresses.end; addresses.end > end) {
     return {{shm::kOverrunBuffer, end - addresses.begin}};
   }
   const Export* found = FindExport();
   if (found == nullptr && pointer.sharing == Sharing::kByHandle && !IsSharingAllowed(pointer)) {
-    return Stage(StagingCause::kNoPromise,
-                 "it could be freed while the daemon has it open; pass it to gradbus_share "
-                 "(client.share in Python), or for PyTorch's tensors import gradbus.torch");
+    return StageAndWarn(StagingCause::kNotShared,
+                        "it could be freed while the daemon has it open; pass it to gradbus_share "
+                        "(client.share in Python), or for PyTorch's tensors import gradbus.torch");
   }
   // Kernels cannot reach an element that is not aligned, but copies can.
   if (addresses.begin % element_bytes != 0) {
-    return Stage(StagingCause::kMisaligned, "a tensor is not aligned to its elements; align it");
+    return StageAndWarn(StagingCause::kMisaligned,
+                        "a tensor is not aligned to its elements; align it");
   }
   if (found == nullptr) found = &AddExport(context);
   return {{found->buffer, addresses.begin - found->addresses().begin}, /*mappable=*/true};
@@ -165,7 +167,7 @@ const Exports::Export& Exports::AddExport(const gpu::Context& context) {
     added.buffer = Share(context, extents_, /*staging=*/false);
   } catch (const Error& error) {
     if (error.code() != ErrorCode::kInvalidArgument) throw;
-    Stage(StagingCause::kRefused, error.message());
+    StageAndWarn(StagingCause::kRefused, error.message());
   }
   for (auto inner = exports_.lower_bound(addresses.begin);
        inner != exports_.end() && inner->second.addresses().end <= addresses.end;
@@ -176,7 +178,7 @@ const Exports::Export& Exports::AddExport(const gpu::Context& context) {
   return exports_.insert_or_assign(addresses.begin, std::move(added)).first->second;
 }
 
-Exports::Location Exports::Stage(StagingCause cause, std::string_view explanation) {
+Exports::Location Exports::StageAndWarn(StagingCause cause, std::string_view explanation) {
   if (warned_.insert(cause).second) {
     const std::string text = fmt::format(
         "some GPU memory is staged, which costs a copy each way, because {}", explanation);
@@ -184,7 +186,7 @@ Exports::Location Exports::Stage(StagingCause cause, std::string_view explanatio
     connection_->Warn(text);
   }
   return {.ref = {},
-          .mappable = cause != StagingCause::kNoHandle && cause != StagingCause::kNoPromise};
+          .mappable = cause != StagingCause::kNoHandle && cause != StagingCause::kNotShared};
 }
 
 uint64_t Exports::ShareStaging(const gpu::Context& context, Range addresses) {

@@ -73,13 +73,13 @@ class Exports {
     uint64_t buffer = shm::kStagedBuffer;
   };
 
-  enum class StagingCause : uint8_t { kNoHandle, kNoPromise, kScattered, kRefused, kMisaligned };
+  enum class StagingCause : uint8_t { kNoHandle, kNotShared, kScattered, kRefused, kMisaligned };
 
   void FindExtents(const gpu::Driver& cu, const GpuPointer& pointer, Range addresses);
   const Export* FindExport() const;
   const Export& AddExport(const gpu::Context& context);
   uint64_t Share(const gpu::Context& context, std::span<const Extent> extents, bool staging);
-  Location Stage(StagingCause cause, std::string_view explanation);
+  Location StageAndWarn(StagingCause cause, std::string_view explanation);
   template <class Predicate>
   void ReleaseIf(Predicate predicate);
   void ReleaseSuperseded();

@@ -9,7 +9,7 @@ namespace gradbus::client {
 namespace {
 
 // An area of this size grows no further just to hold more collectives at once.
-constexpr uint64_t kAmpleStagingBytes = uint64_t{256} << 20;
+constexpr uint64_t kStagingGrowthLimit = uint64_t{256} << 20;
 
 // The driver lets a destroyed stream finish its work.
 std::shared_ptr<CUstream_st> NewOwnedStream(const gpu::Context& context) {
@@ -35,11 +35,11 @@ uint64_t StagingPlan::Add(Range addresses, bool written) {
   return copies.back().offset;
 }
 
-GpuStager::GpuStager(Connection& connection, Timeline& timeline, Gpus& gpus,
+GpuStager::GpuStager(Connection& connection, FenceTracker& fences, DeviceContexts& devices,
                      const gpu::Context& context, StreamSignals& signals)
     : connection_(connection),
-      timeline_(timeline),
-      gpus_(gpus),
+      fences_(fences),
+      devices_(devices),
       context_(context),
       cu_(*context.driver),
       signals_(signals),
@@ -63,14 +63,14 @@ GpuStager::~GpuStager() {
   std::vector<CUevent> events;
   inputs_.MoveTo(events);
   copies_back_.MoveTo(events);
-  gpus_.Retire(context_, std::move(events), [] {});
+  devices_.CleanUpAfter(context_, std::move(events), [] {});
 }
 
 uint64_t GpuStager::LastWriterOf(Range addresses) const {
   uint64_t last = 0;
   const auto [begin, end] = writers_.equal_range(IntervalOf(addresses));
   for (auto writer = begin; writer != end; ++writer) last = std::max(last, writer->second);
-  return last != 0 && last > timeline_.Finished() ? last : 0;
+  return last != 0 && last > fences_.Finished() ? last : 0;
 }
 
 // An operation's room is free once its copy back is queued, since later copies in wait for that.
@@ -78,25 +78,25 @@ std::optional<uint64_t> GpuStager::FreeOffset(uint64_t bytes) const {
   if (!area_ || bytes > area_->memory()->size()) return std::nullopt;
   const auto oldest = std::ranges::upper_bound(staged_, ring_after_, {}, &Staged::sequence);
   if (oldest == staged_.end()) return 0;
-  const uint64_t head = oldest->room.begin;
-  const uint64_t tail = staged_.back().room.end;
+  const uint64_t head = oldest->region.begin;
+  const uint64_t tail = staged_.back().region.end;
   const bool wrapped = tail <= head;
   if (bytes <= (wrapped ? head : area_->memory()->size()) - tail) return tail;
   if (!wrapped && bytes <= head) return 0;
   return std::nullopt;
 }
 
-shm::BufferRef GpuStager::FindRoom(uint64_t bytes, bool is_message) {
+shm::BufferRef GpuStager::FindRegion(uint64_t bytes, bool is_message) {
   std::unique_lock lock(mutex_);
   if (const auto offset = FreeOffset(bytes)) return {area_->buffer(), *offset};
   const uint64_t size = area_ ? area_->memory()->size() : 0;
-  if (bytes <= size && size >= kAmpleStagingBytes && !is_message) {
+  if (bytes <= size && size >= kStagingGrowthLimit && !is_message) {
     ring_after_ = reuse_after_ = staged_.back().sequence;
     return {area_->buffer(), 0};
   }
   // Sharing waits for the daemon, and the thread goes on copying meanwhile.
   lock.unlock();
-  auto larger = std::make_unique<StagingArea>(connection_, gpus_, context_,
+  auto larger = std::make_unique<StagingArea>(connection_, devices_, context_,
                                               std::max(bytes, size + (size / 2)));
   lock.lock();
   const std::unique_ptr<StagingArea> smaller = std::exchange(area_, std::move(larger));
@@ -109,7 +109,7 @@ shm::BufferRef GpuStager::FindRoom(uint64_t bytes, bool is_message) {
 
 void GpuStager::Push(CUstream stream, StagingPlan plan, uint64_t offset, uint64_t after,
                      uint64_t position, uint64_t sequence) {
-  if (last_writer_ <= timeline_.Finished()) writers_.clear();
+  if (last_writer_ <= fences_.Finished()) writers_.clear();
   for (const StagingPlan::Copy& copy : plan.copies) {
     if (!copy.written) continue;
     writers_.set({IntervalOf(copy.addresses), sequence});
@@ -117,12 +117,12 @@ void GpuStager::Push(CUstream stream, StagingPlan plan, uint64_t offset, uint64_
   }
   const std::scoped_lock lock(mutex_);
   inputs_.Record(stream, sequence);
-  timeline_.ExpectCopyBack(sequence);
+  fences_.ExpectCopyBack(sequence);
   staged_.push_back({.sequence = sequence,
                      .position = position,
                      .after = std::max(after, reuse_after_),
                      .memory = area_->memory(),
-                     .room = {offset, offset + plan.bytes},
+                     .region = {offset, offset + plan.bytes},
                      .copies = std::move(plan.copies)});
   QueueCopies(signals_.header().completed.load(std::memory_order_acquire));
   changed_.notify_one();
@@ -164,7 +164,7 @@ void GpuStager::QueueCopyIn(const Staged& staged) {
 
 void GpuStager::QueueCopyBack(const Staged& staged) {
   signals_.WaitForGate(out_.get(), staged.sequence);
-  timeline_.NoteQueuedCopyBack(staged.sequence);
+  fences_.NoteQueuedCopyBack(staged.sequence);
   for (const StagingPlan::Copy& copy : staged.copies) {
     if (!copy.written) continue;
     cu_.Check(cu_.cuMemcpyDtoDAsync(copy.addresses.begin, staged.AddressOf(copy),
@@ -192,7 +192,7 @@ void GpuStager::ReleaseAfterCopies(std::shared_ptr<gpu::VirtualRange> memory) {
   }
   std::vector<CUevent> events;
   ends.MoveTo(events);
-  gpus_.Retire(context_, std::move(events), [memory = std::move(memory)] {});
+  devices_.CleanUpAfter(context_, std::move(events), [memory = std::move(memory)] {});
 }
 
 void GpuStager::RunThread() {
@@ -206,7 +206,7 @@ void GpuStager::RunThread() {
     try {
       QueueCopies(header.completed.load(std::memory_order_acquire));
     } catch (const Error& error) {
-      return timeline_.GiveUpOnStream(error);
+      return fences_.FailStagingStream(error);
     }
     if (staged_.empty()) continue;
     lock.unlock();

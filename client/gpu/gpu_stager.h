@@ -10,10 +10,10 @@
 #include <thread>
 #include <vector>
 
+#include "client/fence_tracker.h"
 #include "client/gpu/staging_area.h"
 #include "client/gpu/stream_events.h"
 #include "client/gpu/stream_signals.h"
-#include "client/timeline.h"
 
 namespace gradbus::client {
 
@@ -47,8 +47,8 @@ struct StagingPlan {
 class GpuStager {
  public:
   // Borrows all five.
-  GpuStager(Connection& connection, Timeline& timeline, Gpus& gpus, const gpu::Context& context,
-            StreamSignals& signals);
+  GpuStager(Connection& connection, FenceTracker& fences, DeviceContexts& devices,
+            const gpu::Context& context, StreamSignals& signals);
   GpuStager(const GpuStager&) = delete;
   GpuStager& operator=(const GpuStager&) = delete;
   ~GpuStager();
@@ -58,9 +58,9 @@ class GpuStager {
 
   // Returns where the next operation will lie. Past a limit, a collective takes the room of earlier
   // ones rather than more memory. A message never does, since its peer may need a later one first.
-  shm::BufferRef FindRoom(uint64_t bytes, bool is_message);
+  shm::BufferRef FindRegion(uint64_t bytes, bool is_message);
 
-  // Takes the operation that FindRoom() was for. It is copied in once `stream` has come this far
+  // Takes the operation that FindRegion() was for. It is copied in once `stream` has come this far
   // and operation `after` is done, and the daemon is then told. Outputs are copied in too, so that
   // a failure leaves them as they were.
   void Push(CUstream stream, StagingPlan plan, uint64_t offset, uint64_t after, uint64_t position,
@@ -73,14 +73,14 @@ class GpuStager {
   // An operation whose copy back is not queued yet.
   struct Staged {
     CUdeviceptr AddressOf(const StagingPlan::Copy& copy) const {
-      return memory->address() + room.begin + copy.offset;
+      return memory->address() + region.begin + copy.offset;
     }
 
     uint64_t sequence = 0;
     uint64_t position = 0;
     uint64_t after = 0;
     std::shared_ptr<gpu::VirtualRange> memory;
-    Range room;
+    Range region;
     std::vector<StagingPlan::Copy> copies;
   };
 
@@ -94,8 +94,8 @@ class GpuStager {
   void RunThread();
 
   Connection& connection_;
-  Timeline& timeline_;
-  Gpus& gpus_;
+  FenceTracker& fences_;
+  DeviceContexts& devices_;
   const gpu::Context& context_;
   const gpu::Driver& cu_;
   StreamSignals& signals_;

@@ -13,13 +13,13 @@
 namespace gradbus::client {
 
 // Who has promised: the program, by gradbus_share, or the hooks in its allocator.
-enum class Promiser : uint8_t { kProgram, kAllocatorHooks };
+enum class SharedBy : uint8_t { kProgram, kAllocatorHooks };
 
 // Records a promise for the allocation that holds `address`. Returns false if that is not GPU
 // memory.
-bool AllowSharing(Promiser promiser, uintptr_t address);
+bool AllowSharing(SharedBy shared_by, uintptr_t address);
 // Ends the promise for the allocation that holds `address`, or all of them if that is 0.
-void ForgetSharing(Promiser promiser, uintptr_t address);
+void ForgetSharing(SharedBy shared_by, uintptr_t address);
 bool IsSharingAllowed(const GpuPointer& allocation);
 
 }  // namespace gradbus::client

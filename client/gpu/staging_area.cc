@@ -2,8 +2,8 @@
 
 namespace gradbus::client {
 
-StagingArea::StagingArea(Connection& connection, Gpus& gpus, const gpu::Context& context,
-                         uint64_t bytes)
+StagingArea::StagingArea(Connection& connection, DeviceContexts& devices,
+                         const gpu::Context& context, uint64_t bytes)
     : connection_(connection) {
   const gpu::Driver& cu = *context.driver;
   const CUmemAllocationProp properties = gpu::ExportableMemory(context);
@@ -14,7 +14,8 @@ StagingArea::StagingArea(Connection& connection, Gpus& gpus, const gpu::Context&
   bytes = (bytes + granularity - 1) / granularity * granularity;
   memory_ = std::make_shared<gpu::VirtualRange>(context, bytes);
   memory_->AppendNew(bytes, fmt::format("allocate {} bytes of GPU memory for staging", bytes));
-  buffer_ = gpus.exports().ShareStaging(context, {memory_->address(), memory_->address() + bytes});
+  buffer_ =
+      devices.exports().ShareStaging(context, {memory_->address(), memory_->address() + bytes});
 }
 
 StagingArea::~StagingArea() {

@@ -4,7 +4,7 @@
 #include <memory>
 
 #include "client/connection.h"
-#include "client/gpu/gpus.h"
+#include "client/gpu/device_contexts.h"
 #include "gpu/virtual_range.h"
 
 namespace gradbus::client {
@@ -13,7 +13,8 @@ namespace gradbus::client {
 class StagingArea {
  public:
   // Has at least `bytes`. Borrows `connection`, `gpus` and `context`, which must be current.
-  StagingArea(Connection& connection, Gpus& gpus, const gpu::Context& context, uint64_t bytes);
+  StagingArea(Connection& connection, DeviceContexts& devices, const gpu::Context& context,
+              uint64_t bytes);
   StagingArea(const StagingArea&) = delete;
   StagingArea& operator=(const StagingArea&) = delete;
   // The daemon keeps it for the operations that are published. This process keeps it for as long

@@ -31,15 +31,15 @@ std::atomic<bool> recovery_enabled = false;
 
 void StreamGate::EnableRecovery() { recovery_enabled = true; }
 
-bool StreamGate::Guard(uint64_t sequence) {
+bool StreamGate::NoteWait(uint64_t sequence) {
   const std::scoped_lock lock(mutex_);
-  if (!opened_ && !recovery_enabled) guarded_ = std::max(guarded_.load(), sequence);
+  if (!opened_ && !recovery_enabled) last_awaited_ = std::max(last_awaited_.load(), sequence);
   return !opened_;
 }
 
 void StreamGate::Open(uint64_t last_success, const Error& cause) {
   const std::scoped_lock lock(mutex_);
-  if (guarded_ > last_success) EndProcess(cause);
+  if (last_awaited_ > last_success) EndProcess(cause);
   opened_ = true;
   gate_.fetch_or(shm::kGateOpen);
 }

@@ -23,9 +23,9 @@ class StreamGate {
 
   // Records that a stream of the trainer's is about to wait for `sequence`. Returns false if the
   // gate is open already, and so would not hold it.
-  bool Guard(uint64_t sequence);
+  bool NoteWait(uint64_t sequence);
   // The last operation whose failure would end the process, or 0.
-  uint64_t guarded() const { return guarded_; }
+  uint64_t last_awaited() const { return last_awaited_; }
 
   // Releases every stream for good, or ends the process if one waits for an operation after
   // `last_success`.
@@ -35,7 +35,7 @@ class StreamGate {
  private:
   std::atomic<uint64_t>& gate_;
   std::mutex mutex_;  // Held to change either of these.
-  std::atomic<uint64_t> guarded_ = 0;
+  std::atomic<uint64_t> last_awaited_ = 0;
   std::atomic<bool> opened_ = false;
 };
 

@@ -5,10 +5,10 @@
 
 namespace gradbus::client {
 
-StreamSignals::StreamSignals(std::shared_ptr<const shm::Channel> channel, Gpus& gpus,
+StreamSignals::StreamSignals(std::shared_ptr<const shm::Channel> channel, DeviceContexts& devices,
                              const gpu::Context& context)
     : channel_(std::move(channel)),
-      gpus_(gpus),
+      devices_(devices),
       context_(context),
       cu_(*context.driver),
       ready_writes_(cu_),
@@ -26,7 +26,7 @@ StreamSignals::~StreamSignals() {
   std::vector<CUevent> uses;
   ready_writes_.MoveTo(uses);
   other_uses_.MoveTo(uses);
-  gpus_.Retire(context_, std::move(uses), [channel = channel_, &cu = cu_] {
+  devices_.CleanUpAfter(context_, std::move(uses), [channel = channel_, &cu = cu_] {
     cu.cuMemHostUnregister(channel->stream_area().data());
   });
 }

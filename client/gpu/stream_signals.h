@@ -4,7 +4,7 @@
 #include <memory>
 #include <mutex>
 
-#include "client/gpu/gpus.h"
+#include "client/gpu/device_contexts.h"
 #include "client/gpu/stream_events.h"
 #include "shm/channel.h"
 
@@ -18,7 +18,7 @@ namespace gradbus::client {
 class StreamSignals {
  public:
   // Borrows `gpus` and `context`.
-  StreamSignals(std::shared_ptr<const shm::Channel> channel, Gpus& gpus,
+  StreamSignals(std::shared_ptr<const shm::Channel> channel, DeviceContexts& devices,
                 const gpu::Context& context);
   StreamSignals(const StreamSignals&) = delete;
   StreamSignals& operator=(const StreamSignals&) = delete;
@@ -39,7 +39,7 @@ class StreamSignals {
   void NoteUse(CUstream stream);
 
   const std::shared_ptr<const shm::Channel> channel_;
-  Gpus& gpus_;
+  DeviceContexts& devices_;
   const gpu::Context& context_;
   const gpu::Driver& cu_;
   CUdeviceptr registered_ = 0;  // Where streams see the channel.

@@ -17,8 +17,8 @@ from harness import ROOT, Daemon, eventually, is_running, run
 
 @pytest.fixture
 def network(no_daemon, monkeypatch):
-    if obstacle := namespaces.obstacle():
-        pytest.skip(f"cannot make network namespaces: {obstacle}")
+    if reason := namespaces.why_unavailable():
+        pytest.skip(f"cannot make network namespaces: {reason}")
     monkeypatch.delenv("GRADBUS_INTERFACE")
     with namespaces.Network(3) as made:
         yield made
@@ -73,7 +73,7 @@ def test_a_cut_link_is_named_on_both_sides_and_the_group_reforms(network, groups
         assert error.ranks == (2,)
         assert 'lost rank 2 on node "node2" (10.77.0.3)' in str(error)
     assert 'lost rank 0 on node "node0" (10.77.0.1)' in str(cut_off)
-    network.mend(network.nodes[2])
+    network.reconnect(network.nodes[2])
     on_every(groups, lambda group: group.rejoin())
     assert on_every(groups, count_ranks) == [3, 3, 3]
 
@@ -88,7 +88,7 @@ def test_only_one_side_of_a_cut_can_go_on(network, groups):
 
 
 def test_a_cut_between_two_guests_is_found_too(network, groups):
-    network.part(*network.nodes[1:])
+    network.partition(*network.nodes[1:])
     for error in on_every(groups, failure):
         assert error.ranks in ((1,), (2,))
         assert "no data from there reaches node" in str(error)

@@ -19,7 +19,7 @@ _SCRIPTS = {
     "bench/gpu/gpu_step_worker.py": "bench/gpu_step_worker.py",
     "bench/gpu/gpu_torch_worker.py": "bench/gpu_torch_worker.py",
 }
-_MOST_BYTES = 50 * 2**20
+_MAX_BYTES = 50 * 2**20
 
 
 def _fill(folder: Path) -> None:
@@ -44,8 +44,8 @@ def main() -> None:
             archive.add(folder, folder.name)
     packed = target.stat().st_size
     print(f"{target}: {packed / 2**20:.1f} MiB, {unpacked / 2**20:.1f} MiB unpacked")
-    if packed >= _MOST_BYTES:
-        raise SystemExit(f"the bundle must stay under {_MOST_BYTES // 2**20} MiB")
+    if packed >= _MAX_BYTES:
+        raise SystemExit(f"the bundle must stay under {_MAX_BYTES // 2**20} MiB")
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ mkfifo "$scratch/log"
 gradbusd --socket "$scratch/gradbusd.sock" 2>"$scratch/log" &
 daemon=$!
 exec 3<"$scratch/log"
-read -r greeting <&3 && echo "$greeting" && gradbus status --socket "$scratch/gradbusd.sock" &&
+read -r first_line <&3 && echo "$first_line" && gradbus status --socket "$scratch/gradbusd.sock" &&
   gpu_test --gtest_list_tests >/dev/null
 started=$?
 kill "$daemon"

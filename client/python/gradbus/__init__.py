@@ -30,8 +30,8 @@ from gradbus._errors import (
 from gradbus._fence import Fence, Result
 from gradbus._group import Group
 from gradbus._native import __version__
-from gradbus._parts import Move
 from gradbus._recovery import rejoin
+from gradbus._tensor_args import Move
 
 __all__ = [
     "AbortedError",

@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from gradbus import _native
-from gradbus._channel import Channel
 from gradbus._dtypes import dtype_of
 from gradbus._errors import InvalidArgumentError
 from gradbus._group import Group
+from gradbus._group_handle import GroupHandle
 from gradbus._native import check, lib, to_int32, to_milliseconds, to_text
 from gradbus._recovery import track
 from gradbus._views import view_of
@@ -77,15 +77,13 @@ class Client:
         What is left out comes from the launcher: gradbus run, torchrun, msrun, mpirun or srun.
         `weight` is the job's share of the daemon beside this user's other jobs; the default is 100.
         """
-        channel, formed = self._begin_join(
-            ticket, rank, world_size, name, job_name, timeout, weight
-        )
+        handle, formed = self._begin_join(ticket, rank, world_size, name, job_name, timeout, weight)
         try:
-            channel.wait(formed)
+            handle.wait(formed)
         except BaseException:
-            channel.close()
+            handle.close()
             raise
-        return track(Group(channel, name))
+        return track(Group(handle, name))
 
     def _begin_join(
         self,
@@ -96,7 +94,7 @@ class Client:
         job_name: str | None = None,
         timeout: float | None = None,
         weight: int | None = None,
-    ) -> tuple[Channel, int]:
+    ) -> tuple[GroupHandle, int]:
         """Also returns the fence that is done once all ranks have joined."""
         if weight is not None and to_int32(weight, "weight") < 1:
             raise InvalidArgumentError(f"the weight is {weight}; it must be 1 to 10000")
@@ -117,9 +115,9 @@ class Client:
             to_milliseconds(timeout),
             weight or 0,
         )
-        handle, fence = ctypes.c_void_p(), ctypes.c_uint64()
-        check(lib.gradbus_join_async(self._handle, options, handle, fence))
-        return Channel(self, handle, name), fence.value
+        pointer, fence = ctypes.c_void_p(), ctypes.c_uint64()
+        check(lib.gradbus_join_async(self._handle, options, pointer, fence))
+        return GroupHandle(self, pointer, name), fence.value
 
     def allocate(self, nbytes: int) -> memoryview:
         """Zeroed bytes that the daemon reduces where they lie. They go with their last user."""

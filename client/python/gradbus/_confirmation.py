@@ -44,11 +44,9 @@ def confirm() -> None:
             _unconfirmed.pop(key, None)
 
 
-def note_stream_wait(
-    group: object, channel: object, fence: int, wait: Callable[[], object]
-) -> None:
-    if _enabled and fence > _unconfirmed.get((group, channel), (0,))[0]:
-        _unconfirmed[group, channel] = fence, wait
+def note_stream_wait(group: object, handle: object, fence: int, wait: Callable[[], object]) -> None:
+    if _enabled and fence > _unconfirmed.get((group, handle), (0,))[0]:
+        _unconfirmed[group, handle] = fence, wait
 
 
 def forget_stream_waits(group: object) -> None:

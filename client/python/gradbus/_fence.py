@@ -4,8 +4,8 @@ import weakref
 from typing import NamedTuple
 
 from gradbus import _native
-from gradbus._channel import Channel
 from gradbus._errors import GradbusError
+from gradbus._group_handle import GroupHandle
 from gradbus._native import lib, to_stream
 
 
@@ -22,19 +22,19 @@ class Fence:
 
     _source = -1  # Of a receive.
 
-    def __init__(self, group: object, channel: Channel, number: int) -> None:
+    def __init__(self, group: object, handle: GroupHandle, number: int) -> None:
         self._group = group  # A group that is collected leaves.
-        self._channel = channel
+        self._handle = handle
         self._number = number
         self._fd: int | None = None
 
     def done(self) -> bool:
         """Never blocks. Raises if the operation failed."""
-        return self._channel.wait_briefly(self._number, 0)
+        return self._handle.wait_briefly(self._number, 0)
 
     def wait(self, timeout: float | None = None) -> None:
         """Raises if the operation failed, or TimeoutError if it is still running by then."""
-        if not self._channel.wait(self._number, timeout):
+        if not self._handle.wait(self._number, timeout):
             raise TimeoutError(f"the operation is still running after {timeout} s")
 
     def wait_on(self, stream: object = None) -> None:
@@ -43,23 +43,23 @@ class Fence:
         It raises a failure that is known by now. A later one ends the process before the stream
         goes on, unless `gradbus.enable_recovery()` was called.
         """
-        self._channel.stream_wait(self._number, to_stream(stream), self.wait)
+        self._handle.stream_wait(self._number, to_stream(stream), self.wait)
 
-    def _is_over(self) -> bool:
+    def _is_finished(self) -> bool:
         """Like `done`, but leaves a failure to whoever waits."""
         try:
             return self.done()
         except GradbusError:
             return True
 
-    def _forget_arrays(self) -> None:
-        self._channel.forget(self._number)
+    def _release_arrays(self) -> None:
+        self._handle.release_arrays(self._number)
 
     def result(self, timeout: float | None = None) -> Result:
         """Waits like `wait`."""
         self.wait(timeout)
         raw = _native.Result(ctypes.sizeof(_native.Result))
-        self._channel.call(lib.gradbus_get_result, self._number, raw)
+        self._handle.call(lib.gradbus_get_result, self._number, raw)
         ranks = tuple(raw.nonfinite_ranks[: raw.nonfinite_rank_count])
         return Result(raw.sum_of_squares, raw.nonfinite_count, ranks)
 
@@ -67,7 +67,7 @@ class Fence:
         """A descriptor that becomes readable when `wait` would not block. The fence owns it."""
         if self._fd is None:
             fd = ctypes.c_int()
-            self._channel.call(lib.gradbus_fence_fd, self._number, fd)
+            self._handle.call(lib.gradbus_fence_fd, self._number, fd)
             weakref.finalize(self, os.close, fd.value)
             self._fd = fd.value
         return self._fd

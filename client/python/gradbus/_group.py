@@ -5,12 +5,12 @@ from collections.abc import Callable, Sequence
 from types import TracebackType
 
 from gradbus import _native
-from gradbus._channel import Channel, Part, Request
 from gradbus._dtypes import dtype_of
 from gradbus._errors import GradbusError
 from gradbus._fence import Fence
+from gradbus._group_handle import GroupHandle, Request, TensorArg
 from gradbus._native import lib, to_int32, to_milliseconds, to_stream, to_text
-from gradbus._parts import Arrays, Move, Parts, ShardSizes
+from gradbus._tensor_args import Arrays, Move, ShardSizes, TensorArgBuilder
 
 _REDUCTIONS = {
     name: code
@@ -27,15 +27,15 @@ class Group:
     queued on `stream` has run; None is the default stream.
     """
 
-    def __init__(self, channel: Channel, name: str) -> None:
-        self._channel = channel
+    def __init__(self, handle: GroupHandle, name: str) -> None:
+        self._handle = handle
         self.name = name
         # Of adapters whose framework runs ahead of Python. Each waits until what the framework has
         # queued is over, and raises none of its failures.
-        self._drains: set[Callable[[], None]] = set()
-        self._take_seat()
+        self._drain_callbacks: set[Callable[[], None]] = set()
+        self._read_assignment()
         # Also runs at exit, while the arrays in flight still exist.
-        weakref.finalize(self, channel.close)
+        weakref.finalize(self, handle.close)
 
     def all_reduce(
         self,
@@ -53,7 +53,7 @@ class Group:
         `op` is "sum", "average", "min", "max", "product", or the bitwise "and", "or" or "xor".
         """
         request = self._reducing(_native.ALL_REDUCE, timeout, stream, op, scale, reduce_dtype)
-        return self._submit(request, self._parts.whole(arrays, out, request.stream))
+        return self._submit(request, self._args.whole(arrays, out, request.stream))
 
     def reduce_scatter(
         self,
@@ -73,7 +73,7 @@ class Group:
         """
         request = self._reducing(_native.REDUCE_SCATTER, timeout, stream, op, scale, reduce_dtype)
         return self._submit(
-            request, self._parts.chunked(arrays, out, owners, request.stream, gather=False)
+            request, self._args.chunked(arrays, out, owners, request.stream, gather=False)
         )
 
     def all_gather(
@@ -94,7 +94,7 @@ class Group:
         request = Request(_native.ALL_GATHER, to_milliseconds(timeout), to_stream(stream))
         return self._submit(
             request,
-            self._parts.chunked(
+            self._args.chunked(
                 out, arrays, owners, request.stream, gather=True, shard_size=shard_size
             ),
         )
@@ -119,19 +119,19 @@ class Group:
         They are of the reduce type, and whole at level 1, but this rank's rows at levels 2 and 3.
         """
         if level not in (1, 2, 3):
-            raise self._parts.refusal(f"level is {level!r}; it must be 1, 2 or 3")
+            raise self._args.invalid_argument(f"level is {level!r}; it must be 1, 2 or 3")
         request = self._reducing(_native.REDUCE_GRADIENT, timeout, stream, op, scale, reduce_dtype)
         flags = (0 if accumulators is None else _native.ACCUMULATE) | (
             _native.NO_SYNC if out is None else 0
         )
         request = request._replace(level=level, flags=flags)
         shard_size = self.world_size if shard_size is None else shard_size
-        parts = self._parts.chunked(
+        args = self._args.chunked(
             gradients, out, None, request.stream, gather=False, shard_size=shard_size
         )
         if accumulators is not None:
-            self._parts.add_accumulators(parts, accumulators, level, reduce_dtype, request.stream)
-        return self._submit(request, parts)
+            self._args.add_accumulators(args, accumulators, level, reduce_dtype, request.stream)
+        return self._submit(request, args)
 
     def broadcast(
         self,
@@ -149,25 +149,25 @@ class Group:
             to_stream(stream),
             root=to_int32(root, "root"),
         )
-        return self._submit(request, self._parts.whole(arrays, out, request.stream))
+        return self._submit(request, self._args.whole(arrays, out, request.stream))
 
     def scatter(
         self, moves: Sequence[Move], *, timeout: float | None = None, stream: object = None
     ) -> Fence:
         """Copies arrays between ranks, which all list the same moves. See `Move`."""
         request = Request(_native.SCATTER, to_milliseconds(timeout), to_stream(stream))
-        return self._submit(request, self._parts.moved(moves, request.stream))
+        return self._submit(request, self._args.moved(moves, request.stream))
 
     def barrier(self, *, timeout: float | None = None) -> Fence:
         return self._submit(Request(_native.BARRIER, to_milliseconds(timeout)), ())
 
     def chunk(self, rows: int, shard_size: int | None = None) -> slice:
         """This rank's share of `rows` rows. The last ranks' shares may be short or empty."""
-        return self._parts.chunk(rows, shard_size)
+        return self._args.chunk(rows, shard_size)
 
     def abort(self, reason: str) -> None:
         """Ends every rank's present and future waits with an error that quotes `reason`."""
-        self._channel.call(lib.gradbus_abort, to_text(reason, "reason"))
+        self._handle.call(lib.gradbus_abort, to_text(reason, "reason"))
 
     def rejoin(self, *, shrink: bool = False, timeout: float | None = None) -> None:
         """Re-forms the group after a failure, the daemon's included. Every survivor calls it.
@@ -179,17 +179,17 @@ class Group:
         size, flags = ctypes.sizeof(_native.RejoinOptions), _native.SHRINK if shrink else 0
         self._drain_frameworks()
         try:
-            self._channel.rejoin(_native.RejoinOptions(size, flags, to_milliseconds(timeout)))
+            self._handle.rejoin(_native.RejoinOptions(size, flags, to_milliseconds(timeout)))
         finally:
-            self._take_seat()
+            self._read_assignment()
 
     def leave(self, *, wait: bool = True) -> None:
         """Leaves after this rank's operations, or with `wait=False` at once, which fails them."""
         try:
             if wait:
-                self._channel.drain()
+                self._handle.drain()
         finally:
-            self._channel.close()
+            self._handle.close()
 
     def __enter__(self) -> "Group":
         return self
@@ -204,16 +204,16 @@ class Group:
 
     def _drain_frameworks(self) -> None:
         """Or what they submit late would be matched with the next generation's operations."""
-        if self._drains:
+        if self._drain_callbacks:
             with contextlib.suppress(GradbusError):  # It has failed already.
-                self._channel.call(lib.gradbus_group_check, ctypes.c_int())
+                self._handle.call(lib.gradbus_group_check, ctypes.c_int())
                 self.abort("it is rejoining; call rejoin on every rank")
-        for drain in list(self._drains):
+        for drain in list(self._drain_callbacks):
             drain()
 
-    def _take_seat(self) -> None:
-        self.rank, self.world_size, self.generation = self._channel.seat()
-        self._parts = Parts(self.name, self.rank, self.world_size)
+    def _read_assignment(self) -> None:
+        self.rank, self.world_size, self.generation = self._handle.assignment()
+        self._args = TensorArgBuilder(self.name, self.rank, self.world_size)
 
     def _reducing(
         self,
@@ -226,12 +226,12 @@ class Group:
     ) -> Request:
         reduction = _REDUCTIONS.get(str(op).lower())
         if reduction is None:
-            raise self._parts.refusal(f"op is {op!r}; use one of {', '.join(_REDUCTIONS)}")
+            raise self._args.invalid_argument(f"op is {op!r}; use one of {', '.join(_REDUCTIONS)}")
         reduce_type = 0 if reduce_dtype is None else dtype_of(reduce_dtype).code
         return Request(
             kind, to_milliseconds(timeout), to_stream(stream), reduction, reduce_type, float(scale)
         )
 
-    def _submit(self, request: Request, parts: Sequence[Part]) -> Fence:
-        codes = self._parts.type_codes(parts)
-        return Fence(self, self._channel, self._channel.submit(request, *codes, parts))
+    def _submit(self, request: Request, args: Sequence[TensorArg]) -> Fence:
+        codes = self._args.type_codes(args)
+        return Fence(self, self._handle, self._handle.submit(request, *codes, args))

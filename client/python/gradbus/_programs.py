@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NoReturn
 
 
-def _become(name: str) -> NoReturn:
+def _exec(name: str) -> NoReturn:
     # Python ignores these, and so would the program and whatever it starts.
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
@@ -15,8 +15,8 @@ def _become(name: str) -> NoReturn:
 
 
 def gradbus() -> NoReturn:
-    _become("gradbus")
+    _exec("gradbus")
 
 
 def gradbusd() -> NoReturn:
-    _become("gradbusd")
+    _exec("gradbusd")

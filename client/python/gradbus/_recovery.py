@@ -32,7 +32,7 @@ def rejoin(*, timeout: float | None = None) -> None:
     Models under DDP or `hsdp()` forget the step that failed. `timeout` bounds the wait of each
     group for a daemon and for its ranks.
     """
-    groups = [group for group in list(_groups.values()) if group._channel.is_open]
+    groups = [group for group in list(_groups.values()) if group._handle.is_open]
     # Otherwise a rank that waits in a group which has not failed would never come.
     for group in groups:
         with contextlib.suppress(GradbusError):

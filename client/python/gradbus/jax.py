@@ -36,7 +36,7 @@ def all_reduce(
     group: Group | None = None,
 ) -> Tree:
     """Reduces by "sum", "average", "min" or "max"."""
-    ranks = _adopt(group)
+    ranks = _resolve_group(group)
 
     def submit(inputs: list[Any], outputs: list[Any]) -> Fence:
         return ranks.all_reduce(inputs, outputs, op=op, scale=scale, reduce_dtype=reduce_dtype)
@@ -53,7 +53,7 @@ def reduce_scatter(
     group: Group | None = None,
 ) -> Tree:
     """Reduces, and returns this rank's rows of each leaf (see `gradbus.Group.chunk`)."""
-    ranks = _adopt(group)
+    ranks = _resolve_group(group)
 
     def submit(inputs: list[Any], outputs: list[Any]) -> Fence:
         return ranks.reduce_scatter(inputs, outputs, op=op, scale=scale, reduce_dtype=reduce_dtype)
@@ -70,7 +70,7 @@ def all_gather(tree: Tree, *, like: Any = None, group: Group | None = None) -> T
 
     If ranks hold unequal numbers of rows, `like` is a pytree of whatever has the whole shapes.
     """
-    ranks = _adopt(group)
+    ranks = _resolve_group(group)
     shapes = [(rows * ranks.world_size, *rest) for rows, *rest in _shapes_with_rows(tree)]
     if like is not None:
         given: Any = jax.tree.structure(like)
@@ -80,9 +80,9 @@ def all_gather(tree: Tree, *, like: Any = None, group: Group | None = None) -> T
     return _run(tree, shapes, ranks.all_gather)
 
 
-def _adopt(group: Group | None) -> Group:
+def _resolve_group(group: Group | None) -> Group:
     group = group or world()
-    group._drains.add(_drain)
+    group._drain_callbacks.add(_drain)
     return group
 
 

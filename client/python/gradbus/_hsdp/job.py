@@ -26,7 +26,7 @@ _ARGUMENTS = {
 _jobs: "weakref.WeakValueDictionary[tuple[str, str | None], Job]" = weakref.WeakValueDictionary()
 
 
-def carve(sizes: Sequence[int]) -> list[memoryview]:
+def allocate_buffers(sizes: Sequence[int]) -> list[memoryview]:
     """Zeroed gradbus memory of these sizes in bytes, in one allocation."""
     starts = [0, *itertools.accumulate(-(-size // _CACHE_LINE) * _CACHE_LINE for size in sizes)]
     memory = connect().allocate(starts[-1])
@@ -69,19 +69,21 @@ class Job:
         self.world_size = self.gradients.world_size
         self.reductions = 0
 
-    def agree(self, options: Options, parameters: Sequence[tuple[Layout, bool]]) -> None:
+    def check_ranks_agree(
+        self, options: Options, parameters: Sequence[tuple[Layout, bool]]
+    ) -> None:
         """Raises on every rank unless all have these options and (layout, trainable) pairs."""
-        facts = {
+        settings = {
             f"parameter {layout.name!r}": f"{layout.dtype.name} {list(layout.shape)}"
             f"{'' if trainable else ', frozen'}"
             for layout, trainable in parameters
         }
         for field, value in asdict(options).items():
             shown = value.name if field == "reduce_dtype" and value else value
-            facts[_ARGUMENTS.get(field, field)] = str(shown)
+            settings[_ARGUMENTS.get(field, field)] = str(shown)
         for layout, _ in parameters:
-            facts[f"the shard size of {layout.name!r}"] = str(layout.shard_size)
-        first, *others = map(json.loads, self._everyones(json.dumps(facts).encode()))
+            settings[f"the shard size of {layout.name!r}"] = str(layout.shard_size)
+        first, *others = map(json.loads, self._all_gather_bytes(json.dumps(settings).encode()))
         for rank, other in enumerate(others, start=1):
             if found := _difference(first, other):
                 raise MismatchError(
@@ -136,7 +138,7 @@ class Job:
             stream=stream,
         )
 
-    def _everyones(self, text: bytes) -> list[bytearray]:
+    def _all_gather_bytes(self, text: bytes) -> list[bytearray]:
         sizes = array("q", [0] * self.world_size)
         self.parameters.all_gather(array("q", [len(text)]), sizes).wait()
         texts = [bytearray(size) for size in sizes]

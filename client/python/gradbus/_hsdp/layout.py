@@ -59,13 +59,13 @@ def lay_out(
     return Layout(name, tuple(shape), dtype, size, group.chunk(rows, size))
 
 
-def batches(layouts: Sequence[Layout], most_bytes: float = math.inf) -> list[list[int]]:
+def batches(layouts: Sequence[Layout], max_bytes: float = math.inf) -> list[list[int]]:
     """Indices of parameters that one operation can take, in the order in which they fill up."""
     closed: list[list[int]] = []
     filling: dict[DType, tuple[list[int], int]] = {}
     for index, layout in enumerate(layouts):
         batch, nbytes = filling.pop(layout.dtype, ([], 0))
-        if batch and (nbytes + max(layout.nbytes, 1) > most_bytes or len(batch) == _MOST_TENSORS):
+        if batch and (nbytes + max(layout.nbytes, 1) > max_bytes or len(batch) == _MOST_TENSORS):
             closed.append(batch)
             batch, nbytes = [], 0
         batch.append(index)

@@ -24,19 +24,19 @@ class Options:
     bucket_bytes: float  # 0 for one tensor to an operation; may be infinite.
 
 
-def refusal(name: str, value: object, allowed: str) -> InvalidArgumentError:
+def invalid_argument(name: str, value: object, allowed: str) -> InvalidArgumentError:
     return InvalidArgumentError(f"{name} is {value!r}; it must be {allowed}")
 
 
 def checked_flag(name: str, value: object) -> bool:
     if not isinstance(value, bool):
-        raise refusal(name, value, "True or False")
+        raise invalid_argument(name, value, "True or False")
     return value
 
 
-def _integer(name: str, value: Any, least: int, allowed: str) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
-        raise refusal(name, value, allowed)
+def _integer(name: str, value: Any, minimum: int, allowed: str) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < minimum:
+        raise invalid_argument(name, value, allowed)
     return int(value)
 
 
@@ -45,7 +45,7 @@ def checked_shard_size(name: str, value: object, world_size: int) -> int:
     allowed = f"-1 or a divisor of the world size, {world_size}: {', '.join(map(str, divisors))}"
     size = _integer(name, value, -1, allowed)
     if size != -1 and size not in divisors:
-        raise refusal(name, value, allowed)
+        raise invalid_argument(name, value, allowed)
     return world_size if size == -1 else size
 
 
@@ -56,7 +56,7 @@ def _reduce_dtype(value: object) -> DType | None:
             return dtype
     except InvalidArgumentError:
         pass
-    raise refusal("reduce_dtype", value, "None, float32, bfloat16, float16 or float64")
+    raise invalid_argument("reduce_dtype", value, "None, float32, bfloat16, float16 or float64")
 
 
 def parse_options(
@@ -73,10 +73,10 @@ def parse_options(
 ) -> Options:
     level = _LEVELS.get(str(optimizer_level).lower())
     if level is None:
-        raise refusal("optimizer_level", optimizer_level, "'level1', 'level2' or 'level3'")
+        raise invalid_argument("optimizer_level", optimizer_level, "'level1', 'level2' or 'level3'")
     real = isinstance(grad_scale, numbers.Real) and not isinstance(grad_scale, bool)
     if not real or not math.isfinite(grad_scale):
-        raise refusal("grad_scale", grad_scale, "a finite number")
+        raise invalid_argument("grad_scale", grad_scale, "a finite number")
     bucket = _integer("bucket_size", bucket_size, -1, "a whole number of KiB, or -1 for no limit")
     limit = math.inf if bucket == -1 else bucket * _KIB
     return Options(

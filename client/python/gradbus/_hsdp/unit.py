@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from gradbus._errors import InvalidArgumentError
-from gradbus._hsdp.options import checked_flag, refusal
+from gradbus._hsdp.options import checked_flag, invalid_argument
 from gradbus._recovery import reset_on_rejoin
 
 _ATTRIBUTE = "_gradbus_unit"
@@ -94,10 +94,12 @@ class Unit(ABC):
     @staticmethod
     def _units(cells: Any) -> list[Any]:
         if not isinstance(cells, Iterable) or isinstance(cells, str):
-            raise refusal("cells", type(cells), "a list of modules")
+            raise invalid_argument("cells", type(cells), "a list of modules")
         units = []
         for index, cell in enumerate(cells):
             if unit_of(cell) is None:
-                raise refusal(f"cells[{index}]", type(cell), "a module that hsdp() was applied to")
+                raise invalid_argument(
+                    f"cells[{index}]", type(cell), "a module that hsdp() was applied to"
+                )
             units.append(unit_of(cell))
         return units

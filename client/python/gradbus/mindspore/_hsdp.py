@@ -16,7 +16,7 @@ from gradbus._errors import UnsupportedError
 from gradbus._fence import Fence
 from gradbus._hsdp.job import Job
 from gradbus._hsdp.layout import Layout, lay_out, unsupported_type
-from gradbus._hsdp.options import Options, parse_options, refusal
+from gradbus._hsdp.options import Options, invalid_argument, parse_options
 from gradbus._hsdp.unit import Unit, check_unmanaged
 from gradbus.mindspore._shards import Shard
 
@@ -28,7 +28,7 @@ _ATTRIBUTE = "_gradbus_shard"
 def _job() -> Job:
     job = Job("mindspore")
     for group in (job.gradients, job.parameters):
-        group._drains.add(_drain)
+        group._drain_callbacks.add(_drain)
     return job
 
 
@@ -82,7 +82,7 @@ def _gather_into(shards: list[Shard], wholes: list[Any]) -> list[Fence]:
     )
 
 
-class _Refill:
+class _Regather:
     """Frees whole parameters, whose tensors the graph has saved, and gathers them again."""
 
     def __init__(self, wholes: dict[Shard, Any]) -> None:
@@ -102,7 +102,7 @@ class _Refill:
             self._fences.pop().wait()
 
 
-class _Slot(property):
+class _ParameterProperty(property):
     """A cell's attribute. The graph compiler reads `fget`, and Python calls `__get__`."""
 
     def __init__(self, shard: Shard) -> None:
@@ -126,8 +126,12 @@ class _Slot(property):
 def _extend(cell: Any, members: Mapping[str, Any]) -> None:
     """Gives a cell a class of its own. The compiler sees no property that is only inherited."""
     kind = type(cell)
-    slots = {name: member for name, member in vars(kind).items() if isinstance(member, _Slot)}
-    cell.__class__ = type(kind.__name__, (kind,), {**slots, **members})
+    properties = {
+        name: member
+        for name, member in vars(kind).items()
+        if isinstance(member, _ParameterProperty)
+    }
+    cell.__class__ = type(kind.__name__, (kind,), {**properties, **members})
 
 
 class _Wholes(ms._Function):  # type: ignore[misc]
@@ -141,7 +145,7 @@ class _Wholes(ms._Function):  # type: ignore[misc]
     @staticmethod
     def backward(context: Any, *gradients: Any) -> Any:
         zeros = [
-            ms.Tensor(shard.put_aside(gradient.asnumpy()))
+            ms.Tensor(shard.stash_gradient(gradient.asnumpy()))
             for shard, gradient in zip(context.shards, gradients, strict=True)
         ]
         return None, None, *zeros
@@ -151,7 +155,9 @@ class CellUnit(Unit):
     def __init__(self, cell: Any, options: Options) -> None:
         own = {name: each for name, each in cell.parameters_and_names() if _shard_of(each) is None}
         layouts = [_layout(name, each, options) for name, each in own.items()]
-        _job().agree(options, [(layout, own[layout.name].requires_grad) for layout in layouts])
+        _job().check_ranks_agree(
+            options, [(layout, own[layout.name].requires_grad) for layout in layouts]
+        )
         values = [np.array(each.init_data().asnumpy()) for each in own.values()]
         _job().broadcast(layouts, values)
 
@@ -162,11 +168,11 @@ class CellUnit(Unit):
         for layout, value in zip(layouts, values, strict=True):
             self._own.append(Shard(self, _job(), options, layout, own[layout.name], value))
             vars(own[layout.name])[_ATTRIBUTE] = self._own[-1]
-        self._shards = self._claim_slots()  # With the tied parameters of other units.
+        self._shards = self._claim_parameters()  # With the tied parameters of other units.
         self._prefetched: tuple[list[Any], list[Fence]] | None = None
         self._prefetched_at = 0
         self._unsharded: list[Any] | None = None
-        self._last_refill: Callable[[], _Refill | None] = lambda: None
+        self._last_regather: Callable[[], _Regather | None] = lambda: None
         self._intercept_calls()
 
     def set_requires_grad_sync(self, requires_grad_sync: bool) -> None:
@@ -201,17 +207,19 @@ class CellUnit(Unit):
         for shard in self._shards:
             shard.held = wholes
 
-    def _claim_slots(self) -> list[Shard]:
+    def _claim_parameters(self) -> list[Shard]:
         shards: dict[Shard, None] = {}
         for _, cell in self._cell.cells_and_names():
-            slots = {}
+            properties = {}
             for name, parameter in cell._params.items():
                 shard = None if parameter is None else _shard_of(parameter)
-                if shard is not None and not isinstance(getattr(type(cell), name, None), _Slot):
-                    slots[name] = _Slot(shard)
+                if shard is not None and not isinstance(
+                    getattr(type(cell), name, None), _ParameterProperty
+                ):
+                    properties[name] = _ParameterProperty(shard)
                     shards[shard] = None
-            if slots:
-                _extend(cell, slots)
+            if properties:
+                _extend(cell, properties)
         return list(shards)
 
     def _intercept_calls(self) -> None:
@@ -270,15 +278,15 @@ class CellUnit(Unit):
         }
         if not outputs or not freed:
             return
-        refill = _Refill(freed)
-        self._last_refill = weakref.ref(refill)
+        regather = _Regather(freed)
+        self._last_regather = weakref.ref(regather)
 
         def before_backward(gradient: Any) -> Any:
-            refill.begin()
+            regather.begin()
             for unit in self.backward_prefetch:
-                if (ahead := unit._last_refill()) is not None:
+                if (ahead := unit._last_regather()) is not None:
                     ahead.begin()
-            refill.finish()
+            regather.finish()
             return gradient
 
         for output in outputs:
@@ -315,7 +323,7 @@ def hsdp(
     and the cell's new methods.
     """
     if not isinstance(cell, nn.Cell):
-        raise refusal("cell", type(cell), "a mindspore.nn.Cell")
+        raise invalid_argument("cell", type(cell), "a mindspore.nn.Cell")
     if (device := ms.get_context("device_target")) != "CPU":
         raise UnsupportedError(
             f"the device is {device}, but gradbus.mindspore runs on the CPU only"

@@ -11,7 +11,7 @@ import mindspore as ms
 import numpy as np
 from mindspore import nn, ops
 
-from gradbus._hsdp.job import Job, carve
+from gradbus._hsdp.job import Job, allocate_buffers
 from gradbus._hsdp.layout import Layout
 from gradbus._hsdp.options import Options
 from gradbus._views import view_of_bytes
@@ -31,8 +31,8 @@ class _Gather(nn.Cell):  # type: ignore[misc]
     def __init__(self, shard: "Shard", *, regathers: bool) -> None:
         super().__init__()
         self.gather = _python_operator(shard.gather, shard.layout.shape, collective=True)
-        self.put_aside = _python_operator(
-            shard.put_aside, shard.layout.chunk_shape, collective=False
+        self.stash_gradient = _python_operator(
+            shard.stash_gradient, shard.layout.chunk_shape, collective=False
         )
         if regathers:
             self.gather.recompute()
@@ -41,7 +41,7 @@ class _Gather(nn.Cell):  # type: ignore[misc]
         return self.gather(chunk)
 
     def bprop(self, chunk: Any, whole: Any, gradient: Any) -> Any:
-        return (self.put_aside(gradient),)
+        return (self.stash_gradient(gradient),)
 
 
 class Shard:
@@ -55,7 +55,7 @@ class Shard:
         self.held: Callable[[], dict[Shard, Any]] | None = None
         self._job = job
         self._options = options
-        self._aside: Any = None
+        self._stashed: Any = None
         self._memory = memoryview(bytearray())
         self._accumulators = []
         chunk.assign_value(ms.Tensor(values[layout.rows].copy() if layout.sharded else values))
@@ -64,7 +64,7 @@ class Shard:
             return
         if options.accumulates:
             shape, dtype = layout.accumulator(options)
-            (self._memory,) = carve([int(np.prod(shape)) * dtype.size])
+            (self._memory,) = allocate_buffers([int(np.prod(shape)) * dtype.size])
             self._accumulators = [view_of_bytes(self._memory, dtype, shape)]
         reduce = _python_operator(self._reduce, layout.chunk_shape, collective=True)
 
@@ -78,17 +78,17 @@ class Shard:
         self._job.gather([self.layout], [chunk], [whole])[0].wait()
         return whole
 
-    def put_aside(self, gradient: Any) -> Any:
-        self._aside = gradient.copy() if self._aside is None else self._aside + gradient
+    def stash_gradient(self, gradient: Any) -> Any:
+        self._stashed = gradient.copy() if self._stashed is None else self._stashed + gradient
         return np.zeros(self.layout.chunk_shape, gradient.dtype)
 
     def zero(self) -> None:
-        self._aside = None
+        self._stashed = None
         np.frombuffer(self._memory, np.uint8).fill(0)
 
     def _reduce(self, direct: Any) -> Any:
         """`direct` is the chunk's own gradient, as from a penalty on `trainable_params()`."""
-        whole, self._aside = self._aside, None
+        whole, self._stashed = self._stashed, None
         if whole is None:
             whole = np.zeros(self.layout.shape, direct.dtype)
         chunk = np.zeros(self.layout.chunk_shape, direct.dtype)

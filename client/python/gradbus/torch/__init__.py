@@ -6,17 +6,17 @@ torch.distributed.init_process_group("gradbus")
 
 import torch.distributed
 
-from gradbus.torch._backend import BACKEND, ProcessGroup, create_process_group
+from gradbus.torch._backend.cuda import confirm_before_optimizer_steps, watch_allocator
+from gradbus.torch._backend.process_group import BACKEND, ProcessGroup, create_process_group
 from gradbus.torch._buckets import allocate_buckets_in_gradbus_memory
-from gradbus.torch._cuda import confirm_before_optimizer_steps, watch_allocator
-from gradbus.torch._hsdp import hsdp, hsdp_sync_stream
-from gradbus.torch._norms import clip_grad_norm_, has_nonfinite_grads
-from gradbus.torch._state import (
+from gradbus.torch._hsdp.norms import clip_grad_norm_, has_nonfinite_grads
+from gradbus.torch._hsdp.state import (
     full_optimizer_state_dict,
     full_state_dict,
     load_full_optimizer_state_dict,
     load_full_state_dict,
 )
+from gradbus.torch._hsdp.unit import hsdp, hsdp_sync_stream
 from gradbus.torch._tensors import empty
 
 __all__ = [

@@ -16,7 +16,7 @@ from torch._C import _distributed_c10d
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from gradbus._recovery import reset_on_rejoin
-from gradbus.torch._backend import ProcessGroup
+from gradbus.torch._backend.process_group import ProcessGroup
 from gradbus.torch._tensors import empty
 
 _PADDING = 1024

@@ -1,0 +1,34 @@
+#include "client/failure_record.h"
+
+#include "shm/channel.h"
+
+namespace gradbus::client {
+namespace {
+
+const char* Describe(uint32_t touched) {
+  if (touched == kTouchedOutputs) return "outputs";
+  return touched == kTouchedAccumulators ? "accumulators" : "outputs and accumulators";
+}
+
+}  // namespace
+
+Error FailureRecord::ErrorOf(uint64_t sequence) const {
+  const auto with = [this](const std::string& note, uint32_t flags) {
+    return Error(failure.code(), fmt::format("{} ({})", failure.what(), note), failure.ranks(),
+                 flags);
+  };
+  if (last_success < shm::kJoinSequence) return failure;
+  if (touched == 0) return with("no failed operation has written anything", 0);
+  if (sequence == last_success + 1) {
+    return with(fmt::format("this operation's {} may be partly written", Describe(touched)),
+                touched);
+  }
+  // The join has the first fence, and is no operation.
+  return with(
+      fmt::format(
+          "this operation has written nothing, but the {} of operation {} may be partly written",
+          Describe(touched), last_success),
+      kTouchedEarlier);
+}
+
+}  // namespace gradbus::client

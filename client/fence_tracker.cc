@@ -1,0 +1,264 @@
+#include "client/fence_tracker.h"
+
+#include <fcntl.h>
+#include <sched.h>
+#include <sys/eventfd.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "base/spin.h"
+#include "client/background_thread.h"
+#include "client/liveness_futex.h"
+
+namespace gradbus::client {
+namespace {
+
+constexpr std::chrono::microseconds kStreamPollInterval{50};
+
+// Returns once `signal` differs from `seen`, at `deadline`, or for no reason.
+void AwaitSignal(shm::Signal& signal, uint32_t seen, Time now, Time deadline, int world_size) {
+  // Where many ranks share a core, one yield outlasts kYieldTime, yet costs this thread no more.
+  const int min_yields = world_size > 8 ? 10 : 1;
+  for (int yields = 1;; ++yields) {
+    sched_yield();
+    if (signal.Read() != seen) return;
+    const auto yield_time = yields < min_yields ? min_yields * kYieldTime : kYieldTime;
+    if (Clock::now() >= std::min(now + yield_time, deadline)) break;
+  }
+  signal.Sleep(seen, deadline);
+}
+
+}  // namespace
+
+FenceTracker::FenceTracker(const shm::Channel& channel, Stager& stager, int world_size)
+    : header_(channel.header()),
+      stager_(stager),
+      world_size_(world_size),
+      gate_(header_.gate),
+      thread_(StartBackgroundThread("gradbus-stage", [this] { RunThread(); })) {}
+
+FenceTracker::~FenceTracker() {
+  {
+    const std::scoped_lock lock(mutex_);
+    stopping_ = true;
+  }
+  header_.idle_signal.Notify();
+  header_.step_signal.Notify();
+  thread_.join();
+  SignalWatchers(UINT64_MAX);
+}
+
+uint64_t FenceTracker::CompletedOnHost() const {
+  // In this order: an operation reaches the stager before the daemon can complete it.
+  const uint64_t completed = header_.completed.load(std::memory_order_acquire);
+  return std::min(completed, stager_.oldest() - 1);
+}
+
+uint64_t FenceTracker::Finished() const {
+  // In this order too: a copy back is expected before the daemon can complete its operation.
+  const uint64_t completed = CompletedOnHost();
+  const uint64_t copied = header_.copied_back.load(std::memory_order_acquire);
+  if (last_copy_back_.load(std::memory_order_acquire) <= copied) return completed;
+  const std::scoped_lock lock(copy_backs_mutex_);
+  const auto next = std::ranges::upper_bound(copy_backs_, copied);
+  return next == copy_backs_.end() ? completed : std::min(completed, *next - 1);
+}
+
+void FenceTracker::ExpectCopyBack(uint64_t sequence) {
+  const std::scoped_lock lock(copy_backs_mutex_);
+  const uint64_t copied = header_.copied_back.load(std::memory_order_acquire);
+  copy_backs_.erase(copy_backs_.begin(), std::ranges::upper_bound(copy_backs_, copied));
+  copy_backs_.push_back(sequence);
+  last_copy_back_.store(sequence, std::memory_order_release);
+}
+
+bool FenceTracker::CopiesOutstanding() const {
+  return CopyingBack() ||
+         (failed() && !stream_failed_ && header_.copied_back.load() < last_queued_copy_back_);
+}
+
+void FenceTracker::AwaitQueuedCopies(Milliseconds timeout) const {
+  const Time deadline = Clock::now() + timeout;
+  while (header_.copied_back.load() < last_queued_copy_back_ && !stream_failed_ &&
+         Clock::now() < deadline) {
+    std::this_thread::sleep_for(kStreamPollInterval);
+  }
+}
+
+bool FenceTracker::CopyingBack() const {
+  const uint64_t completed = CompletedOnHost();
+  return Finished() < completed && !stream_failed_;
+}
+
+bool FenceTracker::failed() const {
+  return header_.failed.load(std::memory_order_acquire) != 0 || failed_locally_.load();
+}
+
+std::optional<uint64_t> FenceTracker::StagedByCaller(uint64_t sequence) const {
+  const uint64_t oldest = stager_.oldest();
+  if (oldest > sequence || oldest <= delegated_.load()) return std::nullopt;
+  return oldest;
+}
+
+bool FenceTracker::Poll(uint64_t sequence) {
+  if (!failed()) {
+    if (const auto staged = StagedByCaller(sequence)) stager_.CatchUp(*staged);
+    return sequence <= Finished();
+  }
+  FreezeOutcome();
+  const bool succeeded = sequence <= last_success_;
+  if (succeeded && sequence <= Finished()) return true;
+  if (succeeded && !stream_failed_) return false;
+  // NOLINTNEXTLINE(bugprone-unchecked-optional-access)
+  throw Error(succeeded ? *local_failure_ : *failure_);
+}
+
+bool FenceTracker::Wait(uint64_t sequence, Milliseconds timeout) {
+  const Time start = Clock::now();
+  for (;;) {
+    const uint32_t fences_seen = header_.fence_signal.Read();
+    const uint32_t steps_seen = header_.step_signal.Read();
+    const bool copying = CopyingBack();
+    try {
+      if (Poll(sequence)) return true;
+    } catch (const Error&) {
+      // Whoever hears of a failure may reuse the memory of the operations before it, too.
+      if (!CopyingBack()) throw;
+    }
+    const Time now = Clock::now();
+    if (now >= start + timeout) return false;
+    const bool imminent = header_.imminent.load(std::memory_order_relaxed) == sequence;
+    if (imminent && now < start + kSpinTime) {
+      CpuRelax();
+    } else {
+      // Results that no thread copies out are the waiter's to copy, step by step. Delegate() ends
+      // such a wait, since the thread's last copy would not.
+      const bool stages = StagedByCaller(sequence).has_value();
+      AwaitSignal(stages ? header_.step_signal : header_.fence_signal,
+                  stages ? steps_seen : fences_seen, now,
+                  std::min(start + timeout, copying ? now + kStreamPollInterval : kNever),
+                  world_size_);
+    }
+  }
+}
+
+Error FenceTracker::Cause() const {
+  if (header_.failed.load(std::memory_order_acquire) != 0) return header_.failure.ToError();
+  return *local_failure_;  // NOLINT(bugprone-unchecked-optional-access)
+}
+
+void FenceTracker::OpenGate() {
+  if (!gate_.opened()) gate_.Open(header_.completed.load(std::memory_order_acquire), Cause());
+}
+
+void FenceTracker::FreezeOutcome() {
+  std::call_once(outcome_frozen_, [this] {
+    // No caller hears of a failure that is to end the process.
+    OpenGate();
+    // A rank that leaves right after the last operation must not spoil it for a slower one.
+    while (stager_.Advance()) {
+    }
+    stager_.Stop();
+    last_success_ = CompletedOnHost();
+    last_started_ = header_.started.load();
+    failure_ = Cause();
+  });
+}
+
+std::optional<Error> FenceTracker::Failure() {
+  if (!failed()) return std::nullopt;
+  FreezeOutcome();
+  return failure_;
+}
+
+uint64_t FenceTracker::LastSuccess() const {
+  return stream_failed_ ? std::min(last_success_, Finished()) : last_success_;
+}
+
+uint64_t FenceTracker::Revoke() {
+  header_.revoked.store(1);
+  return header_.started.load();
+}
+
+void FenceTracker::FailLocally(Error error) {
+  Revoke();
+  std::call_once(local_failure_set_, [&] { local_failure_ = std::move(error); });
+  failed_locally_ = true;
+  header_.idle_signal.Notify();
+  header_.fence_signal.Notify();
+  header_.step_signal.Notify();
+}
+
+void FenceTracker::FailStagingStream(Error error) {
+  FailLocally(std::move(error));
+  stream_failed_ = true;
+}
+
+void FenceTracker::Delegate(uint64_t sequence) {
+  {
+    const std::scoped_lock lock(mutex_);
+    delegated_ = std::max(delegated_.load(), sequence);
+  }
+  // The thread is either idle or waiting for the daemon.
+  header_.idle_signal.Notify();
+  header_.step_signal.Notify();
+}
+
+UniqueFd FenceTracker::OpenDescriptor(uint64_t sequence) {
+  UniqueFd event = UniqueFd::Checked(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "create an eventfd");
+  // The caller may close its copy at any time, and the number may then mean another file.
+  UniqueFd copy = UniqueFd::Checked(fcntl(event.get(), F_DUPFD_CLOEXEC, 0), "copy an eventfd");
+  {
+    const std::scoped_lock lock(mutex_);
+    watchers_.push_back({sequence, std::move(event)});
+  }
+  Delegate(sequence);
+  return copy;
+}
+
+void FenceTracker::SignalWatchers(uint64_t through) {
+  const std::scoped_lock lock(mutex_);
+  std::erase_if(watchers_, [through](const Watcher& watcher) {
+    if (watcher.sequence > through) return false;
+    eventfd_write(watcher.event.get(), 1);
+    return true;
+  });
+}
+
+// A failure opens the gate here, but settles nothing: that would copy small results out, and the
+// trainer may be about to leave without them.
+void FenceTracker::AwaitDelegation(uint64_t finished) {
+  for (;;) {
+    const uint32_t seen = header_.idle_signal.Read();
+    if (failed()) OpenGate();
+    if (const std::scoped_lock lock(mutex_);
+        stopping_ || delegated_ > finished || !watchers_.empty()) {
+      return;
+    }
+    header_.idle_signal.Sleep(seen, kNever);
+  }
+}
+
+void FenceTracker::RunThread() {
+  const LivenessFutex liveness(header_.liveness);
+  while (!stopping_) {
+    const uint32_t seen = header_.step_signal.Read();
+    const bool has_failed = failed();
+    if (has_failed) FreezeOutcome();
+    const bool advanced = stager_.Advance();
+    const bool copying = CopyingBack();
+    const uint64_t finished = has_failed && !copying ? UINT64_MAX : Finished();
+    SignalWatchers(finished);
+    if (advanced) continue;
+    if (delegated_ <= finished) {
+      AwaitDelegation(finished);
+    } else if (!stopping_) {
+      const Time now = Clock::now();
+      AwaitSignal(header_.step_signal, seen, now, copying ? now + kStreamPollInterval : kNever,
+                  world_size_);
+    }
+  }
+}
+
+}  // namespace gradbus::client

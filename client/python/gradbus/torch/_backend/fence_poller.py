@@ -1,0 +1,55 @@
+"""A thread that looks at the fences of operations on a GPU, for which no thread waits."""
+
+import contextlib
+import threading
+
+from gradbus._errors import GradbusError
+from gradbus._fence import Fence
+
+_INTERVAL_SECONDS = 0.05
+
+
+class FencePoller:
+    """Looking lets go of a finished operation's tensors, and fails a message if its group has.
+
+    Any thread may call it.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()  # A signal handler may call stop().
+        self._fences: dict[Fence, bool] = {}  # With whether a stream waits for it.
+        self._stopped = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="gradbus", daemon=True)
+        self._thread.start()
+
+    def add(self, fence: Fence, *, awaited: bool = False) -> None:
+        with self._lock:
+            self._fences[fence] = awaited
+
+    def stop(self, *, drain: bool) -> None:
+        """With `drain`, it first waits for what streams wait for, and leaves failures to them."""
+        try:
+            for fence, awaited in self._snapshot() if drain else ():
+                with contextlib.suppress(GradbusError):
+                    if awaited:
+                        fence.wait()
+        finally:
+            self._stopped.set()
+            self._thread.join()
+
+    def _snapshot(self) -> list[tuple[Fence, bool]]:
+        with self._lock:
+            return list(self._fences.items())
+
+    def _run(self) -> None:
+        while not self._stopped.wait(_INTERVAL_SECONDS):
+            self._poll()
+
+    def _poll(self) -> None:
+        pending = set()  # Channels, whose operations finish in order.
+        for fence, _ in self._snapshot():
+            if fence._handle not in pending and fence._is_finished():
+                with self._lock:
+                    del self._fences[fence]
+            else:
+                pending.add(fence._handle)

@@ -1,0 +1,1 @@
+"""`gradbus.torch.hsdp()`: hybrid sharded data parallel for PyTorch modules."""

@@ -1,0 +1,233 @@
+"""When parameters are gathered and freed, and gradients submitted, during a step.
+
+Every rank must do each in the same order, even where their gradients differ. So it follows only the
+order of the units' calls. Autograd runs its nodes from the newest to the oldest: when it reaches
+the output of one call, it is done with every call that began after that one ended.
+"""
+
+import itertools
+from array import array
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from gradbus._hsdp.job import Job
+from gradbus._recovery import reset_on_rejoin
+from gradbus.torch._hsdp.gradients import Gradients, Reduction
+from gradbus.torch._hsdp.shards import Weights, await_fence
+
+
+class Scheduled(Protocol):
+    """What the schedule needs of a unit."""
+
+    weights: Weights
+    gradients: Gradients
+    owners: list["Scheduled"]  # Itself, then those whose tied parameters it uses.
+    syncs: bool
+    comm_async: bool
+    forward_prefetch: list["Scheduled"]
+    backward_prefetch: list["Scheduled"]
+
+
+@dataclass(eq=False)
+class Call:
+    """One forward pass of one unit."""
+
+    unit: Scheduled
+    begin: int
+    step: int | None  # None if activation checkpointing made it during a backward pass.
+    first_node: int = field(default_factory=torch._C._autograd._get_sequence_nr)
+    end: int = 0
+    has_children: bool = False
+    opened_in: int = -1  # The step whose backward pass last reached it.
+
+
+def _in_backward() -> bool:
+    return bool(torch._C._current_graph_task_id() != -1)
+
+
+def _after_this_backward(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+class Schedule:
+    def __init__(self, job: Job) -> None:
+        self.job = job
+        self._clock = itertools.count()
+        self._step = 0
+        self._reset_all()
+        reset_on_rejoin(self, Schedule._reset_all)
+
+    def _reset_all(self) -> None:
+        self._step += 1
+        self._running: list[Call] = []  # In forward.
+        self._open: list[Call] = []  # In backward.
+        self._awaited: dict[Scheduled, int] = {}  # Calls that backward has yet to reach, by owner.
+        self._eager: Scheduled | None = None  # Its buckets go as soon as they are ready.
+        # Dictionaries keep their order.
+        self._due: dict[Scheduled, None] = {}
+        self._unsynced: dict[Scheduled, None] = {}
+        self._prefetched: dict[Scheduled, None] = {}
+        self._backward_began = False
+        self._blocks = False  # Some unit of this step wants its gradients when backward returns.
+        self._reductions: list[Reduction] = []
+        self._flush_starts = [0, 0]  # Where the reductions of the last two flushes begin.
+
+    def begin_forward(self, unit: Scheduled) -> None:
+        recomputes = _in_backward()
+        if recomputes:
+            self._begin_backward()
+        elif self._backward_began:
+            self._abandon_backward()
+        for owner in unit.owners:
+            owner.gradients.follow_requires_grad()
+        self._hold(unit, [] if recomputes else unit.forward_prefetch, fresh=not recomputes)
+        if self._running:
+            self._running[-1].has_children = True
+        self._running.append(Call(unit, next(self._clock), None if recomputes else self._step))
+
+    def end_forward(self, unit: Scheduled, outputs: Sequence[Tensor] | None) -> None:
+        """`outputs` is None if the forward pass raised."""
+        if not self._running or self._running[-1].unit is not unit:
+            return
+        call = self._running.pop()
+        call.end = next(self._clock)
+        newest = torch._C._autograd._get_sequence_nr() - 1
+        # A view that is later changed in place loses its own node, but not its base's.
+        nodes = {
+            node: None
+            for output in outputs or ()
+            for node in (output.grad_fn, getattr(output._base, "grad_fn", None))
+            if node is not None and torch.is_grad_enabled()
+        }
+        for node in nodes:
+            node.register_prehook(lambda _: self._open_call(call))
+        # A loss that the module keeps aside, say, would be reached before any of these hooks.
+        unseen = newest >= call.first_node and all(node._sequence_nr() < newest for node in nodes)
+        for owner in unit.owners:
+            owner.weights.keep_if_viewed_by(outputs or ())
+            if unseen and outputs is not None and torch.is_grad_enabled():
+                owner.weights.frees = False
+            owner.weights.release()
+            if nodes and call.step is not None:
+                self._awaited[owner] = self._awaited.get(owner, 0) + 1
+
+    def on_gradient(self, unit: Scheduled) -> None:
+        self._begin_backward()
+        self._due[unit] = None
+        if unit is self._eager:
+            self._reductions += unit.gradients.submit_ready(sync=unit.syncs)
+
+    def synchronize(self) -> None:
+        """Waits for the reductions, and gives the chunks their gradients."""
+        reductions, self._reductions, self._flush_starts = self._reductions, [], [0, 0]
+        synced = [reduction for reduction in reductions if reduction.chunks is not None]
+        shards = [shard for reduction in synced for shard in reduction.bucket.shards]
+        used = array("B", [shard.used for shard in shards])
+        if shards:
+            # What no rank has used keeps no gradient, as in one process. A GPU's queue is not
+            # drained just to learn that.
+            certain = all(used) and synced[0].device.type == "cuda"
+            fence = self.job.parameters.all_reduce(used[:] if certain else used, op="max")
+            if not certain:
+                fence.wait()
+        for reduction in reductions:
+            await_fence(reduction.fence, reduction.device)
+        flags = iter(used)
+        for reduction in synced:
+            reduction.deliver([next(flags) for _ in reduction.bucket.shards])
+            for shard in reduction.bucket.shards:
+                shard.used &= reduction.accumulates
+
+    def _hold(self, unit: Scheduled, ahead: Sequence[Scheduled], *, fresh: bool) -> None:
+        for other in (unit, *ahead):
+            for owner in other.owners:
+                owner.weights.prefetch(fresh=fresh)
+                self._prefetched[owner] = None
+        for owner in unit.owners:
+            owner.weights.hold(fresh=fresh)
+
+    def _begin_backward(self) -> None:
+        if not self._backward_began:
+            self._backward_began = True
+            _after_this_backward(self._end_backward)
+
+    def _open_call(self, call: Call) -> None:
+        self._begin_backward()
+        if call.opened_in == self._step:
+            return
+        call.opened_in = self._step
+        for later in [other for other in reversed(self._open) if other.begin > call.end]:
+            self._close_call(later)
+        unit = call.unit
+        self._hold(unit, unit.backward_prefetch, fresh=False)
+        self._open.append(call)
+        for owner in unit.owners:
+            self._due[owner] = None
+            if torch.is_grad_enabled():  # With create_graph, this pass saves the wholes in turn.
+                owner.weights.frees = False
+            if call.step == self._step:
+                self._awaited[owner] -= 1
+        # No other unit's buckets can come between those of one that has no children.
+        if not call.has_children and not self._awaited.get(unit) and unit.weights.holders == 1:
+            self._eager = unit
+        if call.step is None:  # A reentrant checkpoint runs a backward pass of its own.
+            _after_this_backward(lambda: self._close_call(call))
+
+    def _close_call(self, call: Call) -> None:
+        if call not in self._open:
+            return
+        self._open.remove(call)
+        self._eager = None
+        for owner in call.unit.owners:
+            owner.weights.release()
+            if not owner.weights.holders and not self._awaited.get(owner):
+                self._flush(owner)
+
+    def _flush(self, unit: Scheduled) -> None:
+        self._due.pop(unit, None)
+        self._reductions += unit.gradients.submit_rest(sync=unit.syncs)
+        self._blocks |= not unit.comm_async
+        if unit.gradients.unsynced:
+            self._unsynced[unit] = None
+        # Whole gradients live until they are reduced, so only two units' may be under way.
+        first, second = self._flush_starts
+        for reduction in self._reductions[first:second]:
+            await_fence(reduction.fence, reduction.device)
+        self._flush_starts = [second, len(self._reductions)]
+
+    def _end_backward(self) -> None:
+        for call in reversed(self._open[:]):
+            self._close_call(call)
+        # A unit that this pass did not reach still owes what it accumulated before.
+        owing = [unit for unit in self._unsynced if unit.syncs and unit.gradients.unsynced]
+        self._unsynced = {unit: None for unit in self._unsynced if unit.gradients.unsynced}
+        for unit in {**self._due, **dict.fromkeys(owing)}:
+            self._flush(unit)
+        blocks = self._blocks
+        self._reset()
+        if blocks:
+            self.synchronize()
+
+    def _abandon_backward(self) -> None:
+        """The last backward pass raised."""
+        while self._open:
+            for owner in self._open.pop().unit.owners:
+                owner.weights.release()
+        for unit in self._due:
+            unit.gradients.abandon()
+        self._reset()
+        self.synchronize()
+
+    def _reset(self) -> None:
+        self._step += 1
+        self._backward_began = self._blocks = False
+        self._eager = None
+        self._awaited.clear()
+        self._due.clear()
+        # The optimizer is about to change the chunks.
+        while self._prefetched:
+            self._prefetched.popitem()[0].weights.drop()
