@@ -21,7 +21,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.fsdp._fully_shard._fsdp_collectives import DefaultAllocMixin
 from torch.nn.parallel import DistributedDataParallel
 
-from gradbus.torch._fsdp import adapt_fsdp
+from gradbus.torch._patches import patch_fsdp
 from jobs import GLOOS, GRADBUS, Backend, Job, set_policy
 
 # PyTorch's own stand-in for a backend, which exchanges nothing.
@@ -120,7 +120,7 @@ def _train(
     # Only gradbus's model gets FSDP2's buffers from gradbus.
     allocator: Any = DefaultAllocMixin
     usual = allocator.allocate
-    adapt_fsdp()
+    patch_fsdp()
     adapted = allocator.allocate
     while True:
         backend = pipe.recv()

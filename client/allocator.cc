@@ -8,6 +8,9 @@
 namespace gradbus::client {
 namespace {
 
+// An idle allocation is freed once this many requests have not used it.
+constexpr uint64_t kMaxIdleRequests = 1024;
+
 // It leaves the trainer most of its descriptors, and numbers low enough for select().
 size_t MaxKeptFiles() {
   rlimit limit{};
@@ -40,6 +43,34 @@ void* Allocator::Allocate(size_t bytes) {
   return memory;
 }
 
+void* Allocator::AllocatePooled(size_t bytes) {
+  std::unique_lock lock(mutex_);
+  ++pool_requests_;
+  while (!idle_.empty() && pool_requests_ - idle_[0].since > kMaxIdleRequests) {
+    void* expired = idle_[0].memory;
+    idle_.erase(idle_.begin());
+    allocations_.at(reinterpret_cast<uintptr_t>(expired)).pooled = false;
+    lock.unlock();
+    Free(expired);
+    lock.lock();
+  }
+  // Among equal sizes, the one freed last is the likeliest to be in the cache.
+  const auto waste = [&](const Idle& idle) {
+    return idle.bytes < bytes ? SIZE_MAX : idle.bytes - bytes;
+  };
+  const auto best = std::ranges::min_element(idle_.rbegin(), idle_.rend(), {}, waste);
+  if (best != idle_.rend() && waste(*best) <= bytes / 4) {
+    void* memory = best->memory;
+    idle_.erase(std::prev(best.base()));
+    return memory;
+  }
+  lock.unlock();
+  void* memory = Allocate(bytes);
+  lock.lock();
+  allocations_.at(reinterpret_cast<uintptr_t>(memory)).pooled = true;
+  return memory;
+}
+
 void Allocator::Reconnect(std::shared_ptr<Connection> connection) {
   const std::scoped_lock lock(connection_mutex_, mutex_);
   connection_ = std::move(connection);
@@ -55,13 +86,16 @@ void Allocator::Reconnect(std::shared_ptr<Connection> connection) {
 void Allocator::Free(void* memory) {
   const std::shared_lock connected(connection_mutex_);
   std::unique_lock lock(mutex_);
-  const auto freed = allocations_.extract(reinterpret_cast<uintptr_t>(memory));
-  if (freed && freed.mapped().file) --kept_files_;
-  lock.unlock();
-  if (!freed) {
+  const auto found = allocations_.find(reinterpret_cast<uintptr_t>(memory));
+  if (found == allocations_.end() || std::ranges::count(idle_, memory, &Idle::memory) != 0) {
     Throw(ErrorCode::kInvalidArgument,
           "{} is no allocation of this client's; pass what gradbus_alloc returned, once", memory);
   }
+  if (found->second.pooled)
+    return idle_.push_back({memory, found->second.segment.size(), pool_requests_});
+  const auto freed = allocations_.extract(found);
+  if (freed.mapped().file) --kept_files_;
+  lock.unlock();
   if (freed.mapped().buffer != shm::kStagedBuffer) connection_->Release(freed.mapped().buffer);
 }
 

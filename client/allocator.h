@@ -6,6 +6,7 @@
 #include <mutex>
 #include <shared_mutex>
 #include <utility>
+#include <vector>
 
 #include "client/connection.h"
 #include "shm/channel.h"
@@ -25,6 +26,9 @@ class Allocator {
   explicit Allocator(std::shared_ptr<Connection> connection) : connection_(std::move(connection)) {}
 
   void* Allocate(size_t bytes);
+  // Reuses a pooled allocation of about this size if one is idle, since a new one costs a round
+  // trip and a fault for every page. Free() makes such an allocation idle.
+  void* AllocatePooled(size_t bytes);
   void Free(void* memory);
 
   // Shares the allocations with another daemon. Those that it cannot share are staged from now on.
@@ -38,6 +42,12 @@ class Allocator {
     uint64_t buffer = 0;
     shm::Segment segment;
     UniqueFd file;  // For the next daemon, if the process can spare the descriptor.
+    bool pooled = false;
+  };
+  struct Idle {
+    void* memory;
+    size_t bytes;
+    uint64_t since;  // The value of pool_requests_ when it was freed.
   };
 
   uint64_t Share(const UniqueFd& file);
@@ -47,6 +57,8 @@ class Allocator {
   mutable std::mutex mutex_;
   size_t kept_files_ = 0;
   std::map<uintptr_t, Allocation> allocations_;  // By address.
+  std::vector<Idle> idle_;                       // Oldest first.
+  uint64_t pool_requests_ = 0;
 };
 
 }  // namespace gradbus::client

@@ -159,6 +159,13 @@ gradbus_status gradbus_alloc(gradbus_client* client, size_t bytes, void** memory
   });
 }
 
+gradbus_status gradbus_alloc_pooled(gradbus_client* client, size_t bytes, void** memory) {
+  return ReturnStatus([&] {
+    Required(memory, "memory") = nullptr;
+    *memory = Checked(client).allocator().AllocatePooled(bytes);
+  });
+}
+
 gradbus_status gradbus_free(gradbus_client* client, void* memory) {
   return ReturnStatus([&] {
     if (memory != nullptr) Checked(client).allocator().Free(memory);
@@ -263,6 +270,13 @@ void gradbus_leave(gradbus_group* group) {
   if (group != nullptr && !group->client().forked()) group->client().Leave(group);
 }
 
+gradbus_range gradbus_chunk(uint64_t count, int shard_size, int rank) {
+  if (shard_size < 1 || rank < 0) return {};
+  const Range chunk =
+      TensorShape{count, DefaultChunk(count, shard_size)}.ChunkOf(rank % shard_size);
+  return {chunk.begin, chunk.end};
+}
+
 gradbus_status gradbus_submit(gradbus_group* group, const gradbus_op* op, gradbus_fence* fence) {
   return ReturnStatus([&] {
     Required(fence, "fence") = 0;
@@ -296,6 +310,10 @@ gradbus_status gradbus_barrier(gradbus_group* group, gradbus_fence* fence) {
   gradbus_op op = GRADBUS_OP_INIT;
   op.kind = GRADBUS_BARRIER;
   return gradbus_submit(group, &op, fence);
+}
+
+gradbus_range gradbus_generation_fences(gradbus_fence fence) {
+  return gradbus_group::GenerationFences(fence);
 }
 
 gradbus_status gradbus_test(gradbus_group* group, gradbus_fence fence) {

@@ -31,6 +31,11 @@ Milliseconds Until(Time time) {
 gradbus_group::gradbus_group(gradbus_client& client, const shm::Join& join)
     : client_(client), join_(join), current_{client.OpenGroup(join, nullptr)} {}
 
+gradbus_range gradbus_group::GenerationFences(gradbus_fence fence) {
+  const uint64_t first = fence - SequenceOf(fence);
+  return {first, first + (uint64_t{1} << kSequenceBits)};
+}
+
 gradbus_group::Generation gradbus_group::Current() const {
   const std::scoped_lock lock(mutex_);
   return current_;

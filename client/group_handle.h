@@ -18,6 +18,8 @@ struct gradbus_group {
  public:
   gradbus_group(gradbus_client& client, const gradbus::shm::Join& join);
 
+  static gradbus_range GenerationFences(gradbus_fence fence);
+
   gradbus_client& client() const { return client_; }
   gradbus::RankAssignment assignment() const;
 

@@ -125,7 +125,7 @@ TensorShape LocalOp::ShapeOf(const gradbus_tensor& tensor, int root) const {
     const uint64_t owners = shape.shard_size != 0
                                 ? shape.shard_size
                                 : world_size_ - std::clamp(tensor.first_rank, 0, world_size_ - 1);
-    shape.chunk = (shape.count + owners - 1) / owners;
+    shape.chunk = DefaultChunk(shape.count, owners);
   }
   return shape;
 }

@@ -24,6 +24,11 @@ struct LocalTensor {
   bool in_place = false;  // Each element's input and output share one address.
 };
 
+// Returns the default chunk length: the smallest with which `owners` chunks cover `count` elements.
+inline uint64_t DefaultChunk(uint64_t count, uint64_t owners) {
+  return count == 0 ? 0 : ((count - 1) / owners) + 1;
+}
+
 [[noreturn]] void ThrowMixedMemory();
 
 // An operation as one rank's caller gave it, checked. Reading one allocates nothing.

@@ -172,6 +172,46 @@ TEST_F(ArgumentsTest, TakesANewerHeadersStructsUnlessTheyUseANewField) {
               FailsWith(GRADBUS_UNSUPPORTED, {0}, "upgrade the library"));
 }
 
+TEST_F(ArgumentsTest, AChunkOfInvalidArgumentsIsEmpty) {
+  EXPECT_THAT(gradbus_chunk(10, 4, 7), testing::FieldsAre(9, 10));
+  EXPECT_THAT(gradbus_chunk(10, 0, 0), testing::FieldsAre(0, 0));
+  EXPECT_THAT(gradbus_chunk(10, 4, -1), testing::FieldsAre(0, 0));
+}
+
+TEST_F(ArgumentsTest, AGenerationsFencesExcludeThoseOfTheNext) {
+  Group alone = Join(0, 1, {.name = "alone"});
+  gradbus_fence before = 0;
+  gradbus_fence after = 0;
+  Check(gradbus_barrier(alone.get(), &before));
+  alone.Rejoin();
+  Check(gradbus_barrier(alone.get(), &after));
+  EXPECT_LE(gradbus_generation_fences(before).begin, before);
+  EXPECT_LT(before, gradbus_generation_fences(before).end);
+  EXPECT_LE(gradbus_generation_fences(before).end, gradbus_generation_fences(after).begin);
+}
+
+TEST_F(ArgumentsTest, PooledMemoryIsReusedIfItFitsAndFreedIfItStaysIdle) {
+  gradbus_client* client = ranks[0].client.get();
+  const auto allocate = [&](size_t bytes) {
+    void* block = nullptr;
+    Check(gradbus_alloc_pooled(client, bytes, &block));
+    return static_cast<char*>(block);
+  };
+  char* first = allocate(1000);
+  *first = 7;
+  Check(gradbus_free(client, first));
+  EXPECT_EQ(gradbus_free(client, first), GRADBUS_INVALID_ARGUMENT);
+  EXPECT_NE(allocate(1001), first);
+  EXPECT_NE(allocate(700), first);
+  ASSERT_EQ(allocate(900), first);
+  EXPECT_EQ(*first, 7);
+  EXPECT_NE(allocate(900), first);
+
+  Check(gradbus_free(client, first));
+  for (int i = 0; i < 1024; ++i) Check(gradbus_free(client, allocate(1)));
+  EXPECT_EQ(*allocate(1000), 0);
+}
+
 TEST_F(ArgumentsTest, RefusesBadJoins) {
   const auto refused = [](const char* text) {
     return FailsWith(GRADBUS_INVALID_ARGUMENT, {}, text);

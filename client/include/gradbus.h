@@ -95,7 +95,12 @@ void gradbus_disconnect(gradbus_client* client);
  * those. A forked child shares it, uncopied. */
 gradbus_status gradbus_alloc(gradbus_client* client, size_t bytes, void** memory);
 
-/* Safe even while operations on the memory are in flight. NULL is allowed. */
+/* Like gradbus_alloc, for buffers that are allocated and freed in every training step. The memory
+ * is not zeroed: gradbus_free keeps it for a later call, so wait for its operations first. */
+gradbus_status gradbus_alloc_pooled(gradbus_client* client, size_t bytes, void** memory);
+
+/* Frees memory from either call. Memory from gradbus_alloc may be freed even while operations on it
+ * are in flight. NULL is allowed. */
 gradbus_status gradbus_free(gradbus_client* client, void* memory);
 
 /* Lets the daemon reduce the cudaMalloc allocation that `memory` points into where it lies. In
@@ -271,6 +276,16 @@ typedef struct gradbus_tensor {
 } gradbus_tensor;
 #define GRADBUS_TENSOR_INIT {sizeof(gradbus_tensor), NULL, NULL, 0, 0, 0, NULL, 0, 0}
 
+/* The numbers from `begin` up to, but not including, `end`. This struct never grows. */
+typedef struct gradbus_range {
+  uint64_t begin;
+  uint64_t end;
+} gradbus_range;
+
+/* Returns which of `count` elements or rows `rank` owns when they are cut into `shard_size` chunks
+ * of the default length. The last chunks may be short or empty, as is that of invalid arguments. */
+gradbus_range gradbus_chunk(uint64_t count, int shard_size, int rank);
+
 /* Ranks must agree on everything here but the pointers, the timeout and the stream. */
 typedef struct gradbus_op {
   size_t size;
@@ -318,6 +333,10 @@ gradbus_status gradbus_barrier(gradbus_group* group, gradbus_fence* fence);
 /* GRADBUS_OK, GRADBUS_PENDING, or why the operation failed. The group's later operations fail too,
  * until gradbus_rejoin. */
 gradbus_status gradbus_test(gradbus_group* group, gradbus_fence fence);
+
+/* Returns the range that holds all fences of `fence`'s generation. Fences grow in the order of
+ * submission, and when one has succeeded, so have the lower ones in its range. */
+gradbus_range gradbus_generation_fences(gradbus_fence fence);
 
 /* Even so the wait ends, at the latest at the operation's own deadline. */
 #define GRADBUS_FOREVER UINT64_MAX

@@ -189,12 +189,11 @@ class Group {
 
   // Where this rank's chunk of a tensor of `count` elements begins, and how many it has.
   size_t ChunkBegin(size_t count, int shard_size = 0) const {
-    const size_t shards = shard_size > 0 ? shard_size : world_size();
-    return std::min(count, (count + shards - 1) / shards * (rank() % shards));
+    return gradbus_chunk(count, shard_size > 0 ? shard_size : world_size(), rank()).begin;
   }
   size_t ChunkSize(size_t count, int shard_size = 0) const {
-    const size_t shards = shard_size > 0 ? shard_size : world_size();
-    return std::min((count + shards - 1) / shards, count - ChunkBegin(count, shard_size));
+    const auto chunk = gradbus_chunk(count, shard_size > 0 ? shard_size : world_size(), rank());
+    return chunk.end - chunk.begin;
   }
 
   void Abort(const std::string& reason) { Check(gradbus_abort(group_.get(), reason.c_str())); }

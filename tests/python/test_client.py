@@ -109,6 +109,19 @@ def test_scatters_and_gathers_uneven_rows():
     assert run_group(4, body) == [[[0, 1], [2, 3]], [[4, 5], [6, 7]], [[8, 9]], []]
 
 
+def test_a_ranks_rows_are_those_of_torch_chunk():
+    def body(group):
+        return [(own.start, own.stop) for own in map(group.chunk, (0, 1, 4, 7))] + [
+            group.chunk(5, shard_size=1)
+        ]
+
+    assert run_group(3, body) == [
+        [(0, 0), (0, 1), (0, 2), (0, 3), slice(0, 5)],
+        [(0, 0), (1, 1), (2, 4), (3, 6), slice(0, 5)],
+        [(0, 0), (1, 1), (4, 4), (6, 7), slice(0, 5)],
+    ]
+
+
 def test_sends_whole_arrays_to_their_owners():
     def body(group):
         wholes = [np.full(size, group.rank + 1) for size in (1, 4)]

@@ -16,7 +16,7 @@ import torch.distributed as dist
 
 import gradbus.torch
 from gradbus._hsdp.job import Job
-from gradbus.torch import _cuda
+from gradbus.torch import _patches
 from gradbus.torch._hsdp.shards import await_fence
 from gradbus.torch._tensors import TensorView
 from harness import die, eventually, run_processes, status
@@ -168,7 +168,7 @@ def test_the_allocators_memory_is_shared_whether_older_or_newer_than_the_import(
             {"address": older.data_ptr(), "segment_pool_id": (0, 0)},
             {"address": of_another_pool.data_ptr(), "segment_pool_id": (0, 1)},
         ]
-        _cuda.watch_allocator()
+        _patches.watch_allocator()
         staged = [staged_by(tensor) for tensor in (older, allocate(), of_another_pool)]
         dist.barrier()
         return staged

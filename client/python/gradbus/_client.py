@@ -5,7 +5,7 @@ import operator
 import os
 import sys
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -121,12 +121,15 @@ class Client:
 
     def allocate(self, nbytes: int) -> memoryview:
         """Zeroed bytes that the daemon reduces where they lie. They go with their last user."""
+        return self._allocate(nbytes, lib.gradbus_alloc)
+
+    def _allocate(self, nbytes: int, function: Callable[..., int]) -> memoryview:
         if not 0 <= operator.index(nbytes) <= sys.maxsize:
             raise InvalidArgumentError(
                 f"cannot allocate {nbytes} bytes; ask for 0 or more that fit"
             )
         address = ctypes.c_void_p()
-        check(lib.gradbus_alloc(self._handle, nbytes, address))
+        check(function(self._handle, nbytes, address))
         memory = (ctypes.c_ubyte * nbytes).from_address(address.value or 0)
         _finalize_before_exit(memory, _free, self, address.value)
         return memoryview(memory).cast("B")

@@ -9,7 +9,7 @@ from gradbus._dtypes import dtype_of
 from gradbus._errors import GradbusError
 from gradbus._fence import Fence
 from gradbus._group_handle import GroupHandle, Request, TensorArg
-from gradbus._native import lib, to_int32, to_milliseconds, to_stream, to_text
+from gradbus._native import chunk_of, lib, to_int32, to_milliseconds, to_stream, to_text
 from gradbus._tensor_args import Arrays, Move, ShardSizes, TensorArgBuilder
 
 _REDUCTIONS = {
@@ -163,7 +163,8 @@ class Group:
 
     def chunk(self, rows: int, shard_size: int | None = None) -> slice:
         """This rank's share of `rows` rows. The last ranks' shares may be short or empty."""
-        return self._args.chunk(rows, shard_size)
+        own = chunk_of(rows, shard_size or self.world_size, self.rank)
+        return slice(own.start, own.stop)
 
     def abort(self, reason: str) -> None:
         """Ends every rank's present and future waits with an error that quotes `reason`."""

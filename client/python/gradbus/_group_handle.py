@@ -19,8 +19,6 @@ from gradbus._views import View
 
 # Python runs signal handlers only between calls, so this is how long Ctrl-C can take.
 _POLL_MS = 100
-# The bits of a fence above these tell the generations apart; see client/group_handle.h.
-_SEQUENCE_BITS = 44
 
 
 class Request(NamedTuple):
@@ -83,6 +81,7 @@ class GroupHandle:
         self._users = 1  # The calls in progress, and one more until close().
         self._closed = False
         self._assignment: tuple[int, ...] = ()
+        self._generation_fences = range(0)
         self._finished = range(0)  # Fences known to have succeeded. Those before may have failed.
         self._in_flight: deque[_InFlight] = deque()
         self._write_backs_due = 0
@@ -183,8 +182,8 @@ class GroupHandle:
         )
         if not self._write_backs_due:
             return
-        first = fence >> _SEQUENCE_BITS << _SEQUENCE_BITS
         with self._lock:
+            first = self._first_of_generation(fence)
             for entry in self._in_flight:
                 on_gpu = entry.write_backs and entry.write_backs[0][0].on_gpu
                 if on_gpu and first <= entry.fence <= fence:
@@ -267,10 +266,16 @@ class GroupHandle:
         with self._lock:
             return list(self._in_flight)
 
+    def _first_of_generation(self, fence: int) -> int:
+        if fence not in self._generation_fences:  # The library is asked once for each generation.
+            fences = lib.gradbus_generation_fences(fence)
+            self._generation_fences = range(fences.begin, fences.end)
+        return self._generation_fences.start
+
     def _retire(self, fence: int) -> None:
         """It has succeeded, and so have the earlier ones of its generation."""
-        first = fence >> _SEQUENCE_BITS << _SEQUENCE_BITS
         with self._lock:
+            first = self._first_of_generation(fence)
             while self._in_flight and first <= self._in_flight[0].fence <= fence:
                 # It stays listed until its results are back, since submit() looks without the lock.
                 try:

@@ -1,6 +1,7 @@
 """gradbus.h in ctypes, so that one build serves every Python. Calls release the GIL."""
 
 import ctypes
+import functools
 import math
 import operator
 import os
@@ -67,6 +68,10 @@ class Result(Structure):
     )
 
 
+class _Range(Structure):
+    _fields_ = (("begin", c_uint64), ("end", c_uint64))
+
+
 def _load() -> ctypes.CDLL:
     path = Path(__file__).parent / "lib/libgradbus.so"
     try:
@@ -86,6 +91,7 @@ def _load() -> ctypes.CDLL:
         ("reconnect", c_int, handle),
         ("disconnect", None, handle),
         ("alloc", c_int, handle, c_size_t, POINTER(c_void_p)),
+        ("alloc_pooled", c_int, handle, c_size_t, POINTER(c_void_p)),
         ("free", c_int, handle, c_void_p),
         ("share", c_int, handle, c_void_p),
         ("unshare", c_int, handle, c_void_p),
@@ -99,6 +105,8 @@ def _load() -> ctypes.CDLL:
         ("group_check", c_int, handle, POINTER(c_int)),
         ("abort", c_int, handle, c_char_p),
         ("leave", None, handle),
+        ("chunk", _Range, c_uint64, c_int, c_int),
+        ("generation_fences", _Range, fence),
         ("submit", c_int, handle, c_char_p, POINTER(fence)),
         ("wait", c_int, handle, fence, c_uint64),
         ("stream_wait", c_int, handle, fence, c_void_p),
@@ -124,6 +132,13 @@ def check(status: int) -> bool:
     count = lib.gradbus_last_error_ranks(ranks)
     touched = Touched(lib.gradbus_last_error_touched())
     raise BY_STATUS.get(status, GradbusError)(message, tuple(ranks[:count]), touched)
+
+
+@functools.lru_cache(maxsize=4096)
+def chunk_of(rows: int, shard_size: int, rank: int) -> range:
+    """Returns the rows that `rank` owns. The cache spares each operation a call into C."""
+    chunk = lib.gradbus_chunk(max(rows, 0), shard_size, rank)
+    return range(chunk.begin, chunk.end)
 
 
 # ctypes would silently wrap a number that is too large, and C would cut a string at a NUL.

@@ -29,6 +29,7 @@ from gradbus._fence import Fence
 from gradbus._group import Group
 from gradbus._group_handle import Request, TensorArg
 from gradbus._native import SCATTER, lib, to_milliseconds
+from gradbus._threads import start_thread
 from gradbus._views import View
 
 # Some programs number their messages by tag, so the lanes of other tags carry only one.
@@ -161,7 +162,7 @@ class _AnyMessage(Fence):
 
     def __init__(self, find: Callable[[], _Message]) -> None:
         self._found: Future[_Message] = Future()
-        threading.Thread(target=self._find, args=(find,), name="gradbus", daemon=True).start()
+        start_thread(self._find, find)
 
     def _find(self, find: Callable[[], _Message]) -> None:
         try:

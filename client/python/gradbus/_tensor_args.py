@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from gradbus._dtypes import DType, dtype_of
 from gradbus._errors import InvalidArgumentError
 from gradbus._group_handle import TensorArg
-from gradbus._native import to_int32
+from gradbus._native import chunk_of, to_int32
 from gradbus._views import View, view_of
 
 # An array that supports DLPack or the buffer protocol, or a list or tuple of them.
@@ -46,11 +46,6 @@ class TensorArgBuilder:
     def read_only_output(self) -> InvalidArgumentError:
         return self.invalid_argument("an output is read-only or expanded; pass a writable array")
 
-    def chunk(self, rows: int, shard_size: int | None = None) -> slice:
-        shards = shard_size or self.world_size
-        size, index = -(-rows // shards), self.rank % shards
-        return slice(min(rows, index * size), min(rows, (index + 1) * size))
-
     def whole(self, arrays: Arrays, out: Arrays, stream: int) -> list[TensorArg]:
         if out is None:
             views = [view_of(array, stream) for array in _listed(arrays)]
@@ -86,9 +81,8 @@ class TensorArgBuilder:
         for index, size in enumerate(self._shard_sizes(shard_size, len(pairs))):
             whole, own = pairs[index]
             if owners is None:
-                rows = max(whole.shape[0], 1) if whole.shape else 1
-                chunk, first_rank = -(-rows // (size or self.world_size)) * (whole.count // rows), 0
-                expected = 0 if absent else self._own_elements(whole, size)
+                chunk, first_rank = self._chunk_elements(whole, size, 0), 0
+                expected = 0 if absent else self._chunk_elements(whole, size, self.rank)
             else:
                 chunk, first_rank = whole.count, to_int32(owners[index], "an owner")
                 expected = whole.count if first_rank == self.rank else 0
@@ -107,7 +101,7 @@ class TensorArgBuilder:
     ) -> None:
         wholes = [arg.input for arg in args]
         for index, (whole, held) in enumerate(self._paired(wholes, accumulators, stream)):
-            own = self._own_elements(whole, args[index].shard_size)
+            own = self._chunk_elements(whole, args[index].shard_size, self.rank)
             self._check_size("accumulator", index, held, whole.count if level == 1 else own)
             dtype = whole.dtype if reduce_dtype is None else dtype_of(reduce_dtype)
             if held and (held.dtype is not dtype or held.readonly or not held.contiguous):
@@ -122,8 +116,8 @@ class TensorArgBuilder:
             sent = None if given is None else view_of(given, stream)
             received = None if taken is None else view_of(taken, stream)
             if destination is None:
-                chunk, first = -(-elements // self.world_size), 0
-                own = len(range(elements)[self.chunk(elements)])
+                chunk, first = len(chunk_of(elements, self.world_size, 0)), 0
+                own = len(chunk_of(elements, self.world_size, self.rank))
             else:
                 chunk, first = elements, to_int32(destination, "a destination")
                 own = elements if first == self.rank else 0
@@ -170,10 +164,10 @@ class TensorArgBuilder:
                 f"{role} {index} has {count} elements, but must have {expected}"
             )
 
-    def _own_elements(self, whole: View, shard_size: int) -> int:
+    def _chunk_elements(self, whole: View, shard_size: int, rank: int) -> int:
         rows = whole.shape[0] if whole.shape else 1
-        mine = self.chunk(rows, shard_size)
-        return len(range(rows)[mine]) * (whole.count // max(rows, 1))
+        own = chunk_of(rows, shard_size or self.world_size, rank)
+        return len(own) * (whole.count // (rows or 1))
 
     def _shard_sizes(self, shard_size: ShardSizes, arrays: int) -> list[int]:
         """0 stands for none."""

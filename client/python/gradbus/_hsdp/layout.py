@@ -8,8 +8,7 @@ from gradbus._dtypes import DType
 from gradbus._errors import UnsupportedError
 from gradbus._group import Group
 from gradbus._hsdp.options import Options, checked_shard_size
-
-_MOST_TENSORS = 8192  # Of one operation.
+from gradbus._native import MAX_TENSORS, chunk_of
 
 
 @dataclass(frozen=True)
@@ -54,7 +53,7 @@ def lay_out(
     rows = shape[0] if shape else 1
     if not shape or math.prod(shape) * dtype.size < options.threshold_bytes:
         size = 1
-    if not empty_chunks and -(-rows // size) * (size - 1) >= rows:
+    if not empty_chunks and not chunk_of(rows, size, size - 1):
         size = 1
     return Layout(name, tuple(shape), dtype, size, group.chunk(rows, size))
 
@@ -65,7 +64,7 @@ def batches(layouts: Sequence[Layout], max_bytes: float = math.inf) -> list[list
     filling: dict[DType, tuple[list[int], int]] = {}
     for index, layout in enumerate(layouts):
         batch, nbytes = filling.pop(layout.dtype, ([], 0))
-        if batch and (nbytes + max(layout.nbytes, 1) > max_bytes or len(batch) == _MOST_TENSORS):
+        if batch and (nbytes + max(layout.nbytes, 1) > max_bytes or len(batch) == MAX_TENSORS):
             closed.append(batch)
             batch, nbytes = [], 0
         batch.append(index)

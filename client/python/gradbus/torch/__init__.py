@@ -8,15 +8,8 @@ import torch.distributed
 
 from gradbus.torch._backend.cuda import confirm_before_optimizer_steps, watch_allocator
 from gradbus.torch._backend.process_group import BACKEND, ProcessGroup, create_process_group
-from gradbus.torch._buckets import allocate_buckets_in_gradbus_memory
-from gradbus.torch._hsdp.norms import clip_grad_norm_, has_nonfinite_grads
-from gradbus.torch._hsdp.state import (
-    full_optimizer_state_dict,
-    full_state_dict,
-    load_full_optimizer_state_dict,
-    load_full_state_dict,
-)
 from gradbus.torch._hsdp.unit import hsdp, hsdp_sync_stream
+from gradbus.torch._patches import patch_pytorch
 from gradbus.torch._tensors import empty
 
 __all__ = [
@@ -35,8 +28,4 @@ __all__ = [
 torch.distributed.Backend.register_backend(
     BACKEND, create_process_group, extended_api=True, devices=["cpu", "cuda"]
 )
-allocate_buckets_in_gradbus_memory()
-watch_allocator()
-confirm_before_optimizer_steps()
-# The daemon keeps a record of its own, and newer versions' recorder needs a backend in C++.
-vars(torch.distributed.distributed_c10d).get("_FR_SELF_RECORDING_BACKENDS", set()).add(BACKEND)
+patch_pytorch(BACKEND, ProcessGroup)

@@ -25,6 +25,15 @@ def empty(shape: int | Sequence[int], dtype: torch.dtype | None = None) -> torch
     return torch.frombuffer(memory, dtype=dtype).resize_(sizes)
 
 
+def current_stream(device: torch.device) -> int:
+    # torch.cuda.current_stream() builds an object, which takes as long as submitting does.
+    return torch._C._cuda_getCurrentRawStream(device.index)
+
+
+def stream_of(device: torch.device) -> int | None:
+    return current_stream(device) if device.type == "cuda" else None
+
+
 def has_arithmetic(dtype: torch.dtype) -> bool:
     """Whether the daemon knows the type. The others it can only copy, as bytes."""
     return dtype in _NATIVE_TYPES or dtype.to_real() in _NATIVE_TYPES

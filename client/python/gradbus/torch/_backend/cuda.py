@@ -1,24 +1,13 @@
 """CUDA tensors, with the stream and allocator behaviour of PyTorch's NCCL backend."""
 
-from ctypes import c_void_p
 from datetime import timedelta
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from gradbus._confirmation import confirm, once_recovery_is_enabled
 from gradbus._fence import Fence
-from gradbus._native import lib
 from gradbus.torch._backend.fence_poller import FencePoller
 from gradbus.torch._backend.work import Completer, Future, Work
-from gradbus.torch._tensors import is_plain
-
-_ALLOCATOR = b"libc10_cuda.so"
-
-
-def current_stream(device: torch.device) -> int:
-    # torch.cuda.current_stream() builds an object, which takes as long as submitting does.
-    return torch._C._cuda_getCurrentRawStream(device.index)
+from gradbus.torch._tensors import current_stream, is_plain
 
 
 class CudaStreams:
@@ -73,26 +62,3 @@ class CudaWork(Work):
     def _hold(self, stream: object) -> None:
         self.fence.wait_on(stream)
         self._streams.poller.add(self.fence, awaited=True)
-
-
-def watch_allocator() -> None:
-    """Lets the daemon reduce the caching allocator's memory where it lies. It starts no CUDA.
-
-    If it fails the memory is staged, which the first collective says.
-    """
-    if torch.version.cuda is None:
-        return
-    blocks = []
-    if torch.cuda.is_initialized() and torch.cuda.get_allocator_backend() == "native":
-        # Other pools may have allocators of their own, whose frees would go unseen.
-        blocks = [
-            segment["address"]
-            for segment in torch.cuda.memory_snapshot()
-            if tuple(segment["segment_pool_id"]) == (0, 0)
-        ]
-    lib.gradbus_watch_allocator(_ALLOCATOR, (c_void_p * len(blocks))(*blocks), len(blocks))
-
-
-def confirm_before_optimizer_steps() -> None:
-    """So that even a program that has enabled recovery never steps on a failed reduction."""
-    once_recovery_is_enabled(lambda: register_optimizer_step_pre_hook(lambda *_: confirm()))

@@ -5,6 +5,7 @@ import threading
 
 from gradbus._errors import GradbusError
 from gradbus._fence import Fence
+from gradbus._threads import start_thread
 
 _INTERVAL_SECONDS = 0.05
 
@@ -19,8 +20,7 @@ class FencePoller:
         self._lock = threading.RLock()  # A signal handler may call stop().
         self._fences: dict[Fence, bool] = {}  # With whether a stream waits for it.
         self._stopped = threading.Event()
-        self._thread = threading.Thread(target=self._run, name="gradbus", daemon=True)
-        self._thread.start()
+        self._thread = start_thread(self._run)
 
     def add(self, fence: Fence, *, awaited: bool = False) -> None:
         with self._lock:

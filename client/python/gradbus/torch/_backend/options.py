@@ -9,8 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from gradbus._errors import UnsupportedError
-from gradbus.torch._backend.cuda import current_stream
-from gradbus.torch._tensors import has_arithmetic
+from gradbus.torch._tensors import current_stream, has_arithmetic
 
 _NO_TIME = timedelta()
 

@@ -22,7 +22,7 @@ from gradbus.torch._backend.all_to_all import AllToAll
 from gradbus.torch._backend.cuda import CudaStreams, CudaWork
 from gradbus.torch._backend.options import keywords_of, reduction_of, root_of, stream_of, timeout_of
 from gradbus.torch._backend.work import AllOf, Completer, Work
-from gradbus.torch._fsdp import adapt_fsdp
+from gradbus.torch._patches import patch_fsdp
 from gradbus.torch._tensors import TensorView
 
 BACKEND = "gradbus"
@@ -134,7 +134,7 @@ class ProcessGroup(dist.ProcessGroup):
     def all_gather_single_coalesced(
         self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None
     ) -> Work:
-        adapt_fsdp()
+        patch_fsdp()
         self._check_equal_chunks(outputs, inputs)
         fence = self.group.all_gather(_views(inputs), _views(outputs), **keywords_of(opts, outputs))
         return self._work(fence, outputs)
@@ -142,7 +142,7 @@ class ProcessGroup(dist.ProcessGroup):
     def reduce_scatter_single_coalesced(
         self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None
     ) -> Work:
-        adapt_fsdp()
+        patch_fsdp()
         self._check_equal_chunks(inputs, outputs)
         fence = self.group.reduce_scatter(
             _views(inputs),

@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 from gradbus._errors import GradbusError
 from gradbus._fence import Fence
+from gradbus._threads import start_thread
 
 Future = torch.futures.Future[Any]
 
@@ -28,8 +29,7 @@ class Completer:
             # A callback that waits for a further operation would wait for its own thread.
             if not self._stopped and threading.current_thread() is not self._thread:
                 if self._thread is None:
-                    self._thread = threading.Thread(target=self._run, name="gradbus", daemon=True)
-                    self._thread.start()
+                    self._thread = start_thread(self._run)
                 self._triggers.put(trigger)
                 return
         trigger.set_result(None)

@@ -10,7 +10,8 @@ from torch import Tensor
 from gradbus._fence import Fence
 from gradbus._hsdp.layout import batches
 from gradbus._hsdp.options import Options
-from gradbus.torch._hsdp.shards import Shard, Weights, rows_of, shared_zeros, stream_of
+from gradbus.torch._hsdp.shards import Shard, Weights, rows_of, shared_zeros
+from gradbus.torch._tensors import stream_of
 
 
 @dataclass(eq=False)

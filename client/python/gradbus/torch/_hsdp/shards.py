@@ -12,18 +12,13 @@ from gradbus._errors import InvalidArgumentError
 from gradbus._fence import Fence
 from gradbus._hsdp.job import Job, allocate_buffers
 from gradbus._hsdp.layout import Layout
-from gradbus.torch._backend.cuda import current_stream
-from gradbus.torch._tensors import TensorView
+from gradbus.torch._tensors import TensorView, current_stream, stream_of
 
 _ATTRIBUTE = "_gradbus_shard"
 
 
 def rows_of(tensors: Sequence[Tensor]) -> list[TensorView]:
     return [TensorView(tensor, rows=True) for tensor in tensors]
-
-
-def stream_of(device: torch.device) -> int | None:
-    return current_stream(device) if device.type == "cuda" else None
 
 
 def await_fence(fence: Fence, device: torch.device) -> None:

@@ -8,7 +8,8 @@ from torch import Tensor, nn
 
 from gradbus._errors import InvalidArgumentError
 from gradbus._hsdp.unit import unit_of
-from gradbus.torch._hsdp.shards import Shard, rows_of, shard_of, stream_of
+from gradbus.torch._hsdp.shards import Shard, rows_of, shard_of
+from gradbus.torch._tensors import stream_of
 
 
 def _gather(shard: Shard, chunk: Tensor) -> Tensor:
