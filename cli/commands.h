@@ -40,6 +40,10 @@ ExitCode UnsetConfig(const CommonOptions& common, const std::vector<std::string>
 ExitCode ReloadConfig(const CommonOptions& common);
 ExitCode CheckConfig(const CommonOptions& common, const std::string& path);
 
+// Runs `command` once for each rank, and stops the rest when one fails. Returns the exit code of
+// the first that did, as a shell would give it, or 0.
+int RunRanks(int ranks, std::vector<std::string> command, const std::optional<std::string>& socket);
+
 // For completion, so it is quick, and says nothing if no daemon answers.
 std::vector<std::string> JobNumbers(const CommonOptions& common);
 

@@ -39,7 +39,7 @@ void Add(v1::SetConfigRequest& request, const std::string& key, const std::strin
 }  // namespace
 
 ExitCode GetConfig(const CommonOptions& common, const std::string& key) {
-  const v1::GetConfigResponse all = ControlClient(common).GetConfig();
+  const v1::GetConfigResponse all = ControlClient(common).Call(&Stub::GetConfig);
   if (!key.empty()) {
     auto setting = std::ranges::find(all.settings(), key, &v1::Setting::key);
     if (setting == all.settings().end())
@@ -66,7 +66,7 @@ ExitCode SetConfig(const CommonOptions& common, const std::vector<std::string>& 
   v1::SetConfigRequest request;
   if (words.size() == 2 && words[0].find('=') == std::string::npos) {
     Add(request, words[0], words[1]);
-    return Report(common, ControlClient(common).SetConfig(request));
+    return Report(common, ControlClient(common).Call(&Stub::SetConfig, request));
   }
   for (const std::string& word : words) {
     const size_t equals = word.find('=');
@@ -76,17 +76,17 @@ ExitCode SetConfig(const CommonOptions& common, const std::vector<std::string>& 
     }
     Add(request, word.substr(0, equals), word.substr(equals + 1));
   }
-  return Report(common, ControlClient(common).SetConfig(request));
+  return Report(common, ControlClient(common).Call(&Stub::SetConfig, request));
 }
 
 ExitCode UnsetConfig(const CommonOptions& common, const std::vector<std::string>& keys) {
   v1::SetConfigRequest request;
   for (const std::string& key : keys) Add(request, key, "");
-  return Report(common, ControlClient(common).SetConfig(request));
+  return Report(common, ControlClient(common).Call(&Stub::SetConfig, request));
 }
 
 ExitCode ReloadConfig(const CommonOptions& common) {
-  return Report(common, ControlClient(common).ReloadConfig());
+  return Report(common, ControlClient(common).Call(&Stub::ReloadConfig));
 }
 
 ExitCode CheckConfig(const CommonOptions& common, const std::string& path) {

@@ -12,13 +12,10 @@
 
 #include "base/version.h"
 #include "config/file.h"
-#include "proto/control.grpc.pb.h"
 #include "shm/endpoint.h"
 
 namespace gradbus::cli {
 namespace {
-
-using Stub = v1::Control::Stub;
 
 // Sets `socket` to the one that it has reached.
 UniqueFd Dial(const std::optional<std::string>& chosen, std::string& socket) {
@@ -60,104 +57,48 @@ std::shared_ptr<grpc::Channel> Open(const CommonOptions& common, std::string& en
 
 }  // namespace
 
-class ControlClient::Calls {
- public:
-  Calls(const CommonOptions& common, Milliseconds timeout, std::string& endpoint)
-      : stub_(Open(common, endpoint)),
-        endpoint_(endpoint),
-        timeout_(timeout),
-        tcp_(!common.address.empty()) {}
-
-  template <class Request, class Response>
-  Response Call(grpc::Status (Stub::*method)(grpc::ClientContext*, const Request&, Response*),
-                const Request& request = {}) {
-    grpc::ClientContext context;
-    context.set_deadline(std::chrono::system_clock::now() + timeout_);
-    Response response;
-    Check((stub_.*method)(&context, request, &response));
-    return response;
-  }
-
-  void Trace(const v1::TraceRequest& request,
-             const std::function<bool(const v1::TraceResponse&)>& take) {
-    grpc::ClientContext context;
-    context.set_deadline(std::chrono::system_clock::now() + timeout_ +
-                         Milliseconds(static_cast<int64_t>(request.seconds() * 1000)));
-    const auto reader = stub_.Trace(&context, request);
-    bool wanted = true;
-    for (v1::TraceResponse batch; wanted && reader->Read(&batch);) wanted = take(batch);
-    if (!wanted) context.TryCancel();
-    const grpc::Status status = reader->Finish();
-    if (wanted) Check(status);
-  }
-
- private:
-  void Check(const grpc::Status& call) const {
-    switch (call.error_code()) {
-      case grpc::OK:
-        return;
-      case grpc::INVALID_ARGUMENT:
-        throw Failure(kBadInput, call.error_message());
-      case grpc::PERMISSION_DENIED:
-        throw Failure(kNotPermitted, call.error_message());
-      case grpc::NOT_FOUND:
-        throw Failure(kNoSuchJob, call.error_message());
-      case grpc::RESOURCE_EXHAUSTED:
-      case grpc::FAILED_PRECONDITION:
-        throw Failure(kNoAnswer, call.error_message());
-      case grpc::UNIMPLEMENTED:
-        throw Failure(kNoAnswer, fmt::format("gradbusd at {:?} is older than gradbus {}, and lacks "
-                                             "this command; upgrade it",
-                                             endpoint_, kVersion));
-      default:
-        throw Failure(
-            kNoAnswer,
-            fmt::format("gradbusd at {:?} gave no answer ({}); check {}", endpoint_,
-                        call.error_message(),
-                        tcp_ ? "its control-address, and that each side's authority has signed the "
-                               "other's certificate"
-                             : "whether its process is stopped"));
-    }
-  }
-
-  Stub stub_;
-  const std::string& endpoint_;
-  const Milliseconds timeout_;
-  const bool tcp_;
-};
-
 ControlClient::ControlClient(const CommonOptions& common, Milliseconds timeout)
-    : calls_(std::make_unique<Calls>(common, timeout, endpoint_)) {}
-
-ControlClient::~ControlClient() = default;
-
-v1::GetStatusResponse ControlClient::GetStatus() { return calls_->Call(&Stub::GetStatus); }
-
-v1::DiagnoseResponse ControlClient::Diagnose(const v1::DiagnoseRequest& request) {
-  return calls_->Call(&Stub::Diagnose, request);
-}
-
-v1::AbortResponse ControlClient::Abort(const v1::AbortRequest& request) {
-  return calls_->Call(&Stub::Abort, request);
-}
-
-v1::DrainResponse ControlClient::Drain(const v1::DrainRequest& request) {
-  return calls_->Call(&Stub::Drain, request);
-}
-
-v1::ExamineResponse ControlClient::Examine() { return calls_->Call(&Stub::Examine); }
-
-v1::GetConfigResponse ControlClient::GetConfig() { return calls_->Call(&Stub::GetConfig); }
-
-v1::ConfigChange ControlClient::SetConfig(const v1::SetConfigRequest& request) {
-  return calls_->Call(&Stub::SetConfig, request);
-}
-
-v1::ConfigChange ControlClient::ReloadConfig() { return calls_->Call(&Stub::ReloadConfig); }
+    : stub_(Open(common, endpoint_)), timeout_(timeout), tcp_(!common.address.empty()) {}
 
 void ControlClient::Trace(const v1::TraceRequest& request,
                           const std::function<bool(const v1::TraceResponse&)>& take) {
-  calls_->Trace(request, take);
+  grpc::ClientContext context;
+  context.set_deadline(std::chrono::system_clock::now() + timeout_ +
+                       Milliseconds(static_cast<int64_t>(request.seconds() * 1000)));
+  const auto reader = stub_.Trace(&context, request);
+  bool wanted = true;
+  for (v1::TraceResponse batch; wanted && reader->Read(&batch);) wanted = take(batch);
+  if (!wanted) context.TryCancel();
+  const grpc::Status status = reader->Finish();
+  if (wanted) Check(status);
+}
+
+void ControlClient::Check(const grpc::Status& call) const {
+  switch (call.error_code()) {
+    case grpc::OK:
+      return;
+    case grpc::INVALID_ARGUMENT:
+      throw Failure(kBadInput, call.error_message());
+    case grpc::PERMISSION_DENIED:
+      throw Failure(kNotPermitted, call.error_message());
+    case grpc::NOT_FOUND:
+      throw Failure(kNoSuchJob, call.error_message());
+    case grpc::RESOURCE_EXHAUSTED:
+    case grpc::FAILED_PRECONDITION:
+      throw Failure(kNoAnswer, call.error_message());
+    case grpc::UNIMPLEMENTED:
+      throw Failure(kNoAnswer, fmt::format("gradbusd at {:?} is older than gradbus {}, and lacks "
+                                           "this command; upgrade it",
+                                           endpoint_, kVersion));
+    default:
+      throw Failure(
+          kNoAnswer,
+          fmt::format("gradbusd at {:?} gave no answer ({}); check {}", endpoint_,
+                      call.error_message(),
+                      tcp_ ? "its control-address, and that each side's authority has signed the "
+                             "other's certificate"
+                           : "whether its process is stopped"));
+  }
 }
 
 std::string Utf8(std::string text, const char* what) {

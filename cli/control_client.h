@@ -1,42 +1,46 @@
 #pragma once
 
 #include <functional>
-#include <memory>
 #include <string>
 
 #include "cli/commands.h"
-#include "proto/control.pb.h"
+#include "proto/control.grpc.pb.h"
 
 namespace gradbus::cli {
 
-// A connection to a daemon's control service. A call that fails throws a Failure.
+using Stub = v1::Control::Stub;
+
+// A connection to a daemon's gRPC control service. A call that fails throws a Failure.
 class ControlClient {
  public:
-  // Looks where a client would, but starts nothing.
+  // Looks for the daemon where the library would, but never starts one.
   explicit ControlClient(const CommonOptions& common,
                          Milliseconds timeout = std::chrono::seconds(10));
-  ~ControlClient();
 
-  // Its socket or its address.
+  // Returns the daemon's socket path or TCP address.
   const std::string& endpoint() const { return endpoint_; }
 
-  v1::GetStatusResponse GetStatus();
-  v1::DiagnoseResponse Diagnose(const v1::DiagnoseRequest& request);
-  v1::AbortResponse Abort(const v1::AbortRequest& request);
-  v1::DrainResponse Drain(const v1::DrainRequest& request);
-  v1::ExamineResponse Examine();
-  v1::GetConfigResponse GetConfig();
-  v1::ConfigChange SetConfig(const v1::SetConfigRequest& request);
-  v1::ConfigChange ReloadConfig();
-  // Goes on until the trace ends, or `take` returns false.
+  template <class Request, class Response>
+  Response Call(grpc::Status (Stub::*method)(grpc::ClientContext*, const Request&, Response*),
+                const Request& request = {}) {
+    grpc::ClientContext context;
+    context.set_deadline(std::chrono::system_clock::now() + timeout_);
+    Response response;
+    Check((stub_.*method)(&context, request, &response));
+    return response;
+  }
+  v1::GetStatusResponse GetStatus() { return Call(&Stub::GetStatus); }
+  // Passes each batch of events to `take`, until the trace ends or `take` returns false.
   void Trace(const v1::TraceRequest& request,
              const std::function<bool(const v1::TraceResponse&)>& take);
 
  private:
-  class Calls;
+  void Check(const grpc::Status& call) const;
 
   std::string endpoint_;
-  std::unique_ptr<Calls> calls_;
+  Stub stub_;
+  const Milliseconds timeout_;
+  const bool tcp_;
 };
 
 // gRPC carries only UTF-8. Throws if `text`, which is the user's `what`, is not.

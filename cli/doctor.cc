@@ -120,8 +120,8 @@ class DoctorChecks {
       Add("versions", Check::WARNING, versions,
           "install the same version of both, and restart the daemon");
     }
-    CheckConfig(daemon.GetConfig());
-    report_.MergeFrom(daemon.Examine());
+    CheckConfig(daemon.Call(&Stub::GetConfig));
+    report_.MergeFrom(daemon.Call(&Stub::Examine));
   }
 
   void CheckConfig(const v1::GetConfigResponse& config) {

@@ -4,9 +4,7 @@
 
 #include "base/version.h"
 #include "cli/control_client.h"
-#include "cli/status_text.h"
 #include "cli/text.h"
-#include "cli/why_text.h"
 #include "config/json.h"
 
 namespace gradbus::cli {
@@ -32,7 +30,7 @@ ExitCode Why(const CommonOptions& common, const std::string& job) {
   v1::DiagnoseRequest request;
   request.set_job(Utf8(job, "job"));
   request.set_history(common.json);
-  const v1::DiagnoseResponse diagnosis = ControlClient(common).Diagnose(request);
+  const v1::DiagnoseResponse diagnosis = ControlClient(common).Call(&Stub::Diagnose, request);
   if (!job.empty() && diagnosis.groups().empty()) {
     throw Failure(
         kNoSuchJob,
@@ -48,7 +46,7 @@ ExitCode Abort(const CommonOptions& common, const std::string& job, const std::s
   request.set_job(Utf8(job, "job"));
   request.set_group(Utf8(group, "group"));
   request.set_reason(Utf8(reason, "reason"));
-  const v1::AbortResponse done = ControlClient(common).Abort(request);
+  const v1::AbortResponse done = ControlClient(common).Call(&Stub::Abort, request);
   if (common.json) {
     fmt::print("{}", JsonText(done));
   } else {
@@ -63,7 +61,7 @@ ExitCode Drain(const CommonOptions& common, bool undo, std::optional<Millisecond
   ControlClient daemon(common);
   v1::DrainRequest request;
   request.set_undo(undo);
-  v1::DrainResponse state = daemon.Drain(request);
+  v1::DrainResponse state = daemon.Call(&Stub::Drain, request);
   const Time deadline = timeout ? Clock::now() + *timeout : kNever;
   const auto waiting = [&] { return !undo && !state.idle() && Clock::now() < deadline; };
   if (waiting()) fmt::println(stderr, "No new job may start. Waiting for the running ones to end.");

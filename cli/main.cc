@@ -11,7 +11,6 @@
 #include "base/version.h"
 #include "cli/commands.h"
 #include "cli/completion.h"
-#include "cli/run.h"
 #include "config/file.h"
 #include "config/values.h"
 #include "shm/endpoint.h"

@@ -1,5 +1,4 @@
-#include "cli/run.h"
-
+// `gradbus run`: starts one process for each rank, and supervises them.
 #include <sched.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
@@ -13,6 +12,7 @@
 #include <map>
 
 #include "base/error.h"
+#include "cli/commands.h"
 #include "gradbus.hpp"
 
 namespace gradbus::cli {

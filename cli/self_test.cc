@@ -7,7 +7,6 @@
 #include <vector>
 
 #include "cli/self_test_memory.h"
-#include "gradbus.hpp"
 
 namespace gradbus::cli {
 namespace {
@@ -65,19 +64,11 @@ AllReduce OnGpu(const Client& client, int ordinal, SelfTestMemory::Kind kind) {
 
 }  // namespace
 
-struct SelfTest::Session {
-  Client client;
-};
-
-SelfTest::SelfTest(const std::string& socket)
-    : session_(std::make_unique<Session>(Client(socket, kHostTestTimeout))) {}
-
-SelfTest::~SelfTest() = default;
+SelfTest::SelfTest(const std::string& socket) : client_(socket, kHostTestTimeout) {}
 
 std::string SelfTest::Reduce() const {
-  const Client& client = session_->client;
-  const Buffer<float> shared = client.Allocate<float>(kElements);
-  ReduceAndCheck(client, kHostTestTimeout,
+  const Buffer<float> shared = client_.Allocate<float>(kElements);
+  ReduceAndCheck(client_, kHostTestTimeout,
                  {[&](Group& group, std::span<float> data) {
                     std::ranges::copy(data, shared.begin());
                     group.AllReduce(shared).Wait();
@@ -88,13 +79,12 @@ std::string SelfTest::Reduce() const {
 }
 
 std::string SelfTest::ReduceOnGpu(int ordinal, const std::function<void()>& inspect) const {
-  const Client& client = session_->client;
-  ReduceAndCheck(client, kGpuTestTimeout,
+  ReduceAndCheck(client_, kGpuTestTimeout,
                  {[&](Group& group, std::span<float> data) {
-                    OnGpu(client, ordinal, SelfTestMemory::Kind::kPlain)(group, data);
+                    OnGpu(client_, ordinal, SelfTestMemory::Kind::kPlain)(group, data);
                     inspect();
                   },
-                  OnGpu(client, ordinal, SelfTestMemory::Kind::kVirtual)});
+                  OnGpu(client_, ordinal, SelfTestMemory::Kind::kVirtual)});
   return fmt::format("two ranks have summed 4 MiB on {} to the right result",
                      SelfTestMemory::Gpus().at(ordinal));
 }
@@ -103,9 +93,9 @@ std::string SelfTest::ReduceAcrossGpus(int count) const {
   std::vector<AllReduce> ranks;
   ranks.reserve(count);
   for (int ordinal = 0; ordinal < count; ++ordinal) {
-    ranks.push_back(OnGpu(session_->client, ordinal, SelfTestMemory::Kind::kPlain));
+    ranks.push_back(OnGpu(client_, ordinal, SelfTestMemory::Kind::kPlain));
   }
-  ReduceAndCheck(session_->client, kGpuTestTimeout, ranks);
+  ReduceAndCheck(client_, kGpuTestTimeout, ranks);
   return fmt::format("{} GPUs have summed 4 MiB through NCCL to the right result", count);
 }
 

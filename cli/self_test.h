@@ -1,8 +1,9 @@
 #pragma once
 
 #include <functional>
-#include <memory>
 #include <string>
+
+#include "gradbus.hpp"
 
 namespace gradbus::cli {
 
@@ -13,7 +14,6 @@ class SelfTest {
 
   // An empty `socket` is the usual search, which may start a private daemon.
   explicit SelfTest(const std::string& socket);
-  ~SelfTest();
 
   // These sum over several ranks, check every element, and return what they did.
   std::string Reduce() const;
@@ -22,8 +22,7 @@ class SelfTest {
   std::string ReduceAcrossGpus(int count) const;
 
  private:
-  struct Session;
-  const std::unique_ptr<Session> session_;
+  const Client client_;
 };
 
 }  // namespace gradbus::cli

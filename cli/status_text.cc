@@ -1,5 +1,4 @@
-#include "cli/status_text.h"
-
+// Formats the report of `gradbus status`.
 #include <absl/strings/ascii.h>
 #include <absl/time/time.h>
 #include <fmt/format.h>

@@ -14,6 +14,11 @@
 
 namespace gradbus::cli {
 
+// These format the reports of `gradbus status` and of `gradbus why`, which fits one screen and puts
+// the most urgent group first. Names are quoted and escaped, so they cannot control a terminal.
+std::string StatusText(const v1::GetStatusResponse& status, const std::string& socket);
+std::string WhyText(const v1::DiagnoseResponse& diagnosis);
+
 inline std::string Bytes(uint64_t bytes) {
   if (bytes < 1024) return fmt::format("{} B", bytes);
   constexpr std::array kUnits = {"KiB", "MiB", "GiB", "TiB", "PiB", "EiB"};

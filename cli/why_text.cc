@@ -1,5 +1,4 @@
-#include "cli/why_text.h"
-
+// Formats the report of `gradbus why`.
 #include <algorithm>
 #include <optional>
 #include <tuple>

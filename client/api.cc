@@ -88,6 +88,11 @@ gradbus_group& Checked(gradbus_group* group) {
   return *group;
 }
 
+template <class Options>
+Options OrDefaults(const Options* options, const Options& defaults, const char* name) {
+  return options != nullptr ? ReadStruct<Options>(options, name) : defaults;
+}
+
 size_t ListRanks(const RankList& list, int* ranks) {
   const size_t count = std::min(list.count, RankList::kCapacity);
   std::copy_n(list.lowest.begin(), count, ranks);
@@ -132,9 +137,8 @@ const char* gradbus_version() { return kVersion; }
 gradbus_status gradbus_connect(const gradbus_client_options* options, gradbus_client** client) {
   return ReturnStatus([&] {
     Required(client, "client") = nullptr;
-    constexpr gradbus_client_options kDefaults = GRADBUS_CLIENT_OPTIONS_INIT;
-    *client = new gradbus_client(ReadStruct<gradbus_client_options>(
-        options != nullptr ? options : &kDefaults, "gradbus_client_options"));
+    *client = new gradbus_client(
+        OrDefaults(options, GRADBUS_CLIENT_OPTIONS_INIT, "gradbus_client_options"));
   });
 }
 
@@ -215,9 +219,8 @@ gradbus_status gradbus_join_async(gradbus_client* client, const gradbus_group_op
   return ReturnStatus([&] {
     Required(group, "group") = nullptr;
     Required(fence, "fence") = shm::kJoinSequence;
-    constexpr gradbus_group_options kDefaults = GRADBUS_GROUP_OPTIONS_INIT;
-    *group = Checked(client).Join(ReadStruct<gradbus_group_options>(
-        options != nullptr ? options : &kDefaults, "gradbus_group_options"));
+    *group = Checked(client).Join(
+        OrDefaults(options, GRADBUS_GROUP_OPTIONS_INIT, "gradbus_group_options"));
   });
 }
 
@@ -246,10 +249,8 @@ uint32_t gradbus_generation(const gradbus_group* group) {
 gradbus_status gradbus_rejoin(gradbus_group* group, const gradbus_rejoin_options* options,
                               uint64_t wait_ms) {
   return ReturnStatus([&] {
-    constexpr gradbus_rejoin_options kDefaults = GRADBUS_REJOIN_OPTIONS_INIT;
     return Checked(group).Rejoin(
-        ReadStruct<gradbus_rejoin_options>(options != nullptr ? options : &kDefaults,
-                                           "gradbus_rejoin_options"),
+        OrDefaults(options, GRADBUS_REJOIN_OPTIONS_INIT, "gradbus_rejoin_options"),
         BoundedTimeout(wait_ms));
   });
 }

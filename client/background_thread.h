@@ -10,7 +10,7 @@ namespace gradbus::client {
 
 // Starts a thread with every signal blocked, so that the trainer's handlers run on its own threads.
 template <class Function>
-std::thread StartBackgroundThread(const char* name, Function function) {
+std::jthread StartBackgroundThread(const char* name, Function function) {
   struct BlockSignals {
     BlockSignals() {
       sigset_t all;
@@ -20,9 +20,9 @@ std::thread StartBackgroundThread(const char* name, Function function) {
     ~BlockSignals() { pthread_sigmask(SIG_SETMASK, &before, nullptr); }
     sigset_t before{};
   } const inherited;
-  return std::thread([name, function = std::move(function)] {
+  return std::jthread([name, function = std::move(function)](const std::stop_token& stop) {
     pthread_setname_np(pthread_self(), name);
-    function();
+    function(stop);
   });
 }
 

@@ -36,13 +36,10 @@ FenceTracker::FenceTracker(const shm::Channel& channel, Stager& stager, int worl
       stager_(stager),
       world_size_(world_size),
       gate_(header_.gate),
-      thread_(StartBackgroundThread("gradbus-stage", [this] { RunThread(); })) {}
+      thread_(StartBackgroundThread("gradbus-stage", [this](auto stop) { RunThread(stop); })) {}
 
 FenceTracker::~FenceTracker() {
-  {
-    const std::scoped_lock lock(mutex_);
-    stopping_ = true;
-  }
+  thread_.request_stop();
   header_.idle_signal.Notify();
   header_.step_signal.Notify();
   thread_.join();
@@ -228,21 +225,21 @@ void FenceTracker::SignalWatchers(uint64_t through) {
 
 // A failure opens the gate here, but settles nothing: that would copy small results out, and the
 // trainer may be about to leave without them.
-void FenceTracker::AwaitDelegation(uint64_t finished) {
+void FenceTracker::AwaitDelegation(uint64_t finished, const std::stop_token& stop) {
   for (;;) {
     const uint32_t seen = header_.idle_signal.Read();
     if (failed()) OpenGate();
     if (const std::scoped_lock lock(mutex_);
-        stopping_ || delegated_ > finished || !watchers_.empty()) {
+        stop.stop_requested() || delegated_ > finished || !watchers_.empty()) {
       return;
     }
     header_.idle_signal.Sleep(seen, kNever);
   }
 }
 
-void FenceTracker::RunThread() {
+void FenceTracker::RunThread(const std::stop_token& stop) {
   const LivenessFutex liveness(header_.liveness);
-  while (!stopping_) {
+  while (!stop.stop_requested()) {
     const uint32_t seen = header_.step_signal.Read();
     const bool has_failed = failed();
     if (has_failed) FreezeOutcome();
@@ -252,8 +249,8 @@ void FenceTracker::RunThread() {
     SignalWatchers(finished);
     if (advanced) continue;
     if (delegated_ <= finished) {
-      AwaitDelegation(finished);
-    } else if (!stopping_) {
+      AwaitDelegation(finished, stop);
+    } else if (!stop.stop_requested()) {
       const Time now = Clock::now();
       AwaitSignal(header_.step_signal, seen, now, copying ? now + kStreamPollInterval : kNever,
                   world_size_);

@@ -83,8 +83,8 @@ class FenceTracker {
   std::optional<uint64_t> StagedByCaller(uint64_t sequence) const;
   Error Cause() const;
   void FreezeOutcome();
-  void AwaitDelegation(uint64_t finished);
-  void RunThread();
+  void AwaitDelegation(uint64_t finished, const std::stop_token& stop);
+  void RunThread(const std::stop_token& stop);
   void SignalWatchers(uint64_t through);
 
   shm::ChannelHeader& header_;
@@ -111,10 +111,9 @@ class FenceTracker {
   std::optional<Error> failure_;
 
   std::mutex mutex_;
-  std::atomic<uint64_t> delegated_ = 0;  // Changing this takes the mutex; so does stopping_.
-  std::atomic<bool> stopping_ = false;
+  std::atomic<uint64_t> delegated_ = 0;  // Changing this takes the mutex.
   std::vector<Watcher> watchers_;
-  std::thread thread_;
+  std::jthread thread_;
 };
 
 }  // namespace gradbus::client

@@ -35,12 +35,6 @@ bool IsSmall(const Steps& steps, StagingGeometry staging) {
 
 Group::Group(Connection& connection, const Allocator& allocator, DeviceContexts& devices,
              const shm::Join& join)
-    : Group(connection, allocator, devices, join,
-            shm::Segment::CreateSparseFile("gradbus-channel",
-                                           shm::Channel::Bytes(connection.daemon().geometry))) {}
-
-Group::Group(Connection& connection, const Allocator& allocator, DeviceContexts& devices,
-             const shm::Join& join, const UniqueFd& file)
     : connection_(connection),
       allocator_(allocator),
       devices_(devices),
@@ -50,14 +44,17 @@ Group::Group(Connection& connection, const Allocator& allocator, DeviceContexts&
       requested_world_size_(join.world_size),
       daemon_timeout_(DaemonTimeoutOf(connection, join)),
       op_timeout_(join.timeout_ms != 0 ? BoundedTimeout(join.timeout_ms) : kDefaultTimeout),
-      channel_(std::make_shared<shm::Channel>(file.get(), connection.daemon().geometry)),
+      file_(shm::Segment::CreateSparseFile("gradbus-channel",
+                                           shm::Channel::Bytes(connection.daemon().geometry))),
+      channel_(std::make_shared<shm::Channel>(file_.get(), connection.daemon().geometry)),
       stager_(*channel_, connection, join.rank),
       fences_(*channel_, stager_, join.world_size),
       op_(join.rank, join.world_size),
       recent_(channel_->geometry().max_ops + 1) {
   shm::Prefault(&channel_->header(), shm::kHeaderBytes);
   shm::Prefault(&channel_->result(shm::kJoinSequence), sizeof(shm::Result));
-  connection_.Call(join, daemon_timeout_, file.get());
+  connection_.Call(join, daemon_timeout_, file_.get());
+  file_.Reset();
 }
 
 // NOLINTNEXTLINE(bugprone-exception-escape): its formats are checked when compiled.

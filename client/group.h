@@ -63,9 +63,6 @@ class Group {
   void OnDaemonLost(const Error& cause);
 
  private:
-  Group(Connection& connection, const Allocator& allocator, DeviceContexts& devices,
-        const shm::Join& join, const UniqueFd& file);
-
   enum class Memory : uint8_t { kOnHost, kOnGpu, kNoElements };
   struct RecentOp {
     uint64_t ring_end = 0;            // The position after it.
@@ -101,6 +98,7 @@ class Group {
   const int requested_world_size_;
   const Milliseconds daemon_timeout_;  // With a silent daemon.
   const Milliseconds op_timeout_;
+  UniqueFd file_;  // The channel's memfd, until the daemon has it.
   // Streams may use it after the group has gone.
   const std::shared_ptr<const shm::Channel> channel_;
   Stager stager_;

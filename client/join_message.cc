@@ -21,10 +21,10 @@ void SetRendezvous(const RendezvousAddress& rendezvous, shm::Join& join) {
 void Identify(const gradbus_group_options& options, const Connection& connection, shm::Join& join) {
   const char* ticket = options.ticket != nullptr ? options.ticket : secure_getenv("GRADBUS_TICKET");
   const bool has_ticket = ticket != nullptr && (ticket == options.ticket || *ticket != 0);
-  const bool has_rank = options.world_size != 0;
-  const Launch launch = has_rank ? Launch() : FindLaunch().value_or(Launch());
-  join.rank = has_rank ? options.rank : launch.rank;
-  join.world_size = has_rank ? options.world_size : launch.world_size;
+  const Launch launch =
+      options.world_size != 0 ? Launch{options.rank, options.world_size} : FindLaunch();
+  join.rank = launch.rank;
+  join.world_size = launch.world_size;
   CheckRank(join.rank, join.world_size);
   const LaunchedJob job = has_ticket ? LaunchedJob() : FindLaunchedJob();
   if (has_ticket) {

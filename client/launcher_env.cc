@@ -109,13 +109,13 @@ RendezvousAddress RendezvousOf(const Launcher& launcher) {
 
 }  // namespace
 
-std::optional<Launch> FindLaunch() {
+Launch FindLaunch() {
   if (Variable("MS_ROLE") == "MS_SCHED") {
     Throw(ErrorCode::kUnsupported,
           "this process is msrun's scheduler, which is no rank; exit if MS_ROLE is MS_SCHED");
   }
   const Launcher* launcher = FindLauncher();
-  if (launcher == nullptr) return std::nullopt;
+  if (launcher == nullptr) return {};
   return Launch{Number(*launcher, launcher->rank), Number(*launcher, launcher->world_size)};
 }
 

@@ -1,7 +1,6 @@
 // What the program that started this process says of it.
 #pragma once
 
-#include <optional>
 #include <string>
 
 #include "base/join_request.h"
@@ -14,7 +13,7 @@ struct Launch {
 };
 
 // Nothing if no launcher that gradbus knows did. Throws if its settings are invalid.
-std::optional<Launch> FindLaunch();
+Launch FindLaunch();
 
 // How ranks without a ticket find each other.
 struct LaunchedJob {

@@ -47,7 +47,7 @@ class Session {
   std::mutex mutex_;
   std::vector<Group*> groups_;
   std::optional<Error> loss_;  // Set when the groups have been failed.
-  std::thread watchdog_;
+  std::jthread watchdog_;
 };
 
 }  // namespace gradbus::client

@@ -32,7 +32,7 @@ bool Stager::Advance() {
   // Filling comes first: it keeps the daemon busy, and the slot just emptied is still in cache.
   if (in_.step < op.steps.count() && in_.step < out_.step + op.steps.slots()) {
     PrefaultSlot();
-    CopyIn(op);
+    CopyStep(op, in_);
     header.steps_staged.store(steps_before_ + in_.step);
     connection_.WakeDaemon(header);
     return true;
@@ -40,7 +40,7 @@ bool Stager::Advance() {
   if (header.steps_finished.load(std::memory_order_acquire) <= steps_before_ + out_.step) {
     return false;
   }
-  CopyOut(op);
+  CopyStep(op, out_);
   if (out_.step == op.steps.count()) {
     steps_before_ += out_.step;
     in_ = out_ = {};
@@ -63,52 +63,35 @@ void Stager::Stop() {
   stopped_ = true;
 }
 
-// Calls `copy` with each tensor in the cursor's step and the elements of it that the step holds.
-template <class Copy>
-void Stager::WalkStep(const StagedOp& op, Cursor& cursor, Copy copy) {
+// Copies the cursor's step between the caller's memory and its slot, and advances the cursor.
+void Stager::CopyStep(const StagedOp& op, Cursor& cursor) {
+  const bool inward = &cursor == &in_;
   const Range positions = op.steps.Positions(cursor.step);
   while (cursor.tensor < op.tensor_count && cursor.tensor_start < positions.end) {
     const StagedTensor& entry = tensor(op.first_tensor + cursor.tensor);
     const uint64_t start = cursor.tensor_start;
     const Range held = positions.Intersect({start, start + entry.shape.count});
-    copy(entry, Range{held.begin - start, held.end - start});
+    const auto copy = [&](const std::byte* memory, Range own, DataType type, auto offset) {
+      const Range shared = own.Intersect({held.begin - start, held.end - start});
+      if (memory == nullptr || shared.empty()) return;
+      std::byte* slot = channel_.staging() + (op.steps.*offset)(cursor.step, start + shared.begin);
+      auto* user = const_cast<std::byte*>(memory) + ((shared.begin - own.begin) * SizeOf(type));
+      std::memcpy(inward ? slot : user, inward ? user : slot, shared.size() * SizeOf(type));
+    };
+    if (inward) {
+      copy(entry.input, InputRange(op.spec, entry.shape, rank_), op.spec.input_type,
+           &Steps::InputOffset);
+    } else {
+      copy(entry.output, OutputRange(op.spec, entry.shape, rank_), op.spec.output_type,
+           &Steps::OutputOffset);
+    }
+    copy(entry.accumulator, AccumulatorRange(op.spec, entry.shape, rank_), op.spec.reduce_type,
+         &Steps::AccumulatorOffset);
     if (start + entry.shape.count > positions.end) break;
     cursor.tensor_start += entry.shape.count;
     ++cursor.tensor;
   }
   ++cursor.step;
-}
-
-void Stager::CopyIn(const StagedOp& op) {
-  WalkStep(op, in_, [&](const StagedTensor& entry, Range held) {
-    const auto copy = [&](const std::byte* memory, Range own, DataType type, auto offset) {
-      const Range part = own.Intersect(held);
-      if (memory == nullptr || part.empty()) return;
-      std::memcpy(channel_.staging() + (op.steps.*offset)(in_.step, in_.tensor_start + part.begin),
-                  memory + ((part.begin - own.begin) * SizeOf(type)), part.size() * SizeOf(type));
-    };
-    copy(entry.input, InputRange(op.spec, entry.shape, rank_), op.spec.input_type,
-         &Steps::InputOffset);
-    copy(entry.accumulator, AccumulatorRange(op.spec, entry.shape, rank_), op.spec.reduce_type,
-         &Steps::AccumulatorOffset);
-  });
-}
-
-void Stager::CopyOut(const StagedOp& op) {
-  WalkStep(op, out_, [&](const StagedTensor& entry, Range held) {
-    const auto copy = [&](std::byte* memory, Range own, DataType type, auto offset) {
-      const Range part = own.Intersect(held);
-      if (memory == nullptr || part.empty()) return;
-      std::memcpy(
-          memory + ((part.begin - own.begin) * SizeOf(type)),
-          channel_.staging() + (op.steps.*offset)(out_.step, out_.tensor_start + part.begin),
-          part.size() * SizeOf(type));
-    };
-    copy(entry.output, OutputRange(op.spec, entry.shape, rank_), op.spec.output_type,
-         &Steps::OutputOffset);
-    copy(entry.accumulator, AccumulatorRange(op.spec, entry.shape, rank_), op.spec.reduce_type,
-         &Steps::AccumulatorOffset);
-  });
 }
 
 }  // namespace gradbus::client

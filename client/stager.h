@@ -69,11 +69,8 @@ class Stager {
     uint64_t tensor_start = 0;  // Position.
   };
 
-  template <class Copy>
-  void WalkStep(const StagedOp& op, Cursor& cursor, Copy copy);
   void PrefaultSlot();
-  void CopyIn(const StagedOp& op);
-  void CopyOut(const StagedOp& op);
+  void CopyStep(const StagedOp& op, Cursor& cursor);
   void Pop();
 
   const shm::Channel& channel_;

@@ -13,18 +13,10 @@ constexpr Milliseconds kSweepInterval{100};
 
 }  // namespace
 
-DeviceContexts::~DeviceContexts() {
-  {
-    const std::scoped_lock lock(mutex_);
-    stopping_ = true;
-  }
-  changed_.notify_one();
-  if (thread_.joinable()) thread_.join();
-}
-
 const gpu::Context& DeviceContexts::ContextOf(int ordinal) {
   const std::scoped_lock lock(mutex_);
-  if (!thread_.joinable()) thread_ = StartBackgroundThread("gradbus-gpu", [this] { RunThread(); });
+  if (!thread_.joinable())
+    thread_ = StartBackgroundThread("gradbus-gpu", [this](auto stop) { RunThread(stop); });
   if (const auto found = contexts_.find(ordinal); found != contexts_.end()) return found->second;
   return contexts_.emplace(ordinal, gpu::Context::Open(*LoadedDriver(), ordinal)).first->second;
 }
@@ -52,13 +44,13 @@ bool DeviceContexts::TryCleanUp(Cleanup& entry, bool wait) {
   return true;
 }
 
-void DeviceContexts::RunThread() {
+void DeviceContexts::RunThread(const std::stop_token& stop) {
   const gpu::RelaxedCaptureScope relaxed(*LoadedDriver());
   std::list<Cleanup> waiting;
   for (bool last = false; !last;) {
     std::unique_lock lock(mutex_);
-    changed_.wait_for(lock, kSweepInterval, [this] { return stopping_ || !cleanups_.empty(); });
-    last = stopping_;
+    changed_.wait_for(lock, stop, kSweepInterval, [this] { return !cleanups_.empty(); });
+    last = stop.stop_requested();
     waiting.splice(waiting.end(), cleanups_);
     lock.unlock();
     waiting.remove_if([last](Cleanup& entry) { return TryCleanUp(entry, last); });

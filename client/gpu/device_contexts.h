@@ -23,8 +23,6 @@ class DeviceContexts {
  public:
   explicit DeviceContexts(std::shared_ptr<Connection> connection)
       : exports_(std::move(connection)) {}
-  // Waits for what was retired.
-  ~DeviceContexts();
 
   Exports& exports() { return exports_; }
 
@@ -44,15 +42,14 @@ class DeviceContexts {
 
   // Returns whether it is done with. With `wait` it always is.
   static bool TryCleanUp(Cleanup& entry, bool wait);
-  void RunThread();
+  void RunThread(const std::stop_token& stop);
 
   std::mutex mutex_;
-  std::condition_variable changed_;
+  std::condition_variable_any changed_;
   std::map<int, gpu::Context> contexts_;
   Exports exports_;  // It borrows the contexts.
   std::list<Cleanup> cleanups_;
-  bool stopping_ = false;
-  std::thread thread_;  // Starts with the first context.
+  std::jthread thread_;  // Starts with the first context.
 };
 
 }  // namespace gradbus::client

@@ -47,14 +47,10 @@ GpuStager::GpuStager(Connection& connection, FenceTracker& fences, DeviceContext
       out_(NewOwnedStream(context)),
       inputs_(cu_),
       copies_back_(cu_),
-      thread_(StartBackgroundThread("gradbus-copy", [this] { RunThread(); })) {}
+      thread_(StartBackgroundThread("gradbus-copy", [this](auto stop) { RunThread(stop); })) {}
 
 GpuStager::~GpuStager() {
-  {
-    const std::scoped_lock lock(mutex_);
-    stopping_ = true;
-  }
-  changed_.notify_one();
+  thread_.request_stop();
   signals_.header().fence_signal.Notify();
   thread_.join();
   const gpu::ContextScope scope(context_);
@@ -195,14 +191,15 @@ void GpuStager::ReleaseAfterCopies(std::shared_ptr<gpu::VirtualRange> memory) {
   devices_.CleanUpAfter(context_, std::move(events), [memory = std::move(memory)] {});
 }
 
-void GpuStager::RunThread() {
+void GpuStager::RunThread(const std::stop_token& stop) {
   const gpu::ContextScope scope(context_);
   shm::ChannelHeader& header = signals_.header();
   for (;;) {
     std::unique_lock lock(mutex_);
-    changed_.wait(lock, [this] { return stopping_ || !staged_.empty(); });
-    if (stopping_) return;
+    changed_.wait(lock, stop, [this] { return !staged_.empty(); });
+    // Reading the signal first keeps the destructor's notification from being missed.
     const uint32_t seen = header.fence_signal.Read();
+    if (stop.stop_requested()) return;
     try {
       QueueCopies(header.completed.load(std::memory_order_acquire));
     } catch (const Error& error) {

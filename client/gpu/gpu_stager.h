@@ -91,7 +91,7 @@ class GpuStager {
   void QueueCopyBack(const Staged& staged);
   void DropOldest();
   void ReleaseAfterCopies(std::shared_ptr<gpu::VirtualRange> memory);
-  void RunThread();
+  void RunThread(const std::stop_token& stop);
 
   Connection& connection_;
   FenceTracker& fences_;
@@ -107,7 +107,7 @@ class GpuStager {
   uint64_t last_writer_ = 0;
 
   std::mutex mutex_;
-  std::condition_variable changed_;
+  std::condition_variable_any changed_;
   std::unique_ptr<StagingArea> area_;
   std::deque<Staged> staged_;
   size_t copied_in_ = 0;         // How many of those have their copy in queued.
@@ -116,8 +116,7 @@ class GpuStager {
   uint64_t reuse_after_ = 0;     // Later ones may lie where this one and those before it do.
   StreamEvents inputs_;
   StreamEvents copies_back_;
-  bool stopping_ = false;
-  std::thread thread_;
+  std::jthread thread_;
 };
 
 }  // namespace gradbus::client

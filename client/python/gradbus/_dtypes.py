@@ -1,5 +1,6 @@
 """The element types, by the names that NumPy and the frameworks share."""
 
+from string import ascii_lowercase
 from typing import NamedTuple
 
 from gradbus._errors import InvalidArgumentError
@@ -15,25 +16,11 @@ class DType(NamedTuple):
         return "float" in self.name
 
 
+# The names are in the order of gradbus_dtype.
+_NAMES = "float32 bfloat16 float16 float64 int8 uint8 int16 uint16 int32 uint32 int64 uint64"
 DTYPES = {
-    name: DType(name, code, size)
-    for code, (name, size) in enumerate(
-        (
-            ("float32", 4),
-            ("bfloat16", 2),
-            ("float16", 2),
-            ("float64", 8),
-            ("int8", 1),
-            ("uint8", 1),
-            ("int16", 2),
-            ("uint16", 2),
-            ("int32", 4),
-            ("uint32", 4),
-            ("int64", 8),
-            ("uint64", 8),
-        ),
-        start=1,
-    )
+    name: DType(name, code, int(name.lstrip(ascii_lowercase)) // 8)
+    for code, name in enumerate(_NAMES.split(), start=1)
 }
 
 

@@ -61,6 +61,15 @@ class _InFlight:
     stream: int
 
 
+def poll_for(seconds: float, wait: Callable[[int], bool], interval_ms: int) -> bool:
+    """Calls `wait` with at most `interval_ms` until it returns True, or the time has run out."""
+    deadline = time.monotonic() + seconds
+    while (left := 1000 * (deadline - time.monotonic())) > 0:
+        if wait(math.ceil(min(left, interval_ms))):
+            return True
+    return wait(0)
+
+
 @functools.lru_cache(maxsize=16)
 def _barrier_op(timeout_ms: int) -> bytes:
     return OP.pack(OP.size, BARRIER, 0, 0, 0, 0, 0, 1.0, 0, 0, timeout_ms, 0, 0, 0)
@@ -212,13 +221,7 @@ class GroupHandle:
             while not self.wait_briefly(fence, _POLL_MS):
                 pass
             return True
-        deadline = time.monotonic() + timeout
-        while True:
-            milliseconds = math.ceil(max(0, min(1000 * (deadline - time.monotonic()), _POLL_MS)))
-            if self.wait_briefly(fence, milliseconds):
-                return True
-            if milliseconds == 0:
-                return False
+        return poll_for(timeout, functools.partial(self.wait_briefly, fence), _POLL_MS)
 
     def wait_briefly(self, fence: int, milliseconds: int) -> bool:
         """Like `wait`, but deaf to Ctrl-C meanwhile."""

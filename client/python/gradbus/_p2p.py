@@ -27,7 +27,7 @@ from gradbus._errors import (
 )
 from gradbus._fence import Fence
 from gradbus._group import Group
-from gradbus._group_handle import Request, TensorArg
+from gradbus._group_handle import Request, TensorArg, poll_for
 from gradbus._native import SCATTER, lib, to_milliseconds
 from gradbus._threads import start_thread
 from gradbus._views import View
@@ -99,14 +99,8 @@ class _Message(Fence):
         return self._finish(0)
 
     def wait(self, timeout: float | None = None) -> None:
-        if timeout is None:
-            while not self._finish(_POLL_MS):
-                pass
-            return
-        end = time.monotonic() + timeout
-        while not self._finish(math.ceil(min(_POLL_MS, max(0, 1000 * (end - time.monotonic()))))):
-            if time.monotonic() >= end:
-                raise TimeoutError(f"the message is still on its way after {timeout} s")
+        if not poll_for(math.inf if timeout is None else timeout, self._finish, _POLL_MS):
+            raise TimeoutError(f"the message is still on its way after {timeout} s")
 
     def wait_on(self, stream: object = None) -> None:
         if self.done():

@@ -7,6 +7,7 @@ type travel in one operation.
 """
 
 import contextlib
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -37,10 +38,7 @@ def all_reduce(
 ) -> Tree:
     """Reduces by "sum", "average", "min" or "max"."""
     ranks = _resolve_group(group)
-
-    def submit(inputs: list[Any], outputs: list[Any]) -> Fence:
-        return ranks.all_reduce(inputs, outputs, op=op, scale=scale, reduce_dtype=reduce_dtype)
-
+    submit = functools.partial(ranks.all_reduce, op=op, scale=scale, reduce_dtype=reduce_dtype)
     return _run(tree, [np.shape(leaf) for leaf in jax.tree.leaves(tree)], submit)
 
 
@@ -54,10 +52,7 @@ def reduce_scatter(
 ) -> Tree:
     """Reduces, and returns this rank's rows of each leaf (see `gradbus.Group.chunk`)."""
     ranks = _resolve_group(group)
-
-    def submit(inputs: list[Any], outputs: list[Any]) -> Fence:
-        return ranks.reduce_scatter(inputs, outputs, op=op, scale=scale, reduce_dtype=reduce_dtype)
-
+    submit = functools.partial(ranks.reduce_scatter, op=op, scale=scale, reduce_dtype=reduce_dtype)
     shapes = []
     for rows, *rest in _shapes_with_rows(tree):
         mine = ranks.chunk(rows)

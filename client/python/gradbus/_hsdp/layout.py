@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from gradbus._dtypes import DType
+from gradbus._dtypes import DTYPES, DType
 from gradbus._errors import UnsupportedError
 from gradbus._group import Group
 from gradbus._hsdp.options import Options, checked_shard_size
@@ -72,7 +72,9 @@ def batches(layouts: Sequence[Layout], max_bytes: float = math.inf) -> list[list
     return sorted(closed + [batch for batch, _ in filling.values()], key=lambda batch: batch[-1])
 
 
-def unsupported_type(name: str, dtype: object) -> UnsupportedError:
-    return UnsupportedError(
+def parameter_dtype(name: str, dtype: object) -> DType:
+    if known := DTYPES.get(str(dtype).removeprefix("torch.").lower()):
+        return known
+    raise UnsupportedError(
         f"parameter {name!r} is of type {dtype}; hsdp() takes floating-point and integer parameters"
     )

@@ -1,7 +1,7 @@
 """The methods that `hsdp()` gives a module, whatever the framework."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from gradbus._errors import InvalidArgumentError
@@ -22,6 +22,23 @@ _METHODS = (
 
 def unit_of(module: object) -> Any:
     return getattr(module, "__dict__", {}).get(_ATTRIBUTE)
+
+
+def tensors_in(value: Any, tensor: type, module: type, seen: set[int]) -> Iterator[Any]:
+    """Yields the instances of `tensor` in a forward pass's output, without entering a `module`."""
+    if isinstance(value, tensor):
+        yield value
+    elif id(value) not in seen and not isinstance(value, (module, type)):
+        seen.add(id(value))
+        if isinstance(value, Mapping):
+            parts: Iterable[Any] = value.values()
+        elif isinstance(value, (list, tuple)):
+            parts = value
+        else:  # A dataclass, or any other object.
+            names = [*getattr(value, "__dict__", ()), *getattr(value, "__dataclass_fields__", ())]
+            parts = [getattr(value, name, None) for name in dict.fromkeys(names)]
+        for part in parts:
+            yield from tensors_in(part, tensor, module, seen)
 
 
 def check_unmanaged(module: object, base: type) -> None:

@@ -11,13 +11,12 @@ import numpy as np
 from mindspore import nn
 from mindspore.common.api import _pynative_executor  # runtime.synchronize() refuses the CPU.
 
-from gradbus._dtypes import DTYPES
 from gradbus._errors import UnsupportedError
 from gradbus._fence import Fence
 from gradbus._hsdp.job import Job
-from gradbus._hsdp.layout import Layout, lay_out, unsupported_type
+from gradbus._hsdp.layout import Layout, lay_out, parameter_dtype
 from gradbus._hsdp.options import Options, invalid_argument, parse_options
-from gradbus._hsdp.unit import Unit, check_unmanaged
+from gradbus._hsdp.unit import Unit, check_unmanaged, tensors_in
 from gradbus.mindspore._shards import Shard
 
 Cell = TypeVar("Cell")
@@ -48,9 +47,7 @@ def _shard_of(parameter: object) -> Shard | None:
 
 
 def _layout(name: str, parameter: Any, options: Options) -> Layout:
-    dtype = DTYPES.get(str(parameter.dtype).lower())
-    if dtype is None:
-        raise unsupported_type(name, parameter.dtype)
+    dtype = parameter_dtype(name, parameter.dtype)
     if dtype.name == "bfloat16":
         raise UnsupportedError(
             f"parameter {name!r} is bfloat16, which MindSpore's CPU build cannot compute with; "
@@ -60,18 +57,6 @@ def _layout(name: str, parameter: Any, options: Options) -> Layout:
     return lay_out(
         name, parameter, parameter.shape, dtype, options, _job().gradients, empty_chunks=False
     )
-
-
-def _tensors_in(value: Any) -> list[Any]:
-    if isinstance(value, ms.Tensor):
-        return [value]
-    if isinstance(value, (list, tuple)):
-        parts: Iterable[Any] = value
-    elif isinstance(value, Mapping):
-        parts = value.values()
-    else:
-        parts = [getattr(value, name) for name in getattr(value, "__dataclass_fields__", ())]
-    return [tensor for part in parts for tensor in _tensors_in(part)]
 
 
 def _gather_into(shards: list[Shard], wholes: list[Any]) -> list[Fence]:
@@ -263,7 +248,7 @@ class CellUnit(Unit):
             for shard, held in zip(self._shards, outer, strict=True):
                 shard.held = held
         if self._frees:
-            self._free_until_backward(wholes, _tensors_in(output))
+            self._free_until_backward(wholes, list(tensors_in(output, ms.Tensor, nn.Cell, set())))
         return output
 
     def _free_until_backward(self, wholes: list[Any], outputs: list[Any]) -> None:

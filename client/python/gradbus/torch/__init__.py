@@ -6,7 +6,6 @@ torch.distributed.init_process_group("gradbus")
 
 import torch.distributed
 
-from gradbus.torch._backend.cuda import confirm_before_optimizer_steps, watch_allocator
 from gradbus.torch._backend.process_group import BACKEND, ProcessGroup, create_process_group
 from gradbus.torch._hsdp.unit import hsdp, hsdp_sync_stream
 from gradbus.torch._patches import patch_pytorch

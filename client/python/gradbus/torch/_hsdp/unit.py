@@ -1,20 +1,19 @@
 """Hybrid sharded data parallel for a module."""
 
 import functools
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, TypeVar
+from collections.abc import Iterable
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from gradbus._dtypes import DTYPES
 from gradbus._errors import InvalidArgumentError
 from gradbus._hsdp.job import Job
-from gradbus._hsdp.layout import Layout, lay_out, unsupported_type
+from gradbus._hsdp.layout import Layout, lay_out, parameter_dtype
 from gradbus._hsdp.options import Options, invalid_argument, parse_options
-from gradbus._hsdp.unit import Unit, check_unmanaged
+from gradbus._hsdp.unit import Unit, check_unmanaged, tensors_in
 from gradbus.torch._backend.process_group import ProcessGroup, agree_on_ticket
 from gradbus.torch._hsdp.gradients import Gradients
 from gradbus.torch._hsdp.schedule import Schedule, Scheduled
@@ -51,26 +50,8 @@ def _sync_before_every_optimizer_step() -> None:
     register_optimizer_step_pre_hook(lambda *_: hsdp_sync_stream())
 
 
-def _tensors_in(value: Any, seen: set[int]) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif id(value) not in seen and not isinstance(value, (nn.Module, type)):
-        seen.add(id(value))
-        if isinstance(value, Mapping):
-            parts: Iterable[Any] = value.values()
-        elif isinstance(value, (list, tuple)):
-            parts = value
-        else:  # A dataclass, or any other object.
-            names = [*getattr(value, "__dict__", ()), *getattr(value, "__dataclass_fields__", ())]
-            parts = [getattr(value, name, None) for name in dict.fromkeys(names)]
-        for part in parts:
-            yield from _tensors_in(part, seen)
-
-
 def _layout(name: str, parameter: nn.Parameter, options: Options, job: Job) -> Layout:
-    dtype = DTYPES.get(str(parameter.dtype).removeprefix("torch."))
-    if dtype is None:
-        raise unsupported_type(name, parameter.dtype)
+    dtype = parameter_dtype(name, parameter.dtype)
     if nn.parameter.is_lazy(parameter) or parameter.is_meta:
         raise InvalidArgumentError(
             f"parameter {name!r} has no values yet; give it some before hsdp()"
@@ -135,7 +116,7 @@ class TorchUnit(Unit):
     def _after_forward(self, _module: nn.Module, _inputs: object, output: object) -> None:
         # A forward pass that raised has no output.
         self.schedule.end_forward(
-            self, None if output is None else list(_tensors_in(output, set()))
+            self, None if output is None else list(tensors_in(output, Tensor, nn.Module, set()))
         )
         self._end_unshard()
 
