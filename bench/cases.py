@@ -1,4 +1,4 @@
-"""What is measured."""
+"""The cases that the all-reduce benchmark measures: ranks, type and size."""
 
 from typing import NamedTuple
 
@@ -13,7 +13,7 @@ class Case(NamedTuple):
 
     @property
     def batch(self) -> int:
-        """All-reduces to a sample. Small ones are timed back to back, to hide the barrier."""
+        """Returns the all-reduces in one sample. Small ones are batched to hide the barrier."""
         return max(1, min(32, 8 * MIB // self.nbytes))
 
 

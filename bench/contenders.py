@@ -54,14 +54,14 @@ def _check_exits(processes: Sequence[subprocess.Popen[bytes]]) -> None:
 
 
 class Site:
-    """Where the ranks run. This one is the machine as it is."""
+    """Says where the ranks run. This base class runs them all on this node."""
 
     interface = "lo"
     mpi_settings = _MPI_SETTINGS
     mpi_flags: Sequence[object] = ()
 
     def prefix(self, rank: int) -> list[str]:
-        """What a rank's command begins with."""
+        """Returns the words that a rank's command begins with."""
         return []
 
     def ticket(self) -> str:
@@ -101,7 +101,7 @@ class Contenders(ExitStack):
         }
 
     def _collect(self) -> list[float]:
-        """A sample lasts until its slowest rank is done."""
+        """Reads the ranks' samples. Each lasts until its slowest rank is done."""
         rows = [map(float, line.split()) for line in self._report.read_text().splitlines()]
         self._report.unlink()
         return [max(sample) for sample in zip(*rows, strict=True)]

@@ -20,7 +20,7 @@ _SETTLE_SECONDS = 0.1
 
 
 def _kill_once(backend: Backend, victim_mib: int) -> tuple[float, float]:
-    """Milliseconds to the last survivor's error, and from then to the last one's result."""
+    """Returns milliseconds to the last survivor's error, and from then to the last result."""
 
     def body(rank: int, store: Any, pipe: Any) -> None:
         data = backend.ones(4096)

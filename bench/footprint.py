@@ -1,4 +1,4 @@
-"""What the daemon and the library cost when they are not the thing being timed."""
+"""Measures the daemon's idle CPU use and memory, and the library's size."""
 
 import shutil
 import subprocess

@@ -24,7 +24,7 @@ _WIDTH, _LAYERS, _VOCABULARY = 512, 6, 4096
 
 
 def _timed(action: Callable[[], object]) -> float:
-    """Until the last rank is done."""
+    """Times `action` until the last rank is done."""
     gradbus.world().barrier().wait()
     start = time.perf_counter()
     action()

@@ -55,7 +55,7 @@ def _stop(pid: int) -> None:
 
 
 class Job(ExitStack):
-    """Each rank calls `body(rank, store, pipe)`. Leaving the job kills them."""
+    """Forks ranks that each call `body(rank, store, pipe)`. Leaving the job kills them."""
 
     def __init__(
         self,
@@ -98,5 +98,5 @@ class Job(ExitStack):
             pipe.send(message)
 
     def receive(self, ranks: int | None = None) -> list[Any]:
-        """The next thing that each of the first ranks sends."""
+        """Returns the next message from each of the first `ranks` ranks."""
         return [pipe.recv() for pipe in self.pipes[:ranks]]

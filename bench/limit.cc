@@ -1,4 +1,4 @@
-// What the memory allows: limit THREADS WORLD_SIZE ORDER CASE
+// Measures the limit that memory bandwidth sets: limit THREADS WORLD_SIZE ORDER CASE
 //
 // Reads and writes each rank's buffer once, with no arithmetic to speak of and no other process.
 // ORDER is "apart", one buffer after the other, or "together", all of them in step.
@@ -29,7 +29,7 @@ constexpr size_t kGap = 4096;  // Between buffers, for the reason in shm/segment
   }
 }
 
-// Its threads never sleep, so that no wake-up is timed.
+// A spinning barrier. Its threads never sleep, so that no wake-up is timed.
 class Barrier {
  public:
   explicit Barrier(int threads) : threads_(threads) {}

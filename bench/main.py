@@ -107,7 +107,7 @@ def _all_reduce(arguments: argparse.Namespace) -> None:
 
 
 def _tabulate(part: str, output: Path, lines: Iterable[str]) -> None:
-    """Draws `lines` while a daemon runs."""
+    """Consumes `lines` while a daemon runs, and reports them as one table."""
     with tempfile.TemporaryDirectory() as folder, _daemon(Path(folder)) as daemon:
         tables = "".join(f"{line}\n" for line in lines)
     (output / f"{part}.md").write_text(tables, encoding="utf-8")

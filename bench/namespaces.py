@@ -1,4 +1,4 @@
-"""Pretend nodes on one machine: network namespaces on a bridge. The tests use them too."""
+"""Simulates nodes on one machine, as network namespaces on a bridge. The tests use them too."""
 
 import json
 import re
@@ -11,7 +11,7 @@ INTERFACE = "eth0"
 
 
 def why_unavailable() -> str | None:
-    """Why namespaces cannot be made here, if so."""
+    """Returns why namespaces cannot be made here, or None if they can."""
     if missing := [
         tool
         for tool in ("ip", "ss", "tc", "nsenter", "setpriv", "unshare")
@@ -47,11 +47,11 @@ class Node:
         return subprocess.check_output([*self.prefix, *command.split()], text=True)
 
     def sent_bytes(self) -> int:
-        """So far, with every frame's headers. The link must be shaped."""
+        """Returns the bytes sent so far, with every frame's headers. The link must be shaped."""
         return int(json.loads(self.run(f"tc -json -stats qdisc show dev {INTERFACE}"))[0]["bytes"])
 
     def sent_segments(self) -> int:
-        """TCP segments with data, on the connections that are open."""
+        """Returns how many TCP segments with data the open connections have sent."""
         return sum(map(int, re.findall(r"data_segs_out:(\d+)", self.run("ss --tcp --info"))))
 
 
@@ -70,14 +70,14 @@ class Network(ExitStack):
             node.run(f"ip link set {INTERFACE} up")
 
     def cut(self, node: Node) -> None:
-        """Its packets vanish, and nobody is told."""
+        """Drops all the node's packets, without telling anyone."""
         self.switch.run(f"ip link set {node.name} nomaster")
 
     def reconnect(self, node: Node) -> None:
         self.switch.run(f"ip link set {node.name} master bridge0")
 
     def partition(self, *nodes: Node) -> None:
-        """They cannot reach each other any more, but all others still."""
+        """Cuts these nodes off from each other, but not from the rest."""
         for node in nodes:
             self.switch.run(f"ip link set {node.name} type bridge_slave isolated on")
 

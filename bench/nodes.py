@@ -1,4 +1,4 @@
-"""One job across pretend nodes, beside Gloo and Open MPI. See docs/performance.md."""
+"""Measures one job across simulated nodes, beside Gloo and Open MPI. See docs/performance.md."""
 
 import statistics
 import subprocess
@@ -140,7 +140,7 @@ class _Ranks:
 def _all_reduce(
     client: gradbus.Client, group: gradbus.Group, nbytes: int, wire: str, times: int
 ) -> float:
-    """Seconds for each."""
+    """Returns the seconds that one all-reduce takes."""
     data, out = client.empty(nbytes // 4), client.empty(nbytes // 4)
     data[:] = 1
     start = time.monotonic()
@@ -153,7 +153,7 @@ def _all_reduce(
 
 
 def _time_of_failure(client: gradbus.Client, group: gradbus.Group) -> float:
-    """When a rank that reduces all the time fails. The last node's are what is lost."""
+    """Reduces until the group fails, and returns when it did. The last node is the one lost."""
     data = client.empty(1024)
     try:
         while True:
@@ -244,7 +244,7 @@ def tables(programs: Path, mpirun: Path, rounds: int) -> Iterator[str]:
 
 
 def cost_table() -> Iterator[str]:
-    """What docs/scaling.md predicts, beside what happens. Each node has one rank."""
+    """Compares the cost model of docs/performance.md with measurements, at one rank per node."""
     if reason := namespaces.why_unavailable():
         yield f"SKIPPED: cannot make network namespaces: {reason}"
         return

@@ -1,4 +1,4 @@
-"""The tables, the targets and the chart."""
+"""Formats the all-reduce benchmark's tables, targets and chart."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""From before `init_process_group` to the first all-reduce's result. See docs/performance.md."""
+"""Times the start of a job, up to the first all-reduce's result. See docs/performance.md."""
 
 import os
 import signal

@@ -38,7 +38,7 @@ Workload = tuple[nn.Module, list[nn.Module], dict[str, torch.Tensor]]
 
 
 def _distilgpt2(rank: int) -> Workload:
-    """Its architecture, with random weights. Also returns its blocks, and a batch."""
+    """Returns distilgpt2's architecture with random weights, its blocks, and a batch."""
     model: Any = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=6))  # type: ignore[no-untyped-call]
     torch.manual_seed(rank)
     tokens = torch.randint(model.config.vocab_size, (1, 32))
@@ -57,14 +57,14 @@ def _resnet18(rank: int) -> Workload:
 
 
 def _keep_freed_memory() -> None:
-    """Or page faults would blur every step, and would slow Gloo's and the stub's most."""
+    """Keeps freed memory mapped, since page faults would blur every step, and Gloo's most."""
     trim_threshold, mmap_max, arena_max = -1, -4, -8  # From malloc.h.
     for option, value in ((trim_threshold, -1), (mmap_max, 0), (arena_max, 1)):
         ctypes.CDLL(None).mallopt(option, value)
 
 
 class _NoExchange:
-    """For FSDP2's collectives, where the fake backend would still copy the tensors."""
+    """Replaces FSDP2's collectives, where the fake backend would still copy the tensors."""
 
     def __init__(self) -> None:
         # What is not gathered must look like weights, or pooling and ReLU would take other times.

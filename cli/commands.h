@@ -1,4 +1,4 @@
-// The commands that talk to a daemon. Each prints its report, and returns or throws its exit code.
+// The commands of `gradbus`. Each prints its report and returns its exit code, or throws a Failure.
 #pragma once
 
 #include <cstdint>
@@ -12,7 +12,7 @@
 
 namespace gradbus::cli {
 
-// What every command takes.
+// The options that every command takes.
 struct CommonOptions {
   std::optional<std::string> socket;
   std::string address;  // If set, the daemon is reached over TCP.
@@ -27,14 +27,14 @@ ExitCode Abort(const CommonOptions& common, const std::string& job, const std::s
 ExitCode Drain(const CommonOptions& common, bool undo, std::optional<Milliseconds> timeout);
 ExitCode Version(const CommonOptions& common);
 
-// A `count` of 0 is until it is interrupted.
+// Shows `count` screens, or with 0 goes on until it is interrupted.
 ExitCode Top(const CommonOptions& common, Milliseconds interval, uint64_t count);
 ExitCode Trace(const CommonOptions& common, const std::string& job, Milliseconds duration,
                const std::string& path);
 ExitCode Doctor(const CommonOptions& common);
 
 ExitCode GetConfig(const CommonOptions& common, const std::string& key);
-// `words` are KEY=VALUE each, or a key and its value.
+// Overrides settings. `words` are KEY=VALUE each, or one key and its value.
 ExitCode SetConfig(const CommonOptions& common, const std::vector<std::string>& words);
 ExitCode UnsetConfig(const CommonOptions& common, const std::vector<std::string>& keys);
 ExitCode ReloadConfig(const CommonOptions& common);
@@ -44,7 +44,7 @@ ExitCode CheckConfig(const CommonOptions& common, const std::string& path);
 // the first that did, as a shell would give it, or 0.
 int RunRanks(int ranks, std::vector<std::string> command, const std::optional<std::string>& socket);
 
-// For completion, so it is quick, and says nothing if no daemon answers.
+// Lists the jobs for shell completion, with a short timeout. It is empty if no daemon answers.
 std::vector<std::string> JobNumbers(const CommonOptions& common);
 
 }  // namespace gradbus::cli

@@ -11,7 +11,7 @@
 
 namespace gradbus::cli {
 
-// With no candidate, each shell offers files.
+// Returns each shell's script. Where `gradbus complete` has no candidate, the shell offers files.
 inline std::map<std::string, const char*> CompletionScripts() {
   return {
       {"bash", R"(_gradbus() {
@@ -28,7 +28,7 @@ compdef _gradbus gradbus
   };
 }
 
-// The subcommand that all but the last of `words` select, or null if the last is an option's value.
+// Returns the subcommand that the last of `words` belongs to, or null if it is an option's value.
 inline const CLI::App* CommandOf(const CLI::App& app, const std::vector<std::string>& words) {
   const CLI::App* command = &app;
   bool value_due = false;
@@ -43,7 +43,7 @@ inline const CLI::App* CommandOf(const CLI::App& app, const std::vector<std::str
   return value_due ? nullptr : command;
 }
 
-// Jobs are offered by number, since a shell might run a name.
+// Returns a command's possible operands. Jobs are listed by number, since a shell might run a name.
 inline std::vector<std::string> Operands(const CLI::App& command, const CommonOptions& common) {
   if (command.get_option_no_throw("job") != nullptr) return JobNumbers(common);
   std::vector<std::string> candidates;
@@ -62,7 +62,7 @@ inline std::vector<std::string> Operands(const CLI::App& command, const CommonOp
   return candidates;
 }
 
-// What may stand in place of the last of `words`, which is begun.
+// Returns the completions of the last of `words`.
 inline std::vector<std::string> Candidates(const CLI::App& app, const CommonOptions& common,
                                            const std::vector<std::string>& words) {
   const CLI::App* command = CommandOf(app, words);

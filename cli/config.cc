@@ -1,3 +1,4 @@
+// `gradbus config`: shows, changes and checks the daemon's settings.
 #include <absl/strings/ascii.h>
 #include <fmt/format.h>
 
@@ -10,7 +11,7 @@
 namespace gradbus::cli {
 namespace {
 
-// As a line of a config file.
+// Formats a setting as a line of a config file, with `remark` as its comment.
 std::string SettingLine(const v1::Setting& setting, std::string_view remark) {
   return fmt::format("{:<40}  # {}\n", config::FileLine(setting.key(), setting.value()), remark);
 }

@@ -17,7 +17,7 @@
 namespace gradbus::cli {
 namespace {
 
-// Sets `socket` to the one that it has reached.
+// Connects to the daemon's control socket, and sets `socket` to the daemon that it has reached.
 UniqueFd Dial(const std::optional<std::string>& chosen, std::string& socket) {
   socket = chosen.value_or(shm::kSystemSocket);
   shm::Dialed dialed = shm::Dial(shm::ControlSocket(socket), SOCK_STREAM);

@@ -43,7 +43,7 @@ class ControlClient {
   const bool tcp_;
 };
 
-// gRPC carries only UTF-8. Throws if `text`, which is the user's `what`, is not.
+// Returns `text`, or throws an error that calls it `what` if it is not UTF-8, which gRPC needs.
 std::string Utf8(std::string text, const char* what);
 
 enum class Json : uint8_t { kIndented, kOneLine };

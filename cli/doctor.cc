@@ -1,3 +1,4 @@
+// `gradbus doctor`: checks the daemon and its node, runs the self-test, and says what to fix.
 #include <absl/strings/ascii.h>
 #include <absl/strings/str_replace.h>
 #include <fmt/ranges.h>
@@ -23,7 +24,7 @@ class DoctorChecks {
  public:
   explicit DoctorChecks(const CommonOptions& common) : common_(common) {
     const bool remote = !common.address.empty();
-    // The trial's client also keeps a private daemon from leaving.
+    // The self-test's client also keeps a private daemon from exiting.
     if (!remote && !Try("socket", [&] { self_test_.emplace(common.socket.value_or("")); })) return;
     Try("control", [&] { AskDaemon(); });
     if (self_test_ && !draining_) {
@@ -51,7 +52,7 @@ class DoctorChecks {
     body();
     return true;
   } catch (const std::exception& error) {
-    // Messages end in their fix.
+    // An error message ends in its fix, after the last semicolon.
     const std::string_view message = error.what();
     const size_t cut = std::min(message.rfind("; "), message.size());
     Add(name, Check::FAILED, message.substr(0, cut),
@@ -59,7 +60,7 @@ class DoctorChecks {
     return false;
   }
 
-  // Whether the daemon says that the latest trial has staged anything.
+  // Returns whether the daemon reports that the latest self-test has staged anything.
   bool SelfTestHasStaged() const {
     const v1::GetStatusResponse status = ControlClient(common_, kDoctorTimeout).GetStatus();
     const auto jobs = status.jobs() | std::views::reverse;

@@ -1,3 +1,4 @@
+// The `gradbus` command: defines its subcommands and flags, and turns errors into exit codes.
 #include <fmt/format.h>
 
 #include <CLI/CLI.hpp>

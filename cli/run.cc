@@ -39,11 +39,11 @@ int CpusPerRank(int ranks) {
   return sched_getaffinity(0, sizeof(cpus), &cpus) == 0 ? std::max(1, CPU_COUNT(&cpus) / ranks) : 1;
 }
 
-// Each rank leads a session, so that one signal reaches whatever it has started too.
+// The ranks' processes. Each leads a process group, so one signal reaches its children too.
 class Children {
  public:
   Children() {
-    // If the parent ignored it, the ranks would end unseen.
+    // If SIGCHLD were ignored, as the parent may have left it, the ranks would end unseen.
     std::signal(SIGCHLD, SIG_DFL);
     sigemptyset(&awaited_);
     for (const int signal : {SIGCHLD, SIGINT, SIGTERM, SIGHUP, SIGALRM})
@@ -72,7 +72,8 @@ class Children {
       siginfo_t info{};
       const int signal = sigwaitinfo(&awaited_, &info);
       if (signal == SIGCHLD) {
-        // The signal is that of the first to end. Those that failed because of it come after.
+        // The signal names the rank that ended first, whose code counts. The others are reaped
+        // after it.
         Reap(info.si_pid);
         while (Reap(-1)) {
         }
@@ -89,7 +90,7 @@ class Children {
     const pid_t pid = waitpid(which, &status, WNOHANG);
     const auto ended = running_.extract(pid);
     if (!ended || (status == 0 && exit_code_ == 0)) return pid > 0;
-    // What a failed rank has left behind, such as its data loaders.
+    // Kills what a failed rank has left behind, such as its data loaders.
     kill(-pid, SIGKILL);
     if (exit_code_ != 0) return true;
     fmt::println(stderr, "gradbus: rank {} (pid {}) {}{}", ended.mapped(), pid, DescribeEnd(status),
@@ -104,7 +105,7 @@ class Children {
       alarm(kGraceSeconds);
     }
     for (const auto& [pid, rank] : running_) {
-      // One that has only just been forked leads no session yet.
+      // A rank that has only just been forked leads no process group yet.
       if (kill(-pid, signal) != 0) kill(pid, signal);
     }
   }
@@ -120,7 +121,7 @@ class Children {
 int RunRanks(int ranks, std::vector<std::string> command,
              const std::optional<std::string>& socket) {
   if (socket) Export("GRADBUS_SOCKET", *socket);
-  // It also keeps a private daemon from leaving while the ranks start.
+  // This client also keeps a private daemon from exiting while the ranks start.
   const Client client;
   Export("GRADBUS_TICKET", client.CreateTicket());
   Export("GRADBUS_WORLD_SIZE", std::to_string(ranks));

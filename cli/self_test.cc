@@ -14,7 +14,7 @@ namespace {
 constexpr std::chrono::seconds kHostTestTimeout{10};
 // The daemon may have to open every GPU first.
 constexpr std::chrono::seconds kGpuTestTimeout{60};
-// Several steps, so that staging and the engine's threads take part.
+// The tensor spans several steps, so that staging and the engine's threads take part.
 constexpr size_t kElements = size_t{1} << 20;
 
 using AllReduce = std::function<void(Group&, std::span<float>)>;

@@ -7,12 +7,13 @@
 
 namespace gradbus::cli {
 
-// Uses the daemon as a trainer would. Failures are exceptions, with the client library's messages.
+// Runs the reductions of `gradbus doctor` as a trainer would. It throws the library's errors.
 class SelfTest {
  public:
   static constexpr const char* kJobName = "gradbus doctor";
 
-  // An empty `socket` is the usual search, which may start a private daemon.
+  // Connects to `socket`, or if that is empty finds a daemon as usual, which may start a private
+  // one.
   explicit SelfTest(const std::string& socket);
 
   // These sum over several ranks, check every element, and return what they did.

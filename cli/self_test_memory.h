@@ -17,13 +17,11 @@ class SelfTestMemory {
  public:
   enum class Kind : uint8_t { kPlain, kVirtual };
 
-  // The GPUs that this process sees. Throws why if there are none.
+  // Returns the GPUs that this process sees, or throws why there are none.
   static std::vector<GpuUuid> Gpus();
 
   // Holds a copy of `values`, whose size must be a multiple of 2 MiB. Borrows `client`.
   SelfTestMemory(const Client& client, int ordinal, Kind kind, std::span<const float> values);
-  SelfTestMemory(const SelfTestMemory&) = delete;
-  SelfTestMemory& operator=(const SelfTestMemory&) = delete;
   ~SelfTestMemory();
 
   std::span<float> values() const;

@@ -1,4 +1,4 @@
-// Figures and phrases that the commands' reports share.
+// Formats the daemon's reports, and the figures and phrases that they share.
 #pragma once
 
 #include <fmt/format.h>

@@ -1,3 +1,4 @@
+// `gradbus top`: shows each group's rates, from the difference between two statuses.
 #include <absl/strings/ascii.h>
 #include <sys/ioctl.h>
 #include <unistd.h>
@@ -14,7 +15,7 @@
 namespace gradbus::cli {
 namespace {
 
-// Of two statuses, `seconds` apart.
+// One screen, computed from two statuses that were taken `seconds` apart.
 class Screen {
  public:
   Screen(const v1::GetStatusResponse& before, const v1::GetStatusResponse& after, double seconds)
@@ -24,7 +25,7 @@ class Screen {
     }
   }
 
-  // The busiest groups come first.
+  // Formats the screen, with the busiest groups first.
   std::string Text(size_t max_lines) const {
     std::vector<std::pair<double, std::string>> rows;
     for (const v1::Job& job : after_.jobs()) {
@@ -60,7 +61,7 @@ class Screen {
     return static_cast<double>(after - std::min(before, after)) / seconds_;
   }
 
-  // The rank that the others have waited for longest, and for what share of the time.
+  // Names the rank that the others have waited for longest, and for what share of the time.
   std::string Latest(const v1::Group& before, const v1::Group& after) const {
     std::pair<double, int> latest;
     for (const v1::Rank& rank : after.ranks()) {
@@ -98,7 +99,7 @@ class Screen {
 std::string Frame(const Screen& screen) {
   winsize window{};
   if (ioctl(STDOUT_FILENO, TIOCGWINSZ, &window) != 0) return screen.Text(SIZE_MAX) + "\n";
-  // Home, and clear.
+  // The escape codes move the cursor home and clear the terminal.
   return "\x1b[H\x1b[J" + screen.Text(window.ws_row != 0 ? window.ws_row : SIZE_MAX);
 }
 

@@ -1,4 +1,4 @@
-// Writes the Trace Event Format, the JSON that Perfetto and Chrome read.
+// `gradbus trace`: writes the Trace Event Format, the JSON that Perfetto and Chrome read.
 #include <fmt/ranges.h>
 
 #include <algorithm>
@@ -25,7 +25,7 @@ using config::JsonString;
 
 std::atomic<bool> interrupted = false;
 
-// A job is a process of the timeline. Each of its groups has a thread, and so has each rank of one.
+// Writes the file. A job appears as a process, and each group and each of its ranks as a thread.
 class TraceWriter {
  public:
   explicit TraceWriter(const std::string& path) : path_(path), file_(path) {
@@ -83,7 +83,7 @@ class TraceWriter {
           << fmt::format(format, std::forward<Args>(args)...) << '}';
   }
 
-  // Viewers drop slices that overlap on one track, as rounding could make them.
+  // Writes a span that begins after the track's last one, since viewers drop spans that overlap.
   void WriteSpan(Track& track, const std::string& name, double begin, double end,
                  std::string_view args) {
     const int64_t start = std::max(Microseconds(begin), track.busy_until);
@@ -129,13 +129,13 @@ ExitCode Trace(const CommonOptions& common, const std::string& job, Milliseconds
   v1::TraceRequest request;
   request.set_job(Utf8(job, "job"));
   request.set_seconds(Seconds(duration));
-  // Only once the daemon has answered, so that a refusal leaves an earlier trace alone.
+  // The file is opened only once the daemon has answered, so a refusal keeps an earlier trace.
   std::optional<TraceWriter> writer;
   uint64_t dropped = 0;
   const auto take = [&](const v1::TraceResponse& batch) {
     if (!writer) {
       writer.emplace(path);
-      // The second one ends the process.
+      // The first signal ends the trace, and a second one the process.
       for (const int signal : {SIGINT, SIGTERM})
         sysv_signal(signal, [](int) { interrupted = true; });
       fmt::println(stderr, "Tracing for {}; Ctrl-C ends it sooner.", Duration(Seconds(duration)));
@@ -147,7 +147,7 @@ ExitCode Trace(const CommonOptions& common, const std::string& job, Milliseconds
   try {
     ControlClient(common).Trace(request, take);
   } catch (const Failure&) {
-    // How the daemon came to its end may be what the user is after.
+    // The trace is kept, since it may show how the daemon failed.
     if (writer) writer->Close();
     throw;
   }

@@ -9,7 +9,7 @@
 namespace gradbus::cli {
 namespace {
 
-// A healthy job waits too, but not for so long.
+// A group counts as stalled once it has waited this long, which a healthy one does not.
 constexpr double kStallSeconds = 1;
 constexpr size_t kScreenLines = 22;
 constexpr size_t kMaxSuspectLines = 6;
@@ -17,7 +17,7 @@ constexpr int kMaxStragglerLines = 3;
 
 using Lines = std::vector<std::string>;
 
-// In the order in which they are shown.
+// What is wrong with a group, in the order in which groups are shown.
 enum class Condition : uint8_t { kStalled, kFailed, kDegraded, kEnded };
 
 bool IsStalled(const v1::Diagnosis& found) {
@@ -90,7 +90,7 @@ std::string SuspectText(const v1::Suspect& suspect, const std::string& group) {
   return text;
 }
 
-// Ranks of which the same is to be said share a line. The odd ones out come first.
+// Adds a line for each set of ranks that are in the same state. The smallest sets come first.
 void AddSuspects(const v1::Diagnosis& found, Lines& lines) {
   struct SharedLine {
     std::string text;
@@ -148,7 +148,7 @@ std::string WhyText(const v1::DiagnoseResponse& diagnosis) {
   for (int i = 0; i < diagnosis.groups_size(); ++i) {
     const v1::Diagnosis& found = diagnosis.groups(i);
     if (!found.ended()) ++present;
-    // The longest stall, and the latest failure.
+    // Sorts the longest stall and the latest failure first.
     const double age = IsStalled(found) ? -found.stall().seconds() : found.failed_seconds_ago();
     if (const auto condition = ConditionOf(found)) order.emplace_back(*condition, age, i);
   }

@@ -11,7 +11,8 @@ namespace {
 // An idle allocation is freed once this many requests have not used it.
 constexpr uint64_t kMaxIdleRequests = 1024;
 
-// It leaves the trainer most of its descriptors, and numbers low enough for select().
+// Returns how many memfds may stay open. The trainer keeps most descriptors, and low ones for
+// select().
 size_t MaxKeptFiles() {
   rlimit limit{};
   getrlimit(RLIMIT_NOFILE, &limit);

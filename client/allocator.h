@@ -14,12 +14,12 @@
 
 namespace gradbus::client {
 
-// The memory that a client shares with its daemon. Each allocation is a memfd of its own, so the
-// daemon can check tensors against its exact size. Any thread may call it.
+// Allocates the host memory that a client shares with its daemon. Each allocation is a memfd of its
+// own, so the daemon can check tensors against its exact size. Any thread may call it.
 class Allocator {
  public:
   struct Location {
-    shm::BufferRef ref;  // Says "staged" for memory that is not the allocator's.
+    shm::BufferRef ref;  // Names kStagedBuffer if the memory is not from this allocator.
     bool fits = true;
   };
 
@@ -34,14 +34,14 @@ class Allocator {
   // Shares the allocations with another daemon. Those that it cannot share are staged from now on.
   void Reconnect(std::shared_ptr<Connection> connection);
 
-  // Never allocates, and never waits for the daemon.
+  // Finds the shared buffer that holds `address`. It never allocates or waits for the daemon.
   Location Locate(const void* address, uint64_t bytes) const;
 
  private:
   struct Allocation {
     uint64_t buffer = 0;
     shm::Segment segment;
-    UniqueFd file;  // For the next daemon, if the process can spare the descriptor.
+    UniqueFd file;  // Kept for Reconnect(), if the process can spare the descriptor.
     bool pooled = false;
   };
   struct Idle {

@@ -1,4 +1,4 @@
-// The C ABI. It checks pointers and turns exceptions into statuses; the work is done elsewhere.
+// Implements gradbus.h: checks pointers, forwards each call, and turns exceptions into statuses.
 #include <cstring>
 #include <new>
 #include <span>
@@ -31,7 +31,7 @@ static_assert(Same(kTouchedOutputs, GRADBUS_TOUCHED_OUTPUTS) &&
               Same(kTouchedEarlier, GRADBUS_TOUCHED_EARLIER));
 static_assert(RankList::kCapacity == GRADBUS_MAX_LISTED_RANKS);
 
-// Fixed in size, so that recording "out of memory" needs none.
+// A thread's last error. Its size is fixed, so that recording "out of memory" needs no memory.
 struct LastError {
   std::array<char, sizeof(shm::WireError)> message{};
   RankList ranks;
@@ -47,7 +47,7 @@ gradbus_status Record(ErrorCode code, const char* message, const RankList& ranks
   return static_cast<gradbus_status>(code);
 }
 
-// Runs `body`, which returns nothing, or whether it is done rather than pending.
+// Runs `body` and returns its status. `body` returns nothing, or false if it is still pending.
 template <class Body>
 gradbus_status ReturnStatus(Body body) {
   try {

@@ -8,7 +8,8 @@
 
 namespace gradbus::client {
 
-// Starts a thread with every signal blocked, so that the trainer's handlers run on its own threads.
+// Runs `function(stop_token)` on a new thread; every thread of the library starts here. The thread
+// blocks all signals, so that the trainer's handlers run on the trainer's own threads.
 template <class Function>
 std::jthread StartBackgroundThread(const char* name, Function function) {
   struct BlockSignals {

@@ -12,8 +12,8 @@
 #include "client/include/gradbus.h"
 #include "client/session.h"
 
-// The C ABI's client: its memory and its groups, which outlast a daemon, and its session with the
-// present one. Any thread may call it.
+// Implements the C ABI's client. It owns the memory and the groups, which outlive a daemon, and the
+// session with the current daemon. Any thread may call it.
 struct gradbus_client {
  public:
   explicit gradbus_client(const gradbus_client_options& options);
@@ -24,14 +24,15 @@ struct gradbus_client {
   gradbus::client::Allocator& allocator() { return allocator_; }
   gradbus::client::DeviceContexts& devices() { return devices_; }
 
-  // If the daemon is lost, connects to its successor, which has until `deadline` to say hello.
+  // Connects to the restarted daemon if the current one is lost. It must answer by `deadline`.
   void Reconnect(gradbus::Time deadline = gradbus::kNever);
 
-  // Does not wait for the other ranks. The client owns the handle until Leave().
+  // Joins without waiting for the other ranks. The client owns the handle until Leave().
   gradbus_group* Join(const gradbus_group_options& options);
   void Leave(gradbus_group* group);
 
-  // Asks the daemon for a place in a generation, for a rank that was in `earlier`, if any.
+  // Sends `join` and returns the new generation. `earlier` is the one that the rank leaves, or
+  // null.
   std::shared_ptr<gradbus::client::Group> OpenGroup(gradbus::shm::Join join,
                                                     const gradbus::client::Group* earlier);
 

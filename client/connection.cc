@@ -16,7 +16,7 @@ namespace {
 
 constexpr const char* kExited = "has exited or was killed; start it again and rejoin";
 
-// There is none before Linux 5.3, or where seccomp forbids it. The socket then has to do.
+// Returns a pidfd of this process, or none before Linux 5.3 or where seccomp forbids it.
 UniqueFd OwnPidfd() {
   constexpr int kPidfdOpen = 434;  // On every architecture, but not in older headers.
   return UniqueFd(static_cast<int>(syscall(kPidfdOpen, getpid(), 0)));
@@ -55,7 +55,7 @@ shm::Packet Connection::Exchange(std::span<const std::byte> message, int fd, Mil
   return std::move(*packet);
 }
 
-// The pauses grow with the wait, so that polling adds at most an eighth to it.
+// Polls a pending request. The pauses grow with the wait, so polling adds at most an eighth to it.
 void Connection::AwaitOutcome(shm::MessageType answer) {
   constexpr Clock::duration kShortestPause = std::chrono::microseconds(20);
   constexpr Clock::duration kLongestPause = Milliseconds(20);
@@ -80,7 +80,8 @@ std::optional<shm::Packet> Connection::AwaitReply(Time deadline) {
   return packet;
 }
 
-// A closed socket is no error here: the daemon may have left a refusal to read.
+// Sends one packet. A closed socket is no error yet, since the daemon may have left a refusal to
+// read.
 void Connection::Send(std::span<const std::byte> message, int fd, Milliseconds timeout) {
   const Time deadline = Clock::now() + timeout;
   while (shm::SendBytes(socket_.get(), message, fd) == shm::Transfer::kWouldBlock) {

@@ -20,8 +20,7 @@ namespace gradbus::client {
 // Once the daemon is lost it stays lost: the socket is shut, and every call throws the same error.
 class Connection {
  public:
-  // `patience` is how long the daemon may stay silent, and `hello_timeout` how long after the
-  // hello.
+  // Exchanges hellos. The daemon has `hello_timeout` to answer that, and `timeout` for the rest.
   Connection(std::string path, UniqueFd socket, Milliseconds timeout, Milliseconds hello_timeout);
 
   const shm::HelloReply& daemon() const { return daemon_; }
@@ -33,16 +32,16 @@ class Connection {
     return Exchange(std::as_bytes(std::span(&message, 1)), fd, timeout);
   }
 
-  // The same for a request that may be pending. It waits for as long as the daemon keeps answering,
-  // and other threads' calls go through meanwhile.
+  // Sends a request that may be answered with kPending, and polls for its outcome for as long as
+  // the daemon keeps answering. Other threads' calls go through meanwhile.
   template <class Message>
   void CallAndPoll(const Message& message, int fd = -1) {
     const std::scoped_lock lock(pending_mutex_);
     AwaitOutcome(Call(message, timeout_, fd).type());
   }
 
-  // Sends `message`, and ignores the reply. If that takes longer than `haste` and `may_skip`
-  // agrees, it does not even wait for it.
+  // Sends `message` and discards the reply. If none has come after `short_timeout` and `may_skip`
+  // returns true, it stops waiting; otherwise it waits up to `timeout`.
   template <class Message>
   void CallOrSkipReply(const Message& message, Milliseconds short_timeout,
                        const std::function<bool()>& may_skip, Milliseconds timeout) {
@@ -53,12 +52,12 @@ class Connection {
   }
 
   uint64_t NewBufferNumber() { return ++last_buffer_; }
-  // These do not wait for the daemon.
+  // These send the message of the same name, which gets no reply.
   void Release(uint64_t buffer);
   void Warn(std::string_view text);
 
   void RingDoorbell() const;
-  // Call this after advancing a counter of `channel` with a sequentially consistent store.
+  // Rings the doorbell if the daemon sleeps. Call it after a seq_cst store to a channel's counter.
   void WakeDaemon(shm::ChannelHeader& channel) const {
     if (channel.daemon_asleep.load() != 0 && channel.daemon_asleep.exchange(0) != 0) RingDoorbell();
   }
@@ -73,11 +72,11 @@ class Connection {
   shm::Packet Exchange(std::span<const std::byte> message, int fd, Milliseconds timeout);
   void AwaitOutcome(shm::MessageType answer);
   void SendRequest(std::span<const std::byte> message, int fd, Milliseconds timeout);
-  // The reply to the latest question, unless the deadline passes.
+  // Returns the reply to the latest request, or nothing if the deadline passes.
   std::optional<shm::Packet> AwaitReply(Time deadline);
   void Send(std::span<const std::byte> message, int fd, Milliseconds timeout);
   bool Await(short events, Time deadline) const;  // NOLINT(google-runtime-int): as in pollfd.
-  // Returns the first cause.
+  // Shuts the socket, and returns the error that ended the session first.
   Error MarkLost(std::string_view cause);
 
   const std::string path_;

@@ -29,7 +29,7 @@ namespace {
 constexpr std::string_view kSilentExit =
     "gradbusd exited without a word; check that its version is that of libgradbus, {}";
 
-// The library or the program that holds this code. For a program, dladdr() would give argv[0].
+// Returns the path of the library or program that holds this code. dladdr() would give argv[0].
 const char* OwnFile() {
   Dl_info symbol{};
   void* object = nullptr;
@@ -38,7 +38,7 @@ const char* OwnFile() {
   return *library != '\0' ? library : "/proc/self/exe";
 }
 
-// The gradbusd that was installed with this code, or else whichever is on PATH.
+// Returns the gradbusd that was installed with this code, or else whichever is on PATH.
 std::string DaemonProgram() {
   std::array<char, PATH_MAX> resolved{};
   if (realpath(OwnFile(), resolved.data()) != nullptr) {
@@ -59,7 +59,7 @@ pid_t Spawn(std::string program, int error_pipe) {
   const std::array<char*, 3> arguments = {program.data(), flag.data(), nullptr};
   std::vector<char*> environment;
   for (char** entry = environ; *entry != nullptr; ++entry) environment.push_back(*entry);
-  // A framework's NCCL lies where the daemon would not look. A setting of the user's comes first.
+  // Tells the daemon where the framework's NCCL is. A variable that the user has set comes first.
   std::string nccl = "GRADBUS_NCCL=" + LoadedNcclPath().value_or("");
   if (!nccl.ends_with('=')) environment.push_back(nccl.data());
   environment.push_back(nullptr);
@@ -76,8 +76,8 @@ pid_t Spawn(std::string program, int error_pipe) {
   return pid;
 }
 
-// Runs `gradbusd --private`, which exits once its background half listens. Returns its complaint,
-// which is empty if it had none.
+// Runs `gradbusd --private`, which exits once the daemon that it has forked listens. Returns what
+// it wrote to standard error.
 std::string StartPrivateDaemon() {
   std::array<int, 2> ends{};
   if (pipe2(ends.data(), O_CLOEXEC) != 0) ThrowSystemError(errno, "create a pipe");

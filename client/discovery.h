@@ -1,4 +1,4 @@
-// Finding a daemon, and starting a private one if there is none.
+// Finds the daemon that a client should use, and starts a private one if there is none.
 #pragma once
 
 #include <optional>
@@ -14,10 +14,10 @@ struct FoundDaemon {
   bool is_private = false;
 };
 
-// Tries `chosen`, else $GRADBUS_SOCKET, and then no other. Without either it tries the system's
-// daemon, then this user's private one, which it starts if need be.
+// Connects to `chosen` or else $GRADBUS_SOCKET, if either is set. Otherwise it tries the system's
+// daemon, and then calls FindPrivateDaemon().
 FoundDaemon FindDaemon(const std::optional<std::string>& chosen);
-// Tries this user's private daemon only.
+// Connects to this user's private daemon, which it starts if none is running.
 FoundDaemon FindPrivateDaemon();
 
 }  // namespace gradbus::client

@@ -6,9 +6,9 @@
 
 namespace gradbus::client {
 
-// What became of the operations of a generation that has failed.
+// Records which operations of a failed generation succeeded, and what the others may have written.
 struct FailureRecord {
-  // Why operation `sequence`, which is after `last_success`, failed, and what it may have written.
+  // Returns the error of operation `sequence`, which must be after `last_success`.
   Error ErrorOf(uint64_t sequence) const;
 
   Error failure;

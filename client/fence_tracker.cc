@@ -16,7 +16,8 @@ namespace {
 
 constexpr std::chrono::microseconds kStreamPollInterval{50};
 
-// Returns once `signal` differs from `seen`, at `deadline`, or for no reason.
+// Yields and then sleeps until `signal` differs from `seen` or `deadline` passes. It may wake
+// early.
 void AwaitSignal(shm::Signal& signal, uint32_t seen, Time now, Time deadline, int world_size) {
   // Where many ranks share a core, one yield outlasts kYieldTime, yet costs this thread no more.
   const int min_yields = world_size > 8 ? 10 : 1;
@@ -47,13 +48,13 @@ FenceTracker::~FenceTracker() {
 }
 
 uint64_t FenceTracker::CompletedOnHost() const {
-  // In this order: an operation reaches the stager before the daemon can complete it.
+  // `completed` is read first, because an operation reaches the stager before it can complete.
   const uint64_t completed = header_.completed.load(std::memory_order_acquire);
   return std::min(completed, stager_.oldest() - 1);
 }
 
 uint64_t FenceTracker::Finished() const {
-  // In this order too: a copy back is expected before the daemon can complete its operation.
+  // `completed` is read first, because a copy back is expected before its operation can complete.
   const uint64_t completed = CompletedOnHost();
   const uint64_t copied = header_.copied_back.load(std::memory_order_acquire);
   if (last_copy_back_.load(std::memory_order_acquire) <= copied) return completed;
@@ -120,7 +121,8 @@ bool FenceTracker::Wait(uint64_t sequence, Milliseconds timeout) {
     try {
       if (Poll(sequence)) return true;
     } catch (const Error&) {
-      // Whoever hears of a failure may reuse the memory of the operations before it, too.
+      // The failure waits for earlier copies, since a caller that sees it may reuse their memory
+      // too.
       if (!CopyingBack()) throw;
     }
     const Time now = Clock::now();
@@ -129,8 +131,8 @@ bool FenceTracker::Wait(uint64_t sequence, Milliseconds timeout) {
     if (imminent && now < start + kSpinTime) {
       CpuRelax();
     } else {
-      // Results that no thread copies out are the waiter's to copy, step by step. Delegate() ends
-      // such a wait, since the thread's last copy would not.
+      // The waiter copies out, step by step, whatever was not delegated to the thread. Delegate()
+      // wakes such a waiter, since the thread's last copy would not.
       const bool stages = StagedByCaller(sequence).has_value();
       AwaitSignal(stages ? header_.step_signal : header_.fence_signal,
                   stages ? steps_seen : fences_seen, now,
@@ -151,9 +153,9 @@ void FenceTracker::OpenGate() {
 
 void FenceTracker::FreezeOutcome() {
   std::call_once(outcome_frozen_, [this] {
-    // No caller hears of a failure that is to end the process.
+    // The gate comes first, so that no caller sees a failure that is to end the process.
     OpenGate();
-    // A rank that leaves right after the last operation must not spoil it for a slower one.
+    // Finished steps are still copied out, so a rank that leaves early cannot fail a slower one.
     while (stager_.Advance()) {
     }
     stager_.Stop();
@@ -223,8 +225,8 @@ void FenceTracker::SignalWatchers(uint64_t through) {
   });
 }
 
-// A failure opens the gate here, but settles nothing: that would copy small results out, and the
-// trainer may be about to leave without them.
+// Sleeps until the thread has work. A failure opens the gate here but does not freeze the outcome:
+// that would copy small results out, and the trainer may be about to leave without them.
 void FenceTracker::AwaitDelegation(uint64_t finished, const std::stop_token& stop) {
   for (;;) {
     const uint32_t seen = header_.idle_signal.Read();

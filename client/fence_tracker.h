@@ -18,30 +18,31 @@
 
 namespace gradbus::client {
 
-// The fences of one group. An operation is done once the daemon has completed it and the stager, or
-// the stream that staged it, has copied its results out. Any thread may call this.
+// Tracks the fences of one group. An operation is done once the daemon has completed it and the
+// stager, or the stream that staged it, has copied its results out. Any thread may call this.
 //
-// Its own thread does what must happen while the trainer is elsewhere: staging large operations,
-// signalling descriptors, and acting on a failure that streams wait for. So it never calls CUDA,
-// which may block until those streams move. A small staged operation is left to the callers, since
-// waking the thread would cost more than the copy.
+// Its thread works while the trainer computes: it stages large operations, signals eventfds, and
+// opens the gate after a failure. So it never calls CUDA, which may block until the gate opens.
+// Callers stage a small operation themselves, since waking the thread would cost more than the
+// copy.
 class FenceTracker {
  public:
   // Borrows `channel` and `stager`, which must outlive it.
   FenceTracker(const shm::Channel& channel, Stager& stager, int world_size);
-  // Signals the descriptors that are still pending.
+  // Stops the thread, and signals the eventfds that are still pending.
   ~FenceTracker();
 
-  // The last operation that is done.
+  // Returns the last operation that is done.
   uint64_t Finished() const;
   bool failed() const;
-  // Whether a completed operation waits for its stream, which will wake nobody.
+  // Returns whether a stream has yet to copy back a completed operation. No event fires when it
+  // has.
   bool CopyingBack() const;
-  // Whether a stream may still copy staged results, if only those of a failed operation.
+  // Returns whether a stream may still copy staged results, even those of a failed operation.
   bool CopiesOutstanding() const;
 
-  // For an operation that is staged on a GPU: call the first before it is published, and the second
-  // before a stream is told to copy its results back.
+  // These record an operation that is staged on a GPU. Call the first before it is published, and
+  // the second before a stream is told to copy its results back.
   void ExpectCopyBack(uint64_t sequence);
   void NoteQueuedCopyBack(uint64_t sequence) { last_queued_copy_back_ = sequence; }
   // Waits for the copies back that streams have been told to make.
@@ -53,22 +54,25 @@ class FenceTracker {
   bool Poll(uint64_t sequence);
   bool Wait(uint64_t sequence, Milliseconds timeout);
 
-  // Why it has failed, if so. From then on the next two give their final answers.
+  // Returns why the group has failed, if it has. From then on the next two never change their
+  // answers.
   std::optional<Error> Failure();
   uint64_t LastSuccess() const;
   bool Started(uint64_t sequence) const { return sequence <= last_started_; }
   // Forbids the daemon to start another operation, and returns the last one that it may have.
   uint64_t Revoke();
 
-  // Has the thread see everything up to `sequence` through.
+  // Makes the thread responsible for staging and signalling every operation up to `sequence`.
   void Delegate(uint64_t sequence);
   UniqueFd OpenDescriptor(uint64_t sequence);
 
-  // For failures that the daemon cannot report.
+  // These fail the group for a cause that the daemon cannot report. The second also stops waiting
+  // for the streams' copies.
   void FailLocally(Error error);
   void FailStagingStream(Error error);
 
-  // Ends every present and future wait of a stream, or else the process. It must have failed.
+  // Releases every waiting stream, or ends the process (see StreamGate). The group must have
+  // failed.
   void OpenGate();
 
  private:
@@ -77,9 +81,10 @@ class FenceTracker {
     UniqueFd event;
   };
 
-  // The last operation that will be done without the daemon and the stager.
+  // Returns the last operation that the daemon has completed and the host stager has copied out.
   uint64_t CompletedOnHost() const;
-  // The oldest staged operation, if `sequence` waits for it and the thread will not copy it.
+  // Returns the oldest staged operation, if `sequence` waits for it and the thread will not copy
+  // it.
   std::optional<uint64_t> StagedByCaller(uint64_t sequence) const;
   Error Cause() const;
   void FreezeOutcome();
@@ -93,7 +98,7 @@ class FenceTracker {
 
   StreamGate gate_;
 
-  // The operations staged on a GPU that were not yet copied back when last looked at.
+  // Guards copy_backs_, the operations staged on a GPU that may not have been copied back yet.
   mutable std::mutex copy_backs_mutex_;
   std::deque<uint64_t> copy_backs_;
   std::atomic<uint64_t> last_copy_back_ = 0;
@@ -104,7 +109,8 @@ class FenceTracker {
   std::atomic<bool> failed_locally_ = false;  // Publishes local_failure_.
   std::atomic<bool> stream_failed_ = false;
 
-  // Fixed when a failure is first seen, so that no fence changes its answer afterwards.
+  // FreezeOutcome() sets these when a failure is first seen, so no fence changes its answer
+  // afterwards.
   std::once_flag outcome_frozen_;
   uint64_t last_success_ = 0;
   uint64_t last_started_ = 0;

@@ -5,7 +5,7 @@
 namespace gradbus::client {
 
 // Closes a socket in forked children, so that a data loader cannot keep a dead trainer's session
-// open or speak in its name.
+// open or send messages on it.
 class ForkGuard {
  public:
   // Borrows `socket`, which must outlive it. Without one it only notices the fork.
@@ -14,8 +14,8 @@ class ForkGuard {
   ForkGuard& operator=(const ForkGuard&) = delete;
   ~ForkGuard();
 
-  // Whether this is a child's copy. A child has none of the client's threads, and its locks may
-  // be held, so it must leave the client alone.
+  // Returns whether this is a forked child's copy. A child has none of the client's threads, and
+  // its locks may be held, so it must not use the client.
   bool forked() const { return forked_; }
 
  private:

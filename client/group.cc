@@ -10,7 +10,7 @@
 namespace gradbus::client {
 namespace {
 
-// A short timeout for operations must not make a busy machine look like a frozen daemon.
+// The daemon always gets this long, or a short group timeout would take a busy one for frozen.
 constexpr Milliseconds kMinDaemonTimeout{2000};
 // A frozen daemon holds up a trainer's exit no longer than this, unless it is writing its buffers.
 constexpr Milliseconds kLeaveReplyTimeout{1000};
@@ -24,8 +24,8 @@ Milliseconds DaemonTimeoutOf(const Connection& connection, const shm::Join& join
                   std::max(kMinDaemonTimeout, BoundedTimeout(join.timeout_ms)));
 }
 
-// Whether the submitter copies it in, which is quicker than waking a thread. It must fit in the
-// slots, or the other ranks would wait for this one's next call.
+// Returns whether the submitting thread stages the operation itself, which is quicker than waking
+// another. It must fit in the slots, or the other ranks would wait for this one's next call.
 bool IsSmall(const Steps& steps, StagingGeometry staging) {
   constexpr uint64_t kMaxBytes = uint64_t{2} << 20;
   return steps.count() <= std::clamp<uint64_t>(kMaxBytes / staging.slot_bytes, 1, staging.slots);
@@ -306,7 +306,7 @@ void Group::StreamWait(uint64_t fence, void* stream) {
     if (!done && Recent(fence).memory == Memory::kOnGpu) streams_->CheckStream(stream);
   });
   if (done || Recent(fence).memory != Memory::kOnGpu) return;
-  // If the group has failed since the first look, the second throws unless the operation succeeded.
+  // If the group has failed since the first poll, the second throws unless the operation succeeded.
   if (!fences_.gate().NoteWait(fence) && poll()) return;
   AsThisRank([&] { streams_->Wait(stream, fence); });
 }

@@ -26,54 +26,56 @@ namespace gradbus::client {
 // call it.
 class Group {
  public:
-  // Announces the rank to the daemon; fence shm::kJoinSequence says when the others are there.
-  // Borrows `connection`, `allocator` and `gpus`, which must outlive it.
+  // Sends the join to the daemon; fence shm::kJoinSequence is done once all ranks have joined.
+  // Borrows `connection`, `allocator` and `devices`, which must outlive it.
   Group(Connection& connection, const Allocator& allocator, DeviceContexts& devices,
         const shm::Join& join);
-  // Leaves, which fails the unfinished operations.
+  // Leaves the group, which fails the unfinished operations.
   ~Group();
 
-  // Its generation is 0 until the join is done.
+  // Returns the rank, the world size and the generation, which is 0 until the join is done.
   RankAssignment assignment() const;
-  // Adopts the rank that the daemon gave it. Call this before anyone else can reach the group.
+  // Adopts the rank that the daemon has assigned. Call this before other threads can see the group.
   void ApplyAssignment();
-  // What the daemon of `connection` knows it by, or 0.
+  // Returns the channel's number in the session of `connection`, or 0 if it belongs to another.
   uint64_t NumberOn(const Connection& connection) const {
     return &connection == &connection_ ? number_ : 0;
   }
 
   std::optional<Error> Failure();
   bool closing() const { return channel_->header().failed.load() == shm::kClosing; }
-  // Nothing until it has failed, and no stream has staged results left to copy.
+  // Returns the record once the group has failed and no stream has staged results left to copy.
   std::optional<FailureRecord> FinalRecord();
 
-  // Returns the operation's fence. It waits for the daemon only to share new GPU memory, and never
-  // allocates for host memory.
+  // Queues an operation and returns its fence. It waits for the daemon only to share new GPU
+  // memory, and never allocates for host memory.
   uint64_t Submit(const gradbus_op* op);
   void Abort(std::string_view reason);
 
   bool Wait(uint64_t fence, Milliseconds timeout);
   void StreamWait(uint64_t fence, void* stream);
   UniqueFd OpenDescriptor(uint64_t fence);
-  // Nothing while the operation is pending.
+  // Returns the operation's statistics, or nothing while it is pending.
   std::optional<shm::Result> ResultOf(uint64_t fence);
 
-  // Only the session calls these, one at a time. It calls CheckDaemon() once every `interval`.
+  // The session's watchdog calls these, one at a time. CheckDaemon() runs once every `interval`,
+  // and fails the group if the daemon's heartbeat or a staging stream has stopped.
   void CheckDaemon(Milliseconds interval);
   void OnDaemonLost(const Error& cause);
 
  private:
   enum class Memory : uint8_t { kOnHost, kOnGpu, kNoElements };
   struct RecentOp {
-    uint64_t ring_end = 0;            // The position after it.
+    uint64_t ring_end = 0;            // The ring position after its descriptors.
     Memory memory = Memory::kOnHost;  // A barrier counts as on the host.
-    uint32_t writes = 0;              // In the flags of Error::touched().
+    uint32_t writes = 0;              // What it writes, as flags of Error::touched().
   };
 
-  // Runs `body`, and has any error of it name this rank.
+  // Runs `body`, and adds this rank and group to any error that it throws.
   template <class Body>
   auto AsThisRank(Body body);
-  // Runs `body`, which asks the timeline about `sequence`, and has a failure say what it touched.
+  // Runs `body`, which asks about fence `sequence`, and adds to a failure what may have been
+  // written.
   template <class Body>
   auto WithFailureDetails(uint64_t sequence, Body body);
   FailureRecord RecordOf(const Error& failure);
@@ -81,7 +83,7 @@ class Group {
   // Writes the operation's own descriptor, and returns the GPU that its memory lies on.
   int BeginDescribing(uint64_t sequence);
   void SubmitOnHost(uint64_t sequence);
-  // Returns whether any tensor is staged.
+  // Writes the tensors' descriptors, and returns whether any tensor is staged.
   bool DescribeHostTensors();
   void SubmitOnGpu(uint64_t sequence, int ordinal);
   void Record(uint64_t sequence, Memory memory);
@@ -96,19 +98,19 @@ class Group {
   const std::string name_;
   std::atomic<int> rank_;  // The watchdog may read it while ApplyAssignment() runs.
   const int requested_world_size_;
-  const Milliseconds daemon_timeout_;  // With a silent daemon.
+  const Milliseconds daemon_timeout_;  // How long the daemon may stay silent.
   const Milliseconds op_timeout_;
   UniqueFd file_;  // The channel's memfd, until the daemon has it.
-  // Streams may use it after the group has gone.
+  // The channel is shared, because streams may use it after the group has gone.
   const std::shared_ptr<const shm::Channel> channel_;
   Stager stager_;
   FenceTracker fences_;
 
   std::mutex submit_mutex_;
   LocalOp op_;
-  uint64_t position_ = 0;  // Of the next free ring slot.
+  uint64_t position_ = 0;  // The next free ring slot.
   std::vector<RecentOp> recent_;
-  std::unique_ptr<StreamSync> streams_;  // From the first operation on a GPU.
+  std::unique_ptr<StreamSync> streams_;  // Created by the first operation on a GPU.
   std::atomic<uint64_t> submitted_ = shm::kJoinSequence;
 
   uint64_t last_heartbeat_ = 0;

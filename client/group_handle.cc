@@ -15,9 +15,10 @@ namespace {
 
 constexpr int kSequenceBits = 44;
 constexpr size_t kRememberedGenerations = 64;
-// Nothing signals that a daemon has begun to listen, or that a stream has caught up.
+// No event fires when a daemon begins to listen or a stream catches up, so a rejoin polls.
 constexpr Milliseconds kRetryInterval{10};
-// A frozen daemon makes a call outlast its wait by this much, and so delays Ctrl-C no longer.
+// The time that a restarted daemon gets for its hello, even in a short wait. It bounds Ctrl-C's
+// delay.
 constexpr Milliseconds kMinHelloTimeout{1000};
 
 uint64_t SequenceOf(gradbus_fence fence) { return fence & ((uint64_t{1} << kSequenceBits) - 1); }
@@ -42,7 +43,7 @@ gradbus_group::Generation gradbus_group::Current() const {
 }
 
 RankAssignment gradbus_group::assignment() const {
-  // In a forked child the lock may be held for good, and nobody changes anything.
+  // A forked child takes no lock, which may be held for good. No thread changes anything there.
   return client_.forked() ? current_.group->assignment() : Current().group->assignment();
 }
 

@@ -10,10 +10,11 @@
 #include "client/failure_record.h"
 #include "client/group.h"
 
-// The C ABI's group: one rank's place in it, through all its generations. Any thread may call it.
+// Implements the C ABI's group: one rank's membership through all generations. Any thread may call
+// it.
 //
-// A fence is an operation's number in its generation, below the number of times that the rank has
-// rejoined. So no fence of one generation can be taken for one of another.
+// A fence's low bits number the operation within its generation, and its high bits count the rank's
+// rejoins. So no fence of one generation can be taken for one of another.
 struct gradbus_group {
  public:
   gradbus_group(gradbus_client& client, const gradbus::shm::Join& join);
@@ -32,7 +33,7 @@ struct gradbus_group {
   gradbus::UniqueFd OpenDescriptor(gradbus_fence fence);
   std::optional<gradbus::shm::Result> ResultOf(gradbus_fence fence);
 
-  // Returns false if the attempt is still going on after `wait`.
+  // Begins or continues an attempt to rejoin. Returns false if it is still going on after `wait`.
   bool Rejoin(const gradbus_rejoin_options& options, gradbus::Milliseconds wait);
 
  private:
@@ -43,12 +44,12 @@ struct gradbus_group {
   struct Attempt {
     bool shrink = false;
     gradbus::Time deadline;
-    std::shared_ptr<gradbus::client::Group> next;  // Null until a daemon has taken it.
+    std::shared_ptr<gradbus::client::Group> next;  // Null until a daemon has accepted the join.
   };
 
   Generation Current() const;
-  // The group to ask, or null if the fence is of an earlier generation and succeeded. Throws if it
-  // is of one and failed.
+  // Returns the fence's generation if that is the current one. For an earlier one it returns null
+  // if the operation succeeded, and throws if it failed.
   std::shared_ptr<gradbus::client::Group> GroupOf(gradbus_fence fence) const;
   bool AdvanceRejoin(Attempt& attempt, gradbus::Time until);
   gradbus::shm::Join RejoinMessage(gradbus::client::Group& earlier, const Attempt& attempt) const;
@@ -58,8 +59,7 @@ struct gradbus_group {
 
   mutable std::mutex mutex_;
   Generation current_;
-  std::deque<gradbus::client::FailureRecord>
-      earlier_failures_;  // Of the latest earlier generations.
+  std::deque<gradbus::client::FailureRecord> earlier_failures_;  // The most recent is last.
 
   std::mutex rejoin_mutex_;
   std::optional<Attempt> attempt_;

@@ -44,7 +44,7 @@ void Identify(const gradbus_group_options& options, const Connection& connection
   }
 }
 
-// 0 for the default.
+// Returns the weight from the options or $GRADBUS_WEIGHT, or 0 for the default.
 uint32_t WeightOf(const gradbus_group_options& options) {
   if (options.weight != 0) {
     CheckWeight(options.weight);

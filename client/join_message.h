@@ -6,7 +6,8 @@
 
 namespace gradbus::client {
 
-// Checks the options, and takes what they leave out from the environment. Sets no channel.
+// Builds the join request from the options, taking what they leave out from the environment. Throws
+// if they are invalid. The caller sets `channel`.
 shm::Join JoinMessage(const gradbus_group_options& options, const Connection& connection);
 
 }  // namespace gradbus::client

@@ -17,9 +17,9 @@ struct Launcher {
   const char* name;
   const char* rank;
   const char* world_size;
-  const char* local_world_size;  // On this node.
+  const char* local_world_size;
   std::array<const char*, 3> job;
-  const char* hostname = "MASTER_ADDR";  // Of its first node.
+  const char* hostname = "MASTER_ADDR";  // The variable that names the first node.
   const char* port = "MASTER_PORT";
 };
 
@@ -60,7 +60,7 @@ std::string_view Variable(const char* name) {
   return value != nullptr ? value : "";
 }
 
-// With `leading`, other text may follow, as in Slurm's "4(x2)".
+// Parses a variable as a number. With `leading`, other text may follow, as in Slurm's "4(x2)".
 int Number(const Launcher& launcher, const char* name, bool leading = false) {
   const std::string_view text = Variable(name);
   int number = 0;
@@ -79,7 +79,7 @@ const Launcher* FindLauncher() {
   return found == kLaunchers.end() ? nullptr : &*found;
 }
 
-// The launcher's own port is taken, so daemons meet at one that follows from it.
+// Derives the daemons' rendezvous port from the launcher's own port, which is in use.
 uint16_t RendezvousPort(int launchers_port) {
   constexpr int kBlock = 10'000;
   return kBlock + ((static_cast<uint16_t>(launchers_port) + 1) % kBlock);

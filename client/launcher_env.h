@@ -1,4 +1,5 @@
-// What the program that started this process says of it.
+// Reads the rank, the job and the rendezvous address from the environment of the process's
+// launcher.
 #pragma once
 
 #include <string>
@@ -12,22 +13,23 @@ struct Launch {
   int world_size = 1;
 };
 
-// Nothing if no launcher that gradbus knows did. Throws if its settings are invalid.
+// Returns the launcher's rank and world size, or rank 0 of 1 without one. Throws if they are
+// invalid.
 Launch FindLaunch();
 
 // How ranks without a ticket find each other.
 struct LaunchedJob {
-  // Tells this job from the user's others. It is no secret, so the daemon adds the user. Empty if
-  // no launcher says.
+  // Tells this job from the user's others, and is empty without a launcher. It is no secret, so the
+  // daemon combines it with the user's identity.
   std::string name;
   RendezvousAddress rendezvous;
 };
 
-// Throws if the ranks are on several nodes, and nothing says where they can meet.
+// Returns the launcher's job. Throws if it spans several nodes but has no rendezvous address.
 LaunchedJob FindLaunchedJob();
 
 RendezvousAddress::NodeSpan FindNodeSpan();
-// Where the first node of a job that may span several is, or empty.
+// Returns the address of the job's first node, or an empty one if the job stays on this node.
 NetAddress FirstNodeAddress();
 
 }  // namespace gradbus::client

@@ -8,8 +8,8 @@
 
 namespace gradbus::client {
 
-// A ring whose entries are written before they are read. Its pages are touched only then, since
-// clearing them all would be most of what a join costs.
+// A ring buffer whose entries are uninitialized until written. Clearing them all up front would be
+// most of what a join costs.
 template <class T>
 class LazyRing {
   static_assert(std::is_trivially_copyable_v<T>);

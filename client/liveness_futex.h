@@ -9,7 +9,8 @@
 
 namespace gradbus::client {
 
-// Has the kernel set FUTEX_OWNER_DIED in `word` if the calling thread dies while this lives.
+// A robust futex that tells the daemon of this process's death: the kernel sets FUTEX_OWNER_DIED in
+// `word` if the constructing thread dies while this object lives.
 //
 // A dying process keeps its sockets until its memory is freed, which takes a tenth of a second for
 // each GiB. Robust futexes are released before that. The thread must lock no robust mutex

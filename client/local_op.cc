@@ -117,7 +117,7 @@ TensorShape LocalOp::ShapeOf(const gradbus_tensor& tensor, int root) const {
   TensorShape shape = {tensor.count, tensor.chunk, static_cast<uint32_t>(tensor.first_rank),
                        static_cast<uint32_t>(tensor.shard_size)};
   if (spec_.kind == OpKind::kScatter) shape.source = tensor.source;
-  // Ranks that say the same in different words agree.
+  // Normalizes the defaults, so that ranks which spell one shape differently still match.
   if (spec_.kind == OpKind::kGradient && tensor.shard_size == 0) shape.shard_size = world_size_;
   if (spec_.kind == OpKind::kAllGather && tensor.shard_size == world_size_) shape.shard_size = 0;
   if (spec_.kind != OpKind::kAllReduce && shape.chunk == 0) {
@@ -162,7 +162,7 @@ void LocalOp::CheckOverlap() {
   }
   std::ranges::sort(extents_, {}, [](const Extent& extent) { return extent.addresses.begin; });
 
-  // Of the extents so far, the one that reaches furthest, and the written one that does.
+  // These are the extent that ends last so far, and the written extent that does.
   Extent furthest;
   Extent furthest_written;
   for (const Extent& extent : extents_) {

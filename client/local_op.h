@@ -1,3 +1,5 @@
+// Checks a caller's gradbus_op, and works out which bytes of each tensor this rank reads and
+// writes.
 #pragma once
 
 #include <cstddef>
@@ -10,7 +12,7 @@
 
 namespace gradbus::client {
 
-// One rank's bytes of one side of a tensor. Null if there are none.
+// This rank's memory for a tensor's input, output or accumulator. `data` is null if it has none.
 template <class Byte>
 struct Side {
   Byte* data = nullptr;
@@ -31,7 +33,7 @@ inline uint64_t DefaultChunk(uint64_t count, uint64_t owners) {
 
 [[noreturn]] void ThrowMixedMemory();
 
-// An operation as one rank's caller gave it, checked. Reading one allocates nothing.
+// One rank's checked copy of an operation. It is reused, so that reading one allocates nothing.
 class LocalOp {
  public:
   LocalOp(int rank, int world_size);
@@ -41,7 +43,7 @@ class LocalOp {
     world_size_ = assignment.world_size;
   }
 
-  // Throws if the operation is invalid.
+  // Replaces the contents with the caller's operation. Throws if that is invalid.
   void Read(const gradbus_op* from);
   // Throws if an output overlaps anything but its own input, in place.
   void CheckOverlap();
@@ -49,7 +51,7 @@ class LocalOp {
   const OpSpec& spec() const { return spec_; }
   uint64_t timeout_ms() const { return timeout_ms_; }
   void* stream() const { return stream_; }
-  // Null if the operation has no elements.
+  // Returns the address of some input or output, or null if this rank has no elements.
   const void* AnyMemory() const;
   uint64_t total_elements() const { return total_elements_; }
   const std::vector<TensorShape>& shapes() const { return shapes_; }

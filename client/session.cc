@@ -21,7 +21,7 @@ std::shared_ptr<Session> Session::Open(const std::function<FoundDaemon()>& find,
       return std::make_shared<Session>(std::move(found), timeout, hello_timeout);
     } catch (const Error& error) {
       if (error.code() != ErrorCode::kDaemonLost) throw;
-      // A private daemon may have been leaving for idleness just as this client knocked.
+      // An idle private daemon may have been exiting just as this client connected.
       if (is_private && !retried && Clock::now() < deadline) continue;
       throw Error(ErrorCode::kDaemonUnavailable, error.message());
     }

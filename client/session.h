@@ -14,11 +14,11 @@
 
 namespace gradbus::client {
 
-// A client's time with one daemon: the connection, and a watchdog thread that fails the groups when
-// the daemon exits or falls silent. Any thread may call it.
+// One client's session with one daemon: the connection, and a watchdog thread that fails the groups
+// when the daemon exits or falls silent. Any thread may call it.
 class Session {
  public:
-  // `patience` is how long the daemon may stay silent, and `hello_timeout` how long at first.
+  // Connects to the daemon that `find` returns. The timeouts are those of Connection.
   static std::shared_ptr<Session> Open(const std::function<FoundDaemon()>& find,
                                        Milliseconds timeout, Milliseconds hello_timeout);
 
@@ -26,13 +26,14 @@ class Session {
   ~Session();
 
   Connection& connection() { return connection_; }
-  // Looks for the daemon that takes this one's place, and for no other: tickets name it.
+  // Connects to the same socket again. No other will do, since tickets name the daemon by its
+  // socket.
   FoundDaemon FindRestartedDaemon() const;
 
-  // Whether the daemon is known to be lost. If so, every group has failed by now.
+  // Returns whether the daemon is known to be lost. If so, every group has failed by now.
   bool Lost();
 
-  // Borrows `group` until Forget().
+  // Has the watchdog check `group`, which it borrows until Forget().
   void Watch(Group& group);
   void Forget(Group& group);
 

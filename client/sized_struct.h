@@ -12,7 +12,7 @@
 
 namespace gradbus::client {
 
-// No header will ever have a larger struct, so such a size is uninitialized memory.
+// A stated size above this is taken for uninitialized memory.
 inline constexpr size_t kMaxStructSize = 1024;
 
 // Returns the size that the caller's struct states.

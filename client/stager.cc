@@ -50,7 +50,7 @@ bool Stager::Advance() {
   return true;
 }
 
-// The daemon may write more of a slot than the inputs fill.
+// Touches a whole slot before its first use, since the daemon may write more than the inputs fill.
 void Stager::PrefaultSlot() {
   const StagingGeometry& geometry = channel_.geometry().staging;
   if (in_.step != prefaulted_slots_ || prefaulted_slots_ == geometry.slots) return;

@@ -1,3 +1,4 @@
+// Stages host memory that the daemon cannot reach, by copying it through the channel's slots.
 #pragma once
 
 #include <atomic>
@@ -13,7 +14,7 @@
 
 namespace gradbus::client {
 
-// A tensor's sides that lie in ordinary memory. The others are null.
+// A tensor's staged memory. A pointer is null if the daemon reaches that memory directly.
 struct StagedTensor {
   TensorShape shape;
   const std::byte* input = nullptr;
@@ -25,7 +26,7 @@ struct StagedOp {
   uint64_t sequence = 0;
   OpSpec spec;
   Steps steps;
-  uint64_t first_tensor = 0;  // Ring position.
+  uint64_t first_tensor = 0;  // The ring position of its first tensor.
   uint32_t tensor_count = 0;
 };
 
@@ -41,24 +42,24 @@ class Stager {
   // Borrows `channel` and `connection`, which must outlive it.
   Stager(const shm::Channel& channel, const Connection& connection, int rank);
 
-  // Only before the first Push().
+  // Changes the rank after a rejoin. Call it only before the first Push().
   void SetRank(int rank) { rank_ = rank; }
 
   // The submitter fills the entries of its ring positions, then pushes the operation.
   StagedTensor& tensor(uint64_t position) { return tensors_[position]; }
   void Push(const StagedOp& op);
 
-  // The first operation whose results are not all back in the caller's memory, or kNone.
+  // Returns the first operation whose results are not all back in the caller's memory, or kNone.
   uint64_t oldest() const { return oldest_.load(std::memory_order_acquire); }
 
   // Copies one step in or out, and returns whether there was one to copy.
   bool Advance();
-  // Copies what it can of that operation, if it is the oldest.
+  // Copies every step that is ready of operation `sequence`, if that is the oldest.
   void CatchUp(uint64_t sequence) {
     while (oldest() == sequence && Advance()) {
     }
   }
-  // Once this returns, the caller's memory is touched no more.
+  // Stops for good. Once this returns, the stager touches the caller's memory no more.
   void Stop();
 
  private:
@@ -66,7 +67,7 @@ class Stager {
   struct Cursor {
     uint64_t step = 0;
     uint32_t tensor = 0;
-    uint64_t tensor_start = 0;  // Position.
+    uint64_t tensor_start = 0;  // That tensor's first position, with the tensors laid end to end.
   };
 
   void PrefaultSlot();
@@ -78,7 +79,7 @@ class Stager {
   int rank_;
   LazyRing<StagedTensor> tensors_;
 
-  // Never held during a copy, so that submitting does not wait for one.
+  // Guards the queue. It is never held during a copy, so that submitting does not wait for one.
   std::mutex queue_mutex_;
   LazyRing<StagedOp> ops_;
   uint64_t pushed_ = 0;
@@ -87,7 +88,7 @@ class Stager {
 
   std::mutex copy_mutex_;
   bool stopped_ = false;
-  uint64_t steps_before_ = 0;  // Of earlier operations.
+  uint64_t steps_before_ = 0;  // The number of steps in all earlier operations.
   uint64_t prefaulted_slots_ = 0;
   Cursor in_;
   Cursor out_;

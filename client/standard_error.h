@@ -7,8 +7,8 @@
 
 namespace gradbus::client {
 
-// Writes a line to the trainer's standard error. It goes round stdio, whose lock a thread that is
-// stuck behind a stream may hold.
+// Writes a line to the trainer's standard error. It bypasses stdio, whose lock may be held by a
+// thread that is blocked on a stream.
 inline void PrintLine(std::string_view text) {
   const std::string line = "gradbus: " + std::string(text) + "\n";
   [[maybe_unused]] const ssize_t written = write(STDERR_FILENO, line.data(), line.size());

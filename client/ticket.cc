@@ -14,7 +14,7 @@ namespace gradbus::client {
 namespace {
 
 constexpr size_t kSecretDigits = 32;
-// The first half of a daemon's identity stands for its machine and network namespace.
+// A ticket's first characters identify the daemon's node and network namespace.
 constexpr size_t kNodePrefix = 12;
 
 std::string Prefix(uint64_t daemon_address) { return fmt::format("gb1-{:016x}-", daemon_address); }

@@ -1,6 +1,6 @@
-// A ticket is "gb1-", the identity of the daemon it was made at, "-" and a 128-bit secret, in hex,
-// and then "@" and the address at which other daemons find that one, if they can. No daemon stores
-// tickets, so one stays good when its daemon restarts.
+// Creates and parses tickets, which identify a job. A ticket is "gb1-", the identity of the daemon
+// it was made at, "-" and a 128-bit secret, in hex, and then "@" and that daemon's rendezvous
+// address, if it has one. No daemon stores tickets, so one stays valid when its daemon restarts.
 #pragma once
 
 #include <cstdint>
@@ -20,7 +20,7 @@ struct Ticket {
   RendezvousAddress rendezvous;
 };
 
-// Throws if `text` is no ticket, or one that this daemon could not follow.
+// Parses a ticket. Throws if `text` is none, or names a daemon that this one cannot reach.
 Ticket ReadTicket(std::string_view text, uint64_t daemon_address);
 
 }  // namespace gradbus::client

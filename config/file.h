@@ -1,4 +1,4 @@
-// The config file, which is YAML.
+// Reads the daemon's YAML config file, and the PEM files that it names.
 #pragma once
 
 #include <string>
@@ -9,13 +9,13 @@ namespace gradbus::config {
 
 inline constexpr const char* kSystemFile = "/etc/gradbus/gradbusd.yaml";
 
-// Throws kInvalidArgument if it cannot be read, or is anything but keys with plain values.
+// Returns the file's settings. Throws kInvalidArgument unless it holds only keys with plain values.
 Layer ReadFile(const std::string& path);
 
-// The line of a file that gives `key` that value.
+// Returns the line of a config file that gives `key` that value.
 std::string FileLine(const std::string& key, const std::string& text);
 
-// The contents of a PEM file. Throws kInvalidArgument if it cannot be read.
+// Returns the contents of a PEM file. Throws kInvalidArgument if it cannot be read.
 std::string ReadPem(const std::string& path);
 
 }  // namespace gradbus::config

@@ -6,7 +6,7 @@
 
 namespace gradbus::config {
 
-// Any bytes as a JSON string, with its quotes.
+// Returns any bytes as a quoted JSON string.
 inline std::string JsonString(const std::string& text) {
   YAML::Emitter json;
   json << YAML::DoubleQuoted << YAML::EscapeAsJson << text;

@@ -160,7 +160,8 @@ constexpr auto kKeys = std::to_array<Key>({
      "Always listen for other daemons there, or anywhere if 0; by default only while needed",
      ReadPeerPort},
     {kNodes, "peer-timeout", "DURATION", "10s", kAtRestart,
-     "Within which a silent node is given up; of two daemons', the shorter holds",
+     "How long a node may stay silent before it counts as lost. If two daemons differ, the shorter "
+     "time applies",
      Timeout<&Settings::peer_timeout, 100>},
     {kNodes, "node-name", "NAME", "", kAtRestart, "For messages; by default the host name",
      Plain<&Settings::node_name>},

@@ -1,4 +1,4 @@
-// The one table behind the daemon's config file, variables and flags, and `gradbus config`.
+// The table of settings, from which the config file, variables, flags and `gradbus config` derive.
 #pragma once
 
 #include <cstdint>
@@ -13,23 +13,23 @@ namespace gradbus::config {
 struct Key {
   enum class Applies : uint8_t { kAtRestart, kAtOnce };
 
-  // GRADBUS_CHUNK_SIZE for chunk-size.
+  // Returns the key's environment variable, such as GRADBUS_CHUNK_SIZE for chunk-size.
   std::string variable() const;
   bool is_switch() const { return type == "BOOL"; }
 
   std::string_view section;
   std::string_view name;
   std::string_view type;
-  std::string_view fallback;  // Empty if it is unset by default.
+  std::string_view fallback;  // The default; empty if the key is unset by default.
   Applies applies;
   std::string_view help;
-  // Like the readers of config/values.h.
+  // Parses `text` into `settings` and returns its canonical spelling, as in config/values.h.
   std::string (*read)(std::string_view text, Settings& settings);
 };
 
 std::span<const Key> Keys();
 
-// Takes any letter case, and _ for -. Throws, naming the nearest key, if there is none.
+// Finds a key in any letter case, with _ for -. Throws, naming the nearest key, if there is none.
 const Key& FindKey(std::string_view name);
 
 }  // namespace gradbus::config

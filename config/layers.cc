@@ -15,7 +15,7 @@
 namespace gradbus::config {
 namespace {
 
-// A file that is no config at all would otherwise fill the screen.
+// Limits the report, or a file that is no config at all would fill the screen.
 constexpr size_t kMaxErrors = 20;
 
 class Resolver {

@@ -1,4 +1,4 @@
-// Settings come in layers, each of which overrides those before it.
+// Merges the layers of settings: defaults, file, variables, flags and `gradbus config set`.
 #pragma once
 
 #include <cstdint>
@@ -16,7 +16,7 @@ enum class Source : uint8_t { kDefault, kFile, kVariable, kFlag, kSet };
 struct Entry {
   std::string name;
   std::string text;   // Empty for the default.
-  std::string place;  // Begins a message about it.
+  std::string place;  // Where it was written, for error messages.
 };
 
 struct Layer {
@@ -27,7 +27,7 @@ struct Layer {
 
 struct Value {
   const Key* key = nullptr;
-  std::string text;  // In its usual spelling, so equal values have equal text.
+  std::string text;  // The canonical spelling, so equal values have equal text.
   Source source = Source::kDefault;
 };
 
@@ -38,7 +38,8 @@ struct Resolved {
 
 Layer ReadVariables();
 
-// Throws kInvalidArgument, with a line for each fault, even if a later layer overrides it.
+// Lets each layer override those before it. Throws kInvalidArgument with a line for each invalid
+// entry, even one that a later layer overrides.
 Resolved Resolve(std::initializer_list<Layer> layers);
 
 }  // namespace gradbus::config

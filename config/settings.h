@@ -16,7 +16,7 @@ struct TlsFiles {
   std::string authority;
 };
 
-// What the keys of config/keys.cc say, which also has their defaults. 0 stands for "auto".
+// The parsed value of every key. config/keys.cc has their meanings and defaults. 0 means "auto".
 struct Settings {
   std::string socket;
   uint64_t threads = 0;

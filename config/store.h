@@ -22,7 +22,7 @@ class Store {
     std::string file;
     std::vector<Value> running;
     std::vector<Value> pending;  // What a restart would change.
-    std::string reload_error;    // Of the latest reload.
+    std::string reload_error;    // Why the latest reload was refused, if it was.
   };
   struct Change {
     std::vector<Value> applied;

@@ -18,7 +18,7 @@
 namespace gradbus::config {
 namespace {
 
-// It holds every 64-bit integer exactly.
+// Numbers are parsed as this type, which holds every 64-bit integer exactly.
 using Number = long double;  // NOLINT(google-runtime-float)
 
 struct Unit {
@@ -126,7 +126,7 @@ std::string InLargestUnit(uint64_t amount, std::span<const Unit> units) {
   return fmt::format("{}{}", amount / unit.factor, unit.name);
 }
 
-// Some write 1.024 for what others write as 1,024, so neither is taken.
+// Returns whether the number has no point. "1.024" can mean 1,024, so a count refuses it.
 bool IsWhole(const Quantity& quantity) { return quantity.digits.find('.') == std::string::npos; }
 
 }  // namespace

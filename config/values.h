@@ -1,5 +1,5 @@
-// Values as people type them. Each reader stores one, returns it in its usual spelling, and throws
-// kInvalidArgument with the nearest valid value if it cannot.
+// Parsers for values as people type them. Each stores the value and returns its canonical spelling,
+// or throws kInvalidArgument with the nearest valid value.
 #pragma once
 
 #include <cstdint>
@@ -19,21 +19,21 @@ struct Bounds {
 };
 
 std::string ReadCount(std::string_view text, Bounds<uint64_t> bounds, uint64_t& count);
-// "64MiB", "64 mib", "1.5GB" or a number of bytes.
+// Reads "64MiB", "64 mib", "1.5GB" or a number of bytes.
 std::string ReadSize(std::string_view text, Bounds<uint64_t> bounds, uint64_t& bytes);
-// "500ms", "1m30s", "2 hours" or a number of seconds.
+// Reads "500ms", "1m30s", "2 hours" or a number of seconds.
 std::string ReadDuration(std::string_view text, Bounds<Milliseconds> bounds,
                          Milliseconds& duration);
 std::string ReadSwitch(std::string_view text, bool& on);
 std::string ReadChoice(std::string_view text, std::span<const std::string_view> choices,
                        std::string& choice);
-// "HOST:PORT", or ":PORT" for every interface. It may wait for a name server.
+// Reads "HOST:PORT", or ":PORT" for every interface. It may wait for a name server.
 std::string ReadEndpoint(std::string_view text, NetAddress& address);
 
 std::string SizeText(uint64_t bytes);
 std::string DurationText(Milliseconds duration);
 
-// The first of `words` that takes the fewest edits to reach from `text`.
+// Returns the first of `words` with the smallest edit distance from `text`.
 std::string_view Nearest(std::string_view text, std::span<const std::string_view> words);
 
 }  // namespace gradbus::config

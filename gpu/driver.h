@@ -1,4 +1,5 @@
-// Every call that gradbus makes into the CUDA driver goes through this table.
+// The table of the CUDA driver's functions. Every call that gradbus makes into CUDA goes through
+// it.
 #pragma once
 
 #include <cuda.h>
@@ -75,9 +76,9 @@ namespace gradbus::gpu {
 
 inline constexpr const char* kDriverLibrary = "libcuda.so.1";
 
-// The library stays loaded for good. Any thread may call it.
+// The loaded CUDA driver, which is never unloaded. Any thread may call it.
 struct Driver : Symbols {
-  // Takes a handle from dlopen().
+  // Looks the functions up in `library`, a handle from dlopen().
   explicit Driver(void* library);
 
   // Loads and initializes the driver, or throws why this machine cannot.
@@ -92,11 +93,11 @@ struct Driver : Symbols {
   }
   std::string Describe(CUresult result) const;
 
-  // Of the GPUs that this process sees, by their numbers.
+  // Returns the UUIDs of the GPUs that this process sees, by ordinal.
   std::vector<GpuUuid> Uuids() const;
   GpuUuid UuidOf(CUdevice device) const;
-  // A stream of the current context that has the highest priority, and does not wait for the
-  // default stream.
+  // Creates a stream in the current context that has the highest priority, and does not wait for
+  // the default stream.
   CUstream NewUrgentStream() const;
 
   GRADBUS_DRIVER_FUNCTIONS(GRADBUS_DECLARE_FUNCTION)
@@ -107,7 +108,7 @@ struct Driver : Symbols {
 
 // A GPU's primary context, which the CUDA runtime, the frameworks and NCCL all use.
 struct Context {
-  // The context is retained for the life of the process.
+  // Retains the GPU's primary context for the life of the process.
   static Context Open(const Driver& driver, int ordinal);
 
   const Driver* driver = nullptr;

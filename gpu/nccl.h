@@ -1,4 +1,4 @@
-// Every call that gradbus makes into NCCL goes through this table.
+// The table of NCCL's functions. Every call that gradbus makes into NCCL goes through it.
 #pragma once
 
 #include <nccl.h>
@@ -25,7 +25,7 @@
 
 namespace gradbus::gpu {
 
-// The library stays loaded for good.
+// A loaded NCCL library, which is never unloaded.
 struct Nccl : Symbols {
   // Throws if there is no NCCL at `path`, or one that is too old.
   explicit Nccl(const std::string& path);

@@ -1,4 +1,4 @@
-// The tables against NVIDIA's own libraries, which load without a GPU.
+// Checks the function tables against NVIDIA's own libraries, which load without a GPU.
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 

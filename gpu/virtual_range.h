@@ -8,14 +8,14 @@
 
 namespace gradbus::gpu {
 
-// Reserved GPU addresses, with allocations mapped one after another from the start. Such memory
-// lives until the last process unmaps it, so neither side can pull it from under the other.
+// A range of reserved GPU addresses, with allocations mapped one after another from its start. Such
+// memory lives until the last process unmaps it, so one process cannot free it under another.
 class VirtualRange {
  public:
   VirtualRange(const Context& context, uint64_t bytes);
   VirtualRange(const VirtualRange&) = delete;
   VirtualRange& operator=(const VirtualRange&) = delete;
-  // No stream may still use the memory.
+  // Unmaps the allocations. No stream may still use them.
   ~VirtualRange();
 
   CUdeviceptr address() const { return address_; }
@@ -30,7 +30,7 @@ class VirtualRange {
   const Context context_;
   const uint64_t size_;
   CUdeviceptr address_ = 0;
-  std::vector<uint64_t> ends_ = {0};  // Of the parts, as offsets.
+  std::vector<uint64_t> ends_ = {0};  // The offset at which each mapping ends.
 };
 
 // Describes memory on `context`'s GPU that can be exported by descriptor.

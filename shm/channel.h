@@ -44,25 +44,25 @@ namespace gradbus::shm {
 inline constexpr size_t kCacheLine = 64;
 inline constexpr size_t kHeaderBytes = 4096;
 inline constexpr uint64_t kJoinSequence = 1;
-// Streams compare cyclically, so the top bit stays clear.
+// The bit that opens the gate for good. It is not the top bit, because streams compare cyclically.
 inline constexpr uint64_t kGateOpen = uint64_t{1} << 62;
 
-// The daemon announces this in its hello.
+// The sizes of a channel's regions. The daemon announces them in its HelloReply.
 struct ChannelGeometry {
   uint32_t ring_slots = 0;  // A power of two.
   uint32_t max_ops = 0;     // Unfinished operations; a power of two.
   StagingGeometry staging;
 };
 
-// Values of `failed`.
+// The values of ChannelHeader::failed.
 inline constexpr uint32_t kFailed = 1;
-inline constexpr uint32_t kClosing = 2;  // A rank has left in good order.
+inline constexpr uint32_t kClosing = 2;  // A rank has left between two operations.
 
 struct ChannelHeader {
   // Written by the client.
   alignas(kCacheLine) std::atomic<uint64_t> published;  // Ring slots filled.
   std::atomic<uint64_t> steps_staged;  // Steps whose slot holds their input and no older result.
-  std::atomic<int32_t> cpu;            // Where it last submitted. Only a hint.
+  std::atomic<int32_t> cpu;            // A hint: the CPU of the last submission.
   // A robust futex, held by a thread of the client's. The kernel marks it as soon as that dies.
   std::atomic<uint32_t> liveness;
   std::atomic<uint64_t> submitted;  // The last operation on the ring. Only for metrics.
@@ -71,12 +71,12 @@ struct ChannelHeader {
   alignas(kCacheLine) std::atomic<uint64_t> completed;  // The last operation that succeeded.
   std::atomic<uint64_t> steps_finished;                 // Staged steps whose result is ready.
   std::atomic<uint64_t> heartbeat;                      // Grows whenever the doorbell rings.
-  Signal fence_signal;                                  // On completion and on failure.
-  Signal step_signal;                                   // On those, and on finished steps.
+  Signal fence_signal;                                  // Notified on completion and on failure.
+  Signal step_signal;                                   // Also notified on each finished step.
   std::atomic<uint32_t> failed;  // Set once, after `failure` and after the last completion.
-  // A hint: this operation waits for no other rank, and the daemon runs on another core.
+  // A hint to spin: this operation waits for no other rank, and the daemon runs on another core.
   std::atomic<uint64_t> imminent;
-  Signal idle_signal;  // On failure alone, for a client's thread that has nothing else to do.
+  Signal idle_signal;  // Notified only on failure, for the client's idle thread.
 
   // The daemon sets this, looks at the client's counters once more, and stops polling. The client
   // advances a counter, then rings the doorbell if this is set. Both sides use sequentially
@@ -85,9 +85,9 @@ struct ChannelHeader {
 
   alignas(kCacheLine) WireError failure;
 
-  // What streams wait on. The daemon adds 1 after each completion. After a failure the client sets
-  // kGateOpen, unless it ends its process instead (see client/gpu/stream_gate.h). The two commute,
-  // so no wait is ever closed again.
+  // The gate is the word that GPU streams wait on. The daemon adds 1 after each completion. After a
+  // failure the client sets kGateOpen, unless it ends its process instead (see
+  // client/gpu/stream_gate.h). The two commute, so the gate never closes again.
   alignas(kCacheLine) std::atomic<uint64_t> gate;
 
   // Written by a stream of the client's, for the client: the last operation that was staged on a
@@ -122,7 +122,7 @@ struct OpDescriptor {
   SlotTag tag = SlotTag::kOp;
   uint32_t tensor_count = 0;
   OpSpec spec;
-  uint64_t timeout_ms = 0;  // 0 for the group's.
+  uint64_t timeout_ms = 0;  // 0 means the group's timeout.
   // On a GPU, the client's stream writes the operation's number here once the inputs are ready.
   // Operations may come from different streams, so one counter would not do.
   uint64_t ready = 0;
@@ -132,7 +132,7 @@ static_assert(offsetof(OpDescriptor, timeout_ms) == 40 && offsetof(OpDescriptor,
 
 // The buffer number of memory that the daemon cannot reach, and the client stages.
 inline constexpr uint64_t kStagedBuffer = 0;
-// That of a tensor which runs past its GPU allocation. The offset is how many of its bytes fit.
+// The buffer number of a tensor that overruns its GPU allocation. The offset is the bytes that fit.
 inline constexpr uint64_t kOverrunBuffer = UINT64_MAX;
 
 struct BufferRef {
@@ -163,7 +163,7 @@ struct AccumulatorDescriptor {
   std::array<uint64_t, 5> reserved{};
 };
 
-// Of an operation and its tensors.
+// Returns how many ring slots an operation with that many tensors takes.
 inline uint64_t SlotsOf(const OpSpec& spec, uint64_t tensors) {
   return 1 + (spec.schedule.accumulates ? 2 * tensors : tensors);
 }
@@ -177,7 +177,7 @@ struct alignas(kCacheLine) Result {
 static_assert(sizeof(OpDescriptor) == kCacheLine && sizeof(TensorDescriptor) == kCacheLine &&
               sizeof(AccumulatorDescriptor) == kCacheLine && sizeof(Result) == kCacheLine);
 
-// A mapped channel.
+// One process's mapping of a channel, with accessors for the regions drawn above.
 class Channel {
  public:
   static size_t Bytes(const ChannelGeometry& geometry);
@@ -190,11 +190,11 @@ class Channel {
   std::byte* staging() const { return staging_; }
   Result& result(uint64_t sequence) const { return results_[sequence & (geometry_.max_ops - 1)]; }
 
-  // The header and the ring.
+  // Returns the part that GPU streams use: the header and the ring.
   std::span<std::byte> stream_area() const {
     return {segment_.data(), reinterpret_cast<std::byte*>(results_)};
   }
-  // Of the operation whose descriptor is at `position`.
+  // Returns the `ready` word of the operation whose descriptor is at `position`.
   uint64_t& ready(uint64_t position) const {
     return reinterpret_cast<OpDescriptor*>(Slot(position))->ready;
   }

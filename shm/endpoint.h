@@ -1,4 +1,4 @@
-// Where daemons listen, and how to reach one.
+// The paths at which daemons listen, and the functions that connect to one.
 #pragma once
 
 #include <sys/socket.h>
@@ -18,7 +18,7 @@ inline constexpr const char* kSystemSocket = "/run/gradbus/gradbusd.sock";
 // A daemon that answers nothing for this long counts as frozen.
 inline constexpr std::chrono::seconds kDaemonTimeout{30};
 
-// $GRADBUS_SOCKET, unless it is unset or empty.
+// Returns $GRADBUS_SOCKET, unless it is unset or empty.
 std::optional<std::string> SocketFromEnvironment();
 
 // These return the folder and the socket of this user's private daemon, under $TMPDIR or /tmp. The
@@ -29,10 +29,10 @@ std::string PrivateSocket();
 // Throws if the private folder exists and anyone but this user could have put a socket in it.
 void CheckPrivateFolder();
 
-// The gRPC socket of the daemon whose sessions use `socket`.
+// Returns the gRPC socket of the daemon whose sessions use `socket`.
 inline std::string ControlSocket(const std::string& socket) { return socket + ".grpc"; }
 
-// Throws if the path does not fit.
+// Returns the address of the Unix socket at `path`. Throws if the path is too long.
 sockaddr_un SocketAddress(const std::string& path);
 
 struct Dialed {
@@ -40,14 +40,14 @@ struct Dialed {
   bool no_listener() const { return error == ENOENT || error == ECONNREFUSED; }
 
   UniqueFd socket;
-  int error = 0;  // Why there is no socket.
+  int error = 0;  // The errno, if there is no socket.
 };
 Dialed Dial(const std::string& path, int type);
 
 // Says why dialing `path` failed with `error`, and what to do about it.
 Error DialError(const std::string& path, int error);
 
-// Who is at the other end, as the kernel recorded it.
+// Returns the process and user at the other end of `socket`, as the kernel recorded them.
 ucred PeerCredentials(int socket);
 
 }  // namespace gradbus::shm

@@ -41,27 +41,27 @@ struct MessageHeader {  // NOLINT(bugprone-crtp-constructor-accessibility): it m
   MessageType type = kType;
 };
 
-// The usual answer. A release and a warning get none.
+// Answers a request with success or an error. Release and Warn get no answer.
 struct Reply : MessageHeader<Reply, MessageType::kReply> {
   WireError error;
 };
 
-// Comes first. May carry a pidfd of the client, since forks keep a dead client's socket open.
+// Opens a session. It may carry the client's pidfd, since forks keep a dead client's socket open.
 struct Hello : MessageHeader<Hello, MessageType::kHello> {
   uint64_t protocol = kProtocol;
   Text<32> version;
 };
 
-// Carries the doorbell, an eventfd that wakes the daemon.
+// Accepts a session. It carries the doorbell, an eventfd that wakes the daemon.
 struct HelloReply : MessageHeader<HelloReply, MessageType::kHelloReply> {
   uint64_t protocol = kProtocol;
   Text<32> version;
-  uint64_t address =
-      0;  // Tells this daemon from others, and survives a restart. Its upper half is the machine's.
+  // Tells this daemon from others, and survives a restart. Its upper half identifies the node.
+  uint64_t address = 0;
   ChannelGeometry geometry;
 };
 
-// Carries a memfd, which descriptors may name by `buffer` from now on.
+// Shares host memory. It carries a memfd, which descriptors may name by `buffer` from now on.
 struct Import : MessageHeader<Import, MessageType::kImport> {
   uint64_t buffer = 0;
 };
@@ -80,41 +80,41 @@ struct ImportGpu : MessageHeader<ImportGpu, MessageType::kImportGpu> {
   uint32_t fabric = 0;   // 1 if `handle` is this part's fabric handle.
 };
 
-// Done once the released buffers on that GPU which no operation names are unmapped.
+// Waits until the daemon has unmapped that GPU's released buffers that no operation still names.
 struct AwaitUnmapping : MessageHeader<AwaitUnmapping, MessageType::kAwaitUnmapping> {
   GpuUuid gpu;
 };
 
-// The answer to a request that is not done yet. A session has at most one such request.
+// Answers a request that is not done yet. A session has at most one such request.
 struct Pending : MessageHeader<Pending, MessageType::kPending> {};
 
-// Asks for the outcome of that request.
+// Asks for the outcome of the pending request.
 struct Poll : MessageHeader<Poll, MessageType::kPoll> {};
 
-// A line for the daemon's log.
+// Writes a line to the daemon's log.
 struct Warn : MessageHeader<Warn, MessageType::kWarn> {
   Text<512> text;
 };
 
-// The daemon unmaps the buffer once the operations published so far are done with it.
+// Has the daemon unmap a buffer, once the operations published so far are done with it.
 struct Release : MessageHeader<Release, MessageType::kRelease> {
   uint64_t buffer = 0;
 };
 
-// Carries the channel's memfd. The reply comes at once; fence 1 says when all ranks have joined.
+// Joins a group, and carries the channel's memfd. Fence 1 says when all ranks have joined.
 struct Join : MessageHeader<Join, MessageType::kJoin> {
-  uint64_t channel = 0;  // The client's number for it.
+  uint64_t channel = 0;  // The number by which the client names the channel.
   uint64_t timeout_ms = 0;
   int32_t rank = 0;
   int32_t world_size = 0;
   Text<32> secret;
   Text<kMaxNameBytes + 1> job_name;
   Text<kMaxNameBytes + 1> group_name;
-  Text<64> launch;      // If set, it takes the secret's place among this user's clients.
+  Text<64> launch;      // The launcher's job, which replaces the secret among one user's clients.
   uint32_t weight = 0;  // 0 for the default.
 
-  // These are for a rank that comes back. Its rank and world size are those that it had.
-  uint32_t generation = 0;       // The one that it was in.
+  // The next five are set by a rank that rejoins. `rank` and `world_size` are then its old ones.
+  uint32_t generation = 0;       // The generation that it was in.
   uint64_t earlier_channel = 0;  // 0 if that belonged to another session.
   uint64_t rejoin_timeout_ms = 0;
   uint32_t shrink = 0;
@@ -125,15 +125,15 @@ struct Join : MessageHeader<Join, MessageType::kJoin> {
   Text<64> rendezvous_address;
 };
 
-// Asks where other daemons will find this one, for a new ticket. It then expects the secret for as
-// long as the session lasts.
+// Asks for the address at which other daemons will find this one, to put in a new ticket. The
+// daemon then accepts the secret for as long as the session lasts.
 struct RegisterTicket : MessageHeader<RegisterTicket, MessageType::kRegisterTicket> {
   Text<32> secret;
-  Text<64> known_peer;  // The host of some node of the job, in numbers, or empty.
+  Text<64> known_peer;  // The numeric address of some node of the job, or empty.
 };
 
 struct TicketRegistered : MessageHeader<TicketRegistered, MessageType::kTicketRegistered> {
-  Text<64> address;  // Empty if they will not.
+  Text<64> address;  // Empty if the daemon does not listen for other nodes.
 };
 
 // Fails the group for every rank.
@@ -142,12 +142,12 @@ struct Abort : MessageHeader<Abort, MessageType::kAbort> {
   Text<256> reason;
 };
 
-// After the reply, the daemon touches nothing on the channel's behalf.
+// Leaves a group. After the reply, the daemon touches nothing on the channel's behalf.
 struct Leave : MessageHeader<Leave, MessageType::kLeave> {
   uint64_t channel = 0;
 };
 
-// What a library and a daemon of different protocols say.
+// Returns the error with which a library and a daemon of different protocols refuse each other.
 inline Error ProtocolMismatch(std::string_view library_version, std::string_view daemon_version) {
   return {ErrorCode::kUnsupported,
           fmt::format("libgradbus {:?} and gradbusd {:?} speak different protocols; install the "

@@ -30,7 +30,7 @@ class MappableFile {
   int fd_;
 };
 
-// The kernel would not refuse such a memfd: it would fill it until the OOM killer strikes.
+// Refuses a size beyond the node's memory, which the kernel would fill until the OOM killer runs.
 void CheckFitsInMemory(size_t bytes) {
   const uint64_t total = MachineMemoryBytes();
   if (bytes > total) {

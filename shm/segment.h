@@ -9,7 +9,7 @@
 
 namespace gradbus::shm {
 
-// With its swap space.
+// Returns the size of the node's memory and swap space together.
 uint64_t MachineMemoryBytes();
 
 // One process's mapping of a memfd. The memory lives until the last process unmaps it, so neither
@@ -19,8 +19,7 @@ class Segment {
   // Makes a memfd of `bytes` (at least 1), sealed at that size. Its pages are committed here, so
   // that lack of memory is an error now and is charged to this process.
   static UniqueFd CreateFile(const char* name, size_t bytes);
-  // The same with no pages yet. Each is charged to the process that touches it first; see
-  // Prefault().
+  // Makes such a memfd with no pages yet. Each is charged to the process that touches it first.
   static UniqueFd CreateSparseFile(const char* name, size_t bytes);
 
   // Maps all of `file`, which the caller may then close. Refuses a file that could shrink or
@@ -29,7 +28,7 @@ class Segment {
 
   std::byte* data() const { return static_cast<std::byte*>(region_.get_address()); }
   size_t size() const { return size_; }
-  // The addresses that the mapping takes up, which are more than may be touched.
+  // Returns the length of the mapping, which exceeds size() by padding that nobody may touch.
   size_t extent() const { return region_.get_size(); }
 
  private:
@@ -37,7 +36,7 @@ class Segment {
   size_t size_ = 0;
 };
 
-// Has this process pay for the pages of a sparse file, before another one writes to them.
+// Touches the pages of a sparse file, so that they are charged to this process and not its peer.
 inline void Prefault(const void* memory, size_t bytes) {
   constexpr size_t kMinPageBytes = 4096;
   for (size_t offset = 0; offset < bytes; offset += kMinPageBytes) {

@@ -46,7 +46,7 @@ Transfer Receive(int socket, Packet& packet) {
   OneFdControl control;
   control.AttachTo(header);
   ssize_t size = recvmsg(socket, &header, MSG_DONTWAIT | MSG_CMSG_CLOEXEC);
-  // A peer that closes with our packet unread is reported first; its last words come after.
+  // If the peer closed with our packet unread, the reset is reported before its last message.
   if (size < 0 && errno == ECONNRESET) {
     size = recvmsg(socket, &header, MSG_DONTWAIT | MSG_CMSG_CLOEXEC);
   }

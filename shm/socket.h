@@ -1,4 +1,4 @@
-// Packets, with at most one descriptor each, on a Unix socket.
+// Sends and receives packets on a Unix socket, each with at most one file descriptor.
 #pragma once
 
 #include <array>
@@ -12,7 +12,7 @@
 namespace gradbus::shm {
 
 struct Packet {
-  // What a short packet lacks reads as zero.
+  // Returns the packet as a `Message`. Whatever a short packet lacks reads as zero.
   template <class Message>
   Message As() const {
     static_assert(sizeof(Message) <= sizeof(bytes));
@@ -21,12 +21,12 @@ struct Packet {
     return message;
   }
 
-  // Every message starts alike, so any will do.
+  // Returns the message's type. Every message has the same header, so any can be used to read it.
   MessageType type() const { return As<Leave>().type; }
 
   std::array<std::byte, 4096> bytes{};
   UniqueFd fd;
-  bool fd_dropped = false;  // One was sent, but this process has no descriptors left.
+  bool fd_dropped = false;  // A descriptor was sent, but this process has none left.
 };
 
 enum class Transfer : uint8_t { kDone, kWouldBlock, kClosed };

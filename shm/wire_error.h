@@ -1,3 +1,4 @@
+// Fixed-size forms of text and errors, for messages and shared memory.
 #pragma once
 
 #include <array>

@@ -1,4 +1,4 @@
-"""Measures the GPU path beside a copy, Gloo and NCCL. See docs/gpu.md."""
+"""Measures the GPU path beside a copy, Gloo and NCCL. See docs/performance.md."""
 
 import argparse
 import importlib.util
@@ -46,7 +46,7 @@ def _run_ranks(world_size: int, command: Callable[[int], Sequence[object]]) -> d
 def _daemon(*flags: str) -> Iterator[Path]:
     with tempfile.TemporaryDirectory() as folder:
         os.environ["GRADBUS_SOCKET"] = f"{folder}/gradbusd.sock"
-        # NCCL takes daemons with different ids for different hosts, even on one GPU.
+        # NCCL takes daemons with different ids for different nodes, even on one GPU.
         variables = os.environ | {"NCCL_HOSTID": folder}
         command = ["gradbusd", "--interface=lo", *flags]
         with subprocess.Popen(command, stderr=subprocess.PIPE, env=variables) as daemon:

@@ -68,7 +68,7 @@ def main() -> None:
     if on_gpu:
         device = torch.device("cuda", rank % torch.cuda.device_count())
         torch.cuda.set_device(device)
-        # NCCL takes two ranks on one GPU only for two hosts, and between hosts uses the network.
+        # NCCL accepts two ranks on one GPU only as two nodes, between which it uses the network.
         if world_size > torch.cuda.device_count() or len(sockets) > 1:
             os.environ["NCCL_HOSTID"] = f"rank-{rank}"
         os.environ["NCCL_SOCKET_IFNAME"] = "lo"

@@ -22,7 +22,7 @@ bool unmapping_watched = false;
 std::atomic<Malloc> real_malloc = nullptr;
 std::atomic<Free> real_free = nullptr;
 
-// A failure here must not become the allocator's. If the GPU has failed, its own call says so.
+// Runs `body` without letting an error reach the allocator, whose own call reports a failed GPU.
 template <class Body>
 void IgnoringErrors(Body body) noexcept {
   try {
@@ -33,7 +33,7 @@ void IgnoringErrors(Body body) noexcept {
 
 void BeforeFree(uintptr_t address, uint64_t bytes) {
   IgnoringErrors([&] {
-    // In a forked child there is no GPU memory, and so no use of its parent's locks.
+    // A forked child has no GPU memory, so it returns here and never takes its parent's locks.
     if (!GpuPointer::At(address)) return;
     ForgetSharing(SharedBy::kAllocatorHooks, address);
     Exports::UnshareEverywhere({address, address + bytes}, /*synchronize=*/true);
@@ -78,7 +78,7 @@ void WatchAllocator(const char* library) {
           "gradbus_share and gradbus_unshare",
           calls.name());
   }
-  // In this order, nothing is ever shared whose free would go unseen.
+  // cudaFree is redirected first, so that nothing is shared whose free would go unseen.
   calls.RedirectImport("cudaFree", reinterpret_cast<void*>(&FreeHook));
   watched = new CallRedirection(calls);
   calls.RedirectImport("cudaMalloc", reinterpret_cast<void*>(&MallocHook));
@@ -87,7 +87,8 @@ void WatchAllocator(const char* library) {
 void WatchUnmapping() {
   const std::scoped_lock lock(watch_mutex);
   if (watched == nullptr || unmapping_watched) return;
-  // It may have asked the dynamic linker or the driver, whose answers need not be the same.
+  // The library may have the function from the dynamic linker or from the driver, and the two can
+  // differ.
   const gpu::Driver& cu = *LoadedDriver();
   void* from_driver = nullptr;
   cu.cuGetProcAddress("cuMemUnmap", &from_driver, 12000, CU_GET_PROC_ADDRESS_DEFAULT, nullptr);

@@ -1,5 +1,5 @@
-// Follows a framework's caching allocator, so that the daemon may open what it allocates, and has
-// let go of a block by the time that it is freed.
+// Hooks a framework's caching allocator, so that the daemon may map what it allocates, and has
+// unmapped a block by the time that it is freed.
 //
 // PyTorch frees its cache from C++ when an allocation fails, and retries at once. Its own hook for
 // that needs code compiled against each version, so gradbus redirects the allocator's calls into

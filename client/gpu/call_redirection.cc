@@ -21,14 +21,14 @@ uint64_t DynamicValue(const link_map& map, int64_t tag) {
   return 0;
 }
 
-// The dynamic linker has made these addresses absolute.
+// Returns a table of the dynamic section, whose addresses the dynamic linker has made absolute.
 template <class T>
 const T* DynamicTable(const link_map& map, int64_t tag) {
   return std::bit_cast<const T*>(DynamicValue(map, tag));
 }
 
-// The sanitizers would object to a look at the padding between another library's variables, and at
-// the variables that its threads write.
+// Replaces each word that equals `function`. Sanitizers are off, since it reads the padding between
+// another library's variables, and variables that the library's threads write.
 [[gnu::no_sanitize("address", "thread")]] bool ReplaceWords(void** word, void** end, void* function,
                                                             void* replacement) {
   bool found = false;
@@ -63,7 +63,7 @@ bool CallRedirection::InSegment(uint32_t type, uintptr_t address) const {
   });
 }
 
-// A function has a slot for the calls through its stub, and one for each use of its address.
+// Visits the function's relocated pointers: one for calls, and one for each use of its address.
 template <class Visit>
 void CallRedirection::ForEachSlot(std::string_view symbol, Visit visit) const {
   const auto* symbols = DynamicTable<ElfW(Sym)>(*map_, DT_SYMTAB);

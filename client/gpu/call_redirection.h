@@ -12,12 +12,12 @@ namespace gradbus::client {
 // function pointers that it calls through. It changes no code, and no other library's calls.
 class CallRedirection {
  public:
-  // Throws unless `library` is loaded. It then stays loaded for good.
+  // Opens `library`, which then stays loaded for good. Throws unless it is loaded already.
   explicit CallRedirection(const char* library);
 
   const std::string& name() const { return name_; }
 
-  // The function that the library reaches under this name, or null if it imports none.
+  // Returns the function that the library calls under this name, or null if it imports none.
   void* Imported(const char* symbol) const;
   // Rewrites the dynamic linker's entries for an imported function. Throws if the system forbids
   // it.
@@ -30,7 +30,7 @@ class CallRedirection {
  private:
   template <class Visit>
   void ForEachSlot(std::string_view symbol, Visit visit) const;
-  // Whether `address` lies in a segment of this type.
+  // Returns whether `address` lies in one of the library's segments of this type.
   bool InSegment(uint32_t type, uintptr_t address) const;
 
   const std::string name_;

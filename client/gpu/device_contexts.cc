@@ -8,7 +8,7 @@
 namespace gradbus::client {
 namespace {
 
-// How often it looks for freed memory, and for streams that are done with what was retired.
+// How often the thread looks for freed memory, and for cleanups whose events are reached.
 constexpr Milliseconds kSweepInterval{100};
 
 }  // namespace
@@ -30,7 +30,7 @@ void DeviceContexts::CleanUpAfter(const gpu::Context& context, std::vector<CUeve
   changed_.notify_one();
 }
 
-// After an error the context runs nothing more, so that counts as reached.
+// An event that reports an error counts as reached, since its context runs nothing more.
 bool DeviceContexts::TryCleanUp(Cleanup& entry, bool wait) {
   const gpu::Driver& cu = *entry.context->driver;
   const gpu::ContextScope scope(*entry.context);

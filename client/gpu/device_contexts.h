@@ -14,11 +14,11 @@
 
 namespace gradbus::client {
 
-// What a client's groups share of its GPUs: contexts, exports, and a thread that tidies up.
-// Any thread may call it.
+// Owns what a client's groups share on its GPUs: the CUDA contexts, the exports, and a thread that
+// frees resources once streams are done with them. Any thread may call it.
 //
 // That thread may block in the driver until a waiting stream is released, so nothing that streams
-// wait for may depend on it.
+// wait for may depend on it. The destructor waits for the pending cleanups.
 class DeviceContexts {
  public:
   explicit DeviceContexts(std::shared_ptr<Connection> connection)
@@ -26,7 +26,7 @@ class DeviceContexts {
 
   Exports& exports() { return exports_; }
 
-  // The process must have loaded the driver. The reference stays valid.
+  // Returns a GPU's context, which lives as long as this object. The driver must be loaded.
   const gpu::Context& ContextOf(int ordinal);
 
   // Calls `cleanup` with `context` current, once all `events` are reached, and destroys those.
@@ -40,7 +40,8 @@ class DeviceContexts {
     std::function<void()> cleanup;
   };
 
-  // Returns whether it is done with. With `wait` it always is.
+  // Runs the cleanup if its events are reached, or with `wait` once they are. Returns whether it
+  // ran.
   static bool TryCleanUp(Cleanup& entry, bool wait);
   void RunThread(const std::stop_token& stop);
 

@@ -34,7 +34,8 @@ AllExports& TheExports() {
   return *all;
 }
 
-// The code with which the daemon, too, refuses memory for which other memory might do.
+// Throws kInvalidArgument on failure, as the daemon does when it cannot map memory. Both mean
+// "stage it".
 void CheckExported(const gpu::Driver& cu, CUresult result) {
   if (result == CUDA_SUCCESS) return;
   Throw(ErrorCode::kInvalidArgument, "the driver does not export it: {}", cu.Describe(result));
@@ -118,7 +119,7 @@ Exports::Location Exports::Locate(const gpu::Context& context, const GpuPointer&
   return {{found->buffer, addresses.begin - found->addresses().begin}, /*mappable=*/true};
 }
 
-// Leaves none if the memory must be staged.
+// Fills extents_ with the extents under `addresses`, or leaves it empty if they must be staged.
 void Exports::FindExtents(const gpu::Driver& cu, const GpuPointer& pointer, Range addresses) {
   extents_.clear();
   std::optional<GpuPointer> next = pointer;
@@ -138,7 +139,7 @@ void Exports::FindExtents(const gpu::Driver& cu, const GpuPointer& pointer, Rang
   }
 }
 
-// Of the exports that begin early enough, the last one reaches furthest.
+// Returns the export that covers extents_, if any. Only the last that begins early enough can.
 const Exports::Export* Exports::FindExport() const {
   const uint64_t begin = extents_[0].addresses.begin;
   const auto after = exports_.upper_bound(begin);
@@ -272,7 +273,7 @@ void Exports::Unshare(Range addresses) {
   for (const gpu::Context* context : contexts) AwaitUnmapping(*connection, *context);
 }
 
-// Null if none of `addresses` is exported.
+// Returns the context in which some of `addresses` is exported, or null.
 const gpu::Context* Exports::ContextOf(Range addresses) {
   const std::scoped_lock lock(mutex_);
   const auto after = exports_.lower_bound(addresses.end);

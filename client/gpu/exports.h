@@ -18,32 +18,29 @@
 
 namespace gradbus::client {
 
-// The trainer's GPU memory that the daemon has mapped. Each allocation is exported when an
-// operation first names it, and is checked against the driver every time after that.
-// Any thread may call it.
+// Shares the trainer's GPU memory with the daemon. Each allocation is exported when an operation
+// first names it, and is checked against the driver every time after that. Any thread may call it.
 class Exports {
  public:
   struct Location {
-    shm::BufferRef ref;     // It may say "staged", or "overrun".
-    bool mappable = false;  // It is staged, but other tensors in that memory may not be.
+    shm::BufferRef ref;     // May name kStagedBuffer or kOverrunBuffer.
+    bool mappable = false;  // The daemon may map this memory, even if this tensor is staged.
   };
 
   explicit Exports(std::shared_ptr<Connection> connection);
-  Exports(const Exports&) = delete;
-  Exports& operator=(const Exports&) = delete;
   ~Exports();
 
-  // Forgets what the last daemon had mapped.
+  // Switches to a restarted daemon, and forgets what the last one had mapped.
   void Reconnect(std::shared_ptr<Connection> connection);
 
   // Keeps the buffers that Locate() returns from being released until the operation is published.
   std::shared_lock<std::shared_mutex> Hold();
 
-  // These need `context` to be current, and borrow it. Locate() waits for the daemon only if the
-  // memory is new, and warns once of each cause of staging.
+  // Returns the daemon's buffer for `addresses`. It waits for the daemon only if the memory is new,
+  // and warns once of each cause of staging. Here and below, `context` must be current.
   Location Locate(const gpu::Context& context, const GpuPointer& pointer, Range addresses,
                   size_t element_bytes);
-  // Returns the buffer's number, for the caller to release.
+  // Shares a staging area, and returns its buffer number for the caller to release.
   uint64_t ShareStaging(const gpu::Context& context, Range addresses);
 
   // Has the daemons of all the process's clients unmap what they have of `addresses`, and waits for
@@ -51,8 +48,8 @@ class Exports {
   // which may free memory as soon as a stream waits for the last operation on it.
   static void UnshareEverywhere(Range addresses, bool synchronize);
 
-  // Has the daemon unmap what the trainer has freed without a word. Each call looks at some of the
-  // exports, and asks the driver about them without a lock.
+  // Has the daemon unmap what the trainer has freed without unsharing it. Each call checks some of
+  // the exports, and holds no lock while it asks the driver.
   void Sweep();
 
  private:
@@ -89,13 +86,14 @@ class Exports {
   std::shared_mutex submitting_;
   std::mutex mutex_;
   std::shared_ptr<Connection> connection_;
-  // By their first address. They may overlap, since the daemon needs a tensor's addresses to be
-  // consecutive. But none lies within another, so there are no more of them than extents.
+  // The exports, by their first address. They may overlap, since the daemon needs a tensor's
+  // addresses to be consecutive. But none lies within another, so there are no more of them than
+  // extents.
   std::map<uint64_t, Export> exports_;
   std::vector<uint64_t> superseded_;  // Buffers that a submission in progress may still name.
   std::atomic<bool> any_superseded_ = false;
   std::set<const gpu::Context*> contexts_;
-  std::vector<Extent> extents_;  // Of the memory being located.
+  std::vector<Extent> extents_;  // The extents of the memory being located.
   uint64_t sweep_from_ = 0;
   std::set<StagingCause> warned_;
 };

@@ -11,7 +11,8 @@ namespace {
 // An area of this size grows no further just to hold more collectives at once.
 constexpr uint64_t kStagingGrowthLimit = uint64_t{256} << 20;
 
-// The driver lets a destroyed stream finish its work.
+// Creates a stream that its last owner destroys. The driver lets a destroyed stream finish its
+// work.
 std::shared_ptr<CUstream_st> NewOwnedStream(const gpu::Context& context) {
   return {context.driver->NewUrgentStream(), [&context](CUstream stream) {
             const gpu::ContextScope scope(context);
@@ -69,7 +70,8 @@ uint64_t GpuStager::LastWriterOf(Range addresses) const {
   return last != 0 && last > fences_.Finished() ? last : 0;
 }
 
-// An operation's room is free once its copy back is queued, since later copies in wait for that.
+// Finds free space in the ring. A region is free once its copy back is queued: later copies wait
+// for it.
 std::optional<uint64_t> GpuStager::FreeOffset(uint64_t bytes) const {
   if (!area_ || bytes > area_->memory()->size()) return std::nullopt;
   const auto oldest = std::ranges::upper_bound(staged_, ring_after_, {}, &Staged::sequence);
@@ -171,7 +173,7 @@ void GpuStager::QueueCopyBack(const Staged& staged) {
   copies_back_.Record(out_.get(), staged.sequence);
 }
 
-// The last operation in an area that was outgrown takes the area with it.
+// Drops the oldest operation, and releases its staging area if that was replaced and is now unused.
 void GpuStager::DropOldest() {
   std::shared_ptr<gpu::VirtualRange> memory = std::move(staged_.front().memory);
   staged_.pop_front();

@@ -1,3 +1,4 @@
+// Stages GPU memory that the daemon cannot map.
 #pragma once
 
 #include <boost/icl/interval_map.hpp>
@@ -17,7 +18,7 @@
 
 namespace gradbus::client {
 
-// What one operation stages, laid out as it will lie in the staging area.
+// The copies that one operation needs, with their offsets in its region of the staging area.
 struct StagingPlan {
   static constexpr uint64_t kAlignment = 256;
 
@@ -27,7 +28,7 @@ struct StagingPlan {
     bool written = false;
   };
 
-  // Returns the offset of the stand-in for `addresses`.
+  // Adds a copy of `addresses`, and returns its offset.
   uint64_t Add(Range addresses, bool written);
 
   std::vector<Copy> copies;
@@ -38,7 +39,7 @@ struct StagingPlan {
 // of its own.
 //
 // Streams share hardware queues, so a wait on any of them can hold up all others. Submitting
-// therefore queues no wait for a peer. Each operation has its own room in the area, which is used
+// therefore queues no wait for a peer. Each operation has its own region of the area, which is used
 // as a ring, and is copied in at once. What has to follow an operation, its copy back and the copy
 // in of one that depends on it, is queued by the stager's thread once that operation has completed,
 // or sooner if a stream is told to wait for it.
@@ -46,21 +47,20 @@ struct StagingPlan {
 // The submitter calls it, with the context current.
 class GpuStager {
  public:
-  // Borrows all five.
+  // Borrows all its arguments, which must outlive it.
   GpuStager(Connection& connection, FenceTracker& fences, DeviceContexts& devices,
             const gpu::Context& context, StreamSignals& signals);
-  GpuStager(const GpuStager&) = delete;
-  GpuStager& operator=(const GpuStager&) = delete;
   ~GpuStager();
 
-  // The last unfinished operation whose copy back will write into `addresses`, or 0.
+  // Returns the last unfinished operation whose copy back will write into `addresses`, or 0.
   uint64_t LastWriterOf(Range addresses) const;
 
-  // Returns where the next operation will lie. Past a limit, a collective takes the room of earlier
-  // ones rather than more memory. A message never does, since its peer may need a later one first.
+  // Returns the next operation's region. Past a limit, a collective reuses the regions of earlier
+  // ones rather than grow the area. A message never does, since its peer may need a later one
+  // first.
   shm::BufferRef FindRegion(uint64_t bytes, bool is_message);
 
-  // Takes the operation that FindRegion() was for. It is copied in once `stream` has come this far
+  // Queues the operation that FindRegion() was for. It is copied in once `stream` has come this far
   // and operation `after` is done, and the daemon is then told. Outputs are copied in too, so that
   // a failure leaves them as they were.
   void Push(CUstream stream, StagingPlan plan, uint64_t offset, uint64_t after, uint64_t position,
@@ -102,7 +102,7 @@ class GpuStager {
   const std::shared_ptr<CUstream_st> in_;
   const std::shared_ptr<CUstream_st> out_;
 
-  // The submitter's alone.
+  // Only the submitting thread uses these two.
   boost::icl::interval_map<uint64_t, uint64_t> writers_;  // Operations, by the addresses written.
   uint64_t last_writer_ = 0;
 
@@ -112,8 +112,8 @@ class GpuStager {
   std::deque<Staged> staged_;
   size_t copied_in_ = 0;         // How many of those have their copy in queued.
   uint64_t queued_through_ = 0;  // The highest argument of QueueCopies().
-  uint64_t ring_after_ = 0;      // Operations up to this one are in the way of no later one's room.
-  uint64_t reuse_after_ = 0;     // Later ones may lie where this one and those before it do.
+  uint64_t ring_after_ = 0;      // Regions of operations up to this one count as free.
+  uint64_t reuse_after_ = 0;     // Later operations wait for this one, whose region they reuse.
   StreamEvents inputs_;
   StreamEvents copies_back_;
   std::jthread thread_;

@@ -1,6 +1,6 @@
-// What the trainer has loaded. The client loads neither CUDA nor NCCL, and never initializes CUDA:
-// a process without the driver has no device pointers, and one that has yet to fork must stay able
-// to.
+// Finds the CUDA driver and NCCL if the trainer has loaded them. The client never loads or
+// initializes either: a process without the driver has no device pointers, and one that has yet to
+// fork must stay able to.
 #pragma once
 
 #include <optional>
@@ -10,7 +10,7 @@
 
 namespace gradbus::client {
 
-// Null unless the process has loaded the driver. It costs a few nanoseconds.
+// Returns the driver, or null unless the process has loaded it. It costs a few nanoseconds.
 const gpu::Driver* LoadedDriver();
 
 std::optional<std::string> LoadedNcclPath();

@@ -5,7 +5,7 @@
 
 namespace gradbus::client {
 
-// What the driver says of an address in GPU memory.
+// The driver's attributes of an address in GPU memory.
 struct GpuPointer {
   enum class Sharing : uint8_t {
     kByHandle,  // From cudaMalloc.
@@ -13,15 +13,16 @@ struct GpuPointer {
     kNone,      // Managed, or from a stream-ordered pool.
   };
 
-  // Nothing for host memory, pinned or not. It never allocates.
+  // Returns the attributes of `address`, or nothing for host memory, pinned or not. Never
+  // allocates.
   static std::optional<GpuPointer> At(uintptr_t address);
 
   int ordinal = 0;
   Sharing sharing = Sharing::kNone;
-  // An address can come back as other memory, but a process never uses these numbers twice.
+  // These identify the memory. An address may be reused, but a process never uses an id twice.
   uint64_t buffer_id = 0;
   uint64_t block_id = 0;
-  uint64_t start = 0;  // Of the allocation, if it is from cudaMalloc.
+  uint64_t start = 0;  // The allocation's first address, if it is from cudaMalloc.
 
   bool operator==(const GpuPointer&) const = default;
 };

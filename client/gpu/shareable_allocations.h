@@ -1,4 +1,4 @@
-// The allocations from cudaMalloc that the daemon may open.
+// Records which allocations from cudaMalloc the daemon may map.
 //
 // CUDA leaves it undefined to free memory that another process has open by IPC handle, and nothing
 // tells a library of a free. So such memory is shared only if its owner has promised to unshare it
@@ -12,7 +12,7 @@
 
 namespace gradbus::client {
 
-// Who has promised: the program, by gradbus_share, or the hooks in its allocator.
+// Who has promised to unshare: the program, by gradbus_share, or the hooks in its allocator.
 enum class SharedBy : uint8_t { kProgram, kAllocatorHooks };
 
 // Records a promise for the allocation that holds `address`. Returns false if that is not GPU

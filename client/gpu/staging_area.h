@@ -9,16 +9,17 @@
 
 namespace gradbus::client {
 
-// GPU memory of gradbus's own, shared with the daemon, which stands in for memory that cannot be.
+// GPU memory that gradbus allocates and shares with the daemon, to stage other memory through.
 class StagingArea {
  public:
-  // Has at least `bytes`. Borrows `connection`, `gpus` and `context`, which must be current.
+  // Allocates at least `bytes`. Borrows `connection`, `devices` and `context`, which must be
+  // current.
   StagingArea(Connection& connection, DeviceContexts& devices, const gpu::Context& context,
               uint64_t bytes);
   StagingArea(const StagingArea&) = delete;
   StagingArea& operator=(const StagingArea&) = delete;
-  // The daemon keeps it for the operations that are published. This process keeps it for as long
-  // as anyone holds memory().
+  // Releases the buffer. The daemon keeps it for the operations that are published, and this
+  // process for as long as anyone holds memory().
   ~StagingArea();
 
   uint64_t buffer() const { return buffer_; }

@@ -15,7 +15,7 @@ void StreamEvents::Record(CUstream stream, uint64_t sequence) {
   spare_.pop_back();
 }
 
-// A stream's latest mark stands for its earlier ones.
+// Only the latest such mark of each stream is awaited, since a stream runs in order.
 void StreamEvents::Await(CUstream waiter, uint64_t sequence) const {
   for (const auto& [stream, marks] : marks_) {
     const auto after = std::ranges::upper_bound(marks, sequence, {}, &Mark::sequence);

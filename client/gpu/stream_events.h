@@ -9,8 +9,8 @@
 
 namespace gradbus::client {
 
-// CUDA events that mark where streams did something for a group's operations. Events are reused
-// once they are forgotten. Calls need the context to be current, and the owner's lock.
+// Records CUDA events that mark where streams did something for a group's operations, and reuses
+// them once they are forgotten. Calls need the context to be current, and the owner's lock.
 class StreamEvents {
  public:
   explicit StreamEvents(const gpu::Driver& cu) : cu_(cu) {}

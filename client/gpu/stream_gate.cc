@@ -13,9 +13,9 @@ namespace {
 
 std::atomic<bool> recovery_enabled = false;
 
-// Runs no exit handlers, since those of CUDA and the frameworks wait for the streams.
+// Prints the cause and exits, without the exit handlers: those of CUDA would wait for the streams.
 [[noreturn]] void EndProcess(const Error& cause) {
-  // Several groups often fail together. The first speaks, and the others wait here for the end.
+  // Several groups often fail together. The first prints its cause, and the others block here.
   static std::mutex first;
   first.lock();
   PrintLine(cause.message());

@@ -18,13 +18,14 @@ class StreamGate {
   // Borrows the channel's gate.
   explicit StreamGate(std::atomic<uint64_t>& gate) : gate_(gate) {}
 
-  // For the whole process, and for the waits that begin after it.
+  // Makes failures release streams and not end the process, for all waits that begin after the
+  // call.
   static void EnableRecovery();
 
   // Records that a stream of the trainer's is about to wait for `sequence`. Returns false if the
   // gate is open already, and so would not hold it.
   bool NoteWait(uint64_t sequence);
-  // The last operation whose failure would end the process, or 0.
+  // Returns the last operation whose failure would end the process, or 0.
   uint64_t last_awaited() const { return last_awaited_; }
 
   // Releases every stream for good, or ends the process if one waits for an operation after

@@ -17,12 +17,10 @@ namespace gradbus::client {
 // those. Any thread may call it, with the context current.
 class StreamSignals {
  public:
-  // Borrows `gpus` and `context`.
+  // Borrows `devices` and `context`.
   StreamSignals(std::shared_ptr<const shm::Channel> channel, DeviceContexts& devices,
                 const gpu::Context& context);
-  StreamSignals(const StreamSignals&) = delete;
-  StreamSignals& operator=(const StreamSignals&) = delete;
-  // The gate must be open by now. The channel stays registered until the streams have passed it.
+  // Unregisters the channel once the streams are done with it. The gate must be open by now.
   ~StreamSignals();
 
   shm::ChannelHeader& header() const { return channel_->header(); }
@@ -42,7 +40,7 @@ class StreamSignals {
   DeviceContexts& devices_;
   const gpu::Context& context_;
   const gpu::Driver& cu_;
-  CUdeviceptr registered_ = 0;  // Where streams see the channel.
+  CUdeviceptr registered_ = 0;  // The channel's device address.
 
   std::mutex mutex_;
   StreamEvents ready_writes_;

@@ -82,7 +82,7 @@ shm::BufferRef StreamSync::Locate(const void* data, uint64_t bytes, DataType typ
   }
   const bool staged = location.ref.buffer == shm::kStagedBuffer;
   const bool written = access != Access::kRead;
-  // A staged output follows nothing, since copies back keep their order.
+  // A staged output depends on no earlier operation, since copies back keep their order.
   if (!staged || access != Access::kWrite) {
     if (stager_) info_.after = std::max(info_.after, stager_->LastWriterOf(addresses));
     if (staged && location.mappable) info_.after = std::max(info_.after, last_mapped_writer_);

@@ -15,8 +15,8 @@
 
 namespace gradbus::client {
 
-// Ties a group's fences to the streams of the rank's GPU. Streams write and wait on words of the
-// channel, so no host thread waits for them. The group's submit lock guards it.
+// Synchronizes a group's operations with the streams of the rank's GPU. Streams write and wait on
+// words of the channel, so no CPU thread waits for them. The group's submit lock guards it.
 //
 //   caller's stream:  ... gradients | write ready |   ... goes on ...   | wait for gate | optimizer
 //   daemon:                            sees every rank's ready, reduces, advances the gate
@@ -24,17 +24,17 @@ namespace gradbus::client {
 // Submitting never makes a stream wait for a peer.
 class StreamSync {
  public:
-  // Borrows `connection`, `timeline` and `gpus`, which must outlive it.
+  // Borrows `connection`, `fences` and `devices`, which must outlive it.
   StreamSync(std::shared_ptr<const shm::Channel> channel, Connection& connection,
              FenceTracker& fences, DeviceContexts& devices, int ordinal);
 
-  // Throws unless the stream is one that can be followed.
+  // Throws if the stream belongs to another context, or is capturing a CUDA graph.
   void CheckStream(void* stream) const;
 
   // Writes the descriptors of `op`'s tensors from ring position `first` on. If that throws, nothing
   // was queued. Hold the exports until the operation is published.
   void Describe(LocalOp& op, uint64_t first);
-  // Has a stream announce the operation just described, whose own descriptor is at `position`.
+  // Has a stream mark the operation just described as ready. Its own descriptor is at `position`.
   void SignalReady(const LocalOp& op, uint64_t sequence, uint64_t position);
 
   // Holds the stream's later work until that operation is done, or the gate opens.
@@ -47,8 +47,8 @@ class StreamSync {
   struct OpInfo {
     bool fits = true;
     bool writes_mapped = false;  // The daemon writes some of its memory directly.
-    // The last operation that may write its memory, where either of the two stages that memory. The
-    // daemon keeps operations in order, but not their copies.
+    // The last operation that may write this one's memory, if either of them stages that memory.
+    // The daemon keeps operations in order, but not their copies.
     uint64_t after = 0;
     StagingPlan staging;
     shm::BufferRef region;
@@ -63,7 +63,7 @@ class StreamSync {
   DeviceContexts& devices_;
   const gpu::Context& context_;
   StreamSignals signals_;
-  std::optional<GpuStager> stager_;  // From the first staged operation.
+  std::optional<GpuStager> stager_;  // Created by the first staged operation.
   uint64_t last_mapped_writer_ = 0;
 
   OpInfo info_;

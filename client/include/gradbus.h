@@ -1,8 +1,9 @@
 /* gradbus: hand gradients to the node's daemon and keep computing.
  *
- * Every struct starts with its size and grows only at the end. Begin with its _INIT macro, then set
- * the fields you need. Any thread may make any call, except that nothing may run beside
- * gradbus_leave on its group or gradbus_disconnect on its client. Handles do not cross fork().
+ * Every struct that you pass starts with its size and grows only at the end. Begin with its _INIT
+ * macro, then set the fields you need. Any thread may make any call, except that nothing may run
+ * beside gradbus_leave on its group or gradbus_disconnect on its client. Handles do not cross
+ * fork().
  *
  * SPDX-License-Identifier: Apache-2.0
  */
@@ -37,10 +38,10 @@ typedef enum gradbus_status {
   GRADBUS_GPU_FAILED = 13 /* CUDA or NCCL reported an error. */
 } gradbus_status;
 
-/* The message of this thread's last error. It lives until the thread's next error. */
+/* Returns the message of this thread's last error. It lives until the thread's next error. */
 const char* gradbus_last_error(void);
 
-/* The most ranks that an error or a result lists. They are the lowest. */
+/* An error or a result lists at most this many ranks: the lowest ones. */
 #define GRADBUS_MAX_LISTED_RANKS 16
 
 /* Lists the ranks at fault in this thread's last error, and returns how many it listed. */
@@ -53,11 +54,11 @@ typedef enum gradbus_touched {
   GRADBUS_TOUCHED_EARLIER = 4       /* Only those of an earlier operation that failed too. */
 } gradbus_touched;
 
-/* Those flags for this thread's last error, or-ed. With 0, every failed operation up to that one
- * has left this rank's buffers exactly as they were. */
+/* Returns the gradbus_touched flags of this thread's last error. With 0, every failed operation up
+ * to that one has left this rank's buffers exactly as they were. */
 uint32_t gradbus_last_error_touched(void);
 
-/* The library's version, such as "0.1.0". */
+/* Returns the library's version, such as "0.1.0". */
 const char* gradbus_version(void);
 
 /* ---- Clients ---- */
@@ -67,22 +68,22 @@ typedef struct gradbus_client gradbus_client;
 
 typedef struct gradbus_client_options {
   size_t size;
-  /* Which daemon. NULL means $GRADBUS_SOCKET or, without that, the system's daemon or, without
-   * that, a private one, which is started if need be. */
+  /* The daemon's socket. NULL means $GRADBUS_SOCKET or, without that, the system's daemon or,
+   * without that, a private one, which is started if need be. */
   const char* socket;
   /* How long a daemon may stay silent before it counts as frozen. 0 means 30 seconds. */
   uint64_t timeout_ms;
 } gradbus_client_options;
 #define GRADBUS_CLIENT_OPTIONS_INIT {sizeof(gradbus_client_options), NULL, 0}
 
-/* `options` may be NULL. */
+/* Opens a session with a daemon. `options` may be NULL. */
 gradbus_status gradbus_connect(const gradbus_client_options* options, gradbus_client** client);
 
-/* GRADBUS_OK unless the daemon is known to be lost. */
+/* Returns GRADBUS_OK unless the daemon is known to be lost. */
 gradbus_status gradbus_client_check(gradbus_client* client);
 
-/* If the daemon is lost, connects to its successor and shares the client's memory with it. Joining
- * and rejoining do this themselves. */
+/* Connects to the restarted daemon if the current one is lost, and shares the client's memory with
+ * it. Joining and rejoining do this themselves. */
 gradbus_status gradbus_reconnect(gradbus_client* client);
 
 /* Leaves the client's groups and frees its memory. NULL is allowed. */
@@ -90,9 +91,9 @@ void gradbus_disconnect(gradbus_client* client);
 
 /* ---- Memory ---- */
 
-/* Allocates zeroed, page-aligned memory that the daemon reduces where it lies. Operations take any
- * other memory too, at the price of a copy each way; up to 2 MiB, submitting and waiting make
- * those. A forked child shares it, uncopied. */
+/* Allocates zeroed, page-aligned memory that the daemon reduces with no copy. Operations take any
+ * other memory too, at the price of a copy each way; up to 2 MiB, the submitting and the waiting
+ * thread make those copies. A forked child shares the memory with its parent. */
 gradbus_status gradbus_alloc(gradbus_client* client, size_t bytes, void** memory);
 
 /* Like gradbus_alloc, for buffers that are allocated and freed in every training step. The memory
@@ -133,7 +134,7 @@ gradbus_status gradbus_ticket_create(gradbus_client* client, char ticket[GRADBUS
 /* One rank's membership of a group. */
 typedef struct gradbus_group gradbus_group;
 
-/* Stands for one operation of one group. It needs no freeing. */
+/* Stands for the completion of one operation of one group. It needs no freeing. */
 typedef uint64_t gradbus_fence;
 
 typedef struct gradbus_group_options {
@@ -153,20 +154,20 @@ typedef struct gradbus_group_options {
 } gradbus_group_options;
 #define GRADBUS_GROUP_OPTIONS_INIT {sizeof(gradbus_group_options), NULL, 0, 0, NULL, NULL, 0, 0}
 
-/* Returns once all ranks have joined. `options` may be NULL. */
+/* Joins a group, and returns once all ranks have joined. `options` may be NULL. */
 gradbus_status gradbus_join(gradbus_client* client, const gradbus_group_options* options,
                             gradbus_group** group);
 
-/* Returns at once, with a fence that is done when all ranks have joined. The group takes operations
- * right away. Leave it even if the fence fails. */
+/* Joins a group and returns at once, with a fence that is done when all ranks have joined. The
+ * group takes operations right away. Leave it even if the fence fails. */
 gradbus_status gradbus_join_async(gradbus_client* client, const gradbus_group_options* options,
                                   gradbus_group** group, gradbus_fence* fence);
 
-/* -1 for NULL. */
+/* These return this rank and the number of ranks, or -1 for NULL. */
 int gradbus_rank(const gradbus_group* group);
 int gradbus_world_size(const gradbus_group* group);
-/* The same on every rank. It begins at 1, and grows when the group re-forms. 0 until the join is
- * done, and for NULL. */
+/* Returns the generation, which is the same on every rank. It begins at 1, and grows when the group
+ * re-forms. It is 0 until the join is done, and for NULL. */
 uint32_t gradbus_generation(const gradbus_group* group);
 
 typedef enum gradbus_rejoin_flag {
@@ -194,16 +195,16 @@ typedef struct gradbus_rejoin_options {
 gradbus_status gradbus_rejoin(gradbus_group* group, const gradbus_rejoin_options* options,
                               uint64_t wait_ms);
 
-/* GRADBUS_OK, or what the group's next operation would report. `closing`, which may be NULL, is
- * set to whether that is only because a rank has left between two operations. */
+/* Returns the error that the group's next operation would report, or GRADBUS_OK. `closing`, which
+ * may be NULL, is set to whether the cause is only that a rank has left between two operations. */
 gradbus_status gradbus_group_check(gradbus_group* group, int* closing);
 
 /* Ends every rank's present and future waits with an error that quotes `reason`. */
 gradbus_status gradbus_abort(gradbus_group* group, const char* reason);
 
-/* Frees the handle. Unfinished operations fail on the other ranks, and nothing touches this rank's
- * buffers any more. It first gives operations that a stream waits for five seconds to finish. NULL
- * is allowed. */
+/* Leaves the group and frees the handle. Unfinished operations fail on the other ranks, and nothing
+ * touches this rank's buffers any more. It first gives operations that a stream waits for five
+ * seconds to finish. NULL is allowed. */
 void gradbus_leave(gradbus_group* group);
 
 /* ---- Operations ---- */
@@ -286,7 +287,7 @@ typedef struct gradbus_range {
  * of the default length. The last chunks may be short or empty, as is that of invalid arguments. */
 gradbus_range gradbus_chunk(uint64_t count, int shard_size, int rank);
 
-/* Ranks must agree on everything here but the pointers, the timeout and the stream. */
+/* One operation. Ranks must agree on everything but the pointers, the timeout and the stream. */
 typedef struct gradbus_op {
   size_t size;
   uint32_t kind;        /* A gradbus_kind. */
@@ -330,15 +331,15 @@ gradbus_status gradbus_barrier(gradbus_group* group, gradbus_fence* fence);
 
 /* ---- Fences ---- */
 
-/* GRADBUS_OK, GRADBUS_PENDING, or why the operation failed. The group's later operations fail too,
- * until gradbus_rejoin. */
+/* Returns GRADBUS_OK, GRADBUS_PENDING, or why the operation failed, and never blocks. After a
+ * failure the group's later operations fail too, until gradbus_rejoin. */
 gradbus_status gradbus_test(gradbus_group* group, gradbus_fence fence);
 
 /* Returns the range that holds all fences of `fence`'s generation. Fences grow in the order of
  * submission, and when one has succeeded, so have the lower ones in its range. */
 gradbus_range gradbus_generation_fences(gradbus_fence fence);
 
-/* Even so the wait ends, at the latest at the operation's own deadline. */
+/* A timeout that never expires. The wait still ends at the operation's own deadline. */
 #define GRADBUS_FOREVER UINT64_MAX
 
 /* Like gradbus_test, but waits up to `timeout_ms`. GRADBUS_PENDING leaves the operation running. */
@@ -362,7 +363,7 @@ void gradbus_enable_recovery(void);
  * says which. The caller closes it. */
 gradbus_status gradbus_fence_fd(gradbus_group* group, gradbus_fence fence, int* fd);
 
-/* What the daemon saw of the whole result, as stored. Every rank gets the same. */
+/* Statistics of an operation's whole result, as stored. Every rank gets the same. */
 typedef struct gradbus_result {
   size_t size;
   double sum_of_squares;

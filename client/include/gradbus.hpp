@@ -26,7 +26,7 @@ namespace gradbus::inline api {
 
 class Exception : public std::runtime_error {
  public:
-  // Takes the message and the ranks from this thread's last error.
+  // Builds the exception from this thread's last error.
   explicit Exception(gradbus_status status)
       : std::runtime_error(gradbus_last_error()),
         status_(status),
@@ -34,9 +34,9 @@ class Exception : public std::runtime_error {
         touched_(gradbus_last_error_touched()) {}
 
   gradbus_status status() const { return status_; }
-  // The ranks at fault.
+  // Returns the ranks at fault.
   std::span<const int> ranks() const { return {ranks_.data(), rank_count_}; }
-  // gradbus_touched values, or-ed.
+  // Returns what may have been partly written, as gradbus_touched flags.
   uint32_t touched() const { return touched_; }
 
  private:
@@ -52,7 +52,7 @@ inline bool Check(gradbus_status status) {
   return status == GRADBUS_OK;
 }
 
-// Specialize this for your own 16-bit floating-point types.
+// The gradbus_dtype of T. Specialize it for your own 16-bit floating-point types.
 template <class T>
 inline constexpr gradbus_dtype kTypeOf = [] {
   if constexpr (std::is_same_v<T, float>) {
@@ -81,20 +81,20 @@ class Fence {
 
   bool Test() const { return Check(gradbus_test(group_, fence_)); }
   void Wait() const { Check(gradbus_wait(group_, fence_, GRADBUS_FOREVER)); }
-  // Returns false if the operation is still running.
+  // Waits up to `timeout`, and returns false if the operation is still running.
   bool WaitFor(std::chrono::milliseconds timeout) const {
     return Check(gradbus_wait(group_, fence_, std::max<int64_t>(timeout.count(), 0)));
   }
   // Holds the stream's later work until an operation on GPU memory is done, and blocks no thread.
   // If the operation then fails, the process ends; see gradbus_enable_recovery.
   void WaitOn(void* stream) const { Check(gradbus_stream_wait(group_, fence_, stream)); }
-  // The caller closes it.
+  // Returns a descriptor that becomes readable when Wait() would not block. The caller closes it.
   int OpenFd() const {
     int fd = -1;
     Check(gradbus_fence_fd(group_, fence_, &fd));
     return fd;
   }
-  // Waits first.
+  // Waits for the operation, and returns the statistics of its result.
   gradbus_result Result() const {
     Wait();
     gradbus_result result = GRADBUS_RESULT_INIT;
@@ -107,7 +107,7 @@ class Fence {
   gradbus_fence fence_;
 };
 
-// Memory that the daemon reduces where it lies.
+// An array in memory from gradbus_alloc, which the daemon reduces with no copy.
 template <class T>
 class Buffer {
  public:
@@ -130,7 +130,7 @@ class Buffer {
   size_t size_;
 };
 
-// Zero takes the default of gradbus_rejoin_options.
+// The options of Group::Rejoin(). Zero takes the default of gradbus_rejoin_options.
 struct RejoinOptions {
   bool shrink = false;
   std::chrono::milliseconds timeout{};
@@ -143,14 +143,14 @@ class Group {
   uint32_t generation() const { return gradbus_generation(get()); }
   gradbus_group* get() const { return group_.get(); }
 
-  // The general form: lists, casts, scales and uneven chunks.
+  // Submits any operation, including lists, casts, scales and uneven chunks.
   Fence Submit(const gradbus_op& op) {
     gradbus_fence fence = 0;
     Check(gradbus_submit(group_.get(), &op, &fence));
     return {get(), fence};
   }
 
-  // For GPU memory, pass spans of it and the stream that fills them.
+  // Reduces in place. For GPU memory, pass spans of it and the stream that fills them.
   template <Tensor Data>
   Fence AllReduce(Data&& data, gradbus_reduction reduction = GRADBUS_SUM, void* stream = nullptr) {
     return AllReduce(data, data, reduction, stream);
@@ -187,7 +187,7 @@ class Group {
     return Submit(op);
   }
 
-  // Where this rank's chunk of a tensor of `count` elements begins, and how many it has.
+  // These return where this rank's chunk of `count` elements begins, and how many elements it has.
   size_t ChunkBegin(size_t count, int shard_size = 0) const {
     return gradbus_chunk(count, shard_size > 0 ? shard_size : world_size(), rank()).begin;
   }
@@ -244,7 +244,7 @@ class Group {
   std::unique_ptr<gradbus_group, Leave> group_;
 };
 
-// Empty and zero fields take the defaults of gradbus_group_options.
+// The options of Client::Join(). Empty and zero fields take the defaults of gradbus_group_options.
 struct GroupOptions {
   // NOLINTBEGIN(readability-redundant-member-init): lets callers leave fields out unwarned.
   std::string name{};
@@ -254,7 +254,7 @@ struct GroupOptions {
   uint32_t weight = 0;
 };
 
-// Copies share one session.
+// A session with the daemon. Copies of a Client share one session.
 class Client {
  public:
   // Empty and zero arguments take the defaults of gradbus_client_options.
@@ -286,7 +286,7 @@ class Client {
 
   // Spares an allocation from cudaMalloc the staging copies. Call Unshare() before freeing it.
   void Share(const void* memory) const { Check(gradbus_share(get(), memory)); }
-  // Has the daemon let go of a GPU allocation. Null means all of them.
+  // Has the daemon unmap a GPU allocation. Null means all of them.
   void Unshare(const void* memory) const { Check(gradbus_unshare(get(), memory)); }
 
   Group Join(const std::string& ticket, int rank, int world_size,
@@ -303,7 +303,7 @@ class Client {
     Check(gradbus_join(get(), &raw, &group));
     return Group({group, {client_}});
   }
-  // As the rank that the launcher says.
+  // Joins with the rank and the job that the launcher has set.
   Group Join(const GroupOptions& options = {}) const { return Join("", 0, 0, options); }
 
  private:

@@ -24,7 +24,7 @@ class _Toolchain:
         self.folder = (BUILT / "toolchain").resolve()
 
     def libraries_of(self, program: Path) -> dict[str, Path]:
-        """Those of the toolchain that `program` needs, by name. The C library is the machine's."""
+        """Returns the toolchain's libraries that `program` needs, by name, except the C library."""
         listing = subprocess.check_output(["ldd", program], text=True)
         found = {name: Path(path) for name, path in re.findall(r"(\S+) => (/.+) \(0x", listing)}
         return {name: path for name, path in found.items() if path.is_relative_to(self.folder)}

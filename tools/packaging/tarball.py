@@ -38,7 +38,7 @@ def _fill(folder: Path) -> None:
 
 
 def _owned_by_root(member: tarfile.TarInfo) -> tarfile.TarInfo:
-    """Whoever packed it must not own what root unpacks."""
+    """Makes root the owner, since whoever packed the file must not own what root unpacks."""
     member.uid = member.gid = 0
     member.uname = member.gname = "root"
     member.mode = 0o755 if member.mode & 0o100 else 0o644

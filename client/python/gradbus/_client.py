@@ -1,3 +1,5 @@
+"""The client: its session with the daemon, its memory, and joining groups."""
+
 import ctypes
 import functools
 import math
@@ -52,11 +54,11 @@ class Client:
 
     @property
     def connected(self) -> bool:
-        """False once the daemon is known to be lost, and in a forked child."""
+        """Whether the session works. False once the daemon is lost, and in a forked child."""
         return bool(lib.gradbus_client_check(self._handle) == _native.OK)
 
     def ticket(self) -> str:
-        """Makes the secret that admits ranks to one job. Make it on one rank and pass it round."""
+        """Makes the secret that admits ranks to a job. One rank makes it for all."""
         text = ctypes.create_string_buffer(_native.TICKET_SIZE)
         check(lib.gradbus_ticket_create(self._handle, text))
         return text.value.decode()
@@ -72,7 +74,7 @@ class Client:
         timeout: float | None = None,
         weight: int | None = None,
     ) -> Group:
-        """Returns once all ranks have joined. `timeout` also bounds each of the operations.
+        """Joins a group and waits for all its ranks. `timeout` also bounds each operation.
 
         What is left out comes from the launcher: gradbus run, torchrun, msrun, mpirun or srun.
         `weight` is the job's share of the daemon beside this user's other jobs; the default is 100.
@@ -95,7 +97,7 @@ class Client:
         timeout: float | None = None,
         weight: int | None = None,
     ) -> tuple[GroupHandle, int]:
-        """Also returns the fence that is done once all ranks have joined."""
+        """Starts to join, and returns the handle and a fence that is done when all ranks have."""
         if weight is not None and to_int32(weight, "weight") < 1:
             raise InvalidArgumentError(f"the weight is {weight}; it must be 1 to 10000")
         if (rank is None) != (world_size is None) or world_size == 0:
@@ -120,7 +122,7 @@ class Client:
         return GroupHandle(self, pointer, name), fence.value
 
     def allocate(self, nbytes: int) -> memoryview:
-        """Zeroed bytes that the daemon reduces where they lie. They go with their last user."""
+        """Returns zeroed bytes that the daemon reduces with no copy. They are freed when unused."""
         return self._allocate(nbytes, lib.gradbus_alloc)
 
     def _allocate(self, nbytes: int, function: Callable[..., int]) -> memoryview:
@@ -135,7 +137,7 @@ class Client:
         return memoryview(memory).cast("B")
 
     def empty(self, shape: int | Sequence[int], dtype: Any = "float32") -> Any:
-        """A NumPy array in memory from `allocate`."""
+        """Returns a NumPy array in memory from `allocate`."""
         import numpy  # noqa: PLC0415 - only this method needs it
 
         sizes = shape_of(shape)
@@ -143,7 +145,7 @@ class Client:
         return numpy.frombuffer(self.allocate(math.prod(sizes) * size), dtype).reshape(sizes)
 
     def share(self, array: Any) -> None:
-        """Spares the GPU allocation under `array` the staging copies.
+        """Lets the daemon reduce the GPU allocation under `array` with no copy.
 
         In return, call `unshare` before its allocator gives it back to CUDA. PyTorch's tensors need
         neither call once `gradbus.torch` is imported.
@@ -172,7 +174,7 @@ def connect(socket: Socket = None) -> Client:
 
 
 def world() -> Group:
-    """The group of all the ranks that the launcher started. The first call joins it."""
+    """Returns the group of all the ranks that the launcher started. The first call joins it."""
     return _world_of(connect())
 
 

@@ -1,4 +1,4 @@
-"""Failures on GPUs, for a program that means to outlive them."""
+"""Lets a program survive a failed GPU operation, and check for one before it uses results."""
 
 import os
 from collections.abc import Callable
@@ -7,8 +7,8 @@ from gradbus._native import lib
 
 _enabled = False
 _on_enabling: list[Callable[[], object]] = []
-# By group and channel, which differ for messages: the last fence that a stream was told to wait
-# for, and how a thread waits for it.
+# Holds the last fence that a stream was told to wait for, and how a thread waits for it. The key is
+# the group and the fence's own handle, which differ for point-to-point messages.
 _unconfirmed: dict[tuple[object, object], tuple[int, Callable[[], object]]] = {}
 os.register_at_fork(after_in_child=_unconfirmed.clear)
 

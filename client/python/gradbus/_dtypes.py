@@ -25,7 +25,7 @@ DTYPES = {
 
 
 def dtype_of(kind: object) -> DType:
-    """Takes a name, or a type such as `numpy.float32` or `torch.bfloat16`."""
+    """Looks up a type by its name, or by a type such as `numpy.float32` or `torch.bfloat16`."""
     name = getattr(kind, "__name__", str(kind)).rpartition(".")[2].lower()
     if name not in DTYPES:
         raise InvalidArgumentError(f"gradbus has no type {name!r}; use one of {', '.join(DTYPES)}")

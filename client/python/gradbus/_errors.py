@@ -1,4 +1,4 @@
-"""One exception for each gradbus_status."""
+"""The package's exceptions: one for each gradbus_status."""
 
 import enum
 
@@ -13,7 +13,7 @@ class Touched(enum.IntFlag):
 
 
 class GradbusError(RuntimeError):
-    """`ranks` holds the ranks at fault, if any: the lowest 16."""
+    """The base of all gradbus errors. `ranks` holds the lowest 16 ranks at fault, if any."""
 
     def __init__(
         self, message: str, ranks: tuple[int, ...] = (), touched: Touched = Touched.NOTHING

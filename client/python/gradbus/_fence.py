@@ -1,3 +1,5 @@
+"""The fence that each operation returns, and the statistics of its result."""
+
 import ctypes
 import os
 import weakref
@@ -10,7 +12,7 @@ from gradbus._native import lib, to_stream
 
 
 class Result(NamedTuple):
-    """What the daemon saw of the whole result, as stored. Every rank gets the same."""
+    """Statistics of an operation's whole result, as stored. Every rank gets the same."""
 
     sum_of_squares: float
     nonfinite_count: int
@@ -18,22 +20,22 @@ class Result(NamedTuple):
 
 
 class Fence:
-    """Stands for one operation. Its arrays are gradbus's until the fence is done or has failed."""
+    """The completion of one operation. Leave its arrays alone until it is done or has failed."""
 
-    _source = -1  # Of a receive.
+    _source = -1  # The sender, if the operation is a receive.
 
     def __init__(self, group: object, handle: GroupHandle, number: int) -> None:
-        self._group = group  # A group that is collected leaves.
+        self._group = group  # Keeps the group alive, since one that is collected leaves.
         self._handle = handle
         self._number = number
         self._fd: int | None = None
 
     def done(self) -> bool:
-        """Never blocks. Raises if the operation failed."""
+        """Returns whether the operation is done, without blocking. Raises if it failed."""
         return self._handle.wait_briefly(self._number, 0)
 
     def wait(self, timeout: float | None = None) -> None:
-        """Raises if the operation failed, or TimeoutError if it is still running by then."""
+        """Waits for the operation. Raises its error, or TimeoutError if it is still running."""
         if not self._handle.wait(self._number, timeout):
             raise TimeoutError(f"the operation is still running after {timeout} s")
 
@@ -46,7 +48,7 @@ class Fence:
         self._handle.stream_wait(self._number, to_stream(stream), self.wait)
 
     def _is_finished(self) -> bool:
-        """Like `done`, but leaves a failure to whoever waits."""
+        """Returns whether the operation has succeeded or failed, and never raises."""
         try:
             return self.done()
         except GradbusError:
@@ -56,7 +58,7 @@ class Fence:
         self._handle.release_arrays(self._number)
 
     def result(self, timeout: float | None = None) -> Result:
-        """Waits like `wait`."""
+        """Waits like `wait`, and returns the statistics of the result."""
         self.wait(timeout)
         raw = _native.Result(ctypes.sizeof(_native.Result))
         self._handle.call(lib.gradbus_get_result, self._number, raw)
@@ -64,7 +66,7 @@ class Fence:
         return Result(raw.sum_of_squares, raw.nonfinite_count, ranks)
 
     def fileno(self) -> int:
-        """A descriptor that becomes readable when `wait` would not block. The fence owns it."""
+        """Returns the fence's own descriptor, which is readable once `wait` would not block."""
         if self._fd is None:
             fd = ctypes.c_int()
             self._handle.call(lib.gradbus_fence_fd, self._number, fd)

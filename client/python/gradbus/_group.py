@@ -1,3 +1,5 @@
+"""The public `Group`, with a method for each collective operation."""
+
 import contextlib
 import ctypes
 import weakref
@@ -30,8 +32,8 @@ class Group:
     def __init__(self, handle: GroupHandle, name: str) -> None:
         self._handle = handle
         self.name = name
-        # Of adapters whose framework runs ahead of Python. Each waits until what the framework has
-        # queued is over, and raises none of its failures.
+        # Adapters whose framework runs ahead of Python add a callback here. It waits until what the
+        # framework has queued has finished, and raises none of its failures.
         self._drain_callbacks: set[Callable[[], None]] = set()
         self._read_assignment()
         # Also runs at exit, while the arrays in flight still exist.
@@ -162,7 +164,7 @@ class Group:
         return self._submit(Request(_native.BARRIER, to_milliseconds(timeout)), ())
 
     def chunk(self, rows: int, shard_size: int | None = None) -> slice:
-        """This rank's share of `rows` rows. The last ranks' shares may be short or empty."""
+        """Returns this rank's share of `rows` rows. The last shares may be short or empty."""
         own = chunk_of(rows, shard_size or self.world_size, self.rank)
         return slice(own.start, own.stop)
 
@@ -204,7 +206,7 @@ class Group:
         self.leave(wait=error is None)
 
     def _drain_frameworks(self) -> None:
-        """Or what they submit late would be matched with the next generation's operations."""
+        """Finishes the frameworks' queued work, so that none of it enters the next generation."""
         if self._drain_callbacks:
             with contextlib.suppress(GradbusError):  # It has failed already.
                 self._handle.call(lib.gradbus_group_check, ctypes.c_int())

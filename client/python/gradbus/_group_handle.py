@@ -1,4 +1,4 @@
-"""Owns a gradbus_group, and the arrays that its unfinished operations use."""
+"""Wraps a gradbus_group, and keeps the arrays of its unfinished operations alive."""
 
 import ctypes
 import functools
@@ -17,12 +17,12 @@ from gradbus._errors import GradbusError, InvalidArgumentError
 from gradbus._native import BARRIER, OK, OP, TENSOR, RejoinOptions, check, lib
 from gradbus._views import View
 
-# Python runs signal handlers only between calls, so this is how long Ctrl-C can take.
+# A wait returns to Python this often, since signal handlers, and so Ctrl-C, run only between calls.
 _POLL_MS = 100
 
 
 class Request(NamedTuple):
-    """What a gradbus_op holds besides its tensors and their types."""
+    """The fields of a gradbus_op, other than its tensors and their types."""
 
     kind: int
     timeout_ms: int
@@ -36,7 +36,7 @@ class Request(NamedTuple):
 
 
 class TensorArg(NamedTuple):
-    """A gradbus_tensor. A side that this rank has no elements of may be None."""
+    """The fields of a gradbus_tensor. An array of which this rank has no elements may be None."""
 
     input: View | None
     output: View | None
@@ -56,8 +56,8 @@ class TensorArg(NamedTuple):
 class _InFlight:
     fence: int
     args: Sequence[TensorArg]
-    copies: list[View]  # Stand in for inputs that are not contiguous.
-    write_backs: list[tuple[View, View]]  # The same for outputs, as (original, copy).
+    copies: list[View]  # Contiguous copies of the inputs that are not contiguous.
+    write_backs: list[tuple[View, View]]  # Such outputs, as (original, copy).
     stream: int
 
 
@@ -76,15 +76,13 @@ def _barrier_op(timeout_ms: int) -> bytes:
 
 
 class GroupHandle:
-    """Any thread may call it, and may close it while others wait."""
+    """Owns one gradbus_group. Any thread may call it, and may close it while others wait."""
 
     def __init__(self, client: object, pointer: ctypes.c_void_p, name: str) -> None:
         self._client = client  # Must outlive the handle.
         self._pointer = pointer
         self._name = name
-        self.owner: GroupHandle | None = (
-            None  # Of the group whose messages this one carries, if any.
-        )
+        self.owner: GroupHandle | None = None  # For a pair of ranks in _p2p.py: their whole group.
         self._pid = os.getpid()
         self._lock = threading.RLock()
         self._users = 1  # The calls in progress, and one more until close().
@@ -112,7 +110,7 @@ class GroupHandle:
             self._unref()
 
     def close(self) -> None:
-        """Never waits for a call in progress, which a signal handler may have interrupted."""
+        """Leaves once no call is in progress. It never waits, so a signal handler can use it."""
         if os.getpid() != self._pid:
             return
         with self._lock:
@@ -207,7 +205,7 @@ class GroupHandle:
         return fence.value
 
     def release_arrays(self, fence: int) -> None:
-        """Lets go of an operation's arrays early, for an allocator that works in stream order."""
+        """Releases an operation's arrays early, for an allocator that works in stream order."""
         with self._lock:
             for entry in reversed(self._in_flight):
                 if entry.fence == fence:
@@ -216,7 +214,7 @@ class GroupHandle:
                     return
 
     def wait(self, fence: int, timeout: float | None = None) -> bool:
-        """Returns whether the operation is done, and raises if it failed."""
+        """Waits up to `timeout`, and returns whether the operation is done. Raises if it failed."""
         if timeout is None:
             while not self.wait_briefly(fence, _POLL_MS):
                 pass
@@ -224,7 +222,7 @@ class GroupHandle:
         return poll_for(timeout, functools.partial(self.wait_briefly, fence), _POLL_MS)
 
     def wait_briefly(self, fence: int, milliseconds: int) -> bool:
-        """Like `wait`, but deaf to Ctrl-C meanwhile."""
+        """Waits in a single call into C, which Ctrl-C does not interrupt."""
         if fence in self._finished:
             return True
         if not self.call(lib.gradbus_wait, fence, milliseconds):
@@ -233,7 +231,7 @@ class GroupHandle:
         return True
 
     def assignment(self) -> tuple[int, ...]:
-        """The rank, the world size and the generation."""
+        """Returns the rank, the world size and the generation."""
         with self._lock:
             if not self._closed:
                 calls = lib.gradbus_rank, lib.gradbus_world_size, lib.gradbus_generation
@@ -276,7 +274,7 @@ class GroupHandle:
         return self._generation_fences.start
 
     def _retire(self, fence: int) -> None:
-        """It has succeeded, and so have the earlier ones of its generation."""
+        """Finishes a fence that has succeeded, and with it the earlier ones of its generation."""
         with self._lock:
             first = self._first_of_generation(fence)
             while self._in_flight and first <= self._in_flight[0].fence <= fence:
@@ -290,7 +288,7 @@ class GroupHandle:
                 self._finished = range(first, fence + 1)
 
     def _drop_finished(self) -> None:
-        """Lets go of the arrays of the operations that have succeeded or failed."""
+        """Releases the arrays of the operations that have succeeded or failed."""
         with self._lock:
             while self._in_flight:
                 oldest = self._in_flight[0]
@@ -310,7 +308,11 @@ class GroupHandle:
             entry.write_backs = []
 
     def _wait_for_conflicts(self, args: Sequence[TensorArg], stream: int) -> None:
-        """Lets go of finished operations, and waits for those that a copy must not overtake."""
+        """Releases finished operations, and waits for those that a copy must not overtake.
+
+        The library orders operations, but never sees the strided arrays that Python packs and
+        unpacks, so their overlaps are found here.
+        """
         with self._lock:
             while self._in_flight and self.wait_briefly(self._in_flight[0].fence, 0):
                 pass

@@ -1,4 +1,4 @@
-"""gradbus.h in ctypes, so that one build serves every Python. Calls release the GIL."""
+"""Binds gradbus.h with ctypes, so that one build serves every Python. Calls release the GIL."""
 
 import ctypes
 import functools
@@ -141,7 +141,7 @@ def chunk_of(rows: int, shard_size: int, rank: int) -> range:
     return range(chunk.begin, chunk.end)
 
 
-# ctypes would silently wrap a number that is too large, and C would cut a string at a NUL.
+# These convert arguments, since ctypes would wrap a large number and C would cut a string at a NUL.
 
 
 def to_int32(value: int, name: str) -> int:
@@ -159,7 +159,7 @@ def to_text(value: str | bytes | os.PathLike[str], name: str) -> bytes:
 
 
 def to_stream(stream: object) -> int:
-    """Takes a handle, or a stream of PyTorch, CuPy or whatever else has `__cuda_stream__`."""
+    """Returns the handle of a stream of PyTorch, CuPy or whatever has `__cuda_stream__`."""
     if stream is None:
         return 0
     if hasattr(stream, "__cuda_stream__"):
@@ -171,7 +171,7 @@ def to_stream(stream: object) -> int:
 
 
 def to_milliseconds(seconds: float | None) -> int:
-    """Returns 0, which asks for the default, for None."""
+    """Converts a timeout. None becomes 0, which asks for the default."""
     if seconds is None:
         return 0
     if not seconds > 0:

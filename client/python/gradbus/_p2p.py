@@ -1,6 +1,6 @@
-"""Messages between two ranks of a group, matched by their tag and then in order.
+"""Point-to-point messages between two ranks of a group, matched by tag and then in order.
 
-Each sender, receiver and tag has a lane: a group of those two ranks, joined on first use. A message
+Each sender, receiver and tag has a pair: a group of those two ranks, joined on first use. A message
 is a barrier and then a scatter. The barrier lets a receiver find out who is sending.
 """
 
@@ -32,7 +32,7 @@ from gradbus._native import SCATTER, lib, to_milliseconds
 from gradbus._threads import start_thread
 from gradbus._views import View
 
-# Some programs number their messages by tag, so the lanes of other tags carry only one.
+# Pairs with these tags are kept. Others carry one message, since some programs number by tag.
 _REUSED_TAGS = range(8)
 # How soon a wait notices that the whole group has failed.
 _POLL_MS = 50
@@ -53,11 +53,11 @@ class _PairGroup:
     def __init__(self, route: _Route, group: Group, rejoins: int) -> None:
         self.route = route
         self.group = group
-        self.rejoins = rejoins  # Those that its rank had begun when it was opened.
+        self.rejoins = rejoins  # How many rejoins this rank had begun when the pair was opened.
         self.barrier: Fence | None = None  # The next message's barrier, if it has been submitted.
 
     def submit(self, data: View, request: Request) -> tuple[int, int]:
-        """Returns the fences of the barrier and of the scatter."""
+        """Submits one message, and returns the fences of its barrier and of its scatter."""
         handle, code, count = self.group._handle, data.dtype.code, data.count
         if not self.route.side:
             arg = TensorArg(data, None, count, count, 1)
@@ -91,7 +91,7 @@ class _Message(Fence):
         super().__init__(pair.group, pair.group._handle, data)
         self._p2p, self._pair, self._barrier = p2p, pair, barrier
         self._source = pair.route.ends[0]
-        # The daemon has a deadline too, but not for a lane that a receive from any rank has opened.
+        # The daemon has a deadline too, but not for a pair that a receive from any rank has opened.
         self._deadline = time.monotonic() + p2p.timeout + 2 * _POLL_SECONDS
         self._outcome: GradbusError | bool = False
 
@@ -108,7 +108,7 @@ class _Message(Fence):
         try:
             super().wait_on(stream)
         except GradbusError:
-            # It may have ended meanwhile, and another thread may have left its lane.
+            # It may have finished meanwhile, and another thread may have left its pair.
             if not self.done():
                 raise
 
@@ -117,7 +117,7 @@ class _Message(Fence):
             try:
                 self._outcome = self._arrived(milliseconds) or self._check_peer()
             except GradbusError as error:
-                # Another thread may have finished it, and left the lane.
+                # Another thread may have finished it, and left the pair.
                 self._outcome = self._outcome or error
             if self._outcome is not False and self._pair.route.tag not in _REUSED_TAGS:
                 self._pair.group.leave(wait=False)
@@ -132,7 +132,7 @@ class _Message(Fence):
             raise self._p2p.explain(self._pair, error) from None
 
     def _check_peer(self) -> bool:
-        """Ends the wait for a peer that will not come, of which the lane may know nothing."""
+        """Fails the message if its peer will not come, which the pair's own group may not know."""
         peer = self._pair.route.peer
         try:
             self._p2p.check(peer if self._handle.assignment()[2] == 0 else None)
@@ -152,7 +152,7 @@ class _Message(Fence):
 
 
 class _AnyMessage(Fence):
-    """Stands for the message that `find` returns on a thread, since its sender is waiting."""
+    """A receive from any rank. `find` runs on a thread, since the sender is waiting meanwhile."""
 
     def __init__(self, find: Callable[[], _Message]) -> None:
         self._found: Future[_Message] = Future()
@@ -174,7 +174,7 @@ class _AnyMessage(Fence):
 
 
 class PointToPoint:
-    """One rank's lanes. Any thread may call it."""
+    """Sends and receives one rank's messages, and owns its pairs. Any thread may call it."""
 
     def __init__(self, client: Client, ticket: str, group: Group, timeout: float) -> None:
         self._client, self._ticket, self._group = client, ticket, group
@@ -185,9 +185,7 @@ class PointToPoint:
         self._rejoins = 0
         self._pairs: dict[_Route, _PairGroup] = {}
         self._opened: collections.Counter[_Route] = collections.Counter()
-        self._single_use: collections.deque[_Message] = (
-            collections.deque()
-        )  # On lanes of their own.
+        self._single_use: collections.deque[_Message] = collections.deque()  # Unfinished messages.
 
     def send(self, data: View, receiver: int, tag: int, stream: int | None) -> Fence:
         return self._submit(_Route((self._group.rank, receiver), tag, 0), data, stream)
@@ -229,7 +227,7 @@ class PointToPoint:
         if pair.rejoins != self._rejoins:
             return self._abandoned()
         if isinstance(error, (RankLostError, AbortedError)):
-            # A peer also ends its lanes when the whole group fails, and is then not the culprit.
+            # A peer also leaves its pairs when the whole group fails, and is then not at fault.
             try:
                 self.check(None)
             except GradbusError as cause:
@@ -285,7 +283,7 @@ class PointToPoint:
             return message
 
     def _keep_until_done(self, message: _Message) -> None:
-        """The caller need not, and a lane that is collected is left."""
+        """Holds on to a message that the caller may drop, since a pair that is collected leaves."""
         for _ in range(min(len(self._single_use), 2)):
             earlier = self._single_use.popleft()
             if not earlier._is_finished():

@@ -1,4 +1,4 @@
-"""The commands that the wheel installs. Each becomes the program of that name in the package."""
+"""The entry points of the wheel's commands. Each executes the package's program of that name."""
 
 import os
 import signal

@@ -1,4 +1,4 @@
-"""Brings a whole process back after a failure: its groups, and what the adapters keep."""
+"""Recovers a whole process after a failure: rejoins its groups and resets the adapters' state."""
 
 import contextlib
 import itertools
@@ -22,7 +22,7 @@ def track(group: Group) -> Group:
 
 
 def reset_on_rejoin(owner: Owner, reset: Callable[[Owner], None]) -> None:
-    """`reset` must not refer to `owner`, which could then never be collected."""
+    """Has `rejoin` call `reset(owner)`. `reset` must not refer to `owner`, or it would leak."""
     _resets[owner] = reset
 
 

@@ -11,7 +11,7 @@ from gradbus._views import View, view_of
 
 # An array that supports DLPack or the buffer protocol, or a list or tuple of them.
 Arrays = Any
-# One for all arrays, or one for each. None is the world size.
+# A shard size for all arrays, or one for each. None is the world size.
 ShardSizes = int | Sequence[int] | None
 
 
@@ -34,7 +34,7 @@ def _listed(arrays: Arrays) -> Sequence[Any]:
 
 
 class TensorArgBuilder:
-    """For one rank of a group."""
+    """Builds one rank's `TensorArg`s from a caller's arrays, and checks their sizes and types."""
 
     def __init__(self, name: str, rank: int, world_size: int) -> None:
         self.name, self.rank, self.world_size = name, rank, world_size
@@ -66,7 +66,7 @@ class TensorArgBuilder:
         gather: bool,
         shard_size: ShardSizes = None,
     ) -> list[TensorArg]:
-        """With a shard size and no `chunks`, it is gradients that are only accumulated."""
+        """Pairs whole arrays with their chunks. Gradients that only accumulate have no `chunks`."""
         absent = chunks is None and shard_size is not None and not gather
         pairs = self._paired(wholes, [None] * len(_listed(wholes)) if absent else chunks, stream)
         if owners is not None and len(owners) != len(pairs):
@@ -130,7 +130,7 @@ class TensorArgBuilder:
         return args
 
     def type_codes(self, args: Sequence[TensorArg]) -> tuple[int, int]:
-        """Of the inputs and of the outputs."""
+        """Returns the gradbus_dtype of the inputs and that of the outputs."""
         inputs = outputs = None
         for arg in args:
             if arg.input:
@@ -170,7 +170,7 @@ class TensorArgBuilder:
         return len(own) * (whole.count // (rows or 1))
 
     def _shard_sizes(self, shard_size: ShardSizes, arrays: int) -> list[int]:
-        """0 stands for none."""
+        """Returns each array's shard size, or 0 for each if the caller gave none."""
         if shard_size is None:
             return [0] * arrays
         sizes = list(shard_size) if isinstance(shard_size, Sequence) else [shard_size] * arrays

@@ -1,4 +1,4 @@
-"""Finding the memory of an array, by the buffer protocol or by DLPack."""
+"""Finds the memory of an array, by the buffer protocol or by DLPack."""
 
 import ctypes
 import math
@@ -53,7 +53,7 @@ class View:  # No ABC, whose isinstance() is slow.
         """Copies back what `packed()` returned."""
 
     def overlaps(self, other: "View") -> bool:
-        """May also say so of views that only interleave."""
+        """Returns whether the bounds overlap, which is also true of views that only interleave."""
         (low, high), (other_low, other_high) = self.bounds(), other.bounds()
         return max(low, other_low) < min(high, other_high)
 

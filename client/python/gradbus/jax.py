@@ -36,7 +36,7 @@ def all_reduce(
     reduce_dtype: object = None,
     group: Group | None = None,
 ) -> Tree:
-    """Reduces by "sum", "average", "min" or "max"."""
+    """Reduces each leaf over all ranks, by "sum", "average", "min" or "max"."""
     ranks = _resolve_group(group)
     submit = functools.partial(ranks.all_reduce, op=op, scale=scale, reduce_dtype=reduce_dtype)
     return _run(tree, [np.shape(leaf) for leaf in jax.tree.leaves(tree)], submit)
@@ -82,7 +82,7 @@ def _resolve_group(group: Group | None) -> Group:
 
 
 def _drain() -> None:
-    """`jax.effects_barrier()` would stop at a failure, and JAX would raise that ever after."""
+    """Waits for queued collectives. Unlike `jax.effects_barrier()`, it clears their failures."""
     for token in runtime_tokens.current_tokens.values():
         with contextlib.suppress(RuntimeError):
             token.block_until_ready()

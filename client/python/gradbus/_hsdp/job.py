@@ -27,7 +27,7 @@ _jobs: "weakref.WeakValueDictionary[tuple[str, str | None], Job]" = weakref.Weak
 
 
 def allocate_buffers(sizes: Sequence[int]) -> list[memoryview]:
-    """Zeroed gradbus memory of these sizes in bytes, in one allocation."""
+    """Returns zeroed gradbus buffers of these sizes in bytes, all in one allocation."""
     starts = [0, *itertools.accumulate(-(-size // _CACHE_LINE) * _CACHE_LINE for size in sizes)]
     memory = connect().allocate(starts[-1])
     return [memory[start : start + size] for start, size in zip(starts, sizes, strict=False)]
@@ -44,7 +44,7 @@ def _difference(first: dict[str, str], other: dict[str, str]) -> tuple[str, str,
 
 
 class Job:
-    """Order is per group, so gathers have a group of their own and never queue behind gradients."""
+    """The two groups of a sharded job. Gathers have their own, and never queue behind gradients."""
 
     gradients: Group
     parameters: Group
@@ -57,7 +57,8 @@ class Job:
         world_size: int | None = None,
         timeout: float | None = None,
     ) -> None:
-        # The names cannot count the attempts, since a replaced rank would count from the start.
+        # An earlier job must leave first. Numbering the names would fail: a replaced rank restarts
+        # at 0.
         if earlier := _jobs.get((framework, ticket)):
             earlier.gradients.leave()
             earlier.parameters.leave()
@@ -95,7 +96,7 @@ class Job:
     def broadcast(
         self, layouts: Sequence[Layout], wholes: Sequence[Any], stream: object = None
     ) -> None:
-        """Gives every rank the first one's values."""
+        """Copies rank 0's values of these parameters to every rank."""
         for batch in batches(layouts):
             self.parameters.broadcast([wholes[index] for index in batch], stream=stream).wait()
 
@@ -125,7 +126,7 @@ class Job:
         chunks: Sequence[Any] | None,
         stream: object = None,
     ) -> Fence:
-        """One of `batches`. Without `chunks` it only accumulates."""
+        """Reduces the gradients of one of `batches`. Without `chunks` it only accumulates."""
         self.reductions += 1
         return self.gradients.reduce_gradients(
             gradients,

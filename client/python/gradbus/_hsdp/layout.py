@@ -1,4 +1,4 @@
-"""Which part of each parameter a rank holds, and which gradients travel together."""
+"""Decides which rows of each parameter a rank holds, and which gradients share an operation."""
 
 import math
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ class Layout:
     shape: tuple[int, ...]
     dtype: DType
     shard_size: int
-    rows: slice  # This rank's.
+    rows: slice  # The rows that this rank holds.
 
     @property
     def sharded(self) -> bool:
@@ -46,7 +46,7 @@ def lay_out(
     *,
     empty_chunks: bool = True,
 ) -> Layout:
-    """Without `empty_chunks`, a parameter that would leave some rank none is replicated."""
+    """Shards a parameter. Without `empty_chunks`, one that leaves a rank no rows is replicated."""
     size = options.shard_size
     if (own := getattr(parameter, "hsdp_shard_size", None)) is not None:
         size = checked_shard_size(f"hsdp_shard_size of {name!r}", own, group.world_size)
@@ -59,7 +59,7 @@ def lay_out(
 
 
 def batches(layouts: Sequence[Layout], max_bytes: float = math.inf) -> list[list[int]]:
-    """Indices of parameters that one operation can take, in the order in which they fill up."""
+    """Groups the parameters' indices into operations, in the order in which those fill up."""
     closed: list[list[int]] = []
     filling: dict[DType, tuple[list[int], int]] = {}
     for index, layout in enumerate(layouts):

@@ -1,4 +1,4 @@
-"""The arguments of `hsdp()`, checked."""
+"""Checks the arguments of `hsdp()`, and holds them as `Options`."""
 
 import math
 import numbers
@@ -70,7 +70,9 @@ def parse_options(
     comm_async: bool,
     comm_fusion: bool,
     bucket_size: int,
+    **_others: object,
 ) -> Options:
+    """Checks the arguments of a framework's `hsdp()`, which passes its `locals()`."""
     level = _LEVELS.get(str(optimizer_level).lower())
     if level is None:
         raise invalid_argument("optimizer_level", optimizer_level, "'level1', 'level2' or 'level3'")

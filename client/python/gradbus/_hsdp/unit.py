@@ -42,7 +42,7 @@ def tensors_in(value: Any, tensor: type, module: type, seen: set[int]) -> Iterat
 
 
 def check_unmanaged(module: object, base: type) -> None:
-    """What the framework's `base` class has under one of the methods' names may be hidden."""
+    """Raises if `hsdp()` was applied already, or would hide an attribute that `base` lacks."""
     kind = type(module).__name__
     if unit_of(module) is not None:
         raise InvalidArgumentError(f"hsdp() was already applied to this {kind}; apply it once")
@@ -75,11 +75,11 @@ class Unit(ABC):
             unit._zero_own_grads()
 
     def set_forward_prefetch_cells(self, cells: list[Any]) -> None:
-        """These start to gather when this module's forward pass begins."""
+        """Names the modules that start to gather when this module's forward pass begins."""
         self.forward_prefetch = self._units(cells)
 
     def set_backward_prefetch_cells(self, cells: list[Any]) -> None:
-        """These start to gather when this module's backward pass begins."""
+        """Names the modules that start to gather when this module's backward pass begins."""
         self.backward_prefetch = self._units(cells)
 
     @abstractmethod
@@ -96,14 +96,14 @@ class Unit(ABC):
 
     @abstractmethod
     def _modules(self) -> Iterable[object]:
-        """This module and all within it."""
+        """Returns this module and all within it."""
 
     @abstractmethod
     def _zero_own_grads(self) -> None: ...
 
     @abstractmethod
     def _forget_step(self) -> None:
-        """Goes back to bare chunks, and waits for nothing: its operations may have failed."""
+        """Drops the whole parameters without waiting, since their gathers may have failed."""
 
     def _with_nested(self) -> list["Unit"]:
         return [unit for unit in map(unit_of, self._modules()) if unit is not None]

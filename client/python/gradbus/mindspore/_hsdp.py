@@ -1,4 +1,4 @@
-"""Hybrid sharded data parallel for a Cell."""
+"""`gradbus.mindspore.hsdp()`, and the unit that gathers a Cell's parameters around its calls."""
 
 import contextlib
 import functools
@@ -60,7 +60,7 @@ def _layout(name: str, parameter: Any, options: Options) -> Layout:
 
 
 def _gather_into(shards: list[Shard], wholes: list[Any]) -> list[Fence]:
-    """A replicated parameter gathers from a shard group of one, which is a copy."""
+    """Gathers the chunks. A replicated parameter has a shard group of one, so it is copied."""
     chunks = [shard.chunk.asnumpy() for shard in shards]
     return _job().gather(
         [shard.layout for shard in shards], chunks, [each.asnumpy() for each in wholes]
@@ -88,7 +88,7 @@ class _Regather:
 
 
 class _ParameterProperty(property):
-    """A cell's attribute. The graph compiler reads `fget`, and Python calls `__get__`."""
+    """Replaces a cell's parameter. The graph compiler reads `fget`, and Python calls `__get__`."""
 
     def __init__(self, shard: Shard) -> None:
         gather, chunk = shard.in_graph, shard.chunk
@@ -161,7 +161,7 @@ class CellUnit(Unit):
         self._intercept_calls()
 
     def set_requires_grad_sync(self, requires_grad_sync: bool) -> None:
-        """Operators read the flag as they run, so nothing is compiled again."""
+        """Sets the flag. Operators read it as they run, so nothing is compiled again."""
         _pynative_executor.sync()
         super().set_requires_grad_sync(requires_grad_sync)
 
@@ -208,7 +208,7 @@ class CellUnit(Unit):
         return list(shards)
 
     def _intercept_calls(self) -> None:
-        """Unlike a hook, `__call__` stays out of compiled graphs."""
+        """Wraps the cell's `__call__`, which unlike a hook stays out of compiled graphs."""
         kind = type(self._cell)
 
         def call(cell: Any, *arguments: Any, **options: Any) -> Any:
@@ -252,7 +252,7 @@ class CellUnit(Unit):
         return output
 
     def _free_until_backward(self, wholes: list[Any], outputs: list[Any]) -> None:
-        """MindSpore lets go of the wholes by itself, once no node of the graph has them saved."""
+        """Frees the whole parameters that the graph has saved, and regathers them in backward."""
         _pynative_executor.sync()
         returned = {output.untyped_storage().data_ptr() for output in outputs}
         outputs = [output for output in outputs if output._requires_grad]
@@ -304,8 +304,8 @@ def hsdp(
 ) -> Cell:
     """Shards the parameters that no nested `hsdp()` has, from rank 0's values, and returns `cell`.
 
-    Every rank must call it, before it makes the optimizer. docs/hsdp.md describes the arguments
-    and the cell's new methods.
+    Every rank must call it, before it makes the optimizer. docs/sharded-training.md describes the
+    arguments and the cell's new methods.
     """
     if not isinstance(cell, nn.Cell):
         raise invalid_argument("cell", type(cell), "a mindspore.nn.Cell")
@@ -314,24 +314,13 @@ def hsdp(
             f"the device is {device}, but gradbus.mindspore runs on the CPU only"
         )
     check_unmanaged(cell, nn.Cell)
-    options = parse_options(
-        _job().world_size,
-        shard_size,
-        threshold,
-        optimizer_level,
-        enable_grad_accumulation,
-        grad_scale,
-        reduce_dtype,
-        comm_async,
-        comm_fusion,
-        bucket_size,
-    )
+    options = parse_options(_job().world_size, **locals())
     CellUnit(cell, options)
     return cell
 
 
 def full_state_dict(cell: Any) -> dict[str, Any]:
-    """Whole parameters by name, for `mindspore.save_checkpoint`. Every rank must call it."""
+    """Returns whole parameters, for `mindspore.save_checkpoint`. Every rank must call it."""
     state = {}
     for name, parameter in cell.parameters_and_names():
         shard, values = _shard_of(parameter), parameter.asnumpy()

@@ -1,7 +1,7 @@
-"""One parameter's collectives.
+"""Gathers one MindSpore parameter, and reduces its gradient.
 
-MindSpore differentiates with respect to the chunk. Each use of the whole parameter puts its
-gradient aside and passes zeros on. The chunk's hook then runs once, and submits their sum.
+MindSpore differentiates with respect to the chunk. Each use of the whole parameter stashes its
+gradient and passes zeros on. The chunk's hook then runs once, and submits their sum.
 """
 
 from collections.abc import Callable
@@ -87,7 +87,7 @@ class Shard:
         np.frombuffer(self._memory, np.uint8).fill(0)
 
     def _reduce(self, direct: Any) -> Any:
-        """`direct` is the chunk's own gradient, as from a penalty on `trainable_params()`."""
+        """Reduces the stashed gradient plus `direct`, the chunk's own, as from a weight penalty."""
         whole, self._stashed = self._stashed, None
         if whole is None:
             whole = np.zeros(self.layout.shape, direct.dtype)

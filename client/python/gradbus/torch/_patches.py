@@ -1,7 +1,7 @@
 """Every change that gradbus makes to PyTorch itself, where PyTorch offers no hook.
 
-`patch_pytorch` runs when `gradbus.torch` is imported. FSDP2 is patched later, by `patch_fsdp`. Models
-on other backends behave as before.
+`patch_pytorch` runs when `gradbus.torch` is imported, and `patch_fsdp` at the first collective that
+FSDP2 could have made. Models on other backends behave as before.
 """
 
 import functools
@@ -103,7 +103,7 @@ def _patch_ddp_buckets(group_class: type) -> None:
 
 
 def patch_fsdp() -> None:
-    """Importing FSDP takes a second, so this acts only once the script has."""
+    """Patches FSDP2 for CPU tensors, but only once the script has imported it, which is slow."""
     if _FSDP_MODULE in sys.modules:
         _patch_fsdp_once()
 
@@ -118,7 +118,7 @@ def _patch_fsdp_once() -> None:
 
 
 def _patch_fsdp_gather(gather: Any) -> None:
-    """FSDP2 leaves the overlap to streams, which a CPU lacks. It waits for any work it is given."""
+    """Makes FSDP2's prefetch asynchronous on the CPU, which has no streams to overlap it with."""
     original = gather.__call__
 
     def call(
@@ -153,7 +153,7 @@ def _patch_fsdp_buffers(allocator: Any) -> None:
 
 
 def watch_allocator() -> None:
-    """Lets the daemon reduce the caching allocator's memory where it lies. It starts no CUDA.
+    """Hooks the CUDA caching allocator, so that its memory is not staged. It starts no CUDA.
 
     If it fails the memory is staged, which the first collective says.
     """

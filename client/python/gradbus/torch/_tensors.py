@@ -1,4 +1,4 @@
-"""PyTorch tensors as gradbus sees them."""
+"""Describes PyTorch tensors and their streams to gradbus, and allocates tensors in its memory."""
 
 import contextlib
 import math
@@ -15,7 +15,7 @@ _NATIVE_TYPES = {getattr(torch, name): dtype for name, dtype in DTYPES.items()}
 
 
 def empty(shape: int | Sequence[int], dtype: torch.dtype | None = None) -> torch.Tensor:
-    """A CPU tensor that the daemon reaches with no copy. It cannot be resized."""
+    """Returns a CPU tensor that the daemon reaches with no copy. It cannot be resized."""
     sizes = shape_of(shape)
     dtype = dtype or torch.get_default_dtype()
     if 0 in sizes:
@@ -45,10 +45,10 @@ def is_plain(tensor: torch.Tensor) -> bool:
 
 
 class TensorView(View):
-    """Goes round DLPack, which is slower and refuses tensors that require gradients."""
+    """A tensor's memory. It bypasses DLPack, which is slower and refuses `requires_grad`."""
 
     __slots__ = ("_storage", "_stream", "_tensor")
-    _stream: torch.cuda.Stream | None  # Of a packed copy.
+    _stream: torch.cuda.Stream | None  # The stream that made it, if it is a packed copy.
 
     def __init__(self, tensor: torch.Tensor, *, rows: bool = False) -> None:
         self.on_gpu = tensor.is_cuda
@@ -75,7 +75,7 @@ class TensorView(View):
         self.shape = tuple(tensor.shape) if rows else (self.count,)
 
     def split(self, rows: Sequence[int]) -> list["TensorView"]:
-        """Into runs of so many rows, which add up to all of them."""
+        """Splits the view into runs of these numbers of rows, which add up to all of them."""
         if not self.contiguous:
             return list(map(TensorView, torch.atleast_1d(self._tensor).split_with_sizes(rows)))
         # Making tensors of the parts would take several times as long.

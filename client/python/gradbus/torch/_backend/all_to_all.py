@@ -1,4 +1,4 @@
-"""All-to-all with sizes: the ranks gather each other's, and then scatter the tensors."""
+"""All-to-all with uneven sizes: the ranks gather each other's sizes, then scatter the tensors."""
 
 from array import array
 
@@ -14,7 +14,7 @@ from gradbus.torch._tensors import TensorView
 
 
 class AllToAll:
-    """Describes its own parts, since checking a `Move` for each pair would take most of a call."""
+    """Runs uneven all-to-alls. It builds `TensorArg`s itself, since a `Move` per pair is slow."""
 
     def __init__(self, group: Group) -> None:
         self._group = group
@@ -33,7 +33,7 @@ class AllToAll:
         timeout_ms: int,
         stream: int,
     ) -> Fence:
-        """Returns once every rank has called it. `like` has the type and device of `sent`."""
+        """Submits once every rank has called it. `like` has the type and device of `sent`."""
         group, ranks = self._group, self._group.world_size
         rank, handle = group.rank, group._handle
         codes = group._args.type_codes(
@@ -63,7 +63,7 @@ class AllToAll:
     def _self_copies(
         self, args: list[TensorArg], like: Tensor, element_bytes: int
     ) -> list[TensorArg]:
-        """A rank without any element would count as being on the host, so it copies one."""
+        """Gives each idle rank an element to copy to itself, or it would count as on the host."""
         busy = {rank for arg in args for rank in (arg.source_rank, arg.first_rank)}
         copies = []
         for rank in sorted(set(range(self._group.world_size)) - busy):

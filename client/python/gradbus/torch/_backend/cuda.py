@@ -1,4 +1,4 @@
-"""CUDA tensors, with the stream and allocator behaviour of PyTorch's NCCL backend."""
+"""Gives operations on CUDA tensors the stream and allocator behaviour of the NCCL backend."""
 
 from datetime import timedelta
 
@@ -11,7 +11,7 @@ from gradbus.torch._tensors import current_stream, is_plain
 
 
 class CudaStreams:
-    """What a process group keeps for its GPU."""
+    """The side stream and the fence poller that a process group keeps for its GPU."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -21,7 +21,7 @@ class CudaStreams:
 
 
 class CudaWork(Work):
-    """Waiting holds the current stream, not the thread."""
+    """An operation on CUDA tensors. Waiting holds the current stream, not the thread."""
 
     def __init__(
         self, fence: Fence, outputs: list[torch.Tensor], completer: Completer, streams: CudaStreams
@@ -47,7 +47,7 @@ class CudaWork(Work):
         return self._outputs
 
     def get_future(self) -> Future:
-        """The future is complete at once. Its value comes with an event, which its users await."""
+        """Returns a completed future, whose value comes with a CUDA event that its users await."""
         if self._future is None:
             waiting = self._streams.waiting
             self._hold(waiting)

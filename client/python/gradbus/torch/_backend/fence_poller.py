@@ -1,4 +1,4 @@
-"""A thread that looks at the fences of operations on a GPU, for which no thread waits."""
+"""A thread that polls the fences of GPU operations, for which no other thread waits."""
 
 import contextlib
 import threading
@@ -11,14 +11,14 @@ _INTERVAL_SECONDS = 0.05
 
 
 class FencePoller:
-    """Looking lets go of a finished operation's tensors, and fails a message if its group has.
+    """Releases the tensors of finished operations, and fails a message whose group has failed.
 
     Any thread may call it.
     """
 
     def __init__(self) -> None:
         self._lock = threading.RLock()  # A signal handler may call stop().
-        self._fences: dict[Fence, bool] = {}  # With whether a stream waits for it.
+        self._fences: dict[Fence, bool] = {}  # The value says whether a stream waits for it.
         self._stopped = threading.Event()
         self._thread = start_thread(self._run)
 
@@ -27,7 +27,7 @@ class FencePoller:
             self._fences[fence] = awaited
 
     def stop(self, *, drain: bool) -> None:
-        """With `drain`, it first waits for what streams wait for, and leaves failures to them."""
+        """Stops the thread. With `drain`, it first waits for the fences that streams wait for."""
         try:
             for fence, awaited in self._snapshot() if drain else ():
                 with contextlib.suppress(GradbusError):
@@ -46,7 +46,7 @@ class FencePoller:
             self._poll()
 
     def _poll(self) -> None:
-        pending = set()  # Channels, whose operations finish in order.
+        pending = set()  # Groups with an unfinished operation. Later ones need no poll.
         for fence, _ in self._snapshot():
             if fence._handle not in pending and fence._is_finished():
                 with self._lock:

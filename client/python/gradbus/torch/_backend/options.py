@@ -1,4 +1,4 @@
-"""c10d's options, as the arguments of a `gradbus.Group`."""
+"""Converts c10d's options to the arguments of a `gradbus.Group`."""
 
 from collections.abc import Sequence
 from datetime import timedelta
@@ -28,7 +28,7 @@ _OP_NAMES = {op.value: name for name, op in dist.ReduceOp.RedOpType.__members__.
 
 
 def reduction_of(options: Any, tensors: Sequence[Tensor]) -> str:
-    """Takes c10d's options, a bare ReduceOp, or None."""
+    """Returns gradbus's name for the reduction in c10d's options, a bare ReduceOp, or None."""
     op = getattr(options, "reduceOp", options)
     kind = "SUM" if op is None else _OP_NAMES[int(getattr(op, "op", op))]
     name = _REDUCTIONS.get(kind)
@@ -46,13 +46,13 @@ def reduction_of(options: Any, tensors: Sequence[Tensor]) -> str:
 
 
 def timeout_of(options: Any) -> float | None:
-    """c10d spells "the group's" as a negative timeout."""
+    """Returns the timeout in seconds, or None for the group's, which c10d spells as negative."""
     timeout = getattr(options, "timeout", _NO_TIME)
     return timeout.total_seconds() if timeout > _NO_TIME else None
 
 
 def root_of(options: Any) -> int:
-    """Takes c10d's options, or a bare rank."""
+    """Returns the root rank, from c10d's options or a bare rank."""
     return int(getattr(options, "rootRank", options))
 
 

@@ -1,4 +1,4 @@
-"""The process group. It is Python, so that one build serves every version of PyTorch."""
+"""Implements c10d's process group, in Python so that one build serves every PyTorch."""
 
 # c10d's stubs list overloads that its C++ resolves before it calls a backend.
 # mypy: disable-error-code="override, assignment"
@@ -33,7 +33,7 @@ def _views(tensors: Sequence[Tensor]) -> list[TensorView]:
 
 
 def _listed(tensors: Tensor | list[Tensor]) -> list[Tensor]:
-    """Callers of the group's own methods may leave out the outer lists."""
+    """Wraps a bare tensor in a list, which callers of the group's own methods may leave out."""
     return [tensors] if isinstance(tensors, Tensor) else tensors
 
 
@@ -42,7 +42,7 @@ def _inner(lists: list[Any]) -> list[Tensor]:
 
 
 class ProcessGroup(dist.ProcessGroup):
-    """`group` is the `gradbus.Group` underneath, for casts, scales and results."""
+    """The "gradbus" backend. `group` is the `gradbus.Group` beneath, for casts and results."""
 
     def __init__(
         self, ticket: str, name: str, rank: int, world_size: int, timeout: timedelta
@@ -107,7 +107,7 @@ class ProcessGroup(dist.ProcessGroup):
     def allgather_coalesced(
         self, output_lists: list[list[Tensor]], inputs: list[Tensor], opts: Any = None
     ) -> Work:
-        """Unlike `allgather`, it has a list for each rank."""
+        """Gathers like `allgather`, but `output_lists` has one list for each rank."""
         for tensors in output_lists:
             if len(tensors) != len(inputs):
                 raise InvalidArgumentError(
@@ -209,7 +209,7 @@ class ProcessGroup(dist.ProcessGroup):
     def monitored_barrier(
         self, timeout: timedelta | None = None, wait_all_ranks: bool = False
     ) -> None:
-        """Every barrier names the ranks that miss it."""
+        """Runs an ordinary barrier, which already names the ranks that miss it."""
         self.group.barrier(timeout=timeout.total_seconds() if timeout else None).wait()
 
     # The names that PyTorch 2.11 calls.
@@ -289,7 +289,7 @@ class ProcessGroup(dist.ProcessGroup):
     def _by_owner(
         self, lists: list[list[Tensor]], own: list[Tensor]
     ) -> tuple[list[Tensor], list[TensorView | None], list[int]]:
-        """Spells c10d's lists, which hold a tensor for each rank, as tensors with owners."""
+        """Converts c10d's lists, which hold a tensor for each rank, to tensors with owners."""
         if isinstance(own, Tensor):  # Callers of the group's methods may leave out the outer lists.
             lists, own = [lists], [own]
         ranks = range(self.group.world_size)
@@ -317,7 +317,7 @@ class ProcessGroup(dist.ProcessGroup):
 def agree_on_ticket(store: Any) -> str:
     if isinstance(world := dist.group.WORLD, ProcessGroup):
         return world.ticket  # One job, however many subgroups.
-    # The first rank's offer stands. So does an earlier attempt's, which is still good.
+    # The first ticket in the store wins, even that of an earlier attempt, which is still valid.
     return str(store.compare_set("gradbus/ticket", "", connect().ticket()).decode())
 
 

@@ -1,4 +1,4 @@
-"""Gather, scatter and the even all-to-all, as the moves of `Group.scatter`."""
+"""Expresses gather, scatter and the even all-to-all as the moves of `Group.scatter`."""
 
 from collections.abc import Sequence
 
@@ -18,7 +18,7 @@ def check_one_for_each_rank(group: Group, tensors: Sequence[object]) -> None:
 
 
 def rooted(group: Group, root: int, own: Tensor, many: list[Tensor], *, gather: bool) -> list[Move]:
-    """Each rank has `own`, and the root has `many` too, all of one size."""
+    """Returns a gather's or scatter's moves between each rank's `own` and the root's `many`."""
     rank, mine = group.rank, TensorView(own)
     if rank == root:
         check_one_for_each_rank(group, many)
@@ -45,7 +45,7 @@ def _row_counts(group: Group, tensor: Tensor, sizes: Sequence[int]) -> Sequence[
 
 
 def split(group: Group, tensor: Tensor, sizes: Sequence[int]) -> list[TensorView]:
-    """Along the first dimension; evenly if there are no `sizes`."""
+    """Splits a tensor along its first dimension, evenly if there are no `sizes`."""
     return TensorView(tensor).split(_row_counts(group, tensor, sizes))
 
 

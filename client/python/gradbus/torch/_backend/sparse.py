@@ -1,4 +1,4 @@
-"""The sum of sparse tensors, as DDP needs it for sparse embeddings."""
+"""Sums sparse tensors, as DDP needs for sparse embeddings."""
 
 import torch
 import torch.distributed as dist
@@ -8,7 +8,7 @@ from gradbus._errors import MismatchError
 
 
 def sum_in_place(group: dist.ProcessGroup, tensor: Tensor) -> None:
-    """Every rank gathers all entries and adds them in rank order. It waits for the other ranks."""
+    """Gathers every rank's entries and adds them in rank order. It waits for the other ranks."""
     own = tensor.coalesce()
     headers = torch.empty(group.size(), 2, dtype=torch.int64, device="cpu")
     header = torch.tensor([own._nnz(), hash((own.sparse_dim(), *own.shape))], device="cpu")

@@ -44,7 +44,7 @@ class Completer:
             reached.wait()
 
     def stop(self) -> None:
-        """The group must have been left, so that no wait blocks."""
+        """Stops the thread. The group must have been left, so that no callback blocks."""
         with self._lock:
             self._stopped = True
             self._triggers.put(None)
@@ -109,7 +109,7 @@ class Work(dist.Work):
 
 
 class AllOf(dist.Work):
-    """For the operations under c10d's coalescing manager."""
+    """One `Work` for all the operations under c10d's coalescing manager."""
 
     def __init__(self, works: list[Work]) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""From the gradients of whole parameters to those of their chunks."""
+"""Reduces the gradients of whole parameters, in buckets, into the gradients of their chunks."""
 
 import weakref
 from collections.abc import Callable, Sequence
@@ -19,11 +19,11 @@ class Bucket:
     """Parameters whose gradients go in one operation."""
 
     shards: list[Shard]
-    _fence: Fence | None = None  # Of the last operation that delivered.
-    _delivered: Sequence[tuple[weakref.ref[Tensor], int] | None] = ()  # With their versions.
+    _fence: Fence | None = None  # The last operation that delivered gradients.
+    _delivered: Sequence[tuple[weakref.ref[Tensor], int] | None] = ()  # Each gradient and version.
 
     def note_delivery(self, fence: Fence | None) -> None:
-        """`fence` is None if the gradients are not just what that operation gave."""
+        """Records the gradients' versions. `fence` is None unless they are exactly its result."""
         self._fence = fence
         self._delivered = [
             None if grad is None else (weakref.ref(grad), grad._version)
@@ -31,7 +31,7 @@ class Bucket:
         ]
 
     def measuring_fence(self) -> Fence | None:
-        """The operation whose result describes the gradients as they are now, if any does."""
+        """Returns the operation whose statistics still describe the gradients, if any does."""
         for shard, delivered in zip(self.shards, self._delivered, strict=False):
             grad = shard.chunk.grad
             if grad is None or delivered is None:
@@ -54,7 +54,7 @@ class Reduction:
     device: torch.device
 
     def deliver(self, used: Sequence[int]) -> None:
-        """`used` says for each parameter whether any rank had a gradient for it."""
+        """Sets the chunks' gradients. `used` says for each parameter whether any rank had one."""
         assert self.chunks is not None
         exact = True
         for shard, chunk, anyone in zip(self.bucket.shards, self.chunks, used, strict=True):
@@ -80,7 +80,7 @@ class Gradients:
         self._next = 0
 
     def follow_requires_grad(self) -> None:
-        """Parameters may be frozen and thawed between steps."""
+        """Rebuilds the buckets if parameters were frozen or unfrozen since the last step."""
         trainable = [shard for shard in reversed(self._weights.shards) if shard.chunk.requires_grad]
         if trainable == self._trainable:
             return
@@ -116,7 +116,7 @@ class Gradients:
         return submitted
 
     def submit_rest(self, *, sync: bool) -> list[Reduction]:
-        """A parameter without a gradient counts as zeros. One may also have got a second one."""
+        """Submits the remaining buckets, and those with a new gradient. A missing one is zeros."""
         due = [
             bucket
             for index, bucket in enumerate(self.buckets)

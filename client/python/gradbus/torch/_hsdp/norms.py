@@ -1,4 +1,4 @@
-"""The norm of a sharded model's gradients, from what the daemon measured as it reduced them."""
+"""Computes a sharded model's gradient norm from the statistics that the daemon reports."""
 
 import math
 from array import array
@@ -47,7 +47,7 @@ def _measure(shards: list[Shard]) -> _Measure:
                 for shard in bucket.shards:
                     del left[shard]
 
-    # Gradients that were changed since, or are only part of an operation, take a pass after all.
+    # Gradients that were changed since, or are only part of an operation, are measured here.
     changed = [(shard, shard.chunk.grad) for shard in left if shard.chunk.grad is not None]
     if changed:
         group = changed[0][0].owner.schedule.job.gradients
@@ -73,7 +73,7 @@ def clip_grad_norm_(
     norm_type: float = 2.0,
     error_if_nonfinite: bool = False,
 ) -> Tensor:
-    """As `torch.nn.utils.clip_grad_norm_`, over all ranks' chunks. Every rank must call it."""
+    """Clips like `torch.nn.utils.clip_grad_norm_`, over all chunks. Every rank must call it."""
     if norm_type != 2:
         raise invalid_argument("norm_type", norm_type, "2")
     if not max_norm >= 0:

@@ -1,4 +1,4 @@
-"""When parameters are gathered and freed, and gradients submitted, during a step.
+"""Decides when, during a step, parameters are gathered and freed and gradients are submitted.
 
 Every rank must do each in the same order, even where their gradients differ. So it follows only the
 order of the units' calls. Autograd runs its nodes from the newest to the oldest: when it reaches
@@ -63,11 +63,11 @@ class Schedule:
 
     def _reset_all(self) -> None:
         self._step += 1
-        self._running: list[Call] = []  # In forward.
-        self._open: list[Call] = []  # In backward.
+        self._running: list[Call] = []  # Calls whose forward pass is running.
+        self._open: list[Call] = []  # Calls whose backward pass is running.
         self._awaited: dict[Scheduled, int] = {}  # Calls that backward has yet to reach, by owner.
         self._eager: Scheduled | None = None  # Its buckets go as soon as they are ready.
-        # Dictionaries keep their order.
+        # These are dictionaries rather than sets, so that every rank has the same order.
         self._due: dict[Scheduled, None] = {}
         self._unsynced: dict[Scheduled, None] = {}
         self._prefetched: dict[Scheduled, None] = {}
@@ -90,7 +90,7 @@ class Schedule:
         self._running.append(Call(unit, next(self._clock), None if recomputes else self._step))
 
     def end_forward(self, unit: Scheduled, outputs: Sequence[Tensor] | None) -> None:
-        """`outputs` is None if the forward pass raised."""
+        """Releases the unit's parameters and hooks its outputs, which are None if it raised."""
         if not self._running or self._running[-1].unit is not unit:
             return
         call = self._running.pop()
@@ -202,7 +202,7 @@ class Schedule:
     def _end_backward(self) -> None:
         for call in reversed(self._open[:]):
             self._close_call(call)
-        # A unit that this pass did not reach still owes what it accumulated before.
+        # A unit that this pass did not reach must still deliver what it accumulated before.
         owing = [unit for unit in self._unsynced if unit.syncs and unit.gradients.unsynced]
         self._unsynced = {unit: None for unit in self._unsynced if unit.gradients.unsynced}
         for unit in {**self._due, **dict.fromkeys(owing)}:
@@ -213,7 +213,7 @@ class Schedule:
             self.synchronize()
 
     def _abandon_backward(self) -> None:
-        """The last backward pass raised."""
+        """Cleans up after a backward pass that raised."""
         while self._open:
             for owner in self._open.pop().unit.owners:
                 owner.weights.release()

@@ -1,4 +1,4 @@
-"""Parameters as chunks between steps and as whole tensors within them."""
+"""Keeps parameters as chunks between steps, and gathers them into whole tensors within one."""
 
 import math
 from collections.abc import Sequence
@@ -22,7 +22,7 @@ def rows_of(tensors: Sequence[Tensor]) -> list[TensorView]:
 
 
 def await_fence(fence: Fence, device: torch.device) -> None:
-    """On a GPU it is the current stream that waits."""
+    """Waits for a fence: with the current stream on a GPU, and otherwise with this thread."""
     if device.type == "cuda":
         fence.wait_on(current_stream(device))
         fence._release_arrays()
@@ -33,7 +33,7 @@ def await_fence(fence: Fence, device: torch.device) -> None:
 def shared_zeros(
     kinds: Sequence[tuple[Sequence[int], torch.dtype]], device: torch.device
 ) -> list[Tensor]:
-    """Tensors of these shapes and types that the daemon reaches with no copy."""
+    """Returns zeroed tensors of these shapes and types that the daemon reaches with no copy."""
     sizes = [math.prod(shape) * dtype.itemsize for shape, dtype in kinds]
     memories = (
         allocate_buffers(sizes) if device.type == "cpu" and any(sizes) else [None] * len(sizes)
@@ -88,11 +88,11 @@ class Weights:
         self._split_into_chunks()
         self._present = False  # The wholes have storage, which a gather has filled or is filling.
         self._gathers: list[Fence] = []
-        # Of the chunks, if they were gathered for a forward pass that has yet to come.
+        # The chunks' versions, if they were gathered for a forward pass that has yet to come.
         self._prefetched_versions: list[int] | None = None
 
     def prefetch(self, *, fresh: bool) -> None:
-        """A backward pass needs no `fresh` values: the forward pass's will do if they are kept."""
+        """Starts to gather. Without `fresh`, as in backward, values kept from forward will do."""
         if self.holders or not self._sharded:
             return
         versions = [shard.chunk._version for shard in self._sharded]
@@ -152,7 +152,7 @@ class Weights:
         self.release()
 
     def keep_if_viewed_by(self, tensors: Sequence[Tensor]) -> None:
-        """A module may return its parameter, or a view of it, which must then outlive the call."""
+        """Stops freeing the whole parameters if the module has returned one, or a view of one."""
         if self.frees and self._sharded:
             ours = {shard.whole.untyped_storage().data_ptr() for shard in self._sharded}
             dense = (tensor for tensor in tensors if tensor.layout is torch.strided)

@@ -1,4 +1,4 @@
-"""State dicts of whole tensors, which load under any world size and shard size."""
+"""Saves and loads state dicts of whole tensors, which suit any world size and shard size."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -13,7 +13,7 @@ from gradbus.torch._tensors import stream_of
 
 
 def _gather(shard: Shard, chunk: Tensor) -> Tensor:
-    """`chunk` is the parameter's, or anything else of its shape."""
+    """Gathers `chunk`, which is the parameter's or has its shape, into a whole CPU tensor."""
     chunk = chunk.detach()
     if not shard.layout.sharded:
         return chunk.to("cpu", copy=True)
@@ -34,7 +34,7 @@ def _chunks_by_name(module: nn.Module) -> dict[str, Any]:
 
 
 def full_state_dict(module: nn.Module) -> dict[str, Any]:
-    """What `state_dict()` would give without hsdp(), on the CPU. Every rank must call it."""
+    """Returns the `state_dict()` of the unsharded model, on the CPU. Every rank must call it."""
     state = _chunks_by_name(module)
     gathered: dict[Shard, Tensor] = {}  # Tied parameters stay tied.
     for name, value in state.items():
@@ -48,7 +48,7 @@ def full_state_dict(module: nn.Module) -> dict[str, Any]:
 
 
 def load_full_state_dict(module: nn.Module, state: Mapping[str, Any], strict: bool = True) -> Any:
-    """As `load_state_dict`, from whole tensors. Each rank takes its own rows."""
+    """Loads whole tensors like `load_state_dict`. Each rank takes its own rows."""
     own = state.copy() if isinstance(state, dict) else dict(state)
     if hasattr(state, "_metadata"):
         vars(own)["_metadata"] = state._metadata
@@ -69,7 +69,7 @@ def _shards_by_index(optimizer: torch.optim.Optimizer) -> list[Shard | None]:
 
 
 def full_optimizer_state_dict(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
-    """What the optimizer's `state_dict()` would give without hsdp(). Every rank must call it."""
+    """Returns the optimizer's `state_dict()` with whole tensors. Every rank must call it."""
     saved, shards = optimizer.state_dict(), _shards_by_index(optimizer)
     states = {}
     for index, state in sorted(saved["state"].items()):

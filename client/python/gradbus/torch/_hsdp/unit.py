@@ -1,4 +1,4 @@
-"""Hybrid sharded data parallel for a module."""
+"""`hsdp()` itself, and the unit that hooks a module's forward pass."""
 
 import functools
 from collections.abc import Iterable
@@ -21,7 +21,7 @@ from gradbus.torch._hsdp.shards import Weights, shard_of
 
 Module = TypeVar("Module", bound=nn.Module)
 
-# By default process group, or None without one.
+# The key is the default process group, or None without one.
 _schedules: dict[object, Schedule] = {}
 
 
@@ -40,7 +40,7 @@ def _schedule() -> Schedule:
 
 
 def hsdp_sync_stream() -> None:
-    """With `comm_async=True`, gradients are valid once this has returned."""
+    """Waits for the gradients, which with `comm_async=True` are valid only after this."""
     for schedule in _schedules.values():
         schedule.synchronize()
 
@@ -104,7 +104,7 @@ class TorchUnit(Unit):
                 owner.weights.release()
 
     def _claim_parameters(self) -> None:
-        """Takes on every use of a parameter that no nested unit has."""
+        """Registers every use of a parameter that no nested unit has registered."""
         for module in self.module.modules():
             for name, parameter in module._parameters.items():
                 shard = shard_of(parameter)
@@ -147,24 +147,13 @@ def hsdp(
 ) -> Module:
     """Shards the parameters that no nested `hsdp()` has, from rank 0's values. Returns `module`.
 
-    Every rank must call it. docs/hsdp.md describes the arguments and the module's new methods.
+    Every rank must call it. docs/sharded-training.md describes the arguments and the new methods.
     """
     if not isinstance(module, nn.Module):
         raise invalid_argument("module", type(module), "a torch.nn.Module")
     check_unmanaged(module, nn.Module)
     schedule = _schedule()
-    options = parse_options(
-        schedule.job.world_size,
-        shard_size,
-        threshold,
-        optimizer_level,
-        enable_grad_accumulation,
-        grad_scale,
-        reduce_dtype,
-        comm_async,
-        comm_fusion,
-        bucket_size,
-    )
+    options = parse_options(schedule.job.world_size, **locals())
     if options.comm_async:
         _sync_before_every_optimizer_step()
     TorchUnit(module, options, schedule)
