@@ -6,8 +6,7 @@
 
 namespace gradbus::cli {
 
-// The exit codes of `gradbus`, which scripts rely on. `gradbus run` returns its ranks' code
-// instead.
+// The exit codes of `gradbus`, which scripts rely on. `gradbus run` passes on its ranks' code.
 enum ExitCode : uint8_t {
   kDone = 0,
   kNoAnswer = 1,  // Or any other failure.

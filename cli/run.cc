@@ -72,8 +72,7 @@ class Children {
       siginfo_t info{};
       const int signal = sigwaitinfo(&awaited_, &info);
       if (signal == SIGCHLD) {
-        // The signal names the rank that ended first, whose code counts. The others are reaped
-        // after it.
+        // The signal names the rank that ended first. It is reaped first, since its code counts.
         Reap(info.si_pid);
         while (Reap(-1)) {
         }

@@ -12,8 +12,7 @@ class SelfTest {
  public:
   static constexpr const char* kJobName = "gradbus doctor";
 
-  // Connects to `socket`, or if that is empty finds a daemon as usual, which may start a private
-  // one.
+  // Connects to `socket`. If that is empty it finds a daemon, and may start a private one.
   explicit SelfTest(const std::string& socket);
 
   // These sum over several ranks, check every element, and return what they did.

@@ -11,8 +11,7 @@ namespace {
 // An idle allocation is freed once this many requests have not used it.
 constexpr uint64_t kMaxIdleRequests = 1024;
 
-// Returns how many memfds may stay open. The trainer keeps most descriptors, and low ones for
-// select().
+// Returns how many memfds may stay open, leaving the trainer descriptors low enough for select().
 size_t MaxKeptFiles() {
   rlimit limit{};
   getrlimit(RLIMIT_NOFILE, &limit);

@@ -31,8 +31,7 @@ struct gradbus_client {
   gradbus_group* Join(const gradbus_group_options& options);
   void Leave(gradbus_group* group);
 
-  // Sends `join` and returns the new generation. `earlier` is the one that the rank leaves, or
-  // null.
+  // Sends `join` and returns the new generation. `earlier` is the rank's last one, or null.
   std::shared_ptr<gradbus::client::Group> OpenGroup(gradbus::shm::Join join,
                                                     const gradbus::client::Group* earlier);
 

@@ -80,8 +80,7 @@ std::optional<shm::Packet> Connection::AwaitReply(Time deadline) {
   return packet;
 }
 
-// Sends one packet. A closed socket is no error yet, since the daemon may have left a refusal to
-// read.
+// Sends one packet. A closed socket is no error yet: the daemon may have left a refusal to read.
 void Connection::Send(std::span<const std::byte> message, int fd, Milliseconds timeout) {
   const Time deadline = Clock::now() + timeout;
   while (shm::SendBytes(socket_.get(), message, fd) == shm::Transfer::kWouldBlock) {

@@ -16,8 +16,7 @@ namespace {
 
 constexpr std::chrono::microseconds kStreamPollInterval{50};
 
-// Yields and then sleeps until `signal` differs from `seen` or `deadline` passes. It may wake
-// early.
+// Yields, then sleeps, until `signal` differs from `seen` or `deadline` passes. May wake early.
 void AwaitSignal(shm::Signal& signal, uint32_t seen, Time now, Time deadline, int world_size) {
   // Where many ranks share a core, one yield outlasts kYieldTime, yet costs this thread no more.
   const int min_yields = world_size > 8 ? 10 : 1;
@@ -121,8 +120,7 @@ bool FenceTracker::Wait(uint64_t sequence, Milliseconds timeout) {
     try {
       if (Poll(sequence)) return true;
     } catch (const Error&) {
-      // The failure waits for earlier copies, since a caller that sees it may reuse their memory
-      // too.
+      // The failure waits for earlier copies, since its caller may then reuse their memory too.
       if (!CopyingBack()) throw;
     }
     const Time now = Clock::now();

@@ -35,8 +35,7 @@ class FenceTracker {
   // Returns the last operation that is done.
   uint64_t Finished() const;
   bool failed() const;
-  // Returns whether a stream has yet to copy back a completed operation. No event fires when it
-  // has.
+  // Returns whether a stream has yet to copy back a completed operation. Waiters must poll this.
   bool CopyingBack() const;
   // Returns whether a stream may still copy staged results, even those of a failed operation.
   bool CopiesOutstanding() const;
@@ -54,8 +53,7 @@ class FenceTracker {
   bool Poll(uint64_t sequence);
   bool Wait(uint64_t sequence, Milliseconds timeout);
 
-  // Returns why the group has failed, if it has. From then on the next two never change their
-  // answers.
+  // Returns why the group has failed, if it has. From then on the next two answers are final.
   std::optional<Error> Failure();
   uint64_t LastSuccess() const;
   bool Started(uint64_t sequence) const { return sequence <= last_started_; }
@@ -71,8 +69,7 @@ class FenceTracker {
   void FailLocally(Error error);
   void FailStagingStream(Error error);
 
-  // Releases every waiting stream, or ends the process (see StreamGate). The group must have
-  // failed.
+  // Releases every waiting stream after a failure, or ends the process; see StreamGate.
   void OpenGate();
 
  private:
@@ -83,8 +80,7 @@ class FenceTracker {
 
   // Returns the last operation that the daemon has completed and the host stager has copied out.
   uint64_t CompletedOnHost() const;
-  // Returns the oldest staged operation, if `sequence` waits for it and the thread will not copy
-  // it.
+  // Returns the oldest staged operation, if `sequence` waits for it and it is not delegated.
   std::optional<uint64_t> StagedByCaller(uint64_t sequence) const;
   Error Cause() const;
   void FreezeOutcome();
@@ -109,8 +105,7 @@ class FenceTracker {
   std::atomic<bool> failed_locally_ = false;  // Publishes local_failure_.
   std::atomic<bool> stream_failed_ = false;
 
-  // FreezeOutcome() sets these when a failure is first seen, so no fence changes its answer
-  // afterwards.
+  // FreezeOutcome() sets these when a failure is first seen, so no fence changes its answer.
   std::once_flag outcome_frozen_;
   uint64_t last_success_ = 0;
   uint64_t last_started_ = 0;

@@ -74,8 +74,7 @@ class Group {
   // Runs `body`, and adds this rank and group to any error that it throws.
   template <class Body>
   auto AsThisRank(Body body);
-  // Runs `body`, which asks about fence `sequence`, and adds to a failure what may have been
-  // written.
+  // Runs `body`, which asks about `sequence`, and adds to a failure what may have been written.
   template <class Body>
   auto WithFailureDetails(uint64_t sequence, Body body);
   FailureRecord RecordOf(const Error& failure);

@@ -17,8 +17,7 @@ constexpr int kSequenceBits = 44;
 constexpr size_t kRememberedGenerations = 64;
 // No event fires when a daemon begins to listen or a stream catches up, so a rejoin polls.
 constexpr Milliseconds kRetryInterval{10};
-// The time that a restarted daemon gets for its hello, even in a short wait. It bounds Ctrl-C's
-// delay.
+// A restarted daemon gets this long for its hello even in a short wait, and so may delay Ctrl-C.
 constexpr Milliseconds kMinHelloTimeout{1000};
 
 uint64_t SequenceOf(gradbus_fence fence) { return fence & ((uint64_t{1} << kSequenceBits) - 1); }

@@ -10,8 +10,7 @@
 #include "client/failure_record.h"
 #include "client/group.h"
 
-// Implements the C ABI's group: one rank's membership through all generations. Any thread may call
-// it.
+// Implements the C ABI's group: a rank's membership in all generations. Any thread may call it.
 //
 // A fence's low bits number the operation within its generation, and its high bits count the rank's
 // rejoins. So no fence of one generation can be taken for one of another.

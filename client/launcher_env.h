@@ -1,5 +1,4 @@
-// Reads the rank, the job and the rendezvous address from the environment of the process's
-// launcher.
+// Reads the rank, the job and the rendezvous address from the variables that a launcher has set.
 #pragma once
 
 #include <string>
@@ -13,8 +12,7 @@ struct Launch {
   int world_size = 1;
 };
 
-// Returns the launcher's rank and world size, or rank 0 of 1 without one. Throws if they are
-// invalid.
+// Returns the rank and world size, or rank 0 of 1 without a launcher. Throws if they are invalid.
 Launch FindLaunch();
 
 // How ranks without a ticket find each other.

@@ -1,5 +1,4 @@
-// Checks a caller's gradbus_op, and works out which bytes of each tensor this rank reads and
-// writes.
+// Checks a caller's gradbus_op, and finds the bytes of each tensor that this rank reads and writes.
 #pragma once
 
 #include <cstddef>

@@ -26,8 +26,7 @@ class Session {
   ~Session();
 
   Connection& connection() { return connection_; }
-  // Connects to the same socket again. No other will do, since tickets name the daemon by its
-  // socket.
+  // Connects to the same socket again, since tickets name the daemon by its socket.
   FoundDaemon FindRestartedDaemon() const;
 
   // Returns whether the daemon is known to be lost. If so, every group has failed by now.

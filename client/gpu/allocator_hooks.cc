@@ -87,8 +87,7 @@ void WatchAllocator(const char* library) {
 void WatchUnmapping() {
   const std::scoped_lock lock(watch_mutex);
   if (watched == nullptr || unmapping_watched) return;
-  // The library may have the function from the dynamic linker or from the driver, and the two can
-  // differ.
+  // The library may have asked the dynamic linker or the driver, whose addresses can differ.
   const gpu::Driver& cu = *LoadedDriver();
   void* from_driver = nullptr;
   cu.cuGetProcAddress("cuMemUnmap", &from_driver, 12000, CU_GET_PROC_ADDRESS_DEFAULT, nullptr);

@@ -40,8 +40,7 @@ class DeviceContexts {
     std::function<void()> cleanup;
   };
 
-  // Runs the cleanup if its events are reached, or with `wait` once they are. Returns whether it
-  // ran.
+  // Runs the cleanup and returns true if its events are reached. With `wait` it waits for them.
   static bool TryCleanUp(Cleanup& entry, bool wait);
   void RunThread(const std::stop_token& stop);
 

@@ -34,8 +34,7 @@ AllExports& TheExports() {
   return *all;
 }
 
-// Throws kInvalidArgument on failure, as the daemon does when it cannot map memory. Both mean
-// "stage it".
+// Throws kInvalidArgument on failure, as the daemon does. AddExport() then stages the memory.
 void CheckExported(const gpu::Driver& cu, CUresult result) {
   if (result == CUDA_SUCCESS) return;
   Throw(ErrorCode::kInvalidArgument, "the driver does not export it: {}", cu.Describe(result));

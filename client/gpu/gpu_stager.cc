@@ -11,8 +11,7 @@ namespace {
 // An area of this size grows no further just to hold more collectives at once.
 constexpr uint64_t kStagingGrowthLimit = uint64_t{256} << 20;
 
-// Creates a stream that its last owner destroys. The driver lets a destroyed stream finish its
-// work.
+// Creates a stream that its last owner destroys. A destroyed stream still finishes its work.
 std::shared_ptr<CUstream_st> NewOwnedStream(const gpu::Context& context) {
   return {context.driver->NewUrgentStream(), [&context](CUstream stream) {
             const gpu::ContextScope scope(context);
@@ -70,8 +69,8 @@ uint64_t GpuStager::LastWriterOf(Range addresses) const {
   return last != 0 && last > fences_.Finished() ? last : 0;
 }
 
-// Finds free space in the ring. A region is free once its copy back is queued: later copies wait
-// for it.
+// Finds free space in the ring. A region is free once its copy back is queued, since later copies
+// in wait for that.
 std::optional<uint64_t> GpuStager::FreeOffset(uint64_t bytes) const {
   if (!area_ || bytes > area_->memory()->size()) return std::nullopt;
   const auto oldest = std::ranges::upper_bound(staged_, ring_after_, {}, &Staged::sequence);

@@ -13,8 +13,7 @@ struct GpuPointer {
     kNone,      // Managed, or from a stream-ordered pool.
   };
 
-  // Returns the attributes of `address`, or nothing for host memory, pinned or not. Never
-  // allocates.
+  // Looks `address` up without allocating. Returns nothing for host memory, pinned or not.
   static std::optional<GpuPointer> At(uintptr_t address);
 
   int ordinal = 0;

@@ -12,8 +12,7 @@ namespace gradbus::client {
 // GPU memory that gradbus allocates and shares with the daemon, to stage other memory through.
 class StagingArea {
  public:
-  // Allocates at least `bytes`. Borrows `connection`, `devices` and `context`, which must be
-  // current.
+  // Allocates at least `bytes`. Borrows its other arguments, and `context` must be current.
   StagingArea(Connection& connection, DeviceContexts& devices, const gpu::Context& context,
               uint64_t bytes);
   StagingArea(const StagingArea&) = delete;

@@ -18,8 +18,7 @@ class StreamGate {
   // Borrows the channel's gate.
   explicit StreamGate(std::atomic<uint64_t>& gate) : gate_(gate) {}
 
-  // Makes failures release streams and not end the process, for all waits that begin after the
-  // call.
+  // Makes failures release streams rather than end the process. It holds for all later waits.
   static void EnableRecovery();
 
   // Records that a stream of the trainer's is about to wait for `sequence`. Returns false if the
