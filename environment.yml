@@ -1,13 +1,10 @@
-# The C++ toolchain and libraries. `./dev` installs them on first use.
+# The compilers and libraries that build the product. `./dev` installs them on first use.
+# Any edit moves the compiler to a new folder, and so makes Bazel compile everything again.
 name: gradbus-build
 channels:
   - conda-forge
 dependencies:
   - bazel=7.7.1
-  - buildifier=8.5.1
-  - clang-22=22.1.0
-  - clang-format=22.1.0
-  - clang-tools=22.1.0
   - cli11=2.7.2
   - cuda-cudart-dev_linux-64=12.9.79
   - cuda-driver-dev_linux-64=12.9.79
@@ -23,11 +20,9 @@ dependencies:
   - libhwy=1.4.0
   - libprotobuf=6.33.5
   - nccl=2.32.3.1
-  - openmpi=5.0.11
   - patchelf=0.19.2
   - pkg-config=0.29.2
   - prometheus-cpp=1.3.0
-  - shellcheck=0.11.0
   - spdlog=1.17.0
   - sysroot_linux-64=2.28
   - ucx=1.22.0

@@ -1,10 +1,10 @@
 #!/usr/bin/env bash
-# Run by `./dev lint [TOOL...]` and `./dev format`, which pass the folders and set up Python.
+# Run by `./dev lint [TOOL...]` and `./dev format`, which put the linters on PATH and pass the
+# folders of the toolchain and of Open MPI.
 set -uo pipefail
-mode=$1 build_env=$2 generated=$3
+mode=$1 build_env=$2 mpi_env=$3
 shift 3
 cd "$(dirname "$0")/.." || exit
-PATH=$PATH:$build_env/bin
 
 # Prints the project's files that match any of the patterns.
 files() {
@@ -18,7 +18,7 @@ mapfile -t starlark < <(files '*.bzl' 'BUILD' '*/BUILD' 'WORKSPACE')
 mapfile -t shell < <(files '*.sh' dev .ci/run)
 
 if [[ $mode == format ]]; then
-  "$build_env/bin/clang-format" -i "${c_family[@]}" &&
+  clang-format -i "${c_family[@]}" &&
     buildifier "${starlark[@]}" &&
     ruff check --quiet --select I --fix-only &&
     ruff format --quiet
@@ -28,14 +28,14 @@ fi
 flags=(
   --target="$(uname -m)-conda-linux-gnu" --gcc-toolchain="$build_env"
   --sysroot="$build_env/$(uname -m)-conda-linux-gnu/sysroot"
-  -I. -Iclient/include -isystem "$generated" -isystem "$build_env/include"
-  -isystem "$build_env/targets/x86_64-linux/include" -DNDEBUG
+  -I. -Iclient/include -isystem "$(readlink -f build/bazel-bin)" -isystem "$build_env/include"
+  -isystem "$build_env/targets/x86_64-linux/include" -idirafter "$mpi_env/include" -DNDEBUG
 )
 cxx_flags=(-std=c++20 -DSPDLOG_COMPILED_LIB -DSPDLOG_FMT_EXTERNAL -DHWY_COMPILE_ONLY_STATIC)
 
 # Runs clang-tidy on the files that standard input lists; the arguments are compiler flags.
 tidy() {
-  xargs -P "$(nproc)" -I '{}' "$build_env/bin/clang-tidy" --quiet '{}' -- "$@" "${flags[@]}" 2>&1 |
+  xargs -P "$(nproc)" -I '{}' clang-tidy --quiet '{}' -- "$@" "${flags[@]}" 2>&1 |
     sed '/warnings\? generated\.$/d'
 }
 
@@ -43,7 +43,7 @@ tidy() {
 # were not precompiled.
 tidy_cxx() {
   printf '#include <%s>\n' bits/stdc++.h fmt/format.h "$@" >build/tidy.h &&
-    "$build_env/bin/clang++-22" "${cxx_flags[@]}" "${flags[@]}" -fpch-instantiate-templates \
+    clang++-22 "${cxx_flags[@]}" "${flags[@]}" -fpch-instantiate-templates \
       -xc++-header build/tidy.h -o build/tidy.pch &&
     tidy "${cxx_flags[@]}" -include-pch build/tidy.pch
 }
@@ -76,7 +76,7 @@ tidy_all() {
 
 lint() {
   case $1 in
-    clang-format) "$build_env/bin/clang-format" --dry-run --Werror "${c_family[@]}" ;;
+    clang-format) clang-format --dry-run --Werror "${c_family[@]}" ;;
     clang-tidy) tidy_all ;;
     buildifier) buildifier -mode=check -lint=warn "${starlark[@]}" ;;
     shellcheck) shellcheck "${shell[@]}" ;;

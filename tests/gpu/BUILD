@@ -44,7 +44,7 @@ unity(
     deps = [
         ":cuda",
         "//tests/support:node",
-        "//tests/support:trial",
+        "//tests/support:random_ops",
         "@conda//:abseil",
     ],
 )

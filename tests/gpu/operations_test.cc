@@ -2,7 +2,7 @@
 #include <fmt/format.h>
 
 #include "tests/gpu/fixture.h"
-#include "tests/support/trial.h"
+#include "tests/support/random_ops.h"
 
 namespace gradbus::test {
 namespace {
@@ -80,7 +80,7 @@ TEST_P(LayoutTest, RandomOperationsEqualTheReferenceToTheBit) {
     Arenas arenas(me.cuda);
     Random random(me.rank());
     const std::array<CUstream, 3> streams = {nullptr, me.stream, me.cuda.NewStream()};
-    TrialSetting setting;
+    RandomOpsOptions setting;
     setting.allocate = [&](size_t bytes) { return arenas.Allocate(bytes, random); };
     setting.offset = [&](size_t element_bytes) {
       if (Draw(random, 5) != 0) return size_t{32};
@@ -89,7 +89,7 @@ TEST_P(LayoutTest, RandomOperationsEqualTheReferenceToTheBit) {
     setting.stream = [&] { return streams.at(Draw(random, 2)); };
     setting.exact_sums = GetParam().nccl;
     setting.on_gpu = true;
-    RunTrials(me.group, setting, GetParam().share, 4);
+    RunRandomOps(me.group, setting, GetParam().share, 4);
   });
 }
 

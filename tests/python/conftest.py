@@ -124,7 +124,8 @@ def run_ranks(daemon, start_daemon, folder):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Tests that write to build/ share a worker."""
+    """Marks the tests that use a package. They share a worker, because they write to build/."""
     for item in items:
         if {"packages", "bundle"} & set(item.fixturenames):
+            item.add_marker(pytest.mark.packaged)
             item.add_marker(pytest.mark.xdist_group("build"))

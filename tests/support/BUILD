@@ -44,13 +44,13 @@ cc_library(
 )
 
 unity(
-    name = "trial",
+    name = "random_ops",
     srcs = [
-        "story.cc",
-        "story.h",
-        "trial.cc",
+        "random_case.cc",
+        "random_case.h",
+        "random_ops.cc",
     ],
-    hdrs = ["trial.h"],
+    hdrs = ["random_ops.h"],
     rule = cc_library,
     deps = [
         ":node",

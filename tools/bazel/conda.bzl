@@ -1,6 +1,8 @@
-"""Offers the libraries and tools of the conda environment as @conda//:NAME.
+"""Offers the libraries and tools of the conda environments as @conda//:NAME.
 
-Headers need no rule: ./dev makes the environment's include folders part of the toolchain.
+Most come from environment.yml, and their headers need no rule: ./dev makes that environment's
+include folders part of the toolchain. Clang and Open MPI have environments of their own, which
+are installed when a target first needs them.
 """
 
 # Target name to pkg-config modules.
@@ -13,7 +15,6 @@ _LIBRARIES = {
     "grpc": ["grpc++", "protobuf"],
     "gtest": ["gmock_main"],
     "highway": ["libhwy"],
-    "mpi": ["ompi-c"],
     "prometheus": ["prometheus-cpp-pull"],
     "protobuf": ["protobuf"],
     "spdlog": ["spdlog"],
@@ -30,10 +31,38 @@ _VENDOR_LIBRARIES = {
 }
 
 _CLANG = """#!/bin/sh
-exec "{0}/bin/clang++-22" --target=x86_64-conda-linux-gnu --gcc-toolchain="{0}" \\
+exec "{1}/bin/clang++-22" --target=x86_64-conda-linux-gnu --gcc-toolchain="{0}" \\
   --sysroot="{0}/x86_64-conda-linux-gnu/sysroot" -isystem "{0}/include" -B"{0}/bin" \\
   -L"{0}/lib" -Wl,-rpath,"{0}/lib" -Wno-unused-command-line-argument "$@"
 """
+
+_MPI = """cc_library(
+    name = "mpi",
+    hdrs = glob(["include/mpi*.h"]),
+    includes = ["include"],
+    linkopts = ["{0}/lib/libmpi.so", "-Wl,-rpath,{0}/lib"],
+    visibility = ["//visibility:public"],
+)
+"""
+
+def _toolchain(ctx):
+    prefix = ctx.getenv("GRADBUS_BUILD_ENV")
+    if not prefix:
+        fail("no conda environment is set; run Bazel as ./dev bazel ...")
+    return prefix
+
+def _install(ctx, file):
+    """Returns the folder of the environment that `file` describes, installing it if need be."""
+    ctx.watch(file)
+    result = ctx.execute(
+        [ctx.path(Label("//:tools/dev/environment.sh")), ctx.path(file)],
+        # Bazel's own PATH is fixed, and may lack the user's micromamba or Python.
+        environment = {"PATH": ctx.os.environ["GRADBUS_USER_PATH"]},
+        timeout = 3600,
+    )
+    if result.return_code:
+        fail("could not install %s: %s" % (file.name, result.stderr))
+    return result.stdout.strip()
 
 def _flags(ctx, prefix, query, modules):
     if not modules:
@@ -47,9 +76,7 @@ def _flags(ctx, prefix, query, modules):
     return [flag for flag in result.stdout.strip().split(" ") if flag]
 
 def _conda_libraries(ctx):
-    prefix = ctx.getenv("GRADBUS_BUILD_ENV")
-    if not prefix:
-        fail("no conda environment is set; run Bazel as ./dev bazel ...")
+    prefix = _toolchain(ctx)
     build = ['package(default_visibility = ["//visibility:public"])']
     for name, modules in _LIBRARIES.items():
         cflags = _flags(ctx, prefix, "--cflags-only-other", modules)
@@ -63,10 +90,22 @@ def _conda_libraries(ctx):
 
     # nvcc finds its parts beside the path that it was called by, so a link would not do.
     ctx.file("nvcc", '#!/bin/sh\nexec "{0}/bin/nvcc" -ccbin "{0}/bin/x86_64-conda-linux-gnu-g++" "$@"\n'.format(prefix))
-    ctx.file("clang++", _CLANG.format(prefix))
     for name, path in _VENDOR_LIBRARIES.items():
         ctx.symlink(prefix + path, name)
-    build.append("exports_files(%r)" % (_TOOLS + ["clang++", "nvcc"] + _VENDOR_LIBRARIES.keys()))
+    build.append("exports_files(%r)" % (_TOOLS + ["nvcc"] + _VENDOR_LIBRARIES.keys()))
+    build.append('alias(name = "clang++", actual = "@conda_clang//:clang++")')
+    build.append('alias(name = "mpi", actual = "@conda_mpi//:mpi")')
     ctx.file("BUILD", "\n".join(build))
 
+def _conda_clang(ctx):
+    ctx.file("clang++", _CLANG.format(_toolchain(ctx), _install(ctx, Label("//:environment-lint.yml"))))
+    ctx.file("BUILD", 'exports_files(["clang++"])')
+
+def _conda_mpi(ctx):
+    prefix = _install(ctx, Label("//:environment-mpi.yml"))
+    ctx.symlink(prefix + "/include", "include")
+    ctx.file("BUILD", _MPI.format(prefix))
+
 conda_libraries = repository_rule(implementation = _conda_libraries)
+conda_clang = repository_rule(implementation = _conda_clang)
+conda_mpi = repository_rule(implementation = _conda_mpi)

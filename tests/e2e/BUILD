@@ -13,7 +13,7 @@ load("@rules_cc//cc:defs.bzl", "cc_test")
         "fence_test": [],
         "isolation_test": ["//tests/support:raw_client"],
         "nodes_test": [],
-        "operations_test": ["//tests/support:trial"],
+        "operations_test": ["//tests/support:random_ops"],
         "protocol_test": ["//tests/support:raw_client"],
         "recovery_test": [],
     }.items()

@@ -1,6 +1,6 @@
 """Several jobs under random faults. Each job's faults follow from the seed; their timing does not.
 
-./dev run python tests/python/soak.py --seconds 1200 [--nodes 3]
+./dev run python tests/python/soak/soak.py --seconds 1200 [--nodes 3]
 """
 
 import argparse
@@ -11,9 +11,12 @@ import os
 import random
 import signal
 import subprocess
+import sys
 import tempfile
 import time
 from pathlib import Path
+
+sys.path.append(str(Path(__file__).parents[1]))  # For harness.py.
 
 import gradbus
 from harness import eventually, run

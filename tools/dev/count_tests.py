@@ -1,7 +1,6 @@
-"""Prints one count of the test cases in pytest's JUnit reports and Bazel's event logs."""
+"""Counts the test cases in pytest's JUnit reports and Bazel's event logs."""
 
 import json
-import sys
 from collections import Counter
 from pathlib import Path
 from urllib.parse import unquote, urlparse
@@ -29,19 +28,4 @@ def count_bazel(events: Path) -> Counter[str]:
         for output in event.get("testResult", {}).get("testActionOutput", []):
             if output["name"] == "test.xml":
                 counts += count_junit(Path(unquote(urlparse(output["uri"]).path)))
-        # A build error or a sanitizer's report at exit fails the run, but no test case.
-        if "finished" in event and event["finished"]["exitCode"]["name"] != "SUCCESS":
-            counts["failed"] = max(counts["failed"], 1)
     return counts
-
-
-def main() -> int:
-    counts: Counter[str] = Counter()
-    for report in map(Path, sys.argv[1:]):
-        counts += count_bazel(report) if report.suffix == ".json" else count_junit(report)
-    print(f"{counts['passed']} passed, {counts['failed']} failed, {counts['skipped']} skipped")
-    return 0 if counts["passed"] and not counts["failed"] else 1
-
-
-if __name__ == "__main__":
-    sys.exit(main())

@@ -6,7 +6,7 @@
 #include <list>
 
 #include "tests/support/node_test_fixture.h"
-#include "tests/support/trial.h"
+#include "tests/support/random_ops.h"
 
 namespace gradbus::test {
 namespace {
@@ -33,7 +33,7 @@ class HostMemory final : public Memory {
   std::span<std::byte> bytes_;
 };
 
-class TrialTest : public NodeTest {
+class RandomOpsFixture : public NodeTest {
  protected:
   void RunOn(const std::vector<int>& nodes, int share, bool stage = true) {
     const int world_size = static_cast<int>(nodes.size());
@@ -43,20 +43,20 @@ class TrialTest : public NodeTest {
         const Client client(socket(nodes[rank]));
         Group group = client.Join(ticket(), rank, world_size);
         Random random(rank);
-        TrialSetting setting;
+        RandomOpsOptions setting;
         setting.allocate = [&](size_t bytes) {
           return std::make_unique<HostMemory>(client, bytes, !stage || Draw(random, 1) == 0);
         };
         setting.offset = [&](size_t /*element_bytes*/) { return 1 + Draw(random, 70); };
         setting.nodes = nodes;
-        RunTrials(group, setting, share, 8);
+        RunRandomOps(group, setting, share, 8);
       });
     }
     for (Process& trainer : trainers) EXPECT_EQ(trainer.Join(), 0);
   }
 };
 
-class RandomOperationsTest : public TrialTest, public testing::WithParamInterface<int> {};
+class RandomOperationsTest : public RandomOpsFixture, public testing::WithParamInterface<int> {};
 
 TEST_P(RandomOperationsTest, EqualTheReferenceToTheBit) {
   RunOn(std::vector<int>(GetParam()), GetParam() - 1);
@@ -77,7 +77,7 @@ constexpr auto kLayouts = std::to_array<std::pair<std::string_view, bool>>({
     {"01234", true},
 });
 
-class AcrossNodesTest : public TrialTest, public testing::WithParamInterface<int> {};
+class AcrossNodesTest : public RandomOpsFixture, public testing::WithParamInterface<int> {};
 
 TEST_P(AcrossNodesTest, RandomOperationsEqualTheReferenceToTheBit) {
   const auto& [layout, stage] = kLayouts.at(GetParam());

@@ -209,7 +209,7 @@ def test_ranks_without_a_ticket_meet_at_the_launchers_address(launcher, start_no
 def test_random_faults_across_nodes(nodes, folder):
     outcome = run(
         sys.executable,
-        ROOT / "tests/python/soak.py",
+        ROOT / "tests/python/soak/soak.py",
         "--nodes",
         nodes,
         "--seconds=15",

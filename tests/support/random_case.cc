@@ -1,4 +1,4 @@
-#include "tests/support/story.h"
+#include "tests/support/random_case.h"
 
 #include <algorithm>
 #include <cmath>
@@ -29,9 +29,9 @@ void Append(Bytes& bytes, const Bytes& more) {
   bytes.insert(bytes.end(), more.begin(), more.end());
 }
 
-class Author {
+class CaseBuilder {
  public:
-  Author(const OpSpec& spec, const std::vector<int>& nodes, bool exact_sums, Random& random)
+  CaseBuilder(const OpSpec& spec, const std::vector<int>& nodes, bool exact_sums, Random& random)
       : spec_(spec),
         nodes_(nodes),
         ranks_(static_cast<int>(nodes.size())),
@@ -41,17 +41,17 @@ class Author {
                (Adds(spec.reduction) || spec.reduction == Reduction::kProduct) &&
                IsFloat(spec.input_type)) {}
 
-  Story Write(int root) && {
+  RandomCase Build(int root) && {
     DrawChunks(root);
-    const Range whole = {0, story_.tensor.count};
-    const int source = story_.tensor.source = Draw(random_, ranks_ - 1);
-    story_.accumulators.resize(ranks_);
-    story_.outputs.resize(ranks_);
+    const Range whole = {0, case_.tensor.count};
+    const int source = case_.tensor.source = Draw(random_, ranks_ - 1);
+    case_.accumulators.resize(ranks_);
+    case_.outputs.resize(ranks_);
     for (int rank = 0; rank < ranks_; ++rank) {
       Range held = IsReducing(spec_.kind) ? whole : chunks_[rank];
       if (spec_.kind == OpKind::kScatter) held = rank == source ? whole : Range{};
       const Bytes values = Values(spec_.input_type, held.size());
-      story_.inputs.push_back({held, values, values});
+      case_.inputs.push_back({held, values, values});
     }
     if (spec_.kind == OpKind::kScatter) {
       Deliver(Reference(spec_, Inputs(source, 1), source));
@@ -62,7 +62,7 @@ class Author {
     } else {
       Accumulate();
     }
-    return std::move(story_);
+    return std::move(case_);
   }
 
  private:
@@ -74,7 +74,7 @@ class Author {
   std::vector<Bytes> Inputs(int first, int count) const {
     std::vector<Bytes> inputs;
     for (int rank = first; rank < first + count; ++rank)
-      inputs.push_back(story_.inputs[rank].before);
+      inputs.push_back(case_.inputs[rank].before);
     return inputs;
   }
 
@@ -124,7 +124,7 @@ class Author {
   }
 
   void DrawChunks(int root) {
-    gradbus_tensor& tensor = story_.tensor;
+    gradbus_tensor& tensor = case_.tensor;
     tensor.count = Draw(random_, std::array{0, 9, 300, 300, 3000, 12000}.at(Draw(random_, 5)));
     int first = root;
     uint64_t chunk = tensor.count;
@@ -156,19 +156,18 @@ class Author {
       for (int rank = first; rank < first + shard_size_; ++rank) {
         const Expected part = Reference(spec_, Inputs(rank, 1), rank);
         Append(whole, part.result);
-        story_.stats += first == 0 ? part.stats : OpStats{0, 0, part.stats.nonfinite_ranks};
+        case_.stats += first == 0 ? part.stats : OpStats{0, 0, part.stats.nonfinite_ranks};
       }
-      std::fill_n(&story_.outputs[first], shard_size_,
-                  Holding{{0, story_.tensor.count}, {}, whole});
+      std::fill_n(&case_.outputs[first], shard_size_, RankPart{{0, case_.tensor.count}, {}, whole});
     }
   }
 
   void Deliver(const Expected& expected) {
-    story_.stats += expected.stats;
+    case_.stats += expected.stats;
     for (int rank = 0; rank < ranks_; ++rank) {
       const Range held =
-          spec_.kind == OpKind::kAllReduce ? Range{0, story_.tensor.count} : chunks_[rank];
-      story_.outputs[rank] = {held, {}, Slice(expected.result, held, spec_.output_type)};
+          spec_.kind == OpKind::kAllReduce ? Range{0, case_.tensor.count} : chunks_[rank];
+      case_.outputs[rank] = {held, {}, Slice(expected.result, held, spec_.output_type)};
     }
   }
 
@@ -182,9 +181,9 @@ class Author {
     const int run = spec_.schedule.level == 1 ? 1 : shard_size_;
     std::vector<Bytes> totals;
     for (int first = 0; first < ranks_; first += run) {
-      const Bytes before = Values(type, story_.tensor.count);
+      const Bytes before = Values(type, case_.tensor.count);
       Expected added = Reference(sum(spec_.input_type, type, wide), Inputs(first, run), first);
-      story_.stats.nonfinite_ranks |= added.stats.nonfinite_ranks;
+      case_.stats.nonfinite_ranks |= added.stats.nonfinite_ranks;
       if (const auto partials = Partials(spec_, Inputs(first, run), first, 1); !partials.empty()) {
         added = Reference(sum(type, type, wide), partials);
       }
@@ -192,9 +191,9 @@ class Author {
                                 added.result};
       totals.push_back(Reference(sum(wide, wide, type), terms).result);
       for (int rank = first; rank < first + run; ++rank) {
-        const Range held = run == 1 ? Range{0, story_.tensor.count} : chunks_[rank];
-        story_.accumulators[rank] = {held, Slice(before, held, type),
-                                     Slice(totals.back(), held, type)};
+        const Range held = run == 1 ? Range{0, case_.tensor.count} : chunks_[rank];
+        case_.accumulators[rank] = {held, Slice(before, held, type),
+                                    Slice(totals.back(), held, type)};
       }
     }
     if (!spec_.schedule.syncs) return;
@@ -203,7 +202,7 @@ class Author {
     // Each chunk's accumulators are on other ranks, and so maybe on other nodes.
     Expected expected;
     for (int owner = 0; owner < run; ++owner) {
-      const Range chunk = run == 1 ? Range{0, story_.tensor.count} : chunks_[owner];
+      const Range chunk = run == 1 ? Range{0, case_.tensor.count} : chunks_[owner];
       std::vector<Bytes> held;
       held.reserve(totals.size());
       for (const Bytes& total : totals) held.push_back(Slice(total, chunk, type));
@@ -222,14 +221,14 @@ class Author {
   Random& random_;
   const bool exact_;
   std::vector<Range> chunks_;  // By rank.
-  Story story_;
+  RandomCase case_;
 };
 
 }  // namespace
 
-Story Imagine(const OpSpec& spec, int root, const std::vector<int>& nodes, bool exact_sums,
-              Random& random) {
-  return Author(spec, nodes, exact_sums, random).Write(root);
+RandomCase DrawRandomCase(const OpSpec& spec, int root, const std::vector<int>& nodes,
+                          bool exact_sums, Random& random) {
+  return CaseBuilder(spec, nodes, exact_sums, random).Build(root);
 }
 
 }  // namespace gradbus::test

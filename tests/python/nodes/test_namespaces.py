@@ -130,7 +130,7 @@ def test_an_interface_that_does_not_exist_lists_those_that_do(network, folder):
 
 def torchrun(nodes, folder):
     """Returns the losses. Each node has a private daemon, and nothing else is set."""
-    script, report = ROOT / "tests/python/ranks/train_demo_model.py", folder / "losses"
+    script, report = ROOT / "tests/python/nodes/train_demo_model.py", folder / "losses"
     flags = [f"--nnodes={len(nodes)}", f"--nproc-per-node={4 // len(nodes)}"]
     flags += [f"--master-addr={nodes[0].address}", "--master-port=29500"]
     agents = []

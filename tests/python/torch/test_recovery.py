@@ -217,6 +217,6 @@ os.write(1, f"attempt {attempt}: {model.bias.grad.tolist()}\\n".encode())
 
 @pytest.mark.timeout(600)
 def test_a_minute_of_random_faults(folder):
-    outcome = run(sys.executable, ROOT / "tests/python/soak.py")
+    outcome = run(sys.executable, ROOT / "tests/python/soak/soak.py")
     print(outcome.stdout)
     assert outcome.returncode == 0, outcome.stderr[-6000:]

@@ -12,7 +12,7 @@ import pytest
 from harness import ROOT, run
 
 pytestmark = pytest.mark.usefixtures("daemon")
-RANKS = ROOT / "tests/python/ranks"
+RANKS = ROOT / "tests/python/frameworks/ranks"
 RELEASE = "052654d"  # The commit of the last release.
 needs_compilers = pytest.mark.skipif(
     not (shutil.which("cc") and shutil.which("c++")), reason="needs the system's compilers"

@@ -1,4 +1,4 @@
-#include "tests/support/trial.h"
+#include "tests/support/random_ops.h"
 
 #include <fmt/format.h>
 #include <gtest/gtest.h>
@@ -9,7 +9,7 @@
 #include <string>
 #include <utility>
 
-#include "tests/support/story.h"
+#include "tests/support/random_case.h"
 
 namespace gradbus::test {
 namespace {
@@ -17,10 +17,10 @@ namespace {
 // An array between two guard zones, and what all three must hold in the end.
 class Array {
  public:
-  Array(const TrialSetting& setting, size_t bytes, size_t element_bytes)
-      : before_(setting.offset(element_bytes)),
+  Array(const RandomOpsOptions& options, size_t bytes, size_t element_bytes)
+      : before_(options.offset(element_bytes)),
         expected_(before_ + bytes + kGuardBytes, kGuard),
-        memory_(setting.allocate(expected_.size())) {}
+        memory_(options.allocate(expected_.size())) {}
 
   std::byte* At(size_t offset) { return memory_->data() + before_ + offset; }
   void Expect(size_t offset, std::span<const std::byte> bytes) {
@@ -39,9 +39,10 @@ class Array {
 };
 
 // One rank's part in one operation: it submits on construction.
-class Trial {
+class RandomOp {
  public:
-  Trial(Group& group, const TrialSetting& setting, const OpSpec& spec, Random& shared, Random& own)
+  RandomOp(Group& group, const RandomOpsOptions& options, const OpSpec& spec, Random& shared,
+           Random& own)
       : label_(fmt::format("{} {} of {} via {} to {}, rank {}", spec.kind, spec.reduction,
                            spec.input_type, spec.reduce_type, spec.output_type, group.rank())) {
     const int root = spec.kind == OpKind::kBroadcast ? Draw(shared, group.world_size() - 1) : 0;
@@ -49,17 +50,18 @@ class Trial {
     std::vector<gradbus_tensor> tensors;
     RankSet busy;
     const auto leaves_a_gpu_out = [&] {
-      return setting.on_gpu && busy.any() && std::cmp_less(busy.count(), group.world_size());
+      return options.on_gpu && busy.any() && std::cmp_less(busy.count(), group.world_size());
     };
     while (tensors.size() < wanted || leaves_a_gpu_out()) {
-      const Story story = Imagine(
-          spec, root, setting.nodes.empty() ? std::vector<int>(group.world_size()) : setting.nodes,
-          setting.exact_sums, shared);
-      tensors.push_back(Place(story, spec, group.rank(), setting, own));
-      stats_ += story.stats;
-      count_ += story.tensor.count;
+      const RandomCase random_case = DrawRandomCase(
+          spec, root, options.nodes.empty() ? std::vector<int>(group.world_size()) : options.nodes,
+          options.exact_sums, shared);
+      tensors.push_back(Place(random_case, spec, group.rank(), options, own));
+      stats_ += random_case.stats;
+      count_ += random_case.tensor.count;
       for (int rank = 0; rank < group.world_size(); ++rank) {
-        if (!story.inputs[rank].elements.empty() || !story.outputs[rank].elements.empty())
+        if (!random_case.inputs[rank].elements.empty() ||
+            !random_case.outputs[rank].elements.empty())
           busy.set(rank);
       }
     }
@@ -76,7 +78,7 @@ class Trial {
       op.flags = GRADBUS_ACCUMULATE | (spec.schedule.syncs ? 0 : GRADBUS_NO_SYNC);
     op.tensors = tensors.data();
     op.tensor_count = tensors.size();
-    op.stream = setting.stream();
+    op.stream = options.stream();
     fence_ = group.Submit(op);
   }
 
@@ -94,30 +96,30 @@ class Trial {
   }
 
  private:
-  gradbus_tensor Place(const Story& story, const OpSpec& spec, int rank,
-                       const TrialSetting& setting, Random& own) {
+  gradbus_tensor Place(const RandomCase& random_case, const OpSpec& spec, int rank,
+                       const RandomOpsOptions& options, Random& own) {
     const size_t in_size = SizeOf(spec.input_type);
     const size_t out_size = SizeOf(spec.output_type);
-    const Range whole = {0, story.tensor.count};
-    const Range in = story.inputs[rank].elements;
-    const Range out = story.outputs[rank].elements;
+    const Range whole = {0, random_case.tensor.count};
+    const Range in = random_case.inputs[rank].elements;
+    const Range out = random_case.outputs[rank].elements;
     const bool in_place = in_size == out_size && Draw(own, 1) == 0;
-    Array& input = arrays_.emplace_back(setting, (in_place ? whole : in).size() * in_size, in_size);
+    Array& input = arrays_.emplace_back(options, (in_place ? whole : in).size() * in_size, in_size);
     Array& output =
-        in_place ? input : arrays_.emplace_back(setting, out.size() * out_size, out_size);
+        in_place ? input : arrays_.emplace_back(options, out.size() * out_size, out_size);
     const size_t in_offset = in_place ? in.begin * in_size : 0;
     const size_t out_offset = in_place ? out.begin * out_size : 0;
-    input.Expect(in_offset, story.inputs[rank].before);
+    input.Expect(in_offset, random_case.inputs[rank].before);
     input.WriteExpected();
     output.WriteExpected();
-    output.Expect(out_offset, story.outputs[rank].after);
+    output.Expect(out_offset, random_case.outputs[rank].after);
 
-    gradbus_tensor tensor = story.tensor;
+    gradbus_tensor tensor = random_case.tensor;
     tensor.input = in.empty() ? nullptr : input.At(in_offset);
     tensor.output = out.empty() ? nullptr : output.At(out_offset);
-    if (const Holding& held = story.accumulators[rank]; !held.elements.empty()) {
+    if (const RankPart& held = random_case.accumulators[rank]; !held.elements.empty()) {
       Array& accumulator =
-          arrays_.emplace_back(setting, held.before.size(), SizeOf(spec.reduce_type));
+          arrays_.emplace_back(options, held.before.size(), SizeOf(spec.reduce_type));
       accumulator.Expect(0, held.before);
       accumulator.WriteExpected();
       accumulator.Expect(0, held.after);
@@ -160,16 +162,16 @@ std::vector<OpSpec> SpecsFor(int share, int shares, Random& random) {
 
 }  // namespace
 
-void RunTrials(Group& group, const TrialSetting& setting, int share, int shares) {
+void RunRandomOps(Group& group, const RandomOpsOptions& options, int share, int shares) {
   Random shared(group.world_size());
   Random own((100 * group.world_size()) + group.rank());
   // Each rank lets a different number of operations pile up.
-  std::deque<Trial> in_flight;
+  std::deque<RandomOp> in_flight;
   for (const OpSpec& spec : SpecsFor(share, shares, shared)) {
-    in_flight.emplace_back(group, setting, spec, shared, own);
+    in_flight.emplace_back(group, options, spec, shared, own);
     for (; in_flight.size() > Draw(own, 6); in_flight.pop_front()) in_flight.front().Verify();
   }
-  for (const Trial& trial : in_flight) trial.Verify();
+  for (const RandomOp& op : in_flight) op.Verify();
 }
 
 }  // namespace gradbus::test

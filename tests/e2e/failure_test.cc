@@ -82,7 +82,7 @@ TEST_F(FailureTest, ARankThatLeavesSpoilsNothingThatHadFinished) {
 }
 
 TEST_F(FailureTest, AForkThatHoldsTheSocketDoesNotHideADeath) {
-  std::array<int, 2> liveness{};
+  std::array<int, 2> lifeline{};
   ASSERT_EQ(pipe(lifeline.data()), 0);
   Process victim([&] {
     const Group group = Join(1, 2);

@@ -1,5 +1,5 @@
 # For promtool: each alert fires for the sick instance, and not for the healthy one.
-rule_files: [../deploy/monitoring/alerts.yml]
+rule_files: [../../../deploy/monitoring/alerts.yml]
 tests:
   - interval: 1m
     input_series:

@@ -74,7 +74,7 @@ def test_series_are_bounded_and_go_with_their_groups(scrape):
 
 def test_alerts_fire_when_they_should():
     promtool("check", "rules", MONITORING / "alerts.yml")
-    promtool("test", "rules", ROOT / "tests/alerts_test.yml")
+    promtool("test", "rules", ROOT / "tests/python/core/alerts_test.yml")
 
 
 def test_the_dashboard_the_alerts_and_the_docs_name_real_metrics(scrape, folder):

@@ -21,7 +21,7 @@ class Memory {
   virtual Bytes Read() const = 0;
 };
 
-struct TrialSetting {
+struct RandomOpsOptions {
   std::function<std::unique_ptr<Memory>(size_t bytes)> allocate;
   // How far into its memory an array of such elements begins.
   std::function<size_t(size_t element_bytes)> offset;
@@ -34,6 +34,6 @@ struct TrialSetting {
 
 // Runs one rank's part in share number `share` of `shares`. The shares divide the types and
 // reductions between them, and draw the rest at random.
-void RunTrials(Group& group, const TrialSetting& setting, int share, int shares);
+void RunRandomOps(Group& group, const RandomOpsOptions& options, int share, int shares);
 
 }  // namespace gradbus::test
