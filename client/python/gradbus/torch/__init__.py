@@ -7,6 +7,13 @@ torch.distributed.init_process_group("gradbus")
 import torch.distributed
 
 from gradbus.torch._backend.process_group import BACKEND, ProcessGroup, create_process_group
+from gradbus.torch._hsdp.norms import clip_grad_norm_, has_nonfinite_grads
+from gradbus.torch._hsdp.state import (
+    full_optimizer_state_dict,
+    full_state_dict,
+    load_full_optimizer_state_dict,
+    load_full_state_dict,
+)
 from gradbus.torch._hsdp.unit import hsdp, hsdp_sync_stream
 from gradbus.torch._patches import patch_pytorch
 from gradbus.torch._tensors import empty
