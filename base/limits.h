@@ -1,4 +1,4 @@
-// The limits that docs/limits.md states. Whatever passes one is refused at once.
+// The limits that docs/reference.md states. Whatever passes one is refused at once.
 #pragma once
 
 #include <chrono>

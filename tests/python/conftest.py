@@ -74,7 +74,7 @@ def gpu_daemon(simulation, daemon):
 
 @pytest.fixture
 def tls(folder):
-    """The flags for a certificate of that authority's. The commands are those of docs/nodes.md."""
+    """Returns the flags for a certificate from an authority, made as docs/operating.md says."""
 
     def flags(authority):
         key = "-newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 365"

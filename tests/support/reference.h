@@ -1,5 +1,5 @@
-// docs/numerics.md, written out slowly and sharing no arithmetic with the engine. It rounds with
-// the C library on doubles where the engine works on bits.
+// The numerics of docs/reference.md, written out slowly and sharing no arithmetic with the engine.
+// It rounds with the C library on doubles where the engine works on bits.
 #pragma once
 
 #include <array>

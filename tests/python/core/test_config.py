@@ -174,7 +174,7 @@ def test_the_reference_has_every_key_with_its_default(start_daemon, monkeypatch)
     start_daemon()
     rows = re.findall(
         r"^\| `([a-z-]+)` \| `?(.*?)`? ?\| (yes)? ?\| (.+) \|$",
-        (ROOT / "docs/config.md").read_text(),
+        (ROOT / "docs/reference.md").read_text(),
         re.MULTILINE,
     )
     actual = json.loads(config("get").stdout)["settings"]

@@ -84,7 +84,7 @@ def test_the_dashboard_the_alerts_and_the_docs_name_real_metrics(scrape, folder)
         "gradbus_gpu_failed",
         "gradbus_gpu_mapped_bytes",
     }
-    assert set(re.findall(r"`(gradbus_\w+)`", (ROOT / "docs/monitoring.md").read_text())) == real
+    assert set(re.findall(r"`(gradbus_\w+)`", (ROOT / "docs/operating.md").read_text())) == real
     panels = json.loads((MONITORING / "dashboard.json").read_text())["panels"]
     queries = [t["expr"].replace("$__rate_interval", "1m") for p in panels for t in p["targets"]]
     used = re.findall(r"gradbus_\w+", str(queries) + (MONITORING / "alerts.yml").read_text())

@@ -1,4 +1,4 @@
-"""What hsdp() computes: every cell of docs/hsdp.md, to the bit."""
+"""Checks what hsdp() computes at every level and shard size, to the bit."""
 
 import functools
 import itertools
