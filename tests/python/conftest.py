@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import ROOT, Daemon, eventually, is_running, run, status
+from harness import ROOT, Daemon, eventually, is_running, private_socket, run, status
 from simulated_gpu import DRIVER
 
 
@@ -21,7 +21,7 @@ def folder(monkeypatch):
         monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
         monkeypatch.setenv("OMP_NUM_THREADS", "1")
         yield Path(name)
-        socket = Path(name, f"gradbus-{os.geteuid()}", "gradbusd.sock")
+        socket = private_socket(Path(name))
         os.environ["GRADBUS_SOCKET"] = str(socket)
         if socket.exists() and run("gradbus", "status").returncode == 0:
             pid = status()["daemon"]["pid"]

@@ -3,6 +3,7 @@
 import json
 import multiprocessing
 import os
+import re
 import signal
 import subprocess
 import time
@@ -30,6 +31,15 @@ def run(*command, **options):
 
 def status():
     return json.loads(subprocess.check_output(["gradbus", "status", "--json"]))
+
+
+def private_folder(folder):
+    return folder / f"gradbus-{os.geteuid()}"
+
+
+def private_socket(folder, protocols_ahead=0):
+    protocol = int(re.search(r"kProtocol = (\d+)", (ROOT / "shm/protocol.h").read_text())[1])
+    return private_folder(folder) / f"gradbusd-{protocol + protocols_ahead}.sock"
 
 
 def is_running(pid):

@@ -1,7 +1,6 @@
 """Starting, finding and looking at the daemon."""
 
 import os
-import re
 import signal
 import socket
 import subprocess
@@ -11,16 +10,7 @@ from pathlib import Path
 import pytest
 
 import gradbus
-from harness import ROOT, Daemon, eventually, is_running, run, run_group, run_processes, status
-
-
-def private_folder(folder):
-    return folder / f"gradbus-{os.geteuid()}"
-
-
-def private_socket(folder, protocols_ahead=0):
-    protocol = int(re.search(r"kProtocol = (\d+)", (ROOT / "shm/protocol.h").read_text())[1])
-    return private_folder(folder) / f"gradbusd-{protocol + protocols_ahead}.sock"
+from harness import Daemon, eventually, is_running, private_folder, private_socket, run, run_group, run_processes, status
 
 
 def test_racing_clients_start_one_private_daemon_which_exits_when_idle(no_daemon):
