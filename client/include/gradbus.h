@@ -71,12 +71,15 @@ typedef struct gradbus_client_options {
   /* The daemon's socket. NULL means $GRADBUS_SOCKET or, without that, the system's daemon or,
    * without that, a private one, which is started if need be. */
   const char* socket;
-  /* How long a daemon may stay silent before it counts as frozen. 0 means 30 seconds. */
+  /* How long a daemon may stay silent before it counts as frozen. 0 means 30 seconds. A call that
+   * asks the daemon, such as one that allocates or joins, can block for this long. A group with a
+   * shorter timeout uses that instead, but at least 2 seconds. */
   uint64_t timeout_ms;
 } gradbus_client_options;
 #define GRADBUS_CLIENT_OPTIONS_INIT {sizeof(gradbus_client_options), NULL, 0}
 
-/* Opens a session with a daemon. `options` may be NULL. */
+/* Opens a session with a daemon. Whatever the timeout, it waits up to 30 seconds for a private
+ * daemon to start, and as long for a daemon to accept the connection. `options` may be NULL. */
 gradbus_status gradbus_connect(const gradbus_client_options* options, gradbus_client** client);
 
 /* Returns GRADBUS_OK unless the daemon is known to be lost. */
@@ -146,7 +149,9 @@ typedef struct gradbus_group_options {
   int32_t world_size;
   const char* name;     /* Tells the groups of one job apart. NULL means "world". */
   const char* job_name; /* Only a label, for status and logs. NULL means the program's name. */
-  /* How long the join, and each operation, waits for the other ranks. 0 means 30 minutes. */
+  /* How long the join, and each operation, waits for the other ranks. 0 means 30 minutes. An
+   * operation's deadline runs from when it reaches the head of the first rank's queue. It bounds
+   * the wait for ranks and their staged data, not the time that reducing takes. */
   uint64_t timeout_ms;
   /* The job's share of the daemon beside the user's other jobs, from 1 to 10000. The first rank to
    * join sets it. 0 means $GRADBUS_WEIGHT or, without that, 100. */
@@ -186,12 +191,16 @@ typedef struct gradbus_rejoin_options {
 
 /* Re-forms the group under a new generation, after any failure, the daemon's included. Every
  * survivor calls it. Unless the group shrinks, a new process takes each lost rank's place with
- * gradbus_join. A group that has not failed fails first.
+ * gradbus_join. A group that has not failed fails first. If a rank dies during the rejoin, the
+ * others wait for its replacement or, when shrinking, go on without it. A rank that merely does not
+ * come causes GRADBUS_DEADLINE_EXCEEDED, unless the group shrinks and a majority has come.
  *
- * Once it returns GRADBUS_OK the handle takes operations again, nothing of an earlier generation
- * writes any more, and earlier fences keep their answers. After `wait_ms` it returns
- * GRADBUS_PENDING; call it again to go on with the same attempt. After an error, a call makes a new
- * attempt. `options` may be NULL. */
+ * Once it returns GRADBUS_OK the handle takes operations again, and nothing of an earlier
+ * generation writes any more. You can still ask whether an operation of the previous 64 generations
+ * succeeded, but not for its statistics. Older fences are refused with GRADBUS_INVALID_ARGUMENT.
+ *
+ * After `wait_ms` it returns GRADBUS_PENDING; call it again to go on with the same attempt. After
+ * an error, a call makes a new attempt. `options` may be NULL. */
 gradbus_status gradbus_rejoin(gradbus_group* group, const gradbus_rejoin_options* options,
                               uint64_t wait_ms);
 

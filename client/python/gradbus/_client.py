@@ -40,7 +40,12 @@ def shape_of(shape: int | Sequence[int]) -> tuple[int, ...]:
 
 
 class Client:
-    """A session with the daemon. Its groups and its memory keep it open. See `connect`."""
+    """A session with the daemon. Its groups and its memory keep it open. See `connect`.
+
+    `timeout` is how many seconds the daemon may stay silent before it counts as frozen; the default
+    is 30. Connecting, allocating and beginning a join ask the daemon, so a frozen one can delay
+    Ctrl-C for that long.
+    """
 
     def __init__(self, socket: Socket = None, *, timeout: float | None = None) -> None:
         options = _native.ClientOptions(

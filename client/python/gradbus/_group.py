@@ -24,9 +24,11 @@ class Group:
     """One rank's membership of a group. Get one from `Client.join`.
 
     Operations return at once and run in the order they were submitted. Each takes one array or a
-    list of them. `out` may have another floating-point type than the input. `timeout` is in
-    seconds, and bounds the wait for the other ranks. Arrays on a GPU are read once the work now
-    queued on `stream` has run; None is the default stream.
+    list of them. `out` may have another floating-point type than the input. Arrays on a GPU are
+    read once the work now queued on `stream` has run; None is the default stream.
+
+    `timeout` is in seconds, and runs from when the operation reaches the head of the first rank's
+    queue. It bounds the wait for the other ranks, not the time that reducing takes.
     """
 
     def __init__(self, handle: GroupHandle, name: str) -> None:
@@ -176,8 +178,11 @@ class Group:
         """Re-forms the group after a failure, the daemon's included. Every survivor calls it.
 
         It waits for a new process to `join` in each lost rank's place, or with `shrink` goes on
-        without them, which changes `rank` and `world_size`. `timeout` bounds the wait for a daemon
-        and for the others. Once it returns, nothing of the old generation writes any more.
+        without them, which changes `rank` and `world_size`. The same holds for a rank that dies
+        during the rejoin. `timeout` bounds the wait for a daemon and for the others.
+
+        Once it returns, nothing of the old generation writes any more. Fences of the previous 64
+        generations still say whether their operations succeeded, but have no `result`.
         """
         size, flags = ctypes.sizeof(_native.RejoinOptions), _native.SHRINK if shrink else 0
         self._drain_frameworks()
