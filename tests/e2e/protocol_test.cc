@@ -98,7 +98,8 @@ TEST_F(ProtocolTest, ADaemonRefusesALibraryOfAnotherProtocolAndNamesBothVersions
   hello.version = decltype(hello.version)::Of("9.9.9");
   EXPECT_THAT(RawClient(socket()).ErrorFrom(hello),
               HasSubstr("libgradbus \"9.9.9\" and gradbusd \"" + std::string(gradbus_version()) +
-                        "\" speak different protocols; install the same version"));
+                        "\" speak different protocols; install the same version of both, and "
+                        "restart the daemon"));
 }
 
 TEST_F(ProtocolTest, ALibraryRefusesADaemonOfAnotherProtocolAndNamesBothVersions) {
@@ -116,7 +117,9 @@ TEST_F(ProtocolTest, ALibraryRefusesADaemonOfAnotherProtocolAndNamesBothVersions
   });
   EXPECT_THAT([&] { const Client client(path); },
               FailsWith(GRADBUS_UNSUPPORTED, {},
-                        std::string(gradbus_version()) + "\" and gradbusd \"0.0.1\" speak"));
+                        std::string(gradbus_version()) +
+                            "\" and gradbusd \"0.0.1\" speak different protocols; install the same "
+                            "version of both, and restart the daemon"));
 }
 
 TEST_F(ProtocolTest, RefusesMessagesThatAreUnknownOrOutOfTurn) {
