@@ -53,7 +53,7 @@ def _check_exits(processes: Sequence[subprocess.Popen[bytes]]) -> None:
         raise RuntimeError(f"{processes[0].args!r} exited with {codes}")
 
 
-class Site:
+class Placement:
     """Says where the ranks run. This base class runs them all on this node."""
 
     interface = "lo"
@@ -72,17 +72,23 @@ class Contenders(ExitStack):
     """Every contender for one number of ranks, each with the settings to choose its best from."""
 
     def __init__(
-        self, programs: Path, mpirun: Path, scratch: Path, ranks: int, threads: int, site: Site
+        self,
+        programs: Path,
+        mpirun: Path,
+        scratch: Path,
+        ranks: int,
+        threads: int,
+        placement: Placement,
     ):
         super().__init__()
-        self._site = site
+        self._placement = placement
         self._programs, self._mpirun, self._scratch = programs, mpirun, scratch
         self._ranks, self._threads = ranks, threads
         self._report = scratch / "report"
         self._environment = {
             **os.environ,
             "BENCH_REPORT": str(self._report),
-            "GLOO_SOCKET_IFNAME": site.interface,
+            "GLOO_SOCKET_IFNAME": placement.interface,
             "OMP_NUM_THREADS": "1",
         }
         plain = self._start_torch("plain", os.SCHED_OTHER)
@@ -96,7 +102,9 @@ class Contenders(ExitStack):
                 "default": partial(self._ask, plain, "gloo"),
                 "SCHED_BATCH": partial(self._ask, batch, "gloo"),
             },
-            "mpi": {name: partial(self._run_mpi, mca) for name, mca in site.mpi_settings.items()},
+            "mpi": {
+                name: partial(self._run_mpi, mca) for name, mca in placement.mpi_settings.items()
+            },
             "limit": {order: partial(self._run_limit, order) for order in ("together", "apart")},
         }
 
@@ -114,9 +122,9 @@ class Contenders(ExitStack):
         return self._collect()
 
     def _run_gradbus(self, case: Case, samples: int) -> list[float]:
-        worker, ticket = self._programs / "gradbus_worker", self._site.ticket()
+        worker, ticket = self._programs / "gradbus_worker", self._placement.ticket()
         commands = [
-            (*self._site.prefix(rank), worker, ticket, rank, self._ranks)
+            (*self._placement.prefix(rank), worker, ticket, rank, self._ranks)
             for rank in range(self._ranks)
         ]
         return self._run(commands, case, samples)
@@ -128,12 +136,12 @@ class Contenders(ExitStack):
     def _run_mpi(self, mca: dict[str, str], case: Case, samples: int) -> list[float]:
         # Told that it oversubscribes, Open MPI binds no rank and yields while it waits.
         command: list[object] = [
-            *self._site.prefix(0),
+            *self._placement.prefix(0),
             self._mpirun,
             "--allow-run-as-root",
             "--oversubscribe",
         ]
-        command += ["-n", self._ranks, "-x", "BENCH_REPORT", *self._site.mpi_flags]
+        command += ["-n", self._ranks, "-x", "BENCH_REPORT", *self._placement.mpi_flags]
         for name, value in {"pml": "ob1", "btl": "self,sm", **mca}.items():
             command += ["--mca", name, value]
         return self._run([[*command, self._programs / "mpi_worker"]], case, samples)
@@ -144,7 +152,7 @@ class Contenders(ExitStack):
             self.enter_context(
                 subprocess.Popen(
                     [
-                        *self._site.prefix(rank),
+                        *self._placement.prefix(rank),
                         sys.executable,
                         worker,
                         self._scratch / store,

@@ -22,7 +22,7 @@ import report
 import startup
 import steps
 from cases import SIZES, Case, Times, size_name
-from contenders import Contenders, Site
+from contenders import Contenders, Placement
 from jobs import daemon_status
 from rounds import measure
 
@@ -81,7 +81,12 @@ def _all_reduce(arguments: argparse.Namespace) -> None:
         costs = footprint.measure(daemon["pid"], Path(folder))
         for ranks in arguments.ranks:
             with Contenders(
-                arguments.programs, arguments.mpirun, Path(folder), ranks, daemon["threads"], Site()
+                arguments.programs,
+                arguments.mpirun,
+                Path(folder),
+                ranks,
+                daemon["threads"],
+                Placement(),
             ) as contenders:
                 for case in _cases(ranks, arguments.types, arguments.sizes):
                     print(f"{ranks} ranks, {case.dtype}, {size_name(case.nbytes)}", file=sys.stderr)

@@ -14,7 +14,7 @@ import numpy as np
 import gradbus
 import namespaces
 from cases import KIB, MIB, Case, size_name
-from contenders import LABELS, MPI_ALGORITHMS, Contenders, Site
+from contenders import LABELS, MPI_ALGORITHMS, Contenders, Placement
 from jobs import FORK
 from rounds import measure
 
@@ -27,7 +27,7 @@ _LOW_TRAFFIC_MPI = ("hierarchical", "ring", "Rabenseifner")
 _SHOWN = ("gradbus", "torch-shared", "torch-ordinary", "gloo", "mpi")
 
 
-class _Cluster(namespaces.Network, Site):
+class _Cluster(namespaces.Network, Placement):
     """A daemon on each node. Consecutive ranks share a node."""
 
     interface = namespaces.INTERFACE

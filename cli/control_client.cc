@@ -18,23 +18,23 @@ namespace gradbus::cli {
 namespace {
 
 // Connects to the daemon's control socket, and sets `socket` to the daemon that it has reached.
-UniqueFd Dial(const std::optional<std::string>& chosen, std::string& socket) {
+UniqueFd ConnectSocket(const std::optional<std::string>& chosen, std::string& socket) {
   socket = chosen.value_or(shm::kSystemSocket);
-  shm::Dialed dialed = shm::Dial(shm::ControlSocket(socket), SOCK_STREAM);
-  if (!chosen && dialed.no_listener()) {
+  shm::ConnectResult connected = shm::ConnectSocket(shm::ControlSocket(socket), SOCK_STREAM);
+  if (!chosen && connected.no_listener()) {
     shm::CheckPrivateFolder();
     socket = shm::PrivateSocket();
-    dialed = shm::Dial(shm::ControlSocket(socket), SOCK_STREAM);
-    if (dialed.no_listener()) {
+    connected = shm::ConnectSocket(shm::ControlSocket(socket), SOCK_STREAM);
+    if (connected.no_listener()) {
       Throw(ErrorCode::kDaemonUnavailable,
             "no daemon is running at {:?} or {:?}; a training job starts one, or name yours with "
             "--socket",
             shm::kSystemSocket, socket);
     }
   }
-  if (!dialed.socket) throw shm::DialError(socket, dialed.error);
-  fcntl(dialed.socket.get(), F_SETFL, O_NONBLOCK);
-  return std::move(dialed.socket);
+  if (!connected.socket) throw shm::ConnectError(socket, connected.error);
+  fcntl(connected.socket.get(), F_SETFL, O_NONBLOCK);
+  return std::move(connected.socket);
 }
 
 std::shared_ptr<grpc::Channel> Open(const CommonOptions& common, std::string& endpoint) {
@@ -42,7 +42,7 @@ std::shared_ptr<grpc::Channel> Open(const CommonOptions& common, std::string& en
   arguments.SetMaxReceiveMessageSize(-1);
   if (common.address.empty()) {
     return grpc::CreateCustomInsecureChannelFromFd(
-        "gradbusd", Dial(common.socket, endpoint).Release(), arguments);
+        "gradbusd", ConnectSocket(common.socket, endpoint).Release(), arguments);
   }
   endpoint = common.address;
   arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);

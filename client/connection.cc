@@ -56,7 +56,7 @@ shm::Packet Connection::Exchange(std::span<const std::byte> message, int fd, Mil
 }
 
 // Polls a pending request. The pauses grow with the wait, so polling adds at most an eighth to it.
-void Connection::AwaitOutcome(shm::MessageType answer) {
+void Connection::AwaitResult(shm::MessageType answer) {
   constexpr Clock::duration kShortestPause = std::chrono::microseconds(20);
   constexpr Clock::duration kLongestPause = Milliseconds(20);
   for (const Time start = Clock::now(); answer == shm::MessageType::kPending;) {

@@ -37,7 +37,7 @@ class Connection {
   template <class Message>
   void CallAndPoll(const Message& message, int fd = -1) {
     const std::scoped_lock lock(pending_mutex_);
-    AwaitOutcome(Call(message, timeout_, fd).type());
+    AwaitResult(Call(message, timeout_, fd).type());
   }
 
   // Sends `message` and discards the reply. If none has come after `short_timeout` and `may_skip`
@@ -70,7 +70,7 @@ class Connection {
 
  private:
   shm::Packet Exchange(std::span<const std::byte> message, int fd, Milliseconds timeout);
-  void AwaitOutcome(shm::MessageType answer);
+  void AwaitResult(shm::MessageType answer);
   void SendRequest(std::span<const std::byte> message, int fd, Milliseconds timeout);
   // Returns the reply to the latest request, or nothing if the deadline passes.
   std::optional<shm::Packet> AwaitReply(Time deadline);

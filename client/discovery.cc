@@ -135,33 +135,33 @@ class StartLock {
 
 FoundDaemon FindPrivateDaemon() {
   const std::string path = shm::PrivateSocket();
-  const auto dial = [&] {
+  const auto try_connect = [&] {
     shm::CheckPrivateFolder();
-    return shm::Dial(path, SOCK_SEQPACKET);
+    return shm::ConnectSocket(path, SOCK_SEQPACKET);
   };
-  shm::Dialed dialed = dial();
-  if (dialed.no_listener()) {
+  shm::ConnectResult connected = try_connect();
+  if (connected.no_listener()) {
     const StartLock lock;
-    dialed = dial();
-    if (dialed.no_listener()) {
+    connected = try_connect();
+    if (connected.no_listener()) {
       const std::string errors = StartPrivateDaemon();
-      dialed = dial();
-      if (!dialed.socket) {
+      connected = try_connect();
+      if (!connected.socket) {
         Throw(ErrorCode::kDaemonUnavailable, "cannot start a private daemon at {:?}: {}", path,
               errors.empty() ? fmt::format(kSilentExit, kVersion) : errors);
       }
     }
   }
-  if (!dialed.socket) throw shm::DialError(path, dialed.error);
-  return {path, std::move(dialed.socket), true};
+  if (!connected.socket) throw shm::ConnectError(path, connected.error);
+  return {path, std::move(connected.socket), true};
 }
 
 FoundDaemon FindDaemon(const std::optional<std::string>& chosen) {
   const std::optional<std::string> only = chosen ? chosen : shm::SocketFromEnvironment();
   const std::string path = only.value_or(shm::kSystemSocket);
-  shm::Dialed dialed = shm::Dial(path, SOCK_SEQPACKET);
-  if (dialed.socket) return {path, std::move(dialed.socket), false};
-  if (only || !dialed.no_listener()) throw shm::DialError(path, dialed.error);
+  shm::ConnectResult connected = shm::ConnectSocket(path, SOCK_SEQPACKET);
+  if (connected.socket) return {path, std::move(connected.socket), false};
+  if (only || !connected.no_listener()) throw shm::ConnectError(path, connected.error);
   return FindPrivateDaemon();
 }
 

@@ -103,7 +103,7 @@ bool FenceTracker::Poll(uint64_t sequence) {
     if (const auto staged = StagedByCaller(sequence)) stager_.CatchUp(*staged);
     return sequence <= Finished();
   }
-  FreezeOutcome();
+  RecordFailure();
   const bool succeeded = sequence <= last_success_;
   if (succeeded && sequence <= Finished()) return true;
   if (succeeded && !stream_failed_) return false;
@@ -149,8 +149,8 @@ void FenceTracker::OpenGate() {
   if (!gate_.opened()) gate_.Open(header_.completed.load(std::memory_order_acquire), Cause());
 }
 
-void FenceTracker::FreezeOutcome() {
-  std::call_once(outcome_frozen_, [this] {
+void FenceTracker::RecordFailure() {
+  std::call_once(failure_recorded_, [this] {
     // The gate comes first, so that no caller sees a failure that is to end the process.
     OpenGate();
     // Finished steps are still copied out, so a rank that leaves early cannot fail a slower one.
@@ -165,7 +165,7 @@ void FenceTracker::FreezeOutcome() {
 
 std::optional<Error> FenceTracker::Failure() {
   if (!failed()) return std::nullopt;
-  FreezeOutcome();
+  RecordFailure();
   return failure_;
 }
 
@@ -223,7 +223,7 @@ void FenceTracker::SignalWatchers(uint64_t through) {
   });
 }
 
-// Sleeps until the thread has work. A failure opens the gate here but does not freeze the outcome:
+// Sleeps until the thread has work. A failure opens the gate here but is not recorded yet, because
 // that would copy small results out, and the trainer may be about to leave without them.
 void FenceTracker::AwaitDelegation(uint64_t finished, const std::stop_token& stop) {
   for (;;) {
@@ -242,7 +242,7 @@ void FenceTracker::RunThread(const std::stop_token& stop) {
   while (!stop.stop_requested()) {
     const uint32_t seen = header_.step_signal.Read();
     const bool has_failed = failed();
-    if (has_failed) FreezeOutcome();
+    if (has_failed) RecordFailure();
     const bool advanced = stager_.Advance();
     const bool copying = CopyingBack();
     const uint64_t finished = has_failed && !copying ? UINT64_MAX : Finished();

@@ -83,7 +83,7 @@ class FenceTracker {
   // Returns the oldest staged operation, if `sequence` waits for it and it is not delegated.
   std::optional<uint64_t> StagedByCaller(uint64_t sequence) const;
   Error Cause() const;
-  void FreezeOutcome();
+  void RecordFailure();
   void AwaitDelegation(uint64_t finished, const std::stop_token& stop);
   void RunThread(const std::stop_token& stop);
   void SignalWatchers(uint64_t through);
@@ -105,8 +105,8 @@ class FenceTracker {
   std::atomic<bool> failed_locally_ = false;  // Publishes local_failure_.
   std::atomic<bool> stream_failed_ = false;
 
-  // FreezeOutcome() sets these when a failure is first seen, so no fence changes its answer.
-  std::once_flag outcome_frozen_;
+  // RecordFailure() sets these when a failure is first seen, so no fence changes its answer.
+  std::once_flag failure_recorded_;
   uint64_t last_success_ = 0;
   uint64_t last_started_ = 0;
   std::optional<Error> failure_;

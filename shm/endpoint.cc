@@ -17,7 +17,7 @@ std::optional<std::string> Variable(const char* name) {
   return value;
 }
 
-std::string ExplainDialError(const std::string& path, int error) {
+std::string ExplainConnectError(const std::string& path, int error) {
   struct stat status{};
   const bool visible = stat(path.c_str(), &status) == 0;
   if (visible && !S_ISSOCK(status.st_mode)) {
@@ -80,7 +80,7 @@ sockaddr_un SocketAddress(const std::string& path) {
   return address;
 }
 
-Dialed Dial(const std::string& path, int type) {
+ConnectResult ConnectSocket(const std::string& path, int type) {
   const sockaddr_un address = SocketAddress(path);
   UniqueFd fd = UniqueFd::Checked(socket(AF_UNIX, type | SOCK_CLOEXEC, 0), "create a socket");
   // Bounds connect(), which blocks once a frozen daemon's backlog is full.
@@ -93,9 +93,9 @@ Dialed Dial(const std::string& path, int type) {
   return {std::move(fd), 0};
 }
 
-Error DialError(const std::string& path, int error) {
+Error ConnectError(const std::string& path, int error) {
   return {ErrorCode::kDaemonUnavailable,
-          fmt::format("cannot reach gradbusd at {:?}: {}", path, ExplainDialError(path, error))};
+          fmt::format("cannot reach gradbusd at {:?}: {}", path, ExplainConnectError(path, error))};
 }
 
 ucred PeerCredentials(int socket) {

@@ -35,17 +35,17 @@ inline std::string ControlSocket(const std::string& socket) { return socket + ".
 // Returns the address of the Unix socket at `path`. Throws if the path is too long.
 sockaddr_un SocketAddress(const std::string& path);
 
-struct Dialed {
+struct ConnectResult {
   // Whether the failure only means that no daemon runs there.
   bool no_listener() const { return error == ENOENT || error == ECONNREFUSED; }
 
   UniqueFd socket;
   int error = 0;  // The errno, if there is no socket.
 };
-Dialed Dial(const std::string& path, int type);
+ConnectResult ConnectSocket(const std::string& path, int type);
 
 // Says why dialing `path` failed with `error`, and what to do about it.
-Error DialError(const std::string& path, int error);
+Error ConnectError(const std::string& path, int error);
 
 // Returns the process and user at the other end of `socket`, as the kernel recorded them.
 ucred PeerCredentials(int socket);

@@ -64,8 +64,8 @@ bool CallRedirection::InSegment(uint32_t type, uintptr_t address) const {
 }
 
 // Visits the function's relocated pointers: one for calls, and one for each use of its address.
-template <class Visit>
-void CallRedirection::ForEachSlot(std::string_view symbol, Visit visit) const {
+template <class Callback>
+void CallRedirection::ForEachSlot(std::string_view symbol, Callback callback) const {
   const auto* symbols = DynamicTable<ElfW(Sym)>(*map_, DT_SYMTAB);
   const char* names = DynamicTable<char>(*map_, DT_STRTAB);
   for (const auto& [table, size] : {std::pair(DT_JMPREL, DT_PLTRELSZ), {DT_RELA, DT_RELASZ}}) {
@@ -73,7 +73,7 @@ void CallRedirection::ForEachSlot(std::string_view symbol, Visit visit) const {
                                 DynamicValue(*map_, size) / sizeof(ElfW(Rela)));
     for (const ElfW(Rela) & relocation : relocations) {
       if (symbol != names + symbols[ELF64_R_SYM(relocation.r_info)].st_name) continue;
-      visit(std::bit_cast<void**>(map_->l_addr + relocation.r_offset));
+      callback(std::bit_cast<void**>(map_->l_addr + relocation.r_offset));
     }
   }
 }

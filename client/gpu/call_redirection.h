@@ -28,8 +28,8 @@ class CallRedirection {
   bool RedirectVariables(void* function, void* replacement) const;
 
  private:
-  template <class Visit>
-  void ForEachSlot(std::string_view symbol, Visit visit) const;
+  template <class Callback>
+  void ForEachSlot(std::string_view symbol, Callback callback) const;
   // Returns whether `address` lies in one of the library's segments of this type.
   bool InSegment(uint32_t type, uintptr_t address) const;
 

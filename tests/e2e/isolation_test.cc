@@ -127,7 +127,7 @@ TEST_F(IsolationTest, AFloodOfMessagesRingsAndConnections) {
     for (flooding.Reach();;) {
       for (int i = 0; i < 16; ++i) shm::Send(raw.socket(), shm::Release());
       eventfd_write(raw.doorbell(), 1);
-      shm::Dial(socket(), SOCK_SEQPACKET);
+      shm::ConnectSocket(socket(), SOCK_SEQPACKET);
     }
   });
   std::vector<Rank> bystanders = JoinAll(2);

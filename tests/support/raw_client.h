@@ -14,7 +14,8 @@ namespace gradbus::test {
 // A hand-made client that does what the library never would.
 class RawClient {
  public:
-  explicit RawClient(const std::string& path) : socket_(shm::Dial(path, SOCK_SEQPACKET).socket) {}
+  explicit RawClient(const std::string& path)
+      : socket_(shm::ConnectSocket(path, SOCK_SEQPACKET).socket) {}
 
   template <class Message>
   shm::Packet Exchange(const Message& message, int fd = -1) {

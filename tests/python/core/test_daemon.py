@@ -10,7 +10,17 @@ from pathlib import Path
 import pytest
 
 import gradbus
-from harness import Daemon, eventually, is_running, private_folder, private_socket, run, run_group, run_processes, status
+from harness import (
+    Daemon,
+    eventually,
+    is_running,
+    private_folder,
+    private_socket,
+    run,
+    run_group,
+    run_processes,
+    status,
+)
 
 
 def test_racing_clients_start_one_private_daemon_which_exits_when_idle(no_daemon):

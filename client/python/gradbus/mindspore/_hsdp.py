@@ -119,8 +119,8 @@ def _extend(cell: Any, members: Mapping[str, Any]) -> None:
     cell.__class__ = type(kind.__name__, (kind,), {**properties, **members})
 
 
-class _Wholes(ms._Function):  # type: ignore[misc]
-    """Ties a call's whole parameters to their chunks, so that all get a gradient if any does."""
+class _FullParameters(ms._Function):  # type: ignore[misc]
+    """Links a call's full parameters to their chunks, so that all get a gradient if any does."""
 
     @staticmethod
     def forward(context: Any, shards: list[Shard], wholes: list[Any], *chunks: Any) -> Any:
@@ -238,7 +238,7 @@ class CellUnit(Unit):
             # Given the parameter itself, MindSpore would expect a gradient of its first shape.
             chunks = [shard.chunk.view(shard.chunk.shape) for shard in self._shards]
             return dict(
-                zip(self._shards, _Wholes.apply(self._shards, wholes, *chunks), strict=True)
+                zip(self._shards, _FullParameters.apply(self._shards, wholes, *chunks), strict=True)
             )
 
         self._hold(tied)
