@@ -36,7 +36,8 @@ FenceTracker::FenceTracker(const shm::Channel& channel, Stager& stager, int worl
       stager_(stager),
       world_size_(world_size),
       gate_(header_.gate),
-      thread_(StartBackgroundThread("gradbus-stage", [this](auto stop) { RunThread(stop); })) {}
+      thread_(
+          StartBackgroundThread("gradbus-stage", [this](const auto& stop) { RunThread(stop); })) {}
 
 FenceTracker::~FenceTracker() {
   thread_.request_stop();

@@ -32,7 +32,7 @@ Session::Session(FoundDaemon found, Milliseconds timeout, Milliseconds hello_tim
     : path_(found.path),
       is_private_(found.is_private),
       connection_(found.path, std::move(found.socket), timeout, hello_timeout),
-      watchdog_(StartBackgroundThread("gradbus-watch", [this](auto) { RunWatchdog(); })) {}
+      watchdog_(StartBackgroundThread("gradbus-watch", [this](const auto&) { RunWatchdog(); })) {}
 
 // NOLINTNEXTLINE(bugprone-exception-escape): its formats are checked when compiled.
 Session::~Session() { connection_.Close(); }

@@ -16,7 +16,7 @@ constexpr Milliseconds kSweepInterval{100};
 const gpu::Context& DeviceContexts::ContextOf(int ordinal) {
   const std::scoped_lock lock(mutex_);
   if (!thread_.joinable())
-    thread_ = StartBackgroundThread("gradbus-gpu", [this](auto stop) { RunThread(stop); });
+    thread_ = StartBackgroundThread("gradbus-gpu", [this](const auto& stop) { RunThread(stop); });
   if (const auto found = contexts_.find(ordinal); found != contexts_.end()) return found->second;
   return contexts_.emplace(ordinal, gpu::Context::Open(*LoadedDriver(), ordinal)).first->second;
 }

@@ -47,7 +47,8 @@ GpuStager::GpuStager(Connection& connection, FenceTracker& fences, DeviceContext
       out_(NewOwnedStream(context)),
       inputs_(cu_),
       copies_back_(cu_),
-      thread_(StartBackgroundThread("gradbus-copy", [this](auto stop) { RunThread(stop); })) {}
+      thread_(
+          StartBackgroundThread("gradbus-copy", [this](const auto& stop) { RunThread(stop); })) {}
 
 GpuStager::~GpuStager() {
   thread_.request_stop();
