@@ -18,14 +18,14 @@ inline Milliseconds BoundedTimeout(uint64_t milliseconds) {
   return Milliseconds(std::min<uint64_t>(milliseconds, kMaxTimeout.count()));
 }
 
-// The milliseconds until `deadline`, rounded up, as poll() and epoll_wait() take them.
+// Returns the milliseconds until `deadline`, rounded up, as poll() and epoll_wait() take them.
 inline int PollTimeout(Time deadline) {
   if (deadline == kNever) return -1;
   const int64_t left = std::chrono::ceil<Milliseconds>(deadline - Clock::now()).count();
   return static_cast<int>(std::clamp<int64_t>(left, 0, INT32_MAX));
 }
 
-// For messages.
+// Returns the duration in seconds, for messages.
 inline double Seconds(Clock::duration duration) {
   return std::chrono::duration<double>(duration).count();
 }

@@ -8,19 +8,19 @@
 
 namespace gradbus {
 
-// Device numbers depend on each process's CUDA_VISIBLE_DEVICES; these do not.
+// Identifies a GPU in every process. Device numbers depend on CUDA_VISIBLE_DEVICES.
 struct GpuUuid {
   std::array<uint8_t, 16> bytes{};
 
   bool operator==(const GpuUuid&) const = default;
 };
 
-// As nvidia-smi prints it.
+// Formats the UUID as nvidia-smi prints it.
 std::string format_as(const GpuUuid& uuid);
 
 using IpcHandle = std::array<std::byte, 64>;
 
-// In the daemon, memory lies on the GPU of some number, or here.
+// Stands for host memory where the daemon otherwise has a GPU's number.
 inline constexpr int kHost = -1;
 
 }  // namespace gradbus

@@ -1,4 +1,4 @@
-// The seam between the daemon's sessions and its CUDA engine, neither of which knows the other.
+// The interface through which sessions have the CUDA engine map a client's GPU memory.
 #pragma once
 
 #include <cstddef>
@@ -19,7 +19,7 @@ struct Mapping {
   std::byte* data = nullptr;
   uint64_t size = 0;
   int gpu = kHost;
-  bool staging = false;  // The client copies other memory through it.
+  bool staging = false;  // Whether the client stages other memory through it.
 };
 
 // GPU memory as a client describes it: by IPC handle or, for virtual memory, in parts.
@@ -36,7 +36,8 @@ struct GpuShare {
   bool staging = false;
 };
 
-// Only the event loop calls it. The driver is slow, so the answers come later, on the event loop.
+// Maps GPU memory. Only the event loop calls it. The driver is slow, so the answers come later, on
+// the event loop.
 class GpuImporter {
  public:
   using Outcome = std::variant<std::shared_ptr<const Mapping>, Error>;

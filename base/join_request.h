@@ -14,20 +14,20 @@ namespace gradbus {
 
 // What a rank of a group's earlier generation says when it comes back.
 struct RejoinInfo {
-  uint32_t generation = 0;  // The one that it was in.
+  uint32_t generation = 0;  // The generation that it was in.
   bool shrink = false;      // The group goes on without its lost ranks.
   RankSet lost;             // As far as this rank knows.
-  Milliseconds timeout{};   // For the others to come.
+  Milliseconds timeout{};   // How long to wait for the others.
 };
 
-// Where the daemons of a job meet: at the one that made its ticket.
+// Says where a job's rendezvous server is.
 struct RendezvousAddress {
-  // These cross the socket.
+  // The library sends these values over the socket.
   enum class Kind : uint8_t {
     kNone,       // The job cannot leave this daemon.
     kHere,       // This daemon made the ticket.
-    kElsewhere,  // Another did.
-    kAtAddress,  // There is no ticket. It is whichever daemon can listen there.
+    kElsewhere,  // Another daemon made it.
+    kAtAddress,  // There is no ticket, and the server is whichever daemon can listen there.
   };
   enum class NodeSpan : uint8_t { kUnknown, kOneNode, kSeveralNodes };  // As the launcher says.
 
@@ -36,9 +36,9 @@ struct RendezvousAddress {
   NetAddress address{};
 };
 
-// What a rank says when it joins, checked, and who it is.
+// A rank's checked request to join a group, together with the identity of its process.
 struct JoinRequest {
-  // From the ticket or the launcher. It identifies the job, and is never shown.
+  // Identifies the job. It comes from the ticket or the launcher, and is never shown.
   std::string secret;
   std::string job_name;
   std::string group_name;
@@ -54,7 +54,7 @@ struct JoinRequest {
   std::optional<std::string> remote_node = std::nullopt;  // Its node's name, if that is another.
 };
 
-// Where a rank stands in a group that has formed.
+// A rank's place in a group that has formed.
 struct RankAssignment {
   int32_t rank = 0;
   int32_t world_size = 0;

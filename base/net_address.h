@@ -12,7 +12,7 @@ namespace gradbus {
 
 // An IPv4 or IPv6 address, and a port or 0.
 struct NetAddress {
-  // Nothing unless `host` is an address in numbers.
+  // Returns nothing unless `host` is a numeric address.
   static std::optional<NetAddress> Of(const std::string& host, uint16_t port = 0);
   static std::optional<NetAddress> Of(const sockaddr& address);
   // Takes a host name too, and may then wait for a name server.

@@ -1,7 +1,6 @@
 #include "base/operation.h"
 
 #include <cmath>
-#include <utility>
 
 #include "base/error.h"
 #include "base/limits.h"

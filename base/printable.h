@@ -8,13 +8,13 @@
 
 namespace gradbus {
 
-// Another daemon's text, as one short and harmless line.
+// Returns another daemon's text as one short line that is safe to print.
 inline std::string Printable(std::string_view text) {
-  // What a client can be told.
+  // This fits in an error message for a client.
   constexpr size_t kLongest = 1800;
   text = text.substr(0, kLongest);
   const std::string quoted = fmt::format("{:?}", text);
-  // A true daemon has escaped its users' text already, so it would gain only backslashes.
+  // A gradbusd has already escaped its users' text, which must not be escaped twice.
   const auto added = std::ranges::count_if(text, [](char c) { return c == '"' || c == '\\'; });
   return quoted.size() == text.size() + 2 + added ? std::string(text) : quoted;
 }

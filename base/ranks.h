@@ -22,17 +22,17 @@ struct RankList {
   static constexpr uint32_t kCapacity = 16;
 
   static RankList Of(const RankSet& set);
-  // The members that it lists. It may come from a client.
+  // Returns the members that it lists. It is safe on a list that a client has sent.
   RankSet Listed() const;
 
   uint32_t count = 0;  // May exceed kCapacity.
   std::array<uint16_t, kCapacity> lowest{};
 };
 
-// In order.
+// Returns the ranks in ascending order.
 std::vector<int> Members(const RankSet& set);
 
-// "rank 3", or "ranks 0, 2, 5".
+// Returns text such as "rank 3" or "ranks 0, 2, 5".
 std::string DescribeRanks(const RankSet& set);
 
 }  // namespace gradbus

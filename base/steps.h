@@ -39,23 +39,24 @@ class Steps {
   uint64_t count() const { return count_; }
   uint32_t slots() const { return staging_.slots; }
 
-  // Positions in the full tensors laid end to end.
+  // Returns a step's positions in the full tensors laid end to end.
   Range Positions(uint64_t step) const {
     return {step * length_, std::min(total_, (step + 1) * length_)};
   }
 
-  // Those of the non-empty `steps`.
+  // Returns the positions of the non-empty `steps`.
   Range Positions(Range steps) const {
     return {Positions(steps.begin).begin, Positions(steps.end - 1).end};
   }
-  // One of the `parts` that a step's positions are cut into. The last ones may be empty.
+  // Returns one of the `parts` that a step's positions are cut into. The last ones may be empty.
   Range Positions(uint64_t step, uint64_t part, uint64_t parts) const {
     const uint64_t length = ((length_ / kGranule) + parts - 1) / parts * kGranule;
     const Range whole = Positions(step);
     return whole.Intersect({whole.begin + (part * length), whole.begin + ((part + 1) * length)});
   }
 
-  // Byte offsets in the staging area of the element at `position`, which lies in `step`.
+  // These return the byte offset in the staging area of the element at `position`, which lies in
+  // `step`.
   size_t InputOffset(uint64_t step, uint64_t position) const {
     return SlotOffset(step) + ((position - (step * length_)) * input_size_);
   }

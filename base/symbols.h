@@ -20,7 +20,7 @@ struct Symbols {
     if (function == nullptr) missing = symbol;
   }
 
-  const char* missing = nullptr;  // One that the library lacks, if any.
+  const char* missing = nullptr;  // The name of a function that the library lacks, if any.
 };
 
 }  // namespace gradbus

@@ -78,4 +78,9 @@ std::string_view format_as(DataType type);
 std::string_view format_as(OpKind kind);
 std::string_view format_as(Reduction reduction);
 
+// Returns what a floating-point result is multiplied by. Kernels round it to the type of the sum.
+constexpr double Factor(Reduction reduction, double scale, uint64_t ranks) {
+  return reduction == Reduction::kAverage ? scale / static_cast<double>(ranks) : scale;
+}
+
 }  // namespace gradbus

@@ -16,7 +16,7 @@ namespace gradbus::cli {
 struct CommonOptions {
   std::optional<std::string> socket;
   std::string address;  // If set, the daemon is reached over TCP.
-  config::TlsFiles tls;
+  TlsFiles tls;
   bool json = false;
 };
 

@@ -47,12 +47,9 @@ std::shared_ptr<grpc::Channel> Open(const CommonOptions& common, std::string& en
   endpoint = common.address;
   arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
   arguments.SetSslTargetNameOverride("gradbusd");
-  const auto& [certificate, key, authority] = common.tls;
-  return grpc::CreateCustomChannel(
-      "dns:///" + common.address,
-      grpc::SslCredentials(
-          {config::ReadPem(authority), config::ReadPem(key), config::ReadPem(certificate)}),
-      arguments);
+  const auto& [certificate, key, authority] = config::ReadTls(common.tls);
+  return grpc::CreateCustomChannel("dns:///" + common.address,
+                                   grpc::SslCredentials({authority, key, certificate}), arguments);
 }
 
 }  // namespace

@@ -10,16 +10,14 @@ cc_library(
 # The client as a static library.
 unity(
     name = "client",
-    srcs = glob([
-        "*.cc",
-        "*.h",
-        "gpu/*",
-    ]),
+    exclude = [
+        "include/*",
+        "python/**",
+    ],
     linkopts = [
         "-ldl",
         "-pthread",
     ],
-    rule = cc_library,
     visibility = [
         "//bench:__subpackages__",
         "//cli:__pkg__",

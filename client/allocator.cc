@@ -3,7 +3,6 @@
 #include <sys/resource.h>
 
 #include <algorithm>
-#include <utility>
 
 namespace gradbus::client {
 namespace {

@@ -59,12 +59,13 @@ std::string FileLine(const std::string& key, const std::string& text) {
   return fmt::format("{}:{}{}", key, text.empty() ? "" : " ", value.c_str());
 }
 
-std::string ReadPem(const std::string& path) {
-  std::ostringstream text;
-  if (!(text << std::ifstream(path).rdbuf())) {
+TlsFiles ReadTls(const TlsFiles& paths) {
+  const auto read = [](const std::string& path) {
+    std::ostringstream text;
+    if (text << std::ifstream(path).rdbuf()) return text.str();
     Throw(ErrorCode::kInvalidArgument, "cannot read {:?}, or it is empty; name a PEM file", path);
-  }
-  return text.str();
+  };
+  return {read(paths.certificate), read(paths.key), read(paths.authority)};
 }
 
 }  // namespace gradbus::config

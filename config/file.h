@@ -3,6 +3,7 @@
 
 #include <string>
 
+#include "base/tls_files.h"
 #include "config/layers.h"
 
 namespace gradbus::config {
@@ -15,7 +16,7 @@ Layer ReadFile(const std::string& path);
 // Returns the line of a config file that gives `key` that value.
 std::string FileLine(const std::string& key, const std::string& text);
 
-// Returns the contents of a PEM file. Throws kInvalidArgument if it cannot be read.
-std::string ReadPem(const std::string& path);
+// Returns the contents of the files. Throws kInvalidArgument if one cannot be read.
+TlsFiles ReadTls(const TlsFiles& paths);
 
 }  // namespace gradbus::config

@@ -5,7 +5,6 @@
 #include <utf8_validity.h>
 
 #include <algorithm>
-#include <array>
 #include <cstdlib>
 #include <filesystem>
 #include <map>

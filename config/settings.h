@@ -6,15 +6,9 @@
 
 #include "base/clock.h"
 #include "base/net_address.h"
+#include "base/tls_files.h"
 
 namespace gradbus::config {
-
-// Paths of PEM files: all three, or none.
-struct TlsFiles {
-  std::string certificate;
-  std::string key;
-  std::string authority;
-};
 
 // The parsed value of every key. config/keys.cc has their meanings and defaults. 0 means "auto".
 struct Settings {

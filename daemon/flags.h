@@ -12,7 +12,7 @@ struct Flags {
   bool is_private = false;
 };
 
-// Or else the exit code, once it has printed the help or a complaint.
+// Returns the flags, or else an exit code after it has printed the help or an error.
 std::variant<Flags, int> ParseFlags(int argc, char** argv);
 
 }  // namespace gradbus

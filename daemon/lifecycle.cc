@@ -6,20 +6,21 @@
 #include <csignal>
 #include <utility>
 
-#include "daemon/log.h"
+#include "daemon/os/log.h"
 
 namespace gradbus {
 namespace {
 
-// After its jobs have gone.
+// How long the service manager is asked to wait for the exit, after the jobs have gone.
 constexpr std::chrono::seconds kTimeToExit{10};
 
 }  // namespace
 
-Lifecycle::Lifecycle(Poller& poller, Gate& gate, const Notifier& notifier, int signals, Hooks hooks)
-    : gate_(gate),
-      notifier_(notifier),
+Lifecycle::Lifecycle(Poller& poller, TaskQueue& loop, const Notifier& notifier, int signals,
+                     Hooks hooks)
+    : notifier_(notifier),
       hooks_(std::move(hooks)),
+      reloader_(std::make_unique<TaskRunner>(loop, "gradbusd-reload")),
       signal_watch_(poller, signals, false, [this, signals] { OnSignal(signals); }) {
   if (const auto timeout = notifier.watchdog()) StartWatchdog(poller, *timeout);
 }
@@ -38,8 +39,15 @@ void Lifecycle::StartWatchdog(Poller& poller, std::chrono::microseconds timeout)
   });
 }
 
+void Lifecycle::CheckTakesJobs() const {
+  if (!draining_) return;
+  Throw(ErrorCode::kDaemonUnavailable,
+        "gradbusd is draining, and takes no new job; use another node, or wait until it has "
+        "restarted or an administrator has run gradbus drain --undo");
+}
+
 void Lifecycle::SetDraining(bool draining, std::string_view cause) {
-  gate_.set_draining(draining);
+  draining_ = draining;
   hooks_.on_serving(!draining);
   notifier_.Send(draining ? "STATUS=draining" : "STATUS=serving");
   LogInfo("{}: {}", draining ? "draining" : "taking jobs again", cause);
@@ -50,9 +58,9 @@ void Lifecycle::OnSignal(int signals) {
   if (read(signals, &info, sizeof(info)) < 0) return;
   if (info.ssi_signo == SIGHUP) {
     // The file may be slow to read.
-    reloading_ = std::async(std::launch::async, [this, earlier = std::move(reloading_)]() mutable {
-      earlier = {};
+    reloader_->Post("reload", [this] {
       hooks_.reload();
+      return nullptr;
     });
     return;
   }

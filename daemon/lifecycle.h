@@ -1,19 +1,19 @@
 #pragma once
 
 #include <functional>
-#include <future>
+#include <memory>
 #include <optional>
 #include <string_view>
 
 #include "base/clock.h"
-#include "daemon/gate.h"
-#include "daemon/poller.h"
-#include "daemon/systemd.h"
+#include "daemon/loop/poller.h"
+#include "daemon/loop/task_runner.h"
+#include "daemon/os/systemd.h"
 
 namespace gradbus {
 
-// Serving, draining and stopping, as signals and administrators ask for them, and as the service
-// manager hears of them. Only the event loop calls it.
+// Decides whether the daemon serves, drains or stops, as signals and administrators ask, and tells
+// the service manager. Only the event loop calls it.
 class Lifecycle {
  public:
   struct Hooks {
@@ -22,26 +22,29 @@ class Lifecycle {
   };
 
   // Borrows all but `hooks`. `signals` is a signalfd.
-  Lifecycle(Poller& poller, Gate& gate, const Notifier& notifier, int signals, Hooks hooks);
+  Lifecycle(Poller& poller, TaskQueue& loop, const Notifier& notifier, int signals, Hooks hooks);
 
   void set_drain_timeout(Milliseconds timeout) { drain_timeout_ = timeout; }
-  // When to exit even if jobs remain, or kNever if nobody has asked for an exit.
+  // Returns when to exit even if jobs remain, or kNever if nobody has asked for an exit.
   Time stop_time() const { return stop_time_; }
+  bool draining() const { return draining_; }
+  // Throws while the daemon drains.
+  void CheckTakesJobs() const;
   // `cause` is for the log.
   void SetDraining(bool draining, std::string_view cause);
-  // Returns once no thread is in the hooks.
-  void AwaitReload() { reloading_ = {}; }
+  // Waits until no thread is in the hooks. Nothing may be called afterwards.
+  void AwaitReload() { reloader_.reset(); }
 
  private:
   void OnSignal(int signals);
   void StartWatchdog(Poller& poller, std::chrono::microseconds timeout);
 
-  Gate& gate_;
   const Notifier& notifier_;
   const Hooks hooks_;
   Milliseconds drain_timeout_{};
   Time stop_time_ = kNever;
-  std::future<void> reloading_;
+  bool draining_ = false;
+  std::unique_ptr<TaskRunner> reloader_;
   const Poller::Watch signal_watch_;
   UniqueFd timer_;
   std::optional<Poller::Watch> timer_watch_;

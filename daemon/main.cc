@@ -8,17 +8,17 @@
 #include <utility>
 
 #include "base/version.h"
+#include "daemon/daemon.h"
 #include "daemon/engine/host/kernel.h"
 #include "daemon/flags.h"
-#include "daemon/log.h"
-#include "daemon/node.h"
-#include "daemon/process.h"
+#include "daemon/os/log.h"
+#include "daemon/os/process.h"
 #include "shm/endpoint.h"
 
 namespace gradbus {
 namespace {
 
-// Long enough for a launcher to restart a job on the same daemon.
+// How long a private daemon outlives its last client. A launcher can restart a job in that time.
 constexpr std::chrono::seconds kPrivateIdleExit{5};
 
 session::Listener Listen(UniqueFd activated, const std::string& path, int type) {
@@ -31,7 +31,7 @@ void Serve(config::Store& store, bool is_private) {
     ForgetParent();
     shm::CheckPrivateFolder();
   }
-  // A private daemon's parent may have a service manager, which is none of its business.
+  // A private daemon ignores the service manager that its parent may have.
   ActivatedSockets activated = is_private ? ActivatedSockets() : ActivatedSockets::Take();
   const Notifier notifier = is_private ? Notifier() : Notifier::FromEnvironment();
   const UniqueFd signals = CatchSignals();
@@ -40,8 +40,8 @@ void Serve(config::Store& store, bool is_private) {
   const std::string named = activated.sessions ? activated.path : settings.socket;
   const std::string socket = std::filesystem::absolute(is_private ? shm::PrivateSocket() : named);
   shm::SocketAddress(shm::ControlSocket(socket));
-  // While whoever started this can still hear of a bad choice.
-  NodeOptions options = NodeOptions::Of(settings, socket);
+  // The options are checked before detaching, while the parent can still read the error.
+  DaemonOptions options = DaemonOptions::Of(settings, socket);
   if (is_private) options.idle_exit = kPrivateIdleExit;
   engine::PrepareForCuda();
   engine::PrepareForUcx();
@@ -51,7 +51,7 @@ void Serve(config::Store& store, bool is_private) {
   }
   // If this fails, so does the lock, with a better message.
   mkdir(std::filesystem::path(socket).parent_path().c_str(), is_private ? 0700 : 0755);
-  // The manager's folder need not be writable.
+  // Activated sockets need no lock, and their folder may not be writable.
   const UniqueFd lock = activated.control ? UniqueFd() : session::LockSocketPath(socket);
   session::Listener control =
       Listen(std::move(activated.control), shm::ControlSocket(socket), SOCK_STREAM);
@@ -60,9 +60,10 @@ void Serve(config::Store& store, bool is_private) {
   UniqueFd starter = is_private ? Detach(shm::PrivateFolder() + "/gradbusd.log") : UniqueFd();
 
   OpenLog(settings.log_format);
-  std::optional<Node> node;
+  std::optional<Daemon> daemon;
   try {
-    node.emplace(options, Node::Outside{store, sessions, control, notifier, signals.get()});
+    daemon.emplace(options,
+                   Daemon::Dependencies{store, sessions, control, notifier, signals.get()});
   } catch (const Error&) {
     if (starter) dup2(starter.get(), STDERR_FILENO);
     throw;
@@ -72,7 +73,7 @@ void Serve(config::Store& store, bool is_private) {
           socket, options.threads, engine::KernelTarget(), settings.chunk_bytes);
   notifier.Send("READY=1\nSTATUS=serving");
   try {
-    node->Run();
+    daemon->Run();
   } catch (const Error& error) {
     Log(LogLevel::kError, "exiting: " + error.message());
     // Tidying up after a failed GPU might never end.

@@ -9,7 +9,7 @@
 
 #include "config/file.h"
 #include "daemon/engine/host/cpu_budget.h"
-#include "daemon/log.h"
+#include "daemon/os/log.h"
 
 namespace gradbus {
 namespace {
@@ -17,8 +17,8 @@ namespace {
 // Memory bandwidth runs out before more threads than this help.
 constexpr int kMaxThreadsByDefault = 16;
 constexpr uint32_t kStagingSlots = 8;
-constexpr uint64_t kChunksPerExchange = 256;
-constexpr uint64_t kLargestExchange = uint64_t{64} << 20;
+constexpr uint64_t kStepsPerNcclBuffer = 256;
+constexpr uint64_t kMaxNcclBuffer = uint64_t{64} << 20;
 
 uint64_t DaemonAddress(const std::string& socket) {
   std::string boot_id;
@@ -40,33 +40,30 @@ cluster::Options ClusterOf(const config::Settings& settings, const std::string& 
   if (!settings.interface.empty()) options.interface = cluster::ChooseInterface(settings.interface);
   options.port = settings.peer_port;
   options.timeout = settings.peer_timeout;
-  if (const auto& [certificate, key, authority] = settings.peer_tls; !key.empty())
-    options.tls = {config::ReadPem(certificate), config::ReadPem(key), config::ReadPem(authority)};
+  if (!settings.peer_tls.key.empty()) options.tls = config::ReadTls(settings.peer_tls);
   return options;
 }
 
 }  // namespace
 
-NodeOptions NodeOptions::Of(const config::Settings& settings, const std::string& socket) {
-  NodeOptions options;
+DaemonOptions DaemonOptions::Of(const config::Settings& settings, const std::string& socket) {
+  DaemonOptions options;
   options.threads = settings.threads != 0 ? static_cast<int>(settings.threads)
                                           : std::min(engine::UsableCpus(), kMaxThreadsByDefault);
   options.cluster = ClusterOf(settings, socket);
-  options.greeting = {options.cluster.daemon,
-                      {kStagingSlots, static_cast<uint32_t>(settings.chunk_bytes)}};
+  options.hello = {options.cluster.daemon,
+                   {kStagingSlots, static_cast<uint32_t>(settings.chunk_bytes)}};
   options.cuda = {
       .nccl_library = settings.nccl,
       .always_nccl = settings.always_nccl,
       .timeout = settings.gpu_timeout,
-      .exchange_bytes = std::min(kLargestExchange, kChunksPerExchange * settings.chunk_bytes),
+      .nccl_buffer_bytes = std::min(kMaxNcclBuffer, kStepsPerNcclBuffer * settings.chunk_bytes),
       .require_gpu = settings.require_gpu,
       .log = [](std::string_view text) { Log(LogLevel::kInfo, text); },
       .log_error = [](std::string_view text) { Log(LogLevel::kError, text); },
   };
-  if (const auto& [certificate, key, authority] = settings.control_tls; !key.empty()) {
-    options.control = {settings.control_address, config::ReadPem(certificate), config::ReadPem(key),
-                       config::ReadPem(authority)};
-  }
+  if (!settings.control_tls.key.empty())
+    options.control = {settings.control_address, config::ReadTls(settings.control_tls)};
   options.metrics_address = settings.metrics_address;
   return options;
 }

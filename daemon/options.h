@@ -12,12 +12,12 @@
 
 namespace gradbus {
 
-struct NodeOptions {
+struct DaemonOptions {
   // Reads files and may wait for a name server. Throws if a setting names what cannot be used.
-  static NodeOptions Of(const config::Settings& settings, const std::string& socket);
+  static DaemonOptions Of(const config::Settings& settings, const std::string& socket);
 
   int threads = 1;
-  session::Greeting greeting;
+  session::HelloInfo hello;
   engine::cuda::Options cuda;
   cluster::Options cluster;
   std::optional<control::TcpOptions> control;

@@ -1,17 +1,11 @@
-load("@rules_cc//cc:defs.bzl", "cc_library", "cc_test")
+load("@rules_cc//cc:defs.bzl", "cc_library")
+load("//tools/bazel:unity.bzl", "unit_test", "unity")
 
 # The tables of CUDA's and NCCL's functions. Both libraries are loaded at run time.
 
-cc_library(
+unity(
     name = "driver",
-    srcs = [
-        "driver.cc",
-        "virtual_range.cc",
-    ],
-    hdrs = [
-        "driver.h",
-        "virtual_range.h",
-    ],
+    exclude = ["nccl.*"],
     linkopts = ["-ldl"],
     visibility = [
         "//cli:__pkg__",
@@ -35,17 +29,11 @@ cc_library(
     deps = [":driver"],
 )
 
-cc_test(
+unit_test(
     name = "symbols_test",
-    srcs = ["symbols_test.cc"],
     data = [
         "@conda//:libcuda_stub.so",
         "@conda//:libnccl.so.2",
     ],
-    tags = ["one-thread"],
-    deps = [
-        ":nccl",
-        "@conda//:fmt",
-        "@conda//:gtest",
-    ],
+    deps = [":nccl"],
 )

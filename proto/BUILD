@@ -24,7 +24,6 @@ load("//tools/bazel:unity.bzl", "unity")
                 name + ".grpc.pb.h",
                 name + ".pb.h",
             ],
-            rule = cc_library,
             visibility = users,
             deps = ["@conda//:grpc"],
         ),

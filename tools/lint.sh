@@ -55,6 +55,7 @@ unite() {
   rm -rf build/tidy
   while read -r file; do
     folder=$(dirname "$file")
+    while [[ $folder == daemon/* && ! -e $folder/BUILD ]]; do folder=$(dirname "$folder"); done
     if grep -qs '^unity(' "$folder/BUILD"; then
       mkdir -p "build/tidy/$folder"
       [[ -e $folder/.clang-tidy ]] && cp "$folder/.clang-tidy" "build/tidy/$folder"

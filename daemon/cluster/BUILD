@@ -1,29 +1,27 @@
-load("@rules_cc//cc:defs.bzl", "cc_library")
-load("//tools/bazel:unity.bzl", "unity")
-
-HEADERS = [
-    "cluster.h",
-    "interface.h",
-    "options.h",
-]
+load("//tools/bazel:unity.bzl", "unit_test", "unity")
 
 unity(
     name = "cluster",
-    srcs = glob(
-        [
-            "*.cc",
-            "*.h",
-        ],
-        exclude = HEADERS,
-    ),
-    hdrs = HEADERS,
-    rule = cc_library,
+    # It uses gRPC; see .bazelrc.
+    apart = ["grpc_peer_network.cc"],
     visibility = ["//daemon:__pkg__"],
     deps = [
         "//base",
-        "//daemon:loop",
-        "//daemon/plan",
+        "//daemon/engine",
+        "//daemon/loop",
         "//daemon/queue",
         "//proto:peer",
+    ],
+)
+
+unit_test(
+    name = "cluster_test",
+    srcs = [
+        "cluster_test.cc",
+        "fakes.h",
+    ],
+    deps = [
+        ":cluster",
+        "//daemon/queue:fakes",
     ],
 )

@@ -1,244 +1,232 @@
 #include "daemon/cluster/cluster.h"
 
 #include <algorithm>
-#include <list>
-#include <map>
-#include <unordered_map>
 #include <utility>
 
-#include "daemon/cluster/host.h"
-#include "daemon/cluster/visit.h"
+#include "daemon/cluster/rendezvous_client.h"
+#include "daemon/cluster/rendezvous_server.h"
 
 namespace gradbus::cluster {
 namespace {
 
-// A ticket is any user's, and the daemon may be root's.
+// Any user can write a ticket, so it may not name a privileged port: the daemon may run as root.
 constexpr uint16_t kLowestPort = 1024;
-// The end of a lease makes no sound.
-constexpr std::chrono::seconds kSweepInterval{1};
-
-// It is apart from the header so that the rest of the daemon sees nothing of the peer service.
-class Parties final : public Cluster {
- public:
-  Parties(Options options, queue::Queue& queue, plan::Fabric& fabric, Poller& poller,
-          Mailbox& mailbox, Hooks hooks)
-      : options_(std::move(options)),
-        exchange_(options_, mailbox,
-                  [this](std::unique_ptr<Line> line) { OnCall(std::move(line)); }),
-        around_{options_,
-                queue,
-                fabric,
-                mailbox,
-                poller,
-                exchange_,
-                std::move(hooks.testify),
-                std::move(hooks.warn),
-                [this] { next_tick_ = Time(); }} {
-    if (!options_.port) return;
-    const NetAddress address = options_.interface.value_or(DefaultInterface()).address;
-    standing_door_ = DoorAt({address.host, *options_.port});
-    standing_hold_ = standing_door_->HoldOpen();
-  }
-
-  void Add(const JoinRequest& join, RankEndpoint& port, RankEndpoint* earlier, Time now) override {
-    around_.stir();
-    Roster& roster = RosterOf(join);
-    if (earlier != nullptr && rosters_.at(earlier) != &roster) {
-      Throw(ErrorCode::kInvalidArgument,
-            "a rank must come back with the ticket that it joined with");
-    }
-    roster.Add(join, port, earlier, now);
-    rosters_[&port] = &roster;
-  }
-
-  void Remove(RankEndpoint& port, const Departure& departure, Time now) override {
-    around_.stir();
-    rosters_.extract(&port).mapped()->Remove(port, departure, now);
-  }
-
-  void Abort(RankEndpoint& port, std::string_view reason, Time now) override {
-    rosters_.at(&port)->Abort(port, reason, now);
-  }
-
-  void Wake(RankEndpoint& port, Time now) override { rosters_.at(&port)->Wake(port, now); }
-
-  Registration RegisterTicket(const std::string& secret, uint32_t user,
-                              const NetAddress& known_peer) override {
-    if (options_.single_node) return {};
-    std::optional<Interface> interface = options_.interface;
-    if (!interface && !known_peer.empty()) interface = InterfaceToward(known_peer);
-    std::shared_ptr<Door> door = standing_door_;
-    try {
-      if (!door) door = DoorAt({(interface ? *interface : DefaultInterface()).address.host});
-    } catch (const Error& error) {
-      // A node with no network at all still serves its own ranks.
-      around_.warn(user, error.message());
-      return {};
-    }
-    around_.stir();
-    return {door->address(), HostOf(secret, user, [door] { return door; }).Lease()};
-  }
-
-  std::shared_ptr<queue::Tie> Convene(const std::string& secret, const queue::Roll& roll) override {
-    return hosts_.at(secret)->Convene(roll);
-  }
-
-  void Disconnect() override {
-    for (const auto& [secret, host] : hosts_) host->Disconnect();
-    for (const auto& [secret, visit] : visits_) visit->Disconnect();
-  }
-
-  void Tick(Time now) override {
-    next_tick_ = hosts_.empty() ? kNever : now + kSweepInterval;
-    const auto tick = [&](const auto& entry) {
-      if (entry.second->over(now)) return true;
-      next_tick_ = std::min(next_tick_, entry.second->Tick(now));
-      return false;
-    };
-    std::erase_if(hosts_, tick);
-    std::erase_if(visits_, tick);
-    std::erase_if(doors_, [](const auto& entry) { return entry.second.expired(); });
-    strangers_.remove_if(
-        [now](const Stranger& each) { return !each.line || now >= each.deadline; });
-    if (!strangers_.empty()) next_tick_ = std::min(next_tick_, strangers_.front().deadline);
-  }
-
-  bool connected() const override {
-    const auto connected = [](const auto& entry) { return entry.second->connected(); };
-    return std::ranges::any_of(hosts_, connected) || std::ranges::any_of(visits_, connected);
-  }
-
-  NetAddress address() const override {
-    return standing_door_ ? standing_door_->address() : NetAddress();
-  }
-
-  void Ask(const std::function<std::shared_ptr<Survey>(const std::string&)>& survey_for) override {
-    const auto ask = [&](const auto& parties) {
-      for (const auto& [secret, party] : parties) {
-        if (const auto survey = party->connected() ? survey_for(secret) : nullptr)
-          party->Ask(survey, Clock::now());
-      }
-    };
-    ask(hosts_);
-    ask(visits_);
-    around_.stir();
-  }
-
- private:
-  // A caller that has not shown a secret.
-  struct Stranger {
-    std::unique_ptr<Line> line;
-    Time deadline;
-  };
-
-  // Port 0 is any, so the jobs of one interface share a door.
-  std::shared_ptr<Door> DoorAt(const NetAddress& address) {
-    for (const auto& [at, weak] : doors_) {
-      const bool fits = at.host == address.host && (address.port == 0 || at.port == address.port);
-      if (auto door = weak.lock(); door && fits) return door;
-    }
-    auto door = std::make_shared<Door>(around_.poller, address, [this](UniqueFd connection) {
-      exchange_.Answer(std::move(connection));
-    });
-    doors_[door->address()] = door;
-    return door;
-  }
-
-  Host& HostOf(const std::string& secret, uint32_t user,
-               std::function<std::shared_ptr<Door>()> find_door) {
-    std::shared_ptr<Host>& host = hosts_[secret];
-    if (!host) host = std::make_shared<Host>(around_, secret, user, std::move(find_door));
-    return *host;
-  }
-
-  Roster& RosterOf(const JoinRequest& join) {
-    const std::string& secret = join.secret;
-    if (const auto host = hosts_.find(secret); host != hosts_.end()) return *host->second;
-    if (const auto visit = visits_.find(secret); visit != visits_.end()) return *visit->second;
-    const RendezvousAddress& rendezvous = join.rendezvous;
-    if (options_.single_node &&
-        (rendezvous.kind == RendezvousAddress::Kind::kElsewhere ||
-         rendezvous.node_span == RendezvousAddress::NodeSpan::kSeveralNodes)) {
-      Throw(ErrorCode::kUnsupported,
-            "the job spans daemons, but the one of node {:?} runs with --single-node; start it "
-            "without",
-            options_.node_name);
-    }
-    if (rendezvous.kind == RendezvousAddress::Kind::kNone || options_.single_node)
-      return around_.queue;
-
-    NetAddress address = rendezvous.address;
-    if (rendezvous.kind == RendezvousAddress::Kind::kAtAddress && options_.port.value_or(0) != 0)
-      address.port = *options_.port;
-    if (address.port < kLowestPort && address.port != options_.port) {
-      Throw(ErrorCode::kInvalidArgument, "the ticket names port {}; create a new one",
-            address.port);
-    }
-    if (rendezvous.kind == RendezvousAddress::Kind::kHere) {
-      return HostOf(secret, join.uid, [this, address] {
-        return options_.port.value_or(0) != 0 ? standing_door_ : DoorAt(address);
-      });
-    }
-    if (rendezvous.kind == RendezvousAddress::Kind::kAtAddress) {
-      if (Host* host = TryToHost(join, address)) return *host;
-    }
-    if (options_.interface && options_.interface->address.loopback() && !address.loopback()) {
-      Throw(
-          ErrorCode::kInvalidArgument,
-          "the job meets at {}, but node {:?} uses the loopback interface, which no other node can "
-          "reach; change its gradbusd's --interface or GRADBUS_INTERFACE",
-          address, options_.node_name);
-    }
-    return *(visits_[secret] = std::make_unique<Visit>(around_, secret, address));
-  }
-
-  // Null if the address is another node's, or another daemon listens there.
-  Host* TryToHost(const JoinRequest& join, const NetAddress& address) try {
-    std::shared_ptr<Door> door = DoorAt(address);
-    // Only listening keeps a second daemon of this machine from the port.
-    const std::shared_ptr<void> claim =
-        join.rendezvous.node_span == RendezvousAddress::NodeSpan::kSeveralNodes ? door->HoldOpen()
-                                                                                : nullptr;
-    return &HostOf(join.secret, join.uid, [door, claim] { return door; });
-  } catch (const Error&) {
-    return nullptr;
-  }
-
-  void OnCall(std::unique_ptr<Line> line) {
-    around_.stir();
-    Stranger& stranger = strangers_.emplace_back(std::move(line), Clock::now() + options_.timeout);
-    const auto on_letter = [this, &stranger](const peer::Letter& letter) {
-      around_.stir();
-      const auto host = hosts_.find(letter.hello().secret());
-      if (host != hosts_.end())
-        return host->second->Welcome(std::move(stranger.line), letter.hello());
-      stranger.line->Send(
-          RefusalLetter(0, {ErrorCode::kInvalidArgument, "it knows no job with this ticket"}));
-      // One guess to a call.
-      stranger.line->Listen({nullptr, [&stranger](const std::string&) { stranger.line.reset(); }});
-    };
-    stranger.line->Listen({on_letter, [&stranger](const std::string&) { stranger.line.reset(); }});
-  }
-
-  const Options options_;
-  Exchange exchange_;
-  const Surroundings around_;
-  std::map<NetAddress, std::weak_ptr<Door>> doors_;
-  std::shared_ptr<Door> standing_door_;
-  std::shared_ptr<void> standing_hold_;
-  std::list<Stranger> strangers_;
-  // Hashed, so that the time of a search tells a stranger nothing of the secrets.
-  std::unordered_map<std::string, std::shared_ptr<Host>> hosts_;
-  std::unordered_map<std::string, std::unique_ptr<Visit>> visits_;
-  std::unordered_map<const RankEndpoint*, Roster*> rosters_;
-};
 
 }  // namespace
 
-std::unique_ptr<Cluster> Cluster::Create(Options options, queue::Queue& queue, plan::Fabric& fabric,
-                                         Poller& poller, Mailbox& mailbox, Hooks hooks) {
-  return std::make_unique<Parties>(std::move(options), queue, fabric, poller, mailbox,
-                                   std::move(hooks));
+Rendezvous* Cluster::Job::rendezvous() const {
+  if (server) return server.get();
+  return client.get();
+}
+
+Cluster::Cluster(Dependencies dependencies)
+    : deps_(std::move(dependencies)), reports_(std::make_unique<ReportCollector>()) {
+  deps_.network.SetAcceptHandler(std::bind_front(&Cluster::OnAccept, this));
+  const Options& options = deps_.options;
+  if (!options.port) return;
+  fixed_listener_ =
+      ListenerAt({options.interface.value_or(DefaultInterface()).address.host, *options.port});
+  fixed_listening_.emplace(fixed_listener_);
+}
+
+Cluster::~Cluster() = default;
+
+void Cluster::Add(const JoinRequest& join, GroupMember& member, GroupMember* earlier, Time now) {
+  // The tick also erases the job again if the join is refused.
+  RequestTick();
+  Job& job = jobs_[join.secret];
+  if (job.ranks == 0) deps_.admit_job();
+  if (job.rendezvous() == nullptr) ChooseRole(job, join);
+  if (earlier != nullptr && members_.at(earlier).job != &job)
+    Throw(ErrorCode::kInvalidArgument, "a rank must come back with the ticket that it joined with");
+
+  uint64_t client_id = 0;
+  if (job.client) {
+    client_id =
+        job.client->Add(join, member, earlier != nullptr ? members_.at(earlier).client_id : 0, now);
+  } else {
+    deps_.queue.Add(join, member, earlier, now);
+  }
+  if (job.server) job.server->SetNodeSpan(join.rendezvous.node_span);
+  if (job.ranks++ == 0) job.owner = join.uid;
+  members_[&member] = {&job, client_id};
+}
+
+void Cluster::Remove(GroupMember& member, const Departure& departure, Time now) {
+  RequestTick();
+  const auto [job, client_id] = members_.extract(&member).mapped();
+  --job->ranks;
+  if (client_id != 0) return job->client->Remove(client_id, departure, now);
+  deps_.queue.Remove(member, departure, now);
+}
+
+void Cluster::Abort(GroupMember& member, std::string_view reason, Time now) {
+  const auto [job, client_id] = members_.at(&member);
+  if (client_id != 0) return job->client->Abort(client_id, reason, now);
+  deps_.queue.Abort(member, reason, now);
+}
+
+template <class Role, class... Arguments>
+std::unique_ptr<Role> Cluster::CreateRendezvous(Arguments... arguments) {
+  return std::make_unique<Role>(
+      Rendezvous::Dependencies{deps_, *reports_, [this] { RequestTick(); }},
+      std::move(arguments)...);
+}
+
+NetAddress Cluster::RegisterTicket(const std::string& secret, uint32_t user,
+                                   const NetAddress& known_peer) {
+  Job& job = jobs_[secret];
+  ++job.tickets;
+  if (deps_.options.single_node || job.client) return {};
+  std::optional<NetworkInterface> interface = deps_.options.interface;
+  if (!interface && !known_peer.empty()) interface = InterfaceToward(known_peer);
+  std::shared_ptr<PeerListener> listener = fixed_listener_;
+  try {
+    if (!listener)
+      listener = ListenerAt({(interface ? *interface : DefaultInterface()).address.host});
+  } catch (const Error& error) {
+    // A node with no network at all still serves its own ranks.
+    deps_.warn(user, error.message());
+    return {};
+  }
+  if (!job.server)
+    job.server = CreateRendezvous<RendezvousServer>(secret, user, [listener] { return listener; });
+  return listener->address();
+}
+
+void Cluster::ReleaseTicket(const std::string& secret) {
+  RequestTick();
+  --jobs_.at(secret).tickets;
+}
+
+std::shared_ptr<queue::RemoteLink> Cluster::OnGroupFormed(const std::string& secret,
+                                                          const queue::MemberTable& members) {
+  return jobs_.at(secret).server->OnGroupFormed(members);
+}
+
+void Cluster::ChooseRole(Job& job, const JoinRequest& join) {
+  using Kind = RendezvousAddress::Kind;
+  const Options& options = deps_.options;
+  const RendezvousAddress& rendezvous = join.rendezvous;
+  if (options.single_node && (rendezvous.kind == Kind::kElsewhere ||
+                              rendezvous.node_span == RendezvousAddress::NodeSpan::kSeveralNodes)) {
+    Throw(
+        ErrorCode::kUnsupported,
+        "the job spans daemons, but the one of node {:?} runs with --single-node; start it without",
+        options.node_name);
+  }
+  if (rendezvous.kind == Kind::kNone || options.single_node) return;
+
+  NetAddress address = rendezvous.address;
+  const uint16_t fixed_port = options.port.value_or(0);
+  if (rendezvous.kind == Kind::kAtAddress && fixed_port != 0) address.port = fixed_port;
+  if (address.port < kLowestPort && address.port != options.port)
+    Throw(ErrorCode::kInvalidArgument, "the ticket names port {}; create a new one", address.port);
+  if (rendezvous.kind == Kind::kHere) {
+    job.server =
+        CreateRendezvous<RendezvousServer>(join.secret, join.uid, [this, address, fixed_port] {
+          return fixed_port != 0 ? fixed_listener_ : ListenerAt(address);
+        });
+    return;
+  }
+  if (rendezvous.kind == Kind::kAtAddress && TryToServe(job, join, address)) return;
+  if (options.interface && options.interface->address.loopback() && !address.loopback()) {
+    Throw(ErrorCode::kInvalidArgument,
+          "the job meets at {}, but node {:?} uses the loopback interface, which no other node can "
+          "reach; change its gradbusd's --interface or GRADBUS_INTERFACE",
+          address, options.node_name);
+  }
+  job.client = CreateRendezvous<RendezvousClient>(join.secret, address);
+}
+
+// Fails if the address is another node's, or if another daemon listens there.
+bool Cluster::TryToServe(Job& job, const JoinRequest& join, const NetAddress& address) try {
+  const std::shared_ptr<PeerListener> listener = ListenerAt(address);
+  // Only listening keeps a second daemon on this machine from taking the port too.
+  if (join.rendezvous.node_span == RendezvousAddress::NodeSpan::kSeveralNodes)
+    job.port_claim.emplace(listener);
+  job.server =
+      CreateRendezvous<RendezvousServer>(join.secret, join.uid, [listener] { return listener; });
+  return true;
+} catch (const Error&) {
+  return false;
+}
+
+// Port 0 matches any, so the jobs on one interface share a port.
+std::shared_ptr<PeerListener> Cluster::ListenerAt(const NetAddress& address) {
+  for (const auto& [at, weak] : listeners_) {
+    const bool fits = at.host == address.host && (address.port == 0 || at.port == address.port);
+    if (auto listener = weak.lock(); listener && fits) return listener;
+  }
+  std::shared_ptr<PeerListener> listener = deps_.network.Bind(address);
+  listeners_[listener->address()] = listener;
+  return listener;
+}
+
+void Cluster::OnAccept(std::unique_ptr<PeerStream> stream) {
+  RequestTick();
+  PendingStream& pending =
+      pending_streams_.emplace_back(std::move(stream), deps_.network.Now() + deps_.options.timeout);
+  pending.stream->Listen({std::bind_front(&Cluster::OnHello, this, std::ref(pending)),
+                          [&pending](const std::string&) { pending.stream.reset(); }});
+}
+
+void Cluster::OnHello(PendingStream& pending, const peer::PeerMessage& message) try {
+  RequestTick();
+  const peer::Hello& hello = message.hello();
+  const auto job = jobs_.find(hello.secret());
+  if (job == jobs_.end() || !job->second.server)
+    Throw(ErrorCode::kInvalidArgument, "it knows no job with this ticket");
+  CheckVersion(hello.version(), hello.name(), deps_.options.node_name);
+  job->second.server->AddPeer(std::move(pending.stream), hello);
+} catch (const Error& error) {
+  pending.stream->Send(RefusalMessage(0, error));
+  // Each stream gets one guess at a secret.
+  pending.stream->Listen({nullptr, [&pending](const std::string&) { pending.stream.reset(); }});
+}
+
+void Cluster::Tick(Time now) {
+  next_tick_ = kNever;
+  std::erase_if(jobs_, [&](const auto& entry) {
+    const Job& job = entry.second;
+    Rendezvous* rendezvous = job.rendezvous();
+    if (job.ranks == 0 && job.tickets == 0 && (rendezvous == nullptr || rendezvous->idle(now)))
+      return true;
+    const Time next = rendezvous != nullptr ? rendezvous->Tick(now) : kNever;
+    next_tick_ = std::min(next_tick_, next);
+    return false;
+  });
+  std::erase_if(listeners_, [](const auto& entry) { return entry.second.expired(); });
+  pending_streams_.remove_if(
+      [now](const PendingStream& each) { return !each.stream || now >= each.deadline; });
+  if (!pending_streams_.empty())
+    next_tick_ = std::min(next_tick_, pending_streams_.front().deadline);
+  const Time next_report = reports_->Tick(now);
+  next_tick_ = std::min(next_tick_, next_report);
+}
+
+void Cluster::Disconnect() {
+  for (const auto& [secret, job] : jobs_) {
+    if (Rendezvous* rendezvous = job.rendezvous()) rendezvous->Disconnect();
+  }
+}
+
+bool Cluster::connected() const { return !ConnectedJobs().empty(); }
+
+std::vector<Cluster::ConnectedJob> Cluster::ConnectedJobs() const {
+  std::vector<ConnectedJob> connected;
+  for (const auto& [secret, job] : jobs_) {
+    if (job.rendezvous() != nullptr && job.rendezvous()->connected())
+      connected.push_back({secret, job.ranks != 0 ? std::optional(job.owner) : std::nullopt});
+  }
+  return connected;
+}
+
+void Cluster::CollectDiagnoses(const std::string& secret,
+                               const std::function<void(std::vector<std::string>)>& done) {
+  jobs_.at(secret).rendezvous()->Query({}, [done](const peer::Report& report) {
+    done({report.diagnoses().begin(), report.diagnoses().end()});
+  });
 }
 
 }  // namespace gradbus::cluster

@@ -2,55 +2,126 @@
 
 #include <cstdint>
 #include <functional>
+#include <list>
+#include <map>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
+#include <unordered_map>
+#include <vector>
 
-#include "base/rank_endpoint.h"
 #include "daemon/cluster/options.h"
-#include "daemon/cluster/survey.h"
-#include "daemon/mailbox.h"
-#include "daemon/poller.h"
+#include "daemon/cluster/peer_network.h"
+#include "daemon/engine/transport.h"
 #include "daemon/queue/queue.h"
 
 namespace gradbus::cluster {
 
-// Stands between the sessions and the queue, and takes each rank to where its job meets: the queue
-// itself, or the daemon that made the ticket. Only the event loop calls it.
-class Cluster : public Roster, public TicketRegistry {
+class Rendezvous;
+class RendezvousClient;
+class RendezvousServer;
+class ReportCollector;
+
+// Owns every join on this node. It takes each rank to where its job's groups form, which is this
+// daemon's queue or the rendezvous server on another node. Only the event loop calls it.
+class Cluster final : public GroupRegistry, public TicketRegistry {
  public:
-  struct Hooks {
-    // Adds this node's report on the job of that secret, on the event loop, in due course.
-    std::function<void(const std::string&, std::shared_ptr<Survey>)> testify;
+  using DiagnosisCallback = std::function<void(const std::optional<std::string>&)>;
+
+  // The cluster borrows the first four.
+  struct Dependencies {
+    const Options& options;
+    PeerNetwork& network;
+    queue::Queue& queue;
+    engine::Transport& transport;
+    // Is called before a job's first rank on this node joins, and throws to refuse it.
+    std::function<void()> admit_job;
+    // Calls back on the event loop, now or later, with this node's diagnosis of that secret's job.
+    std::function<void(const std::string&, DiagnosisCallback)> diagnose;
     std::function<void(uint32_t user, std::string_view)> warn;
   };
 
-  // Borrows all but `options` and `hooks`. Throws if a port or a file of the options is unusable.
-  static std::unique_ptr<Cluster> Create(Options options, queue::Queue& queue, plan::Fabric& fabric,
-                                         Poller& poller, Mailbox& mailbox, Hooks hooks);
+  // A job that is in touch with other nodes.
+  struct ConnectedJob {
+    std::string secret;
+    std::optional<uint32_t> owner;  // Empty if it has no rank on this node.
+  };
 
-  // For the queue.
-  virtual std::shared_ptr<queue::Tie> Convene(const std::string& secret,
-                                              const queue::Roll& roll) = 0;
+  // Throws if the port of the options is unusable.
+  explicit Cluster(Dependencies dependencies);
+  ~Cluster() override;
 
-  // Hangs up because the daemon is about to exit. Peers hear no more, and so name this node.
-  virtual void Disconnect() = 0;
+  void Add(const JoinRequest& join, GroupMember& member, GroupMember* earlier, Time now) override;
+  void Remove(GroupMember& member, const Departure& departure, Time now) override;
+  void Abort(GroupMember& member, std::string_view reason, Time now) override;
+  void Wake(GroupMember& member, Time now) override { deps_.queue.Wake(member, now); }
+  NetAddress RegisterTicket(const std::string& secret, uint32_t user,
+                            const NetAddress& known_peer) override;
+  void ReleaseTicket(const std::string& secret) override;
+  // The queue calls this when a group has formed with ranks of other nodes.
+  std::shared_ptr<queue::RemoteLink> OnGroupFormed(const std::string& secret,
+                                                   const queue::MemberTable& members);
 
   // Sends heartbeats, notices silence, and opens and closes ports. Call it at next_tick().
-  virtual void Tick(Time now) = 0;
+  void Tick(Time now);
   Time next_tick() const { return next_tick_; }
+  // Hangs up because the daemon is about to exit, so that the other nodes blame this one.
+  void Disconnect();
+
+  bool has_ranks() const { return !members_.empty(); }
   // Whether it is in touch with another daemon.
-  virtual bool connected() const = 0;
-  // Where it listens for good, or empty.
-  virtual NetAddress address() const = 0;
+  bool connected() const;
+  // Returns where the daemon listens all the time, or an empty address.
+  NetAddress address() const { return fixed_listener_ ? fixed_listener_->address() : NetAddress(); }
+  std::vector<ConnectedJob> ConnectedJobs() const;
+  // Calls back within a few seconds with the diagnoses of a connected job's nodes, this one
+  // included.
+  void CollectDiagnoses(const std::string& secret,
+                        const std::function<void(std::vector<std::string>)>& done);
 
-  // Calls `survey_for` with the secret of each job that spans nodes, and asks those for reports
-  // unless it returns null.
-  virtual void Ask(
-      const std::function<std::shared_ptr<Survey>(const std::string&)>& survey_for) = 0;
+ private:
+  // A job has at most one of `server` and `client`. With neither, it cannot leave this node.
+  struct Job {
+    Rendezvous* rendezvous() const;
 
- protected:
+    uint32_t owner = 0;
+    size_t ranks = 0;  // On this node.
+    size_t tickets = 0;
+    std::optional<PeerListener::Hold> port_claim;
+    std::unique_ptr<RendezvousServer> server;
+    std::unique_ptr<RendezvousClient> client;
+  };
+  struct Membership {
+    Job* job;
+    uint64_t client_id;  // The rendezvous client's number for it, or 0 if it joined the queue.
+  };
+  // A stream whose other end has not yet shown a secret.
+  struct PendingStream {
+    std::unique_ptr<PeerStream> stream;
+    Time deadline;
+  };
+
+  void RequestTick() { next_tick_ = Time(); }
+  std::shared_ptr<PeerListener> ListenerAt(const NetAddress& address);
+  template <class Role, class... Arguments>
+  std::unique_ptr<Role> CreateRendezvous(Arguments... arguments);
+  // Makes this daemon the job's server or a client of it, as the job's first join says.
+  void ChooseRole(Job& job, const JoinRequest& join);
+  bool TryToServe(Job& job, const JoinRequest& join, const NetAddress& address);
+  void OnAccept(std::unique_ptr<PeerStream> stream);
+  void OnHello(PendingStream& pending, const peer::PeerMessage& message);
+
+  const Dependencies deps_;
   Time next_tick_ = kNever;
+  const std::unique_ptr<ReportCollector> reports_;
+  std::map<NetAddress, std::weak_ptr<PeerListener>> listeners_;
+  std::shared_ptr<PeerListener> fixed_listener_;
+  std::optional<PeerListener::Hold> fixed_listening_;
+  std::list<PendingStream> pending_streams_;
+  // By secret. It is hashed, so that the time of a search tells a stranger nothing of the secrets.
+  std::unordered_map<std::string, Job> jobs_;
+  std::unordered_map<const GroupMember*, Membership> members_;
 };
 
 }  // namespace gradbus::cluster

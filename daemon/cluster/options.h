@@ -5,25 +5,21 @@
 #include <string>
 
 #include "base/clock.h"
-#include "daemon/cluster/interface.h"
+#include "base/tls_files.h"
+#include "daemon/cluster/network_interface.h"
 
 namespace gradbus::cluster {
 
-// The contents of PEM files.
-struct Tls {
-  std::string certificate;
-  std::string key;
-  std::string authority;
-};
-
 struct Options {
   bool single_node = false;
-  uint64_t daemon = 0;  // Tells this daemon from others. It survives a restart.
+  uint64_t daemon = 0;  // Identifies this daemon among others, even across a restart.
   std::string node_name;
-  std::optional<Interface> interface;  // Without one, each job takes the route to its peers.
-  std::optional<uint16_t> port;        // With one, even 0 for any, it always listens.
-  Milliseconds timeout{};              // Within which a silent peer is given up.
-  std::optional<Tls> tls;
+  // If this is empty, each job uses the interface that leads to its other nodes.
+  std::optional<NetworkInterface> interface;
+  // If this is set, the daemon listens all the time. Port 0 is any.
+  std::optional<uint16_t> port;
+  Milliseconds timeout{};       // How long a node may stay silent before it counts as lost.
+  std::optional<TlsFiles> tls;  // The contents of the files.
 };
 
 }  // namespace gradbus::cluster

@@ -20,7 +20,7 @@ namespace {
 constexpr size_t kMaxCallers = 64;
 constexpr size_t kMaxConnectionsEach = 64;
 
-// As they were when it connected.
+// The caller's groups are those that it had when it connected.
 std::vector<gid_t> GroupsOf(int connection) {
   std::vector<gid_t> groups(NGROUPS_MAX);
   socklen_t bytes = groups.size() * sizeof(gid_t);
@@ -31,8 +31,8 @@ std::vector<gid_t> GroupsOf(int connection) {
 
 }  // namespace
 
-Server::Server(Desk& desk, Socket socket, const std::optional<TcpOptions>& tcp)
-    : desk_(desk),
+Server::Server(Handler& handler, Socket socket, const std::optional<TcpOptions>& tcp)
+    : handler_(handler),
       socket_(std::move(socket)),
       stop_(UniqueFd::Checked(eventfd(0, EFD_CLOEXEC), "create an eventfd")) {
   // gRPC takes its descriptors now, while there are sure to be some.
@@ -60,7 +60,7 @@ void Server::SetHealthy(bool healthy) {
 }
 
 void Server::PublishHealth() {
-  for (const Visitor& visitor : visitors_) visitor.service->SetServing(serving_ && healthy_);
+  for (const CallerService& entry : services_) entry.service->SetServing(serving_ && healthy_);
 }
 
 void Server::SetAdminGroup(std::optional<uint32_t> group) {
@@ -69,12 +69,11 @@ void Server::SetAdminGroup(std::optional<uint32_t> group) {
 }
 
 void Server::Run() {
-  pthread_setname_np(pthread_self(), "gradbusd-door");
+  pthread_setname_np(pthread_self(), "gradbusd-accept");
   for (;;) {
     std::vector<pollfd> watched = {{stop_.get(), POLLIN, 0}, {socket_.listener, POLLIN, 0}};
-    for (const Visitor& visitor : visitors_) {
-      for (const UniqueFd& copy : visitor.connections)
-        watched.push_back({copy.get(), POLLRDHUP, 0});
+    for (const CallerService& entry : services_) {
+      for (const UniqueFd& copy : entry.connections) watched.push_back({copy.get(), POLLRDHUP, 0});
     }
     if (poll(watched.data(), watched.size(), -1) < 0) continue;
     if (watched[0].revents != 0) return;
@@ -100,33 +99,33 @@ Caller Server::Identify(int connection) {
 
 void Server::Admit(UniqueFd connection) {
   const Caller caller = Identify(connection.get());
-  const auto known = std::ranges::find(visitors_, caller, &Visitor::caller);
-  const bool crowded = known == visitors_.end() ? visitors_.size() >= kMaxCallers
+  const auto known = std::ranges::find(services_, caller, &CallerService::caller);
+  const bool crowded = known == services_.end() ? services_.size() >= kMaxCallers
                                                 : known->connections.size() >= kMaxConnectionsEach;
   if (crowded && !caller.administrator) return;
   UniqueFd copy = UniqueFd::Checked(fcntl(connection.get(), F_DUPFD_CLOEXEC, 0), "copy a socket");
-  Visitor& visitor = known != visitors_.end() ? *known : Add(caller, nullptr);
-  visitor.connections.push_back(std::move(copy));
-  visitor.service->Serve(std::move(connection));
+  CallerService& entry = known != services_.end() ? *known : Add(caller, nullptr);
+  entry.connections.push_back(std::move(copy));
+  entry.service->Serve(std::move(connection));
 }
 
-Server::Visitor& Server::Add(const Caller& caller, const TcpOptions* tcp) {
-  auto service = std::make_unique<Service>(desk_, caller, tcp);
+Server::CallerService& Server::Add(const Caller& caller, const TcpOptions* tcp) {
+  auto service = std::make_unique<Service>(handler_, caller, tcp);
   const std::scoped_lock lock(mutex_);
   service->SetServing(serving_ && healthy_);
-  return visitors_.emplace_back(caller, std::move(service));
+  return services_.emplace_back(caller, std::move(service));
 }
 
 void Server::Forget(int connection) {
   // Ending a service waits for its calls, which may wait for the event loop, and that for the
   // mutex.
-  std::list<Visitor> gone;
+  std::list<CallerService> gone;
   const std::scoped_lock lock(mutex_);
-  for (auto next = visitors_.begin(); next != visitors_.end();) {
-    const auto visitor = next++;
-    visitor->connections.remove_if([&](const UniqueFd& copy) { return copy.get() == connection; });
-    if (visitor->connections.empty() && visitor->caller.user.value_or(geteuid()) != geteuid())
-      gone.splice(gone.end(), visitors_, visitor);
+  for (auto next = services_.begin(); next != services_.end();) {
+    const auto entry = next++;
+    entry->connections.remove_if([&](const UniqueFd& copy) { return copy.get() == connection; });
+    if (entry->connections.empty() && entry->caller.user.value_or(geteuid()) != geteuid())
+      gone.splice(gone.end(), services_, entry);
   }
 }
 

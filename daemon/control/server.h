@@ -21,8 +21,8 @@ class Server {
     std::function<UniqueFd()> accept;
   };
 
-  // Borrows `desk` and the listener. Nobody is served on the socket until Start().
-  Server(Desk& desk, Socket socket, const std::optional<TcpOptions>& tcp);
+  // Borrows `handler` and the listener. Nobody is served on the socket until Start().
+  Server(Handler& handler, Socket socket, const std::optional<TcpOptions>& tcp);
   ~Server();
 
   void Start();
@@ -30,24 +30,24 @@ class Server {
   // The health service says SERVING while both of these are true.
   void SetServing(bool serving);
   void SetHealthy(bool healthy);
-  // It holds for later connections.
+  // Takes effect for later connections.
   void SetAdminGroup(std::optional<uint32_t> group);
 
  private:
-  struct Visitor {
+  struct CallerService {
     Caller caller;
     std::unique_ptr<Service> service;
-    std::list<UniqueFd> connections;  // Copies, which only tell when they close.
+    std::list<UniqueFd> connections;  // Duplicates of the caller's sockets, to see when they close.
   };
 
   void PublishHealth();
   void Run();
   Caller Identify(int connection);
   void Admit(UniqueFd connection);
-  Visitor& Add(const Caller& caller, const TcpOptions* tcp);
+  CallerService& Add(const Caller& caller, const TcpOptions* tcp);
   void Forget(int connection);
 
-  Desk& desk_;
+  Handler& handler_;
   const Socket socket_;
   const UniqueFd stop_;
   NetAddress tcp_address_;
@@ -57,7 +57,7 @@ class Server {
   bool healthy_ = true;
   std::optional<uint32_t> admin_group_;
   // Only the thread changes it, under the mutex. The daemon's own user and TCP stay for good.
-  std::list<Visitor> visitors_;
+  std::list<CallerService> services_;
   std::thread thread_;
 };
 

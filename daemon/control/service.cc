@@ -19,40 +19,24 @@ namespace {
 using grpc::Status;
 using Context = grpc::ServerContext;
 
-// Each call in progress has one.
+// Each call in progress takes one thread.
 constexpr int kMaxThreads = 64;
-constexpr int kLargestRequest = 64 << 10;
-
-grpc::StatusCode CodeOf(Refusal::Kind kind) {
-  switch (kind) {
-    case Refusal::Kind::kInvalid:
-      return grpc::INVALID_ARGUMENT;
-    case Refusal::Kind::kNoSuchJob:
-      return grpc::NOT_FOUND;
-    case Refusal::Kind::kTooLate:
-      return grpc::FAILED_PRECONDITION;
-    case Refusal::Kind::kTooMany:
-      return grpc::RESOURCE_EXHAUSTED;
-    case Refusal::Kind::kStopping:
-      return grpc::UNAVAILABLE;
-  }
-  return grpc::UNKNOWN;
-}
+constexpr int kMaxRequestBytes = 64 << 10;
 
 template <class Body>
 Status Answer(Body body) try {
   body();
   return Status::OK;
 } catch (const Refusal& refusal) {
-  return {CodeOf(refusal.kind()), refusal.what()};
+  return {static_cast<grpc::StatusCode>(refusal.kind()), refusal.what()};
 } catch (const std::exception& error) {
   return {grpc::INTERNAL, error.what()};
 }
 
-std::shared_ptr<grpc::ServerCredentials> MutualTls(const TcpOptions& tcp) {
+std::shared_ptr<grpc::ServerCredentials> MutualTls(const TlsFiles& tls) {
   grpc::SslServerCredentialsOptions ssl(GRPC_SSL_REQUEST_AND_REQUIRE_CLIENT_CERTIFICATE_AND_VERIFY);
-  ssl.pem_root_certs = tcp.authority;
-  ssl.pem_key_cert_pairs.push_back({tcp.key, tcp.certificate});
+  ssl.pem_root_certs = tls.authority;
+  ssl.pem_key_cert_pairs.push_back({tls.key, tls.certificate});
   return grpc::SslServerCredentials(ssl);
 }
 
@@ -60,7 +44,8 @@ std::shared_ptr<grpc::ServerCredentials> MutualTls(const TcpOptions& tcp) {
 
 class Service::Calls final : public v1::Control::Service {
  public:
-  Calls(Desk& desk, const Caller& caller, const TcpOptions* tcp) : desk_(desk), caller_(caller) {
+  Calls(Handler& handler, const Caller& caller, const TcpOptions* tcp)
+      : handler_(handler), caller_(caller) {
     static std::once_flag once;
     std::call_once(once, [] {
       grpc::EnableDefaultHealthCheckService(true);
@@ -68,10 +53,10 @@ class Service::Calls final : public v1::Control::Service {
     });
     grpc::ServerBuilder builder;
     builder.SetResourceQuota(grpc::ResourceQuota().SetMaxThreads(kMaxThreads));
-    builder.SetMaxReceiveMessageSize(kLargestRequest).RegisterService(this);
+    builder.SetMaxReceiveMessageSize(kMaxRequestBytes).RegisterService(this);
     if (tcp != nullptr) {
       builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
-      builder.AddListeningPort(format_as(tcp->address), MutualTls(*tcp), &port);
+      builder.AddListeningPort(format_as(tcp->address), MutualTls(tcp->tls), &port);
     }
     server = builder.BuildAndStart();
     if (server) return;
@@ -85,48 +70,48 @@ class Service::Calls final : public v1::Control::Service {
 
   Status GetStatus(Context* /*context*/, const v1::GetStatusRequest* /*request*/,
                    v1::GetStatusResponse* response) override {
-    return Answer([&] { desk_.GetStatus(caller_, *response); });
+    return Answer([&] { handler_.GetStatus(caller_, *response); });
   }
 
   Status Diagnose(Context* /*context*/, const v1::DiagnoseRequest* request,
                   v1::DiagnoseResponse* response) override {
-    return Answer([&] { desk_.Diagnose(caller_, *request, *response); });
+    return Answer([&] { handler_.Diagnose(caller_, *request, *response); });
   }
 
   Status Abort(Context* /*context*/, const v1::AbortRequest* request,
                v1::AbortResponse* response) override {
-    return Answer([&] { desk_.Abort(caller_, *request, *response); });
+    return Answer([&] { handler_.Abort(caller_, *request, *response); });
   }
 
   Status Trace(Context* /*context*/, const v1::TraceRequest* request,
                grpc::ServerWriter<v1::TraceResponse>* writer) override {
     const auto send = [writer](const v1::TraceResponse& batch) { return writer->Write(batch); };
-    return Answer([&] { desk_.Trace(caller_, *request, send); });
+    return Answer([&] { handler_.Trace(caller_, *request, send); });
   }
 
   Status Examine(Context* /*context*/, const v1::ExamineRequest* /*request*/,
                  v1::ExamineResponse* response) override {
-    return Answer([&] { desk_.Examine(*response); });
+    return Answer([&] { handler_.Examine(*response); });
   }
 
   Status GetConfig(Context* /*context*/, const v1::GetConfigRequest* /*request*/,
                    v1::GetConfigResponse* response) override {
-    return Answer([&] { desk_.GetConfig(*response); });
+    return Answer([&] { handler_.GetConfig(*response); });
   }
 
   Status Drain(Context* /*context*/, const v1::DrainRequest* request,
                v1::DrainResponse* response) override {
-    return Administer([&] { desk_.Drain(caller_, *request, *response); });
+    return Administer([&] { handler_.Drain(caller_, *request, *response); });
   }
 
   Status SetConfig(Context* /*context*/, const v1::SetConfigRequest* request,
                    v1::ConfigChange* response) override {
-    return Administer([&] { desk_.SetConfig(*request, *response); });
+    return Administer([&] { handler_.SetConfig(*request, *response); });
   }
 
   Status ReloadConfig(Context* /*context*/, const v1::ReloadConfigRequest* /*request*/,
                       v1::ConfigChange* response) override {
-    return Administer([&] { desk_.ReloadConfig(*response); });
+    return Administer([&] { handler_.ReloadConfig(*response); });
   }
 
   int port = 0;
@@ -142,12 +127,12 @@ class Service::Calls final : public v1::Control::Service {
                 "admin-group"};
   }
 
-  Desk& desk_;
+  Handler& handler_;
   const Caller caller_;
 };
 
-Service::Service(Desk& desk, const Caller& caller, const TcpOptions* tcp)
-    : calls_(std::make_unique<Calls>(desk, caller, tcp)) {}
+Service::Service(Handler& handler, const Caller& caller, const TcpOptions* tcp)
+    : calls_(std::make_unique<Calls>(handler, caller, tcp)) {}
 
 Service::~Service() = default;
 

@@ -1,5 +1,23 @@
 load("@rules_cc//cc:defs.bzl", "cc_library")
 
+# The interfaces that the engines implement.
+cc_library(
+    name = "engine",
+    hdrs = glob(
+        ["*.h"],
+        exclude = ["numerics.h"],
+    ),
+    visibility = [
+        ":__subpackages__",
+        "//daemon/cluster:__pkg__",
+        "//daemon/queue:__pkg__",
+    ],
+    deps = [
+        "//base",
+        "//daemon/plan",
+    ],
+)
+
 cc_library(
     name = "numerics",
     hdrs = ["numerics.h"],
@@ -7,10 +25,10 @@ cc_library(
     deps = ["//base"],
 )
 
-exports_files(
-    ["numerics.h"],
-    visibility = [
-        "//daemon/engine/cuda:__pkg__",
-        "//tests/fuzz:__pkg__",
-    ],
+exports_files(glob(["*.h"]))
+
+filegroup(
+    name = "engine.files",
+    srcs = glob(["*.h"]),
+    visibility = ["//tests/fuzz:__pkg__"],
 )

@@ -1,4 +1,4 @@
-// The arithmetic of docs/numerics.md, one element at a time. It has no branches that a compiler
+// The numerics of docs/reference.md, one element at a time. It has no branches that a compiler
 // cannot turn into selects, so loops over it vectorize.
 #pragma once
 
@@ -153,11 +153,6 @@ constexpr void VisitReduction(Reduction reduction, Visitor visit) {
 template <class T>
 constexpr T Average(T sum, uint32_t ranks) {
   return static_cast<T>(sum / static_cast<std::common_type_t<T, int>>(ranks));
-}
-
-// What a floating-point result is multiplied by, once this is rounded to the type of the sum.
-constexpr double Factor(Reduction reduction, double scale, uint64_t ranks) {
-  return reduction == Reduction::kAverage ? scale / static_cast<double>(ranks) : scale;
 }
 
 }  // namespace gradbus::engine

@@ -1,24 +1,13 @@
-load("@rules_cc//cc:defs.bzl", "cc_library")
-load("//tools/bazel:unity.bzl", "unity")
+load("//tools/bazel:unity.bzl", "unit_test", "unity")
 
 unity(
     name = "plan",
-    srcs = glob(["*.cc"]),
-    hdrs = glob(["*.h"]),
-    rule = cc_library,
-    visibility = [
-        "//daemon/cluster:__pkg__",
-        "//daemon/engine:__subpackages__",
-        "//daemon/queue:__pkg__",
-    ],
+    visibility = ["//daemon:__subpackages__"],
     deps = ["//base"],
 )
 
-filegroup(
-    name = "sources",
-    srcs = glob([
-        "*.cc",
-        "*.h",
-    ]),
-    visibility = ["//tests/fuzz:__pkg__"],
+unit_test(
+    name = "plan_test",
+    srcs = glob(["*_test.cc"]),
+    deps = [":plan"],
 )

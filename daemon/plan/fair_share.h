@@ -8,18 +8,18 @@
 
 namespace gradbus::plan {
 
-// On whose behalf work is done.
+// The user and job that an operation's work is charged to.
 struct Tenant {
   uint32_t user = 0;
   uint64_t job = 0;
   uint32_t weight = kDefaultWeight;
 };
 
-// Work that waits for its turn.
-struct Claim {
-  // A trainer waits for its parameters, but not for its gradients. So within a job, a gather goes
-  // first.
-  bool Overtakes(const Claim& other) const {
+// What decides the order of work that waits for the same resource.
+struct Priority {
+  // Within a job, an all-gather overtakes a gradient reduction, because the trainer is waiting for
+  // its parameters but not for its gradients.
+  bool Overtakes(const Priority& other) const {
     return tenant.job == other.tenant.job && kind == OpKind::kAllGather &&
            other.kind == OpKind::kGradient;
   }
@@ -28,26 +28,26 @@ struct Claim {
   OpKind kind = OpKind::kBarrier;
 };
 
-// Says whose turn it is on one resource. Users share it equally, so that no user gains by starting
-// more jobs or by raising their weights, and a user's jobs share that part by weight.
+// Decides which tenant uses one resource next. Users share it equally, so that no user gains by
+// starting more jobs or by raising their weights, and a user's jobs share that part by weight.
 //
-// It is start-time fair queuing: each party has a tag that grows with the work done for it, and the
-// lowest tag goes next. The caller locks it.
+// It is start-time fair queuing: each flow, which is a user or a job, has a tag that grows with the
+// work done for it, and the lowest tag goes next. It is not thread-safe.
 class FairShare {
  public:
-  // False both ways for the same job.
+  // Returns whether `a` goes before `b`. Two tenants of the same job are equal.
   bool Precedes(const Tenant& a, const Tenant& b) const;
-  // `bytes` is the memory traffic that the turn causes.
+  // Records work that reads and writes `bytes` of memory.
   void Charge(const Tenant& tenant, double bytes);
 
  private:
   class Tags {
    public:
-    double Of(uint64_t party) const;
-    void Charge(uint64_t party, double amount);
+    double Of(uint64_t flow) const;
+    void Charge(uint64_t flow, double amount);
 
    private:
-    double clock_ = 0;  // The tag of the latest turn.
+    double clock_ = 0;  // The virtual time: the tag of the latest work to start.
     std::unordered_map<uint64_t, double> tags_;
   };
 

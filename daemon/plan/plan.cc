@@ -25,23 +25,23 @@ double Plan::TrafficOf(uint64_t elements) const {
 }
 
 Piece Plan::FirstPiece(Range positions) const {
-  // The last tensor that starts here or earlier, which passes over the empty ones.
+  // Taking the last tensor that starts here or earlier skips the empty tensors.
   const auto start = std::ranges::upper_bound(starts_, positions.begin) - 1;
   const auto tensor = static_cast<uint32_t>(start - starts_.begin());
   const TensorShape& shape = shapes_[tensor];
   const Ranks everyone = {0, world_size_};
   Piece piece = {
-      .tensor = tensor,
-      .elements = {positions.begin - *start, std::min(shape.count, positions.end - *start)},
-      .position = positions.begin,
+      .range = {tensor,
+                {positions.begin - *start, std::min(shape.count, positions.end - *start)},
+                positions.begin},
       .sources = everyone,
       .accumulators = {},
       .destinations = everyone,
   };
   if (spec_.kind == OpKind::kAllReduce) return piece;
 
-  const int owner = shape.OwnerOf(piece.elements.begin);
-  piece.elements = piece.elements.Intersect(shape.ChunkOf(owner));
+  const int owner = shape.OwnerOf(piece.range.elements.begin);
+  piece.range.elements = piece.range.elements.Intersect(shape.ChunkOf(owner));
   const uint32_t shard_size = shape.shard_size != 0 ? shape.shard_size : world_size_;
   const Ranks replicas = {static_cast<uint32_t>(owner), world_size_ / shard_size, shard_size};
   if (spec_.kind == OpKind::kScatter) {
@@ -54,7 +54,8 @@ Piece Plan::FirstPiece(Range positions) const {
     piece.destinations = {0, shard_size};
     return piece;
   }
-  // A reduce-scatter within each shard group and an all-reduce among the replicas, as one.
+  // One piece covers both the reduce-scatter in each shard group and the all-reduce of the
+  // replicas.
   piece.destinations = replicas;
   if (spec_.schedule.accumulates)
     piece.accumulators = spec_.schedule.level == 1 ? everyone : replicas;

@@ -1,4 +1,4 @@
-// Turns an operation into pieces of work. It is pure arithmetic: no memory, threads or I/O.
+// Cuts an operation into pieces. It is pure arithmetic, and touches no memory, thread or socket.
 #pragma once
 
 #include <cstdint>
@@ -7,12 +7,12 @@
 #include <vector>
 
 #include "base/operation.h"
-#include "base/rank_endpoint.h"
 #include "base/steps.h"
+#include "daemon/plan/request.h"
 
 namespace gradbus::plan {
 
-// `count` ranks, from `first`, `stride` apart.
+// An arithmetic sequence of ranks: `count` of them, starting at `first` and `stride` apart.
 struct Ranks {
   struct Iterator {
     int operator*() const { return static_cast<int>(rank); }
@@ -32,24 +32,25 @@ struct Ranks {
   uint32_t stride = 1;
 };
 
-// Consecutive elements of one tensor that come from the same ranks and go to the same ranks.
-// Accumulators make it two stages: each adds up its equal run of the sources, and the result is
-// their sum.
-struct Piece {
-  Ranks SourcesOf(uint32_t accumulator) const {
-    const uint32_t run = sources.count / accumulators.count;
-    return {sources.first + (accumulator * run), run};
-  }
-
+// Consecutive elements of one tensor.
+struct TensorRange {
   uint32_t tensor = 0;
   Range elements;         // In the full tensor.
-  uint64_t position = 0;  // Of the first element, in the full tensors laid end to end.
-  Ranks sources;
-  Ranks accumulators;
-  Ranks destinations;    // None in a step without sync.
-  bool measured = true;  // Of the shard groups that each gather the same elements, the first is.
+  uint64_t position = 0;  // The first element's index in all the full tensors laid end to end.
 };
 
+// A range of elements that all have the same sources, accumulators and destinations.
+struct Piece {
+  TensorRange range;
+  Ranks sources;
+  Ranks accumulators;
+  Ranks destinations;  // Empty if the operation only accumulates.
+  // Whether the result counts in the statistics. Where several shard groups gather the same
+  // elements, only the first one's counts.
+  bool measured = true;
+};
+
+// One of the three buffers that a rank can pass for a tensor.
 enum class Side : uint8_t { kInput, kAccumulator, kOutput };
 
 class Plan {
@@ -62,7 +63,7 @@ class Plan {
   uint32_t world_size() const { return world_size_; }
   const Steps& steps() const { return steps_; }
   uint64_t total_elements() const { return starts_.back(); }
-  // Roughly the bytes that the work on so many elements reads and writes.
+  // Estimates the bytes that are read and written for that many elements.
   double TrafficOf(uint64_t elements) const;
 
   // Calls `visit` with each piece of `positions`, in order.
@@ -73,44 +74,37 @@ class Plan {
       do {
         visit(std::as_const(piece));
       } while (MoveToNextShardGroup(piece));
-      positions.begin += piece.elements.size();
+      positions.begin += piece.range.elements.size();
     }
   }
 
-  // How far into `rank`'s own side of the piece's tensor the piece begins, in bytes.
-  uint64_t InputOffset(const Piece& piece, int rank) const {
-    const Range held = InputRange(spec_, shapes_[piece.tensor], rank);
-    return (piece.elements.begin - held.begin) * SizeOf(spec_.input_type);
-  }
-  uint64_t AccumulatorOffset(const Piece& piece, int rank) const {
-    const Range held = AccumulatorRange(spec_, shapes_[piece.tensor], rank);
-    return (piece.elements.begin - held.begin) * SizeOf(spec_.reduce_type);
-  }
-  uint64_t OutputOffset(const Piece& piece, int rank) const {
-    const Range held = OutputRange(spec_, shapes_[piece.tensor], rank);
-    return (piece.elements.begin - held.begin) * SizeOf(spec_.output_type);
-  }
-
-  // Where that lies in host memory, staged or not. The piece is of `step`, and `request` is the
-  // rank's.
-  std::byte* Find(const Request& request, int rank, Side side, const Piece& piece,
-                  uint64_t step) const {
-    const TensorMemory& memory = request.memory[piece.tensor];
+  // Returns the address of the range's first element in one side of `rank`, whose request is given.
+  // If that side is staged, the address is in the slot of `step`, which must contain the range.
+  std::byte* Find(const Request& request, int rank, Side side, const TensorRange& range,
+                  uint64_t step = 0) const {
+    const TensorMemory& memory = request.memory[range.tensor];
+    const TensorShape& shape = shapes_[range.tensor];
+    const auto offset = [&](Range held, DataType type) {
+      return (range.elements.begin - held.begin) * SizeOf(type);
+    };
     if (side == Side::kInput) {
-      return memory.input != nullptr ? memory.input + InputOffset(piece, rank)
-                                     : request.staging + steps_.InputOffset(step, piece.position);
+      return memory.input != nullptr
+                 ? memory.input + offset(InputRange(spec_, shape, rank), spec_.input_type)
+                 : request.staging + steps_.InputOffset(step, range.position);
     }
     if (side == Side::kOutput) {
-      return memory.output != nullptr ? memory.output + OutputOffset(piece, rank)
-                                      : request.staging + steps_.OutputOffset(step, piece.position);
+      return memory.output != nullptr
+                 ? memory.output + offset(OutputRange(spec_, shape, rank), spec_.output_type)
+                 : request.staging + steps_.OutputOffset(step, range.position);
     }
     return memory.accumulator != nullptr
-               ? memory.accumulator + AccumulatorOffset(piece, rank)
-               : request.staging + steps_.AccumulatorOffset(step, piece.position);
+               ? memory.accumulator +
+                     offset(AccumulatorRange(spec_, shape, rank), spec_.reduce_type)
+               : request.staging + steps_.AccumulatorOffset(step, range.position);
   }
 
  private:
-  // The longest piece that begins at `positions.begin` and stays within the non-empty `positions`.
+  // Returns the longest piece at the front of the non-empty `positions`.
   Piece FirstPiece(Range positions) const;
   bool MoveToNextShardGroup(Piece& piece) const;
 

@@ -1,56 +1,26 @@
-load("@rules_cc//cc:defs.bzl", "cc_library", "cc_test")
-load("//tools/bazel:unity.bzl", "unity")
+load("@rules_cc//cc:defs.bzl", "cc_library")
+load("//tools/bazel:unity.bzl", "unit_test", "unity")
 
 unity(
     name = "queue",
-    srcs = [
-        "group.cc",
-        "group_across_nodes.cc",
-        "queue.cc",
-        "recorder.cc",
-        "roll.cc",
-        "stragglers.cc",
-    ],
-    hdrs = [
-        "group.h",
-        "queue.h",
-        "recorder.h",
-        "roll.h",
-        "statistics.h",
-        "status.h",
-        "stragglers.h",
-        "tie.h",
-    ],
-    rule = cc_library,
-    visibility = [
-        "//daemon:__pkg__",
-        "//daemon/cluster:__pkg__",
-    ],
+    visibility = ["//daemon:__subpackages__"],
     deps = [
         "//base",
+        "//daemon/engine",
         "//daemon/plan",
     ],
 )
 
-cc_test(
-    name = "queue_test",
-    srcs = glob(["*_test.cc"]) + ["fakes.h"],
-    tags = ["one-thread"],
-    deps = [
-        ":queue",
-        "@conda//:fmt",
-        "@conda//:gtest",
-    ],
+cc_library(
+    name = "fakes",
+    testonly = True,
+    hdrs = ["fakes.h"],
+    visibility = ["//daemon/cluster:__pkg__"],
+    deps = [":queue"],
 )
 
-filegroup(
-    name = "sources",
-    srcs = glob(
-        [
-            "*.cc",
-            "*.h",
-        ],
-        exclude = ["*_test.cc"],
-    ),
-    visibility = ["//tests/fuzz:__pkg__"],
+unit_test(
+    name = "queue_test",
+    srcs = glob(["*_test.cc"]),
+    deps = [":fakes"],
 )

@@ -1,4 +1,4 @@
-// Ranks and an engine that the queue's tests move by hand.
+// Ranks and an engine that the tests of the queue and the cluster move by hand.
 #pragma once
 
 #include <functional>
@@ -8,8 +8,8 @@
 #include <utility>
 #include <vector>
 
-#include "base/rank_endpoint.h"
-#include "daemon/plan/executor.h"
+#include "daemon/engine/sliced_executor.h"
+#include "daemon/queue/rank_endpoint.h"
 
 namespace gradbus::queue {
 
@@ -18,7 +18,7 @@ inline constexpr uint64_t kStepElements = 1024;
 inline constexpr Departure kDied = {Departure::Kind::kLost, "died"};
 inline constexpr Departure kLeft = {Departure::Kind::kLeft, "left"};
 
-struct FakePort : RankEndpoint {
+struct FakeRank : RankEndpoint {
   void Submit(uint64_t steps, bool staged = false) {
     request = Request();
     request->spec.kind = OpKind::kAllReduce;
@@ -65,33 +65,33 @@ struct FakePort : RankEndpoint {
   std::string failure;
 };
 
-struct FakeEngine final : plan::Executor {
-  struct Lane final : plan::Lane {
-    explicit Lane(FakeEngine& owner) : engine(owner) {}
-    uint64_t max_slice() const override { return 256; }
-    void Start(const plan::Plan&, std::span<const Request* const> ranks, Range steps) override {
-      engine.slices.push_back(steps);
-      engine.writing.insert(engine.writing.end(), ranks.begin(), ranks.end());
-      held.assign(ranks.begin(), ranks.end());
+struct FakeEngine final : engine::Engine {
+  struct Executor final : engine::SlicedExecutor {
+    explicit Executor(FakeEngine& engine) : owner(engine) {}
+    uint64_t MaxSliceSteps() const override { return 256; }
+    void StartSlice(Range steps) override {
+      owner.slices.push_back(steps);
+      held.assign(work().ranks.begin(), work().ranks.end());
+      owner.writing.insert(owner.writing.end(), held.begin(), held.end());
     }
-    bool TryFinish(OpStats&) override {
-      if (engine.broken) Throw(ErrorCode::kGpuFailed, "the engine has failed");
-      if (!engine.stalled) LetGo();
-      return !engine.stalled;
+    bool TryFinishSlice(OpStats&) override {
+      if (owner.broken) Throw(ErrorCode::kGpuFailed, "the engine has failed");
+      if (!owner.stalled) LetGo();
+      return !owner.stalled;
     }
-    void Cancel() override {
-      engine.on_cancel();
+    void CancelSlice() override {
+      owner.on_cancel();
       LetGo();
     }
     void LetGo() {
-      for (const Request* request : std::exchange(held, {})) std::erase(engine.writing, request);
+      for (const Request* request : std::exchange(held, {})) std::erase(owner.writing, request);
     }
 
-    FakeEngine& engine;
+    FakeEngine& owner;
     std::vector<const Request*> held;
   };
-  std::unique_ptr<plan::Lane> OpenLane(const plan::Tenant&, int) override {
-    return std::make_unique<Lane>(*this);
+  std::unique_ptr<engine::GroupExecutor> CreateExecutor() override {
+    return std::make_unique<Executor>(*this);
   }
 
   std::vector<Range> slices;

@@ -7,155 +7,119 @@
 #include <span>
 #include <string>
 #include <string_view>
-#include <vector>
 
-#include "base/clock.h"
-#include "base/error.h"
-#include "base/rank_endpoint.h"
-#include "daemon/plan/executor.h"
-#include "daemon/plan/plan.h"
-#include "daemon/queue/recorder.h"
-#include "daemon/queue/roll.h"
-#include "daemon/queue/status.h"
-#include "daemon/queue/tie.h"
+#include "daemon/queue/operation.h"
 
 namespace gradbus::queue {
 
-// Hears of each failure that ends somebody's wait or could hide a fault; not of orderly endings.
-using FailureObserver = std::function<void(const Error&)>;
-
-// One rank of a group that has formed on another node. Only this node's ranks have a port.
-struct Placement {
+// One rank of a group that has formed on another node.
+struct FormedRank {
   JoinRequest join;
-  RankEndpoint* port = nullptr;
+  GroupMember* member = nullptr;  // Null if the rank is remote, or has gone since it joined.
 };
 
-// One generation of a group of ranks. It matches their operations one at a time, in order, and runs
-// each on a lane once all agree. The first failure is final: it ends every wait, and the next
+// One generation of a group of ranks. It forms once its ranks have joined, and then runs their
+// operations one at a time, in order. The first failure is final: it ends every wait, and the next
 // generation is another object.
 //
-// A group that spans nodes forms at one of them. Each then has a Group that matches its own ranks,
-// and runs their operations on a crossing.
-//
-// Borrows each rank's port from Add() until Remove().
-class Group {
+// A group that spans nodes forms at its rendezvous server. Each node then has a Group for its own
+// ranks, and a RemoteLink connects them.
+class Group final : private RemoteLink::Listener {
  public:
-  struct Setting {
+  struct Dependencies {
     StagingGeometry staging;
-    plan::Executors executors;
+    engine::Engines engines;
     plan::Tenant tenant;
-    FailureObserver on_failure;
+    std::function<void(const Error&)> on_failure;  // Is not called for an orderly end.
     std::function<void(const OpRecord&)> on_success;
     std::function<void()> wake;
-    // Called as it forms, if any rank is far.
-    std::function<std::shared_ptr<Tie>(const Roll&)> convene;
+    // Is called when the group forms with remote ranks.
+    std::function<std::shared_ptr<RemoteLink>(const MemberTable&)> on_formed;
   };
 
-  // It follows generation `after`, or 0.
-  Group(const JoinRequest& founder, uint32_t after, Setting setting, Time now);
+  // `previous_generation` is 0 for the first.
+  Group(const JoinRequest& first_join, uint32_t previous_generation, Dependencies dependencies,
+        Time now);
   Group(const Group&) = delete;
   Group& operator=(const Group&) = delete;
-  ~Group();
+  ~Group() override { Stop(); }
 
-  const std::string& name() const { return name_; }
-  const Roll& roll() const { return roll_; }
-  bool formed() const { return formed_; }
-  bool failed() const { return failure_.has_value(); }
-  // It has not failed, here or on another node, and is not about to.
-  bool live() const { return !failed() && !deserted_ && !(tie_ && tie_->verdict); }
-  Time founded() const { return founded_; }
-  // Whether somebody may want to know what became of it.
-  bool remarkable() const { return (failed() && !closing_) || recorder_.first_nonfinite(); }
-  const Counts& counts() const { return counts_; }
-  Time deadline() const { return deadline_; }
-  GroupStatus Status(Detail detail) const;
-
-  // Streams and kernels ring no doorbell, so such a group needs its turns unasked.
-  bool waits_for_gpu() const { return matched() && lane_ == gpu_lane_.get(); }
-  // Whether nothing can happen to it unless a rank or a node acts, or the deadline passes.
-  bool waits_for_ranks() const {
-    return slice_.empty() && !waits_for_gpu() && (crossing_ == nullptr || !crossing_->busy());
-  }
-  void SetAsleep(bool asleep) const;
-
-  // Throws if the rank does not fit. While a group forms for the first time nobody can tell who is
-  // right, so that fails the group too.
-  void Add(const JoinRequest& join, RankEndpoint& port, Time now);
-  // Takes the place of Add() where the group has formed on another node.
-  void Install(std::span<const Placement> ranks, std::shared_ptr<Tie> tie);
-  void Remove(const RankEndpoint& port, const Departure& departure, Time now);
-  void WriteOff(const RankSet& ranks) { roll_.WriteOff(ranks); }
+  // Borrows `member` until Remove(). Throws if the rank does not fit. When a group forms for the
+  // first time, nobody can tell which rank is right, so that fails the group too.
+  void Add(const JoinRequest& join, GroupMember& member, Time now);
+  // Takes the place of Add() when the group has formed on another node.
+  void Install(std::span<const FormedRank> ranks, std::shared_ptr<RemoteLink> link, Time now);
+  void Remove(int rank, const Departure& departure, Time now);
+  void MarkLost(const RankSet& ranks) { members_.MarkLost(ranks); }
   // `cause` continues "rank 2 (pid 7) ...".
-  void Abort(const RankEndpoint& port, std::string_view cause, Time now);
-  void Fail(const Error& cause, Time now, bool quiet = false);
+  void Abort(int rank, std::string_view cause, Time now);
+  void Fail(const Error& cause, Time now) { End(GroupState::kFailed, cause, now); }
 
   // Does what can be done without blocking, and returns whether there was anything.
   bool Advance(Time now);
+  void SetAsleep(bool asleep) const;
+
+  const std::string& name() const { return name_; }
+  const MemberTable& members() const { return members_; }
+  const Counts& counts() const { return counts_; }
+  Time created() const { return created_; }
+  Time deadline() const { return operation_ ? operation_->deadline() : join_deadline_; }
+  bool ended() const { return state_ == GroupState::kClosing || state_ == GroupState::kFailed; }
+  // Whether it has not ended, on this node or another, and is not about to.
+  bool live() const {
+    return !ended() && !members_.incomplete() && !(link_ && link_->remote_failure());
+  }
+  // Whether it has failed or seen a non-finite gradient, so that its status is worth keeping.
+  bool had_fault() const { return state_ == GroupState::kFailed || recorder_.first_nonfinite(); }
+  // Streams and kernels ring no doorbell, so a group that waits for them has to be polled.
+  bool waits_for_gpu() const { return operation_ && operation_->waits_for_gpu(); }
+  // Whether nothing can happen to it until a rank or a node acts, or the deadline passes.
+  bool waits_for_ranks() const { return !waits_for_gpu() && !(operation_ && operation_->busy()); }
+  GroupStatus Status(Detail detail) const;
 
  private:
-  // How far an operation has got with the other nodes.
-  enum class Reach : uint8_t { kHere, kAgreeing, kRunning };
+  // What is kept of the failure that ended the group.
+  struct Outcome {
+    Error error;
+    Time when;
+    std::optional<Stall> stall;
+  };
 
-  bool matched() const { return arrived_ != 0 && arrived_ == local_.size(); }
+  void Wake() override { deps_.wake(); }
+  RankSet LateRanks(uint64_t operation) const override;
+
+  bool BetweenOperations() const {
+    return operation_ && operation_->state() == Operation::State::kIdle;
+  }
+  bool AdvanceJoin(Time now);
   void Form();
-  void Open(std::shared_ptr<Tie> tie);
-  bool AdvanceOperation(Time now);
-  bool CollectRequests(Time now);
-  void Admit(int rank, const Request& request, Time now);
-  void NoteStreams(Time now);
-  bool StartSlice(Time now);
-  bool FinishSlice(Time now);
-  void Begin();
-  void FinishSteps(uint64_t steps, Time now);
-  uint64_t ReadySteps(int rank) const;
-  RankSet AwaitedHere() const;
-  void Complete(Time now);
-  void SetDeadline(Time now, Milliseconds timeout);
-  void MissDeadline(const RankSet& late, Time now);
-  Error Blame(ErrorCode code, int rank, std::string_view cause) const;
+  void Start(std::shared_ptr<RemoteLink> link);
+  // Ends the group if it has failed on another node, and returns whether it did.
+  bool ApplyRemoteFailure(Time now);
+  void End(GroupState state, const Error& cause, Time now);
+  void Stop();
   std::optional<Stall> CurrentStall() const;
-  std::string DescribePlace() const;
-
-  void Bind(std::shared_ptr<Tie> tie);
-  void Untie();
-  bool ObeyVerdict(Time now);
-  bool AdvanceAcrossNodes(Time now);
-  bool InquireAfterDeadline(Time now);
+  std::string DescribeProgress() const;
 
   const std::string name_;
-  const Setting setting_;
-  const Time founded_;
-
-  Roll roll_;
-  bool formed_ = false;
-  bool deserted_ = false;   // A rank has gone since. If it is far, its node has yet to say why.
-  std::vector<int> local_;  // This node's ranks, once it has formed.
-  std::shared_ptr<Tie> tie_;
-  plan::Crossing* crossing_ = nullptr;  // The tie's.
-  std::unique_ptr<plan::Lane> host_lane_;
-  std::unique_ptr<plan::Lane> gpu_lane_;
+  const Dependencies deps_;
+  const Time created_;
+  GroupState state_ = GroupState::kForming;
+  MemberTable members_;
   Counts counts_;
-  Recorder recorder_;
+  FlightRecorder recorder_;
 
-  std::optional<Error> failure_;
-  bool closing_ = false;  // The failure is only that a rank left in good order.
-  Time failed_at_ = kNever;
-  std::optional<Stall> last_stall_;
+  // These are set while it is forming.
+  Time join_deadline_ = kNever;
+  Milliseconds join_timeout_{};  // The one that set the deadline.
 
-  // The operation in hand.
-  std::vector<const Request*> requests_;  // Null until that rank arrives.
-  size_t arrived_ = 0;
-  int first_rank_ = 0;  // The first to arrive, whom the others are compared with.
-  Time deadline_ = kNever;
-  Milliseconds timeout_{};  // The one that set the deadline.
-  plan::Plan plan_;
-  plan::Lane* lane_ = nullptr;
-  uint64_t finished_steps_ = 0;
-  Range slice_;  // Empty while the lane is idle.
-  Time slice_started_;
-  OpStats stats_;
-  Reach reach_ = Reach::kHere;
-  bool inquiring_ = false;
+  // These are set while it is ready, and the executors stay afterwards.
+  std::shared_ptr<RemoteLink> link_;
+  std::unique_ptr<engine::GroupExecutor> host_executor_;
+  std::unique_ptr<engine::GroupExecutor> gpu_executor_;
+  std::optional<Operation> operation_;
+
+  std::optional<Outcome> outcome_;  // It is set once the group has ended.
 };
 
 }  // namespace gradbus::queue

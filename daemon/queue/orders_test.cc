@@ -17,9 +17,9 @@ namespace {
 constexpr Milliseconds kTimeout{10'000};
 
 // A rank in one generation. It throws as soon as the queue treats it wrongly.
-class Witness final : public FakePort {
+class CheckedRank final : public FakeRank {
  public:
-  explicit Witness(const FakeEngine& engine) : engine_(engine) {}
+  explicit CheckedRank(const FakeEngine& engine) : engine_(engine) {}
 
   // `steps` of 0 stands for an invalid descriptor.
   void Queue(uint64_t steps) {
@@ -35,7 +35,7 @@ class Witness final : public FakePort {
   void Admit(const RankAssignment& given) override {
     CheckLive();
     Require(fences == 0, "a join completed twice");
-    FakePort::Admit(given);
+    FakeRank::Admit(given);
   }
   const Request* Next() override {
     CheckLive();
@@ -44,7 +44,7 @@ class Witness final : public FakePort {
     if (sizes_[fences - 1] == 0) Throw(ErrorCode::kInvalidArgument, "garbage");
     Submit(sizes_[fences - 1]);
     rang = false;
-    return FakePort::Next();
+    return FakeRank::Next();
   }
   bool Begin() override {
     CheckLive();
@@ -54,12 +54,12 @@ class Witness final : public FakePort {
     CheckLive();
     CheckIdle();
     Require(request.has_value(), "a fence completed twice, or before its operation");
-    FakePort::Complete(stats);
+    FakeRank::Complete(stats);
   }
   void Fail(const Error& error) override {
     CheckLive();
     CheckIdle();
-    FakePort::Fail(error);
+    FakeRank::Fail(error);
     code = error.code();
   }
 
@@ -67,7 +67,7 @@ class Witness final : public FakePort {
     if (!condition) throw std::logic_error(otherwise);
   }
 
-  bool seated = false;
+  bool added = false;
   bool gone = false;
   ErrorCode code = ErrorCode::kOk;
 
@@ -115,19 +115,21 @@ class World {
     }
     Turn();
     std::set<ErrorCode> codes;
-    std::map<uint32_t, const Witness*> generations;
-    for (const Witness& port : ports_) {
-      if (!port.seated || port.gone) continue;
+    std::map<uint32_t, const CheckedRank*> generations;
+    for (const CheckedRank& port : ports_) {
+      if (!port.added || port.gone) continue;
       codes.insert(port.code);
-      Witness::Require(!port.failure.empty() || port.fences == port.submitted(),
-                       "a fence never ended");
+      CheckedRank::Require(!port.failure.empty() || port.fences == port.submitted(),
+                           "a fence never ended");
       if (port.fences == 0) continue;
-      const Witness* peer = generations.emplace(port.assignment.generation, &port).first->second;
-      Witness::Require(peer->fences == port.fences && peer->failure == port.failure,
-                       "the ranks of a generation heard different things");
+      const CheckedRank* peer =
+          generations.emplace(port.assignment.generation, &port).first->second;
+      CheckedRank::Require(peer->fences == port.fences && peer->failure == port.failure,
+                           "the ranks of a generation heard different things");
     }
-    for (Witness& port : ports_) Remove(port, kLeft);
-    Witness::Require(queue_.Status().jobs.empty() && engine_.writing.empty(), "something is left");
+    for (CheckedRank& port : ports_) Remove(port, kLeft);
+    CheckedRank::Require(queue_.Status().jobs.empty() && engine_.writing.empty(),
+                         "something is left");
     return codes;
   }
 
@@ -139,11 +141,11 @@ class World {
   }
 
   void ApplyToRank(char action, int rank) {
-    Witness* port = current_.at(rank);
+    CheckedRank* port = current_.at(rank);
     if (action == 'j' || action == 'n') return Add(rank, nullptr, std::nullopt);
     if (port == nullptr || port->gone) return;
     if (action == 'd') {
-      for (Witness* own : owned_.at(rank)) Remove(*own, kDied);
+      for (CheckedRank* own : owned_.at(rank)) Remove(*own, kDied);
     } else if (action == 'a') {
       queue_.Abort(*port, "no", now_);
     } else if (action == 'r' || action == 'k') {
@@ -154,33 +156,33 @@ class World {
     }
   }
 
-  void Add(int rank, Witness* earlier, const std::optional<RejoinInfo>& rejoin) {
-    Witness& port = ports_.emplace_back(engine_);
+  void Add(int rank, CheckedRank* earlier, const std::optional<RejoinInfo>& rejoin) {
+    CheckedRank& port = ports_.emplace_back(engine_);
     JoinRequest join = {"secret", "job", "g", rank, ranks_, kTimeout};
     join.rejoin = rejoin;
     try {
       queue_.Add(join, port, earlier, now_);
     } catch (const Error&) {
-      return Witness::Require(port.fences == 0 && port.failure.empty(),
-                              "a refused join ended twice");
+      return CheckedRank::Require(port.fences == 0 && port.failure.empty(),
+                                  "a refused join ended twice");
     }
-    port.seated = true;
+    port.added = true;
     current_.at(rank) = &port;
     owned_.at(rank).push_back(&port);
   }
 
-  void Remove(Witness& port, const Departure& departure) {
-    if (!port.seated || port.gone) return;
+  void Remove(CheckedRank& port, const Departure& departure) {
+    if (!port.added || port.gone) return;
     queue_.Remove(port, departure, now_);
     port.Depart();
   }
 
   // Ends asleep, so that a lost wake-up shows as a fence that never ends.
   void Turn() {
-    for (Witness& port : ports_) {
+    for (CheckedRank& port : ports_) {
       if (port.TakeRing() && !port.gone) queue_.Wake(port, now_);
     }
-    while (queue_.Doze(now_)) {
+    while (queue_.PrepareToSleep(now_)) {
     }
   }
 
@@ -188,9 +190,9 @@ class World {
   const bool eager_;
   Time now_;
   FakeEngine engine_;
-  std::list<Witness> ports_;
-  std::array<Witness*, 3> current_{};
-  std::array<std::vector<Witness*>, 3> owned_;
+  std::list<CheckedRank> ports_;
+  std::array<CheckedRank*, 3> current_{};
+  std::array<std::vector<CheckedRank*>, 3> owned_;
   Queue queue_{{engine_, engine_}, kStaging, [](const auto&...) {}};
 };
 

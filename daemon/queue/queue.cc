@@ -1,7 +1,6 @@
 #include "daemon/queue/queue.h"
 
 #include <algorithm>
-#include <utility>
 
 namespace gradbus::queue {
 namespace {
@@ -10,12 +9,12 @@ constexpr size_t kEndedGroups = 16;
 
 }  // namespace
 
-Queue::Queue(plan::Executors executors, StagingGeometry staging, Observer on_failure,
-             Convener convene)
-    : executors_(executors),
+Queue::Queue(engine::Engines engines, StagingGeometry staging, Observer on_failure,
+             OnGroupFormed on_formed)
+    : engines_(engines),
       staging_(staging),
       on_failure_(std::move(on_failure)),
-      convene_(std::move(convene)) {}
+      on_formed_(std::move(on_formed)) {}
 
 Queue::Entries::iterator Queue::FindLive(Job& job, std::string_view name) {
   return std::ranges::find_if(job.groups, [&](const Entry& entry) {
@@ -27,8 +26,8 @@ uint32_t Queue::LatestGeneration(const Job& job, std::string_view name) {
   uint32_t latest = 0;
   for (const Entry& entry : job.groups) {
     const Group& group = entry.group;
-    if (group.name() == name && group.formed())
-      latest = std::max(latest, group.roll().generation());
+    if (group.name() == name && group.members().formed())
+      latest = std::max(latest, group.members().generation());
   }
   return latest;
 }
@@ -36,15 +35,15 @@ uint32_t Queue::LatestGeneration(const Job& job, std::string_view name) {
 void Queue::CheckRejoin(Job& job, const JoinRequest& join, const RejoinInfo& rejoin) {
   const uint32_t latest = LatestGeneration(job, join.group_name);
   const auto live = FindLive(job, join.group_name);
-  // Word of the latest generation may have been lost on its way to the rank's node.
+  // A remote rank may be in the latest generation without knowing, if the message was lost.
   const auto never_heard = [&](const Entry& entry) {
-    const Roll& roll = entry.group.roll();
+    const MemberTable& members = entry.group.members();
     return join.remote_node && entry.group.name() == join.group_name &&
-           roll.generation() == latest && roll.world_size() == join.world_size &&
-           roll[join.rank].far && roll[join.rank].pid == join.pid;
+           members.generation() == latest && members.world_size() == join.world_size &&
+           members[join.rank].remote && members[join.rank].pid == join.pid;
   };
   if ((latest <= rejoin.generation || std::ranges::any_of(job.groups, never_heard)) &&
-      (live == job.groups.end() || !live->group.formed())) {
+      (live == job.groups.end() || !live->group.members().formed())) {
     return;
   }
   throw Error(
@@ -62,30 +61,33 @@ std::list<Queue::Job>::iterator Queue::FindOrAddJob(const JoinRequest& join) {
   return jobs_.insert(job, Job{tenant, join.secret, join.job_name, {}, {}});
 }
 
-Queue::Entries::iterator Queue::Found(std::list<Job>::iterator job, const JoinRequest& founder,
-                                      uint32_t after, Time now) {
-  const auto setting = [&](Entry& entry) {
-    return Group::Setting{
+Queue::Entries::iterator Queue::CreateGroup(std::list<Job>::iterator job,
+                                            const JoinRequest& first_join,
+                                            uint32_t previous_generation, Time now) {
+  const auto dependencies_of = [&](Entry& entry) {
+    return Group::Dependencies{
         .staging = staging_,
-        .executors = executors_,
+        .engines = engines_,
         .tenant = job->tenant,
         .on_failure =
             [this, job, &entry](const Error& error) {
-              Note({job->tenant, job->name, entry.group, nullptr, &error});
+              Record({job->tenant, job->name, entry.group, nullptr, &error});
             },
         .on_success =
             [this, job, &entry](const OpRecord& record) {
-              Note({job->tenant, job->name, entry.group, &record, nullptr});
+              Record({job->tenant, job->name, entry.group, &record, nullptr});
             },
-        // It stays awake for as long as its own turns get somewhere.
+        // A wake-up is not progress, so it does not extend the time for which the group is polled.
         .wake = [this, &entry] { Wake(entry, entry.last_progress); },
-        .convene = [this, job](const Roll& roll) { return convene_(job->secret, roll); },
+        .on_formed = [this,
+                      job](const MemberTable& members) { return on_formed_(job->secret, members); },
     };
   };
-  return job->groups.emplace(job->groups.end(), founder, after, setting, now);
+  return job->groups.emplace(job->groups.end(), first_join, previous_generation, dependencies_of,
+                             now);
 }
 
-void Queue::Note(const Event& event) {
+void Queue::Record(const Event& event) {
   if (const OpRecord* record = event.operation) {
     Statistics::OfKind& totals = statistics_.kinds.at(static_cast<size_t>(record->kind));
     const Time complete = std::ranges::max(record->arrivals);
@@ -95,31 +97,26 @@ void Queue::Note(const Event& event) {
     totals.running.Add(record->finished - complete);
     if (record->nonfinite_gradient) ++statistics_.nonfinite_gradients;
   } else {
-    // A later daemon on another node may know more causes.
-    auto code = static_cast<size_t>(event.failure->code());
-    if (code >= statistics_.failures.size()) code = static_cast<size_t>(ErrorCode::kInternal);
-    ++statistics_.failures.at(code);
-    on_failure_(event.tenant, event.job_name, *event.failure);
+    ++statistics_.failures.at(static_cast<size_t>(event.failure->code()));
+    on_failure_(event);
   }
-  if (tap_) tap_(event);
+  if (subscriber_) subscriber_(event);
 }
 
-RankSet Queue::Supersede(RankEndpoint& earlier, Time now) {
-  Group& group = places_.at(&earlier).entry->group;
-  group.Abort(earlier, "has begun to re-form the group; rejoin", now);
-  return group.roll().lost();
+RankSet Queue::Supersede(GroupMember& earlier, Time now) {
+  Group& group = locations_.at(&earlier).entry->group;
+  group.Abort(group.members().RankOf(earlier), "has begun to re-form the group; rejoin", now);
+  return group.members().lost();
 }
 
-void Queue::Install(const JoinRequest& founder, std::span<const Placement> ranks,
-                    uint32_t generation, std::shared_ptr<Tie> tie, Time now) {
-  const auto job = FindOrAddJob(founder);
-  JoinRequest seated = founder;
-  // The group may have shrunk.
-  seated.world_size = static_cast<int>(ranks.size());
-  const auto entry = Found(job, seated, generation - 1, now);
-  entry->group.Install(ranks, std::move(tie));
-  for (const Placement& rank : ranks) {
-    if (rank.port != nullptr) places_[rank.port] = {job, entry};
+void Queue::Install(std::span<const FormedRank> ranks, uint32_t generation,
+                    std::shared_ptr<RemoteLink> link, Time now) {
+  const JoinRequest& join = std::ranges::find_if(ranks, &FormedRank::member)->join;
+  const auto job = FindOrAddJob(join);
+  const auto entry = CreateGroup(job, join, generation - 1, now);
+  entry->group.Install(ranks, std::move(link), now);
+  for (const FormedRank& rank : ranks) {
+    if (rank.member != nullptr) locations_[rank.member] = {job, entry};
   }
   Wake(*entry, now);
 }
@@ -129,7 +126,8 @@ Time Queue::FormingSince(const std::string& secret) const {
   const auto job = std::ranges::find(jobs_, secret, &Job::secret);
   if (job == jobs_.end()) return since;
   for (const Entry& entry : job->groups) {
-    if (entry.group.live() && !entry.group.formed()) since = std::min(since, entry.group.founded());
+    if (entry.group.live() && !entry.group.members().formed())
+      since = std::min(since, entry.group.created());
   }
   return since;
 }
@@ -139,41 +137,41 @@ uint64_t Queue::JobId(const std::string& secret) const {
   return job == jobs_.end() ? 0 : job->tenant.job;
 }
 
-void Queue::Add(const JoinRequest& join, RankEndpoint& port, RankEndpoint* earlier, Time now) {
-  JoinRequest seated = join;
-  if (earlier != nullptr && seated.rejoin) seated.rejoin->lost |= Supersede(*earlier, now);
-  const auto job = FindOrAddJob(seated);
-  if (seated.rejoin) CheckRejoin(*job, seated, *seated.rejoin);
-  auto entry = FindLive(*job, seated.group_name);
+void Queue::Add(const JoinRequest& join, GroupMember& member, GroupMember* earlier, Time now) {
+  JoinRequest request = join;
+  if (earlier != nullptr && request.rejoin) request.rejoin->lost |= Supersede(*earlier, now);
+  const auto job = FindOrAddJob(request);
+  if (request.rejoin) CheckRejoin(*job, request, *request.rejoin);
+  auto entry = FindLive(*job, request.group_name);
   if (entry == job->groups.end()) {
-    entry = Found(job, seated, LatestGeneration(*job, seated.group_name), now);
+    entry = CreateGroup(job, request, LatestGeneration(*job, request.group_name), now);
   }
-  // A new group takes its founder, so a refusal leaves no empty group behind.
-  entry->group.Add(seated, port, now);
-  places_[&port] = {job, entry};
+  // A new group always accepts its first rank, so a refusal leaves no empty group behind.
+  entry->group.Add(request, member, now);
+  locations_[&member] = {job, entry};
   Wake(*entry, now);
 }
 
-void Queue::Remove(RankEndpoint& port, const Departure& departure, Time now) {
-  const Place place = places_.at(&port);
-  places_.erase(&port);
-  Group& group = place.entry->group;
-  const int rank = group.roll().RankOf(port);
-  group.Remove(port, departure, now);
+void Queue::Remove(GroupMember& member, const Departure& departure, Time now) {
+  const Location location = locations_.at(&member);
+  locations_.erase(&member);
+  Group& group = location.entry->group;
+  const int rank = group.members().RankOf(member);
+  group.Remove(rank, departure, now);
   // The next generation may be waiting for this rank.
-  if (const auto next = FindLive(*place.job, group.name()); next != place.job->groups.end()) {
-    const bool follows = group.formed() && !next->group.formed() &&
-                         next->group.roll().generation() == group.roll().generation() + 1;
-    if (follows && group.roll().lost()[rank]) next->group.WriteOff(OnlyRank(rank));
+  if (const auto next = FindLive(*location.job, group.name()); next != location.job->groups.end()) {
+    const bool follows = group.members().formed() && !next->group.members().formed() &&
+                         next->group.members().generation() == group.members().generation() + 1;
+    if (follows && group.members().lost()[rank]) next->group.MarkLost(OnlyRank(rank));
     Wake(*next, now);
   }
-  if (group.roll().present().none()) Close(place);
+  if (group.members().present().none()) EraseGroup(location);
 }
 
-void Queue::Close(const Place& place) {
-  Job& job = *place.job;
-  const Group& group = place.entry->group;
-  if (group.remarkable()) {
+void Queue::EraseGroup(const Location& location) {
+  Job& job = *location.job;
+  const Group& group = location.entry->group;
+  if (group.had_fault()) {
     if (ended_.size() == kEndedGroups) ended_.pop_front();
     ended_.push_back({job.tenant.job,
                       job.tenant.user,
@@ -183,15 +181,16 @@ void Queue::Close(const Place& place) {
                       {group.Status(Detail::kHistory)}});
   }
   job.closed_counts += group.counts();
-  std::erase(awake_, &*place.entry);
-  job.groups.erase(place.entry);
+  std::erase(awake_, &*location.entry);
+  job.groups.erase(location.entry);
   if (!job.groups.empty()) return;
   closed_counts_ += job.closed_counts;
-  jobs_.erase(place.job);
+  jobs_.erase(location.job);
 }
 
-void Queue::Abort(RankEndpoint& port, std::string_view reason, Time now) {
-  places_.at(&port).entry->group.Abort(port, fmt::format("aborted the group: {:?}", reason), now);
+void Queue::Abort(GroupMember& member, std::string_view reason, Time now) {
+  Group& group = locations_.at(&member).entry->group;
+  group.Abort(group.members().RankOf(member), fmt::format("aborted the group: {:?}", reason), now);
 }
 
 std::vector<std::string> Queue::AbortJob(uint64_t id, std::string_view group, const Error& cause,
@@ -200,7 +199,7 @@ std::vector<std::string> Queue::AbortJob(uint64_t id, std::string_view group, co
   for (Job& job : jobs_) {
     for (Entry& entry : job.groups) {
       const bool named = group.empty() || group == entry.group.name();
-      if (job.tenant.job != id || !named || entry.group.failed()) continue;
+      if (job.tenant.job != id || !named || entry.group.ended()) continue;
       entry.group.Fail(cause, now);
       aborted.push_back(entry.group.name());
     }
@@ -215,7 +214,10 @@ void Queue::Stop(std::string_view cause, Time now) {
   }
 }
 
-void Queue::Wake(RankEndpoint& port, Time now) { Wake(*places_.at(&port).entry, now); }
+void Queue::Wake(GroupMember& member, Time now) {
+  if (const auto found = locations_.find(&member); found != locations_.end())
+    Wake(*found->second.entry, now);
+}
 
 void Queue::Wake(Entry& entry, Time now) {
   entry.last_progress = now;
@@ -237,19 +239,20 @@ void Queue::WakeOverdue(Time now) {
   }
 }
 
-bool Queue::Advance(Time now, Milliseconds wakefulness) {
+bool Queue::Advance(Time now, Milliseconds polling_time) {
   if (now >= next_deadline_) WakeOverdue(now);
   bool progressed = false;
   std::erase_if(awake_, [&](Entry* entry) {
     Group& group = entry->group;
-    const bool drowsy = group.waits_for_ranks() && now - entry->last_progress >= wakefulness;
-    // Whatever was published before the flags went up rang no doorbell, so one more look follows.
-    if (drowsy) group.SetAsleep(true);
+    const bool may_sleep = group.waits_for_ranks() && now - entry->last_progress >= polling_time;
+    // Whatever was published before the flags went up rang no doorbell, so the group is polled once
+    // more.
+    if (may_sleep) group.SetAsleep(true);
     if (group.Advance(now)) {
-      if (drowsy) group.SetAsleep(false);
+      if (may_sleep) group.SetAsleep(false);
       entry->last_progress = now;
       progressed = true;
-    } else if (drowsy) {
+    } else if (may_sleep) {
       entry->awake = false;
       next_deadline_ = std::min(next_deadline_, group.deadline());
     }
@@ -264,8 +267,8 @@ bool Queue::WaitsForGpu() const {
 }
 
 bool Queue::HasLiveGroup() const {
-  return std::ranges::any_of(places_,
-                             [](const auto& each) { return !each.second.entry->group.failed(); });
+  return std::ranges::any_of(locations_,
+                             [](const auto& each) { return !each.second.entry->group.ended(); });
 }
 
 QueueStatus Queue::Status(Detail detail) const {

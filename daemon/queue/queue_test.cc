@@ -19,7 +19,7 @@ using testing::HasSubstr;
 
 class QueueTest : public testing::Test {
  protected:
-  void Add(int rank, FakePort& port, const std::string& secret = "secret") {
+  void Add(int rank, FakeRank& port, const std::string& secret = "secret") {
     queue.Add({secret, "job", "g", rank, 3, 10s, 100 + rank}, port, nullptr, now);
   }
   // Brings `rank` back on its port of the second generation.
@@ -33,7 +33,7 @@ class QueueTest : public testing::Test {
   }
   void Pass(Milliseconds time = {}) {
     now += time;
-    for (FakePort& port : ports) {
+    for (FakeRank& port : ports) {
       if (port.TakeRing()) queue.Wake(port, now);
     }
     while (queue.Advance(now)) {
@@ -41,8 +41,8 @@ class QueueTest : public testing::Test {
   }
 
   Time now;
-  std::array<FakePort, 3> ports;
-  std::array<FakePort, 3> next_ports;
+  std::array<FakeRank, 3> ports;
+  std::array<FakeRank, 3> next_ports;
   FakeEngine engine;
   FakeEngine gpu_engine;
   int reported = 0;
@@ -58,23 +58,36 @@ TEST_F(QueueTest, TheDeadlineRunsFromTheFirstArrival) {
   Pass(9999ms);
   EXPECT_EQ(ports[1].failure, "");
   Pass(1ms);
-  for (const FakePort& port : ports) {
+  for (const FakeRank& port : ports) {
     EXPECT_THAT(port.failure, HasSubstr("operation 1 (all-reduce) of group \"g\": ranks 0, 2 did "
                                         "not arrive within 10 s"));
   }
 }
 
-// It died while word of the forming was on its way to its node.
-TEST_F(QueueTest, TheSuccessorOfAFarRankJoinsTheNextGenerationHoweverSoonItComes) {
+// A link to one rank on another node, from which nothing is ever heard.
+struct SilentLink final : RemoteLink {
+  void Attach(Listener&) override {}
+  void Detach() override {}
+  const plan::Topology& topology() const override { return nodes; }
+  engine::GroupExecutor* executor() override { return nullptr; }
+  void ReportFailure(const GroupFailure&) override {}
+  const std::optional<GroupFailure>& remote_failure() const override { return failure; }
+  void QueryLateRanks(uint64_t) override {}
+  const std::optional<RankSet>& late_ranks() const override { return late; }
+
+  plan::Topology nodes = {{"near", "far"}, {0, 1}, 0};
+  std::optional<GroupFailure> failure;
+  std::optional<RankSet> late;
+};
+
+// The rank died while the message that its group had formed was on its way to its node.
+TEST_F(QueueTest, TheSuccessorOfARemoteRankJoinsTheNextGenerationHoweverSoonItComes) {
   int convened = 0;
   Queue host(
       {engine, gpu_engine}, kStaging, [](const auto&...) {},
       [&](const auto&...) {
         ++convened;
-        auto tie = std::make_shared<Tie>();
-        tie->layout.node_of = {0, 1};
-        tie->layout.names = {"near", "far"};
-        return tie;
+        return std::make_shared<SilentLink>();
       });
   JoinRequest near = {"secret", "job", "g", 0, 2, 10s, 100};
   JoinRequest far = {"secret", "job", "g", 1, 2, 10s, 101};
@@ -96,7 +109,7 @@ TEST_F(QueueTest, TheSuccessorOfAFarRankJoinsTheNextGenerationHoweverSoonItComes
 TEST_F(QueueTest, ASlowEngineMissesNoDeadline) {
   AddAll();
   engine.stalled = true;
-  for (FakePort& port : ports) port.Submit(2);
+  for (FakeRank& port : ports) port.Submit(2);
   Pass();
   Pass(1h);
   engine.stalled = false;
@@ -117,7 +130,7 @@ TEST_F(QueueTest, OnlyTheRankThatAllWaitForIsToldSo) {
 
 TEST_F(QueueTest, RunsOnlyTheStepsThatEveryRankHasStaged) {
   AddAll();
-  for (FakePort& port : ports) port.Submit(10, /*staged=*/&port != ports.data());
+  for (FakeRank& port : ports) port.Submit(10, /*staged=*/&port != ports.data());
   ports[1].staged_steps = 3;
   ports[2].staged_steps = UINT64_MAX;
   Pass();
@@ -130,7 +143,7 @@ TEST_F(QueueTest, RunsOnlyTheStepsThatEveryRankHasStaged) {
 
 TEST_F(QueueTest, StartsNoKernelUntilEveryStreamHasArrived) {
   AddAll();
-  for (FakePort& port : ports) {
+  for (FakeRank& port : ports) {
     port.Submit(2);
     port.request->gpu = 0;  // NOLINT(bugprone-unchecked-optional-access)
     port.stream_arrived = &port != &ports[1];
@@ -148,7 +161,7 @@ TEST_F(QueueTest, StartsNoKernelUntilEveryStreamHasArrived) {
 TEST_F(QueueTest, StopsTheEngineBeforeAnyRankHearsOfAFailure) {
   AddAll();
   engine.stalled = true;
-  for (FakePort& port : ports) port.Submit(2);
+  for (FakeRank& port : ports) port.Submit(2);
   Pass();
   std::optional<std::string> heard_at_cancel;
   engine.on_cancel = [&] { heard_at_cancel = ports[0].failure; };
@@ -160,7 +173,7 @@ TEST_F(QueueTest, StopsTheEngineBeforeAnyRankHearsOfAFailure) {
 
 TEST_F(QueueTest, AnOrderlyEndIsNoFailureAndKeepsItsCounts) {
   AddAll();
-  for (FakePort& port : ports) port.Submit(1);
+  for (FakeRank& port : ports) port.Submit(1);
   Pass();
   queue.Remove(ports[0], kLeft, now);
   EXPECT_EQ(queue.Status().jobs.at(0).groups.at(0).state, GroupState::kClosing);
@@ -188,14 +201,14 @@ TEST_F(QueueTest, AnIdleGroupIsNotPolledUntilARankRings) {
   const int polls = ports[0].polls;
   Pass(1s);
   EXPECT_EQ(ports[0].polls, polls);
-  for (FakePort& port : ports) port.Submit(1);
+  for (FakeRank& port : ports) port.Submit(1);
   Pass();
   EXPECT_EQ(ports[0].fences, 2);
 }
 
 TEST_F(QueueTest, ARankThatGaveUpOnTheDaemonHasNothingWritten) {
   AddAll();
-  for (FakePort& port : ports) port.Submit(1);
+  for (FakeRank& port : ports) port.Submit(1);
   ports[1].revoked = true;
   Pass();
   EXPECT_TRUE(engine.slices.empty());
@@ -237,7 +250,7 @@ TEST_F(QueueTest, RecordsArrivalsAndTheEnginesTimeOfTheLatestOperations) {
   AddAll();
   for (int operation = 0; operation < 300; ++operation) {
     engine.stalled = true;
-    for (FakePort& port : ports) {
+    for (FakeRank& port : ports) {
       port.Submit(1);
       Pass(2ms);
     }

@@ -1,4 +1,4 @@
-// A copy of the queue's state, for people to look at.
+// A copy of the queue's state, from which the status, the diagnosis and the metrics are made.
 #pragma once
 
 #include <cstdint>
@@ -9,16 +9,16 @@
 
 #include "base/clock.h"
 #include "base/gpu.h"
-#include "base/rank_endpoint.h"
 #include "base/ranks.h"
 #include "base/types.h"
+#include "daemon/queue/group_member.h"
 #include "daemon/queue/statistics.h"
 
 namespace gradbus::queue {
 
 struct Counts {
-  uint64_t operations = 0;  // That succeeded.
-  uint64_t bytes = 0;       // Of their full tensors in the input type, counted once a group.
+  uint64_t operations = 0;  // Only those that succeeded.
+  uint64_t bytes = 0;       // Their full tensors in the input type, counted once for each group.
 
   Counts& operator+=(const Counts& other) {
     operations += other.operations;
@@ -27,7 +27,12 @@ struct Counts {
   }
 };
 
-enum class GroupState : uint8_t { kForming, kReady, kClosing, kFailed };
+enum class GroupState : uint8_t {
+  kForming,  // It waits for ranks to join.
+  kReady,    // It runs operations.
+  kClosing,  // It has ended because a rank left between operations.
+  kFailed,   // It has ended for any other reason.
+};
 
 struct RankStatus {
   int rank = 0;
@@ -38,10 +43,10 @@ struct RankStatus {
   uint64_t staged_bytes = 0;
   int gpu = kHost;  // The last one that it used.
   std::optional<Departure> departure;
-  bool far = false;            // It is on another node, which alone knows more than its pid.
+  bool remote = false;         // It is on another node, and only its pid is known here.
   std::string node;            // Empty if the group is this node's alone.
   uint64_t queued = 0;         // Operations that it has submitted, and that have not finished.
-  Clock::duration lateness{};  // After the first rank, over all finished operations.
+  Clock::duration lateness{};  // How long after the first rank it arrived, in all operations.
   uint64_t nonfinite_gradients = 0;
 };
 
@@ -55,10 +60,10 @@ struct OpRecord {
   uint64_t bytes = 0;
   Time opened = kNever;        // The first rank submitted it.
   std::vector<Time> arrivals;  // By rank.
-  Clock::duration engine{};    // For which the engine had a slice of it.
+  Clock::duration engine{};    // The time for which the executor had steps to work on.
   Time finished = kNever;
   RankSet nonfinite_ranks;
-  bool nonfinite_gradient = false;  // They handed those in to be added up.
+  bool nonfinite_gradient = false;  // Whether those ranks' non-finite values were to be added up.
 };
 
 // What a group waits for, or did when it failed.
@@ -116,7 +121,7 @@ inline bool Selects(std::string_view wanted, uint64_t id, std::string_view name)
   return wanted.empty() || wanted == name || wanted == std::to_string(id);
 }
 
-// A group's history is most of its status.
+// Says whether a status includes each group's history, which is most of its size.
 enum class Detail : uint8_t { kSummary, kHistory };
 
 }  // namespace gradbus::queue

@@ -30,7 +30,7 @@ class Listener {
   const std::string path_;
   const int type_;
   UniqueFd socket_;
-  UniqueFd spare_;  // Given up when descriptors run out, so that a client can still be told.
+  UniqueFd spare_;  // It is closed when descriptors run out, so that a client can still be told.
 };
 
 }  // namespace gradbus::session

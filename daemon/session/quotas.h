@@ -20,7 +20,7 @@ enum class Resource : uint8_t {
 
 struct ResourceName {
   Resource resource;
-  const char* flag;  // Of gradbusd, which sets the quota.
+  const char* flag;  // The flag of gradbusd that sets the quota.
   const char* noun;
   const char* advice;
 };
@@ -48,7 +48,7 @@ class Amounts {
 };
 
 struct Quotas {
-  // Only those that follow from this machine, and from this process's limits as they are now.
+  // Returns the quotas that follow from this machine and from this process's current limits.
   static Quotas OfMachine();
 
   Amounts per_user;
@@ -89,7 +89,7 @@ class Ledger {
  private:
   Quotas quotas_;
   Amounts total_;
-  std::map<uint32_t, Amounts> users_;  // Those that hold anything.
+  std::map<uint32_t, Amounts> users_;  // Only the users who hold anything.
 };
 
 }  // namespace gradbus::session

@@ -22,7 +22,7 @@ namespace {
 
 RankChannel::RankChannel(int file, const shm::ChannelGeometry& geometry, const Buffers& buffers,
                          Ledger& ledger, uint32_t user)
-    : seat_charge_(ledger, user, Resource::kGroups, 1),
+    : group_charge_(ledger, user, Resource::kGroups, 1),
       bytes_charge_(ledger, user, Resource::kMappedBytes, shm::Channel::Bytes(geometry)),
       tensors_charge_(ledger, user, Resource::kQueuedTensors, 0),
       channel_(file, geometry),
@@ -66,7 +66,7 @@ const Request* RankChannel::Next() {
   request_.staged_bytes = 0;
   request_.staging = nullptr;
   request_.gpu = kHost;
-  placed_ = false;
+  gpu_known_ = false;
   request_.memory.clear();
   for (uint32_t i = 0; i < op.tensor_count; ++i) {
     const uint64_t inputs = InputRange(op.spec, request_.shapes[i], assignment_.rank).size();
@@ -82,7 +82,7 @@ const Request* RankChannel::Next() {
     request_.memory.back().accumulator =
         Resolve({slot.memory, held, op.spec.reduce_type, "accumulator", i});
   }
-  in_hand_ = true;
+  has_request_ = true;
   return &request_;
 }
 
@@ -90,7 +90,7 @@ std::byte* RankChannel::Resolve(const Side& side) {
   const uint64_t bytes = side.elements * SizeOf(side.type);
   if (bytes == 0) return nullptr;
   if (side.ref.buffer == shm::kStagedBuffer) {
-    Place(side, kHost);
+    CheckDevice(side, kHost);
     request_.staged_bytes += bytes;
     request_.staging = staging().data();
     return nullptr;
@@ -108,7 +108,7 @@ std::byte* RankChannel::Resolve(const Side& side) {
           "of {}; pass a count that fits",
           side.role, side.tensor, bytes, side.ref.offset, mapping.size);
   }
-  Place(side, mapping.gpu);
+  CheckDevice(side, mapping.gpu);
   if (mapping.staging) request_.staged_bytes += bytes;
   return mapping.data + side.ref.offset;
 }
@@ -117,8 +117,8 @@ const Mapping& RankChannel::Pin(const Side& side) {
   if (const auto live = buffers_.find(side.ref.buffer); live != buffers_.end()) {
     return *pinned_.emplace_back(live->second);
   }
-  if (const auto named = named_.find(side.ref.buffer);
-      named != named_.end() && named->second.kept) {
+  if (const auto named = buffer_uses_.find(side.ref.buffer);
+      named != buffer_uses_.end() && named->second.kept) {
     return *pinned_.emplace_back(named->second.kept);
   }
   Throw(ErrorCode::kOutOfRange,
@@ -127,8 +127,8 @@ const Mapping& RankChannel::Pin(const Side& side) {
 }
 
 // A kernel that strays faults, and a fault ends every job on the GPU.
-void RankChannel::Place(const Side& side, int gpu) {
-  if (std::exchange(placed_, true) && gpu != request_.gpu) {
+void RankChannel::CheckDevice(const Side& side, int gpu) {
+  if (std::exchange(gpu_known_, true) && gpu != request_.gpu) {
     Throw(ErrorCode::kInvalidArgument,
           "the {} of tensor {} lies on another device than the memory before it; use one operation "
           "for each device",
@@ -188,7 +188,7 @@ void RankChannel::FinishSteps(uint64_t steps) {
 }
 
 void RankChannel::Complete(const OpStats& stats) {
-  in_hand_ = false;
+  has_request_ = false;
   steps_before_ = steps_finished_;
   channel_.result(++completed_) = {stats.sum_of_squares, stats.nonfinite_count,
                                    RankList::Of(stats.nonfinite_ranks)};
@@ -200,9 +200,10 @@ void RankChannel::Complete(const OpStats& stats) {
   header.step_signal.Notify();
   pinned_.clear();
   if (position_ < next_expiry_) return;
-  std::erase_if(named_, [this](const auto& entry) { return entry.second.until <= position_; });
+  std::erase_if(buffer_uses_,
+                [this](const auto& entry) { return entry.second.until <= position_; });
   next_expiry_ = UINT64_MAX;
-  for (const auto& [buffer, named] : named_) {
+  for (const auto& [buffer, named] : buffer_uses_) {
     if (named.kept) next_expiry_ = std::min(next_expiry_, named.until);
   }
 }
@@ -216,14 +217,14 @@ void RankChannel::End(const Error& error, uint32_t how) {
   header.fence_signal.Notify();
   header.step_signal.Notify();
   pinned_.clear();
-  named_.clear();
+  buffer_uses_.clear();
 }
 
 void RankChannel::ScanRing() {
   const uint64_t unread = std::min<uint64_t>(channel_.header().published.load() - position_,
                                              channel_.geometry().ring_slots);
   const auto note = [this](const shm::BufferRef& ref) {
-    if (buffers_.contains(ref.buffer)) named_[ref.buffer].until = scanned_;
+    if (buffers_.contains(ref.buffer)) buffer_uses_[ref.buffer].until = scanned_;
   };
   for (scanned_ = std::max(scanned_, position_); scanned_ < position_ + unread;) {
     const auto slot = channel_.ReadSlot<shm::TensorDescriptor>(scanned_++);
@@ -236,13 +237,13 @@ void RankChannel::ScanRing() {
   }
 }
 
-void RankChannel::KeepIfNamed(uint64_t buffer) {
+void RankChannel::KeepIfInUse(uint64_t buffer) {
   if (failed_) return;
   ScanRing();
-  const auto named = named_.find(buffer);
-  if (named == named_.end()) return;
+  const auto named = buffer_uses_.find(buffer);
+  if (named == buffer_uses_.end()) return;
   if (named->second.until <= position_) {
-    named_.erase(named);
+    buffer_uses_.erase(named);
     return;
   }
   named->second.kept = buffers_.at(buffer);

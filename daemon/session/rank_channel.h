@@ -5,7 +5,7 @@
 #include <unordered_map>
 #include <vector>
 
-#include "base/rank_endpoint.h"
+#include "daemon/queue/rank_endpoint.h"
 #include "daemon/session/buffers.h"
 #include "daemon/session/quotas.h"
 #include "shm/channel.h"
@@ -35,7 +35,7 @@ class RankChannel final : public RankEndpoint {
   uint64_t Backlog() const override;
 
   // The session is about to drop this buffer. Keeps it for the operations on the ring that name it.
-  void KeepIfNamed(uint64_t buffer);
+  void KeepIfInUse(uint64_t buffer);
 
   std::span<std::byte> staging() const {
     const StagingGeometry& geometry = channel_.geometry().staging;
@@ -43,7 +43,7 @@ class RankChannel final : public RankEndpoint {
   }
   bool dead() const;
   // Whether its rank has a join or an operation that the queue has seen and not finished.
-  bool waiting() const { return !failed_ && (completed_ == 0 || in_hand_); }
+  bool waiting() const { return !failed_ && (completed_ == 0 || has_request_); }
   bool revoked() const { return channel_.header().revoked.load() != 0; }
   // Whether a ring of the session's doorbell may have been for this channel, which is asleep.
   bool WantsWaking() const;
@@ -52,9 +52,9 @@ class RankChannel final : public RankEndpoint {
  private:
   void End(const Error& error, uint32_t how);
   // A buffer that descriptors on the ring name.
-  struct Named {
+  struct BufferUse {
     uint64_t until = 0;                   // The ring position after the last of them.
-    std::shared_ptr<const Mapping> kept;  // Once the client has released it.
+    std::shared_ptr<const Mapping> kept;  // It is set once the client has released the buffer.
   };
 
   // One side of one tensor.
@@ -68,34 +68,34 @@ class RankChannel final : public RankEndpoint {
 
   std::byte* Resolve(const Side& side);
   const Mapping& Pin(const Side& side);
-  void Place(const Side& side, int gpu);
+  void CheckDevice(const Side& side, int gpu);
   void ScanRing();
 
-  const Ledger::Charge seat_charge_;
+  const Ledger::Charge group_charge_;
   const Ledger::Charge bytes_charge_;
   Ledger::Charge tensors_charge_;  // The most that request_ has had room for.
   const shm::Channel channel_;
   const Buffers& buffers_;
   RankAssignment assignment_;
 
-  uint64_t position_ = 0;     // Of the next descriptor to read.
-  uint64_t op_position_ = 0;  // Of the current operation's.
+  uint64_t position_ = 0;     // The ring position of the next descriptor to read.
+  uint64_t op_position_ = 0;  // That of the current operation's descriptor.
   uint64_t completed_ = 0;
   uint64_t steps_before_ = 0;  // Staged steps of earlier operations.
   uint64_t steps_finished_ = 0;
   uint64_t heartbeat_ = 0;
-  bool in_hand_ = false;  // request_ is.
+  bool has_request_ = false;
   bool failed_ = false;
   bool asleep_ = false;
 
   Request request_;
-  bool placed_ = false;  // request_.gpu is known.
+  bool gpu_known_ = false;  // Whether request_.gpu has been set.
   std::vector<shm::TensorDescriptor> descriptors_;
-  std::vector<std::shared_ptr<const Mapping>> pinned_;  // What request_ points into.
+  std::vector<std::shared_ptr<const Mapping>> pinned_;  // The buffers that request_ points into.
 
   // Each slot is scanned once, however many buffers the client releases.
   uint64_t scanned_ = 0;
-  std::unordered_map<uint64_t, Named> named_;
+  std::unordered_map<uint64_t, BufferUse> buffer_uses_;
   uint64_t next_expiry_ = UINT64_MAX;  // The least `until` of those that are kept.
 };
 

@@ -5,7 +5,7 @@
 
 namespace gradbus::session {
 
-// Tells the client at `socket` why it gets no session. If it is gone, so be it.
+// Tells the client at `socket` why it gets no session. A failure to send is ignored.
 inline void Refuse(int socket, const Error& error) {
   shm::Reply reply;
   reply.error = shm::WireError::Of(error);

@@ -42,8 +42,8 @@ RendezvousAddress ReadRendezvous(const shm::Join& message) {
           address.value_or(NetAddress())};
 }
 
-// A ticket outlasts its lease, but then needs a rank at its daemon before others can come.
-constexpr size_t kMaxLeases = 16;
+// An older ticket stays valid, but other nodes can use it only once a rank has joined with it here.
+constexpr size_t kMaxRegisteredTickets = 16;
 
 // Its socket, its doorbell and its pidfd.
 constexpr uint64_t kSessionDescriptors = 3;
@@ -64,7 +64,7 @@ Session::Session(UniqueFd& socket, uint64_t number, const Services& services)
       descriptors_charge_(services.ledger, peer_.uid, Resource::kDescriptors, kSessionDescriptors),
       doorbell_(NewDoorbell()),
       socket_(std::move(socket)),
-      geometry_{kRingSlots, kMaxUnfinishedOps, services.greeting.staging},
+      geometry_{kRingSlots, kMaxUnfinishedOps, services.hello.staging},
       parts_charge_(services.ledger, peer_.uid, Resource::kDescriptors, 0) {}
 
 Session::~Session() {
@@ -73,15 +73,16 @@ Session::~Session() {
       std::ranges::any_of(channels_, [](const auto& each) { return each.second->revoked(); });
   const Departure departure = gave_up ? kGaveUp : Departure{Departure::Kind::kLost, end_cause_};
   for (const auto& [number, channel] : channels_) {
-    services_.roster.Remove(*channel, departure, Clock::now());
+    services_.groups.Remove(*channel, departure, Clock::now());
   }
+  for (const std::string& secret : tickets_) services_.tickets.ReleaseTicket(secret);
 }
 
 bool Session::Serve() {
   shm::Packet packet;
   const shm::Transfer received = shm::Receive(socket(), packet);
   if (received != shm::Transfer::kDone) return received == shm::Transfer::kWouldBlock;
-  if (!greeted_) return Greet(packet);
+  if (!greeted_) return OnHello(packet);
   if (packet.type() == shm::MessageType::kRelease) {
     Release(packet.As<shm::Release>());
     return true;
@@ -116,7 +117,7 @@ void Session::CheckNothingPending() const {
 }
 
 template <class Function>
-auto Session::Later(Function finish) {
+auto Session::Defer(Function finish) {
   CheckNothingPending();
   pending_ = std::make_shared<std::optional<shm::Reply>>();
   return [finish, pending = std::weak_ptr(pending_)](auto... arguments) {
@@ -139,7 +140,7 @@ void Session::AnswerPoll() {
   Answer(*outcome);
 }
 
-bool Session::Greet(shm::Packet& packet) {
+bool Session::OnHello(shm::Packet& packet) {
   if (packet.type() != shm::MessageType::kHello) {
     Refuse(socket(), {ErrorCode::kInvalidArgument, "a session must begin with a hello"});
     return false;
@@ -156,7 +157,7 @@ bool Session::Greet(shm::Packet& packet) {
   process_ = std::move(packet.fd);
   shm::HelloReply reply;
   reply.version = decltype(reply.version)::Of(kVersion);
-  reply.address = services_.greeting.address;
+  reply.address = services_.hello.address;
   reply.geometry = geometry_;
   return shm::Send(socket(), reply, doorbell()) == shm::Transfer::kDone;
 }
@@ -170,7 +171,7 @@ bool Session::Handle(shm::Packet& packet) {
     case shm::MessageType::kImportGpu:
       return ImportGpu(packet.As<shm::ImportGpu>(), std::move(packet.fd));
     case shm::MessageType::kAwaitUnmapping:
-      services_.gpus.AwaitUnmapping(packet.As<shm::AwaitUnmapping>().gpu, Later([] {}));
+      services_.gpus.AwaitUnmapping(packet.As<shm::AwaitUnmapping>().gpu, Defer([] {}));
       [[fallthrough]];
     case shm::MessageType::kPoll:
       AnswerPoll();
@@ -186,7 +187,7 @@ bool Session::Handle(shm::Packet& packet) {
       return true;
     case shm::MessageType::kAbort: {
       const auto message = packet.As<shm::Abort>();
-      services_.roster.Abort(FindChannel(message.channel), message.reason.str(), Clock::now());
+      services_.groups.Abort(FindChannel(message.channel), message.reason.str(), Clock::now());
       return true;
     }
     default:
@@ -234,7 +235,7 @@ bool Session::ImportGpu(const shm::ImportGpu& message, UniqueFd file) {
     }
   }
   services_.gpus.Import({message.gpu, message.handle, std::move(parts), message.staging != 0},
-                        Later([this, buffer = message.buffer](GpuImporter::Outcome outcome) {
+                        Defer([this, buffer = message.buffer](GpuImporter::Outcome outcome) {
                           FinishImport(buffer, std::move(outcome));
                         }));
   AnswerPoll();
@@ -250,7 +251,7 @@ void Session::FinishImport(uint64_t buffer, GpuImporter::Outcome outcome) {
 
 void Session::Release(const shm::Release& message) {
   if (!buffers_.contains(message.buffer)) return;
-  for (const auto& [number, channel] : channels_) channel->KeepIfNamed(message.buffer);
+  for (const auto& [number, channel] : channels_) channel->KeepIfInUse(message.buffer);
   buffers_.erase(message.buffer);
 }
 
@@ -280,14 +281,15 @@ JoinRequest Session::ReadJoinRequest(const shm::Join& message) const {
 }
 
 void Session::RegisterTicket(const shm::RegisterTicket& message) {
-  TicketRegistry::Registration registration = services_.tickets.RegisterTicket(
-      SecretOfTicket(message.secret.str()), peer_.uid,
+  const NetAddress address = services_.tickets.RegisterTicket(
+      tickets_.emplace_back(SecretOfTicket(message.secret.str())), peer_.uid,
       NetAddress::Of(message.known_peer.str()).value_or(NetAddress()));
-  if (leases_.size() == kMaxLeases) leases_.pop_front();
-  leases_.push_back(std::move(registration.lease));
+  if (tickets_.size() > kMaxRegisteredTickets) {
+    services_.tickets.ReleaseTicket(tickets_.front());
+    tickets_.pop_front();
+  }
   shm::TicketRegistered reply;
-  if (!registration.address.empty())
-    reply.address = decltype(reply.address)::Of(format_as(registration.address));
+  if (!address.empty()) reply.address = decltype(reply.address)::Of(format_as(address));
   Answer(reply);
 }
 
@@ -304,12 +306,12 @@ void Session::Join(const shm::Join& message, int file) {
       message.earlier_channel != 0 ? &FindChannel(message.earlier_channel) : nullptr;
   auto channel =
       std::make_unique<RankChannel>(file, geometry_, buffers_, services_.ledger, peer_.uid);
-  services_.roster.Add(request, *channel, earlier, Clock::now());
+  services_.groups.Add(request, *channel, earlier, Clock::now());
   channels_.emplace(message.channel, std::move(channel));
 }
 
 void Session::Leave(const shm::Leave& message) {
-  services_.roster.Remove(FindChannel(message.channel), kLeftGroup, Clock::now());
+  services_.groups.Remove(FindChannel(message.channel), kLeftGroup, Clock::now());
   channels_.erase(message.channel);
 }
 
@@ -332,7 +334,7 @@ bool Session::Waiting() const {
 void Session::OnDoorbell() {
   for (const auto& [number, channel] : channels_) {
     channel->Heartbeat();
-    if (channel->WantsWaking()) services_.roster.Wake(*channel, Clock::now());
+    if (channel->WantsWaking()) services_.groups.Wake(*channel, Clock::now());
   }
 }
 

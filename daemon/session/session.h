@@ -12,9 +12,9 @@
 #include <vector>
 
 #include "base/gpu_importer.h"
-#include "base/rank_endpoint.h"
 #include "base/steps.h"
 #include "base/unique_fd.h"
+#include "daemon/queue/group_member.h"
 #include "daemon/session/buffers.h"
 #include "daemon/session/quotas.h"
 #include "daemon/session/rank_channel.h"
@@ -23,15 +23,15 @@
 namespace gradbus::session {
 
 // What the daemon tells every client.
-struct Greeting {
+struct HelloInfo {
   uint64_t address = 0;
   StagingGeometry staging;
 };
 
 // What all sessions share. It must outlive them.
 struct Services {
-  Greeting greeting;
-  Roster& roster;
+  HelloInfo hello;
+  GroupRegistry& groups;
   TicketRegistry& tickets;
   GpuImporter& gpus;
   Ledger& ledger;
@@ -59,12 +59,12 @@ class Session {
   // Answers one message, if there is one. Returns false if the session is over.
   bool Serve();
   void OnDoorbell();
-  // Whether its process is dying. The socket says so only much later.
+  // Whether the client's process is dying, which its socket shows only much later.
   bool Dead() const;
   bool Waiting() const;
 
  private:
-  bool Greet(shm::Packet& packet);
+  bool OnHello(shm::Packet& packet);
   // Returns false if it has answered by itself.
   bool Handle(shm::Packet& packet);
   template <class Message = shm::Reply>
@@ -73,7 +73,7 @@ class Session {
   // Makes the present request a pending one. Returns the function that finishes it, by running
   // `finish` unless the session is over by then. If that throws, the outcome is the error.
   template <class Function>
-  auto Later(Function finish);
+  auto Defer(Function finish);
   void AnswerPoll();
   void CheckNewBuffer(uint64_t buffer) const;
   void Import(const shm::Import& message, int file);
@@ -98,10 +98,10 @@ class Session {
   bool greeted_ = false;
   UniqueFd process_;
   std::string_view end_cause_ = kVanished.cause;
-  std::shared_ptr<std::optional<shm::Reply>> pending_;  // With its outcome, once there is one.
-  std::vector<GpuShare::Part> parts_;                   // Of the import in progress.
+  std::shared_ptr<std::optional<shm::Reply>> pending_;  // The pending request's reply, once known.
+  std::vector<GpuShare::Part> parts_;                   // The parts of the import in progress.
   Ledger::Charge parts_charge_;
-  std::deque<std::shared_ptr<void>> leases_;  // Of its latest tickets.
+  std::deque<std::string> tickets_;  // The secrets of its latest tickets.
   Buffers buffers_;
   std::map<uint64_t, std::unique_ptr<RankChannel>> channels_;
 };

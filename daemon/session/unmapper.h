@@ -1,31 +1,39 @@
 #pragma once
 
-#include <condition_variable>
-#include <deque>
-#include <mutex>
-#include <thread>
+#include <sys/mman.h>
 
+#include <algorithm>
+#include <utility>
+
+#include "daemon/loop/task_runner.h"
 #include "shm/segment.h"
 
 namespace gradbus::session {
 
-// Unmaps segments on a thread of its own. Whoever unmaps one last also frees its pages, which for a
-// large one would hold up every job for tens of milliseconds. Only the event loop calls it.
+// Unmaps shared memory off the event loop. The last process to unmap a segment also frees its
+// pages, which takes tens of milliseconds for a large one. Only the event loop calls it.
 class Unmapper {
  public:
-  Unmapper() : thread_(&Unmapper::RunThread, this) {}
-  ~Unmapper();
+  explicit Unmapper(TaskQueue& loop) : runner_(loop, "gradbusd-unmap") {}
 
-  void Drop(shm::Segment segment);
+  void Drop(shm::Segment segment) {
+    if (runner_.unfinished() >= kMaxWaiting) return;
+    runner_.Post("unmapping", [segment = std::move(segment)] {
+      for (size_t offset = 0; offset < segment.size(); offset += kBytesPerCall) {
+        madvise(segment.data() + offset, std::min(kBytesPerCall, segment.size() - offset),
+                MADV_DONTNEED);
+      }
+      return nullptr;
+    });
+  }
 
  private:
-  void RunThread();
+  // Waiting segments count against no quota any more, so beyond this they are unmapped at once.
+  static constexpr size_t kMaxWaiting = 1024;
+  // While the kernel drops pages, it keeps other threads from mapping anything.
+  static constexpr size_t kBytesPerCall = size_t{4} << 20;
 
-  std::mutex mutex_;
-  std::condition_variable changed_;
-  std::deque<shm::Segment> segments_;
-  bool stopping_ = false;
-  std::thread thread_;
+  TaskRunner runner_;
 };
 
 }  // namespace gradbus::session

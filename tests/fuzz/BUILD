@@ -11,13 +11,16 @@ CLANG = " ".join([
 SOURCES = [
     "daemon.cc",
     "daemon.h",
-    "//base:sources",
-    "//daemon/engine:numerics.h",
-    "//daemon/engine/host:sources",
-    "//daemon/plan:sources",
-    "//daemon/queue:sources",
-    "//daemon/session:sources",
-    "//shm:sources",
+    "//base:base.files",
+    "//daemon/engine:engine.files",
+    "//daemon/engine/host:host.files",
+    "//daemon/engine/host:kernel.h",
+    "//daemon/loop:loop.files",
+    "//daemon/plan:plan.files",
+    "//daemon/queue:queue.files",
+    "//daemon/session:session.files",
+    "//shm:endpoint.files",
+    "//shm:shm.files",
 ]
 
 genrule(

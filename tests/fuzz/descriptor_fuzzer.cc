@@ -97,7 +97,7 @@ void Act(FuzzedDataProvider& input, std::list<Rank>& ranks) {
       break;
     default:
       if (const uint64_t buffer = Number(input); one.buffers.contains(buffer)) {
-        one.port.KeepIfNamed(buffer);
+        one.port.KeepIfInUse(buffer);
         one.buffers.erase(buffer);
       }
   }

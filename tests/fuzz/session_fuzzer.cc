@@ -25,11 +25,16 @@ struct SlowGpus final : GpuImporter {
   std::vector<std::function<void()>> answers;
 };
 
-struct Office final : TicketRegistry {
-  Registration RegisterTicket(const std::string& /*secret*/, uint32_t /*user*/,
-                              const NetAddress& known_peer) override {
-    return {known_peer, nullptr};
+struct Tickets final : TicketRegistry {
+  NetAddress RegisterTicket(const std::string& /*secret*/, uint32_t /*user*/,
+                            const NetAddress& known_peer) override {
+    ++registered;
+    return known_peer;
   }
+  void ReleaseTicket(const std::string& /*secret*/) override { --registered; }
+  ~Tickets() override { Require(registered == 0, "a ticket was not released exactly once"); }
+
+  int registered = 0;
 };
 
 struct Client {
@@ -116,14 +121,15 @@ bool Send(Client& client, std::span<const std::byte> message, int descriptor) {
 }  // namespace
 
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
-  static session::Unmapper unmapper;
+  static TaskQueue loop;
+  static session::Unmapper unmapper(loop);
   FuzzedDataProvider input(data, size);
   Daemon daemon;
   SlowGpus gpus;
-  Office office;
+  Tickets tickets;
   const session::Services services = {{0, kStaging},
                                       daemon.queue,
-                                      office,
+                                      tickets,
                                       gpus,
                                       daemon.ledger,
                                       unmapper,

@@ -18,7 +18,7 @@ unity(
     linkshared = True,
     rule = cc_binary,
     visibility = ["//tests:__subpackages__"],
-    deps = ["//daemon/engine/cuda:kernel_body"],
+    deps = ["//daemon/engine/cuda/kernels:kernel_body"],
 )
 
 # The same under NCCL's and NVML's names: symbols that are looked up in one of these are found in

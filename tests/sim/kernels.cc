@@ -3,7 +3,7 @@
 #include <cstring>
 #include <string_view>
 
-#include "daemon/engine/cuda/kernel_list.h"
+#include "daemon/engine/cuda/kernels/kernel_list.h"
 #include "tests/sim/sim.h"
 
 namespace cuda = gradbus::engine::cuda;
@@ -11,7 +11,7 @@ namespace cuda = gradbus::engine::cuda;
 // NOLINTBEGIN(readability-identifier-naming): cuda.h names these.
 struct CUfunc_st {
   std::string_view symbol;
-  cuda::Tally (*run_thread)(const cuda::Launch&, uint32_t, uint32_t, uint32_t);
+  cuda::KernelStats (*run_thread)(const cuda::Launch&, uint32_t, uint32_t, uint32_t);
 };
 
 // How a fat binary begins.
@@ -36,14 +36,15 @@ bool Translate(CUcontext context, Launch& launch, uint32_t blocks) {
   const auto translate = [context](uint64_t& address, uint64_t bytes) {
     address = std::bit_cast<uint64_t>(Reach(context, address, bytes));
   };
-  translate(launch.tallies, blocks * sizeof(Tally));
-  for (size_t s = 0; s < launch.segments; ++s) {
-    uint64_t* segment = &launch.words.at(s * launch.stride());
-    for (uint32_t i = 0; i < launch.fan.addresses(); ++i) {
+  translate(launch.block_stats, blocks * sizeof(KernelStats));
+  for (size_t s = 0; s < launch.pieces; ++s) {
+    uint64_t* piece = &launch.words.at(s * launch.stride());
+    for (uint32_t i = 0; i < launch.operands.addresses(); ++i) {
       DataType type = launch.arithmetic.output_type;
-      if (i < launch.fan.sources + launch.fan.accumulators) type = launch.arithmetic.reduce_type;
-      if (i < launch.fan.sources) type = launch.arithmetic.input_type;
-      translate(segment[kAddresses + i], segment[kCount] * SizeOf(type));
+      if (i < launch.operands.sources + launch.operands.accumulators)
+        type = launch.arithmetic.reduce_type;
+      if (i < launch.operands.sources) type = launch.arithmetic.input_type;
+      translate(piece[kAddresses + i], piece[kCount] * SizeOf(type));
     }
   }
   return context->fault == CUDA_SUCCESS;
@@ -54,11 +55,11 @@ void RunGrid(CUcontext context, CUfunction function, Launch launch, uint32_t blo
   if (!Translate(context, launch, blocks)) return;
   // Backwards, since no order is promised.
   for (uint32_t block = blocks; block-- > 0;) {
-    Tally tally;
+    KernelStats stats;
     for (uint32_t thread = kBlockThreads; thread-- > 0;) {
-      tally += function->run_thread(launch, block, blocks, thread);
+      stats += function->run_thread(launch, block, blocks, thread);
     }
-    ReportTally(launch, block, tally);
+    StoreBlockStats(launch, block, stats);
   }
 }
 

@@ -27,7 +27,6 @@ unity(
         "tsan.supp",
         "//daemon:gradbusd",
     ],
-    rule = cc_library,
     deps = [
         "//client",
         "@conda//:gtest",
@@ -51,7 +50,6 @@ unity(
         "random_ops.cc",
     ],
     hdrs = ["random_ops.h"],
-    rule = cc_library,
     deps = [
         ":node",
         ":reference",

@@ -1,87 +1,34 @@
 load("@rules_cc//cc:defs.bzl", "cc_library")
-load("//tools/bazel:unity.bzl", "unity")
-
-KERNEL_HEADERS = [
-    "kernel_body.h",
-    "kernel_list.h",
-    "launch.h",
-    "tile_access.h",
-]
-
-# The kernels as plain C++.
-cc_library(
-    name = "kernel_body",
-    hdrs = KERNEL_HEADERS,
-    visibility = ["//tests/sim:__pkg__"],
-    deps = [
-        "//base",
-        "//daemon/engine:numerics",
-    ],
-)
-
-# Machine code runs on later GPUs of its generation. Newer generations compile the PTX.
-genrule(
-    name = "compile_kernels",
-    srcs = KERNEL_HEADERS + [
-        "kernels.cu",
-        "//base:types.h",
-        "//daemon/engine:numerics.h",
-    ],
-    outs = ["compiled.fatbin"],
-    cmd = " ".join([
-        "$(location @conda//:nvcc) --fatbin --threads 2 -std=c++20 -I. --expt-relaxed-constexpr",
-        "-fmad=false -Werror all-warnings -Xptxas --warn-on-spills,--warning-as-error",
-        "-gencode arch=compute_80,code=[sm_80,sm_90,sm_100,sm_120,compute_80]",
-        "-o $@ $(location kernels.cu)",
-    ]),
-    tools = ["@conda//:nvcc"],
-)
-
-# As a tool, the module is compiled once for all the sanitizers' configurations.
-genrule(
-    name = "kernels",
-    outs = ["kernels.fatbin"],
-    cmd = "cp $(location compiled.fatbin) $@",
-    tools = ["compiled.fatbin"],
-)
+load("//tools/bazel:unity.bzl", "unit_test", "unity")
 
 cc_library(
-    name = "module",
-    srcs = ["module.S"],
-    additional_compiler_inputs = ["kernels.fatbin"],
-    copts = ["-Wa,-I$(GENDIR)"],
+    name = "multi_gpu_plan",
+    srcs = ["multi_gpu_plan.cc"],
+    hdrs = ["multi_gpu_plan.h"],
+    deps = ["//daemon/plan"],
+)
+
+unit_test(
+    name = "multi_gpu_plan_test",
+    deps = [":multi_gpu_plan"],
 )
 
 unity(
     name = "cuda",
-    srcs = [
-        "call_watchdog.cc",
-        "communicator.cc",
-        "cuda_engine.cc",
-        "cuda_lane.cc",
-        "device.cc",
-        "exchange.cc",
-        "far_side.cc",
-        "import.cc",
-        "launcher.cc",
-        "route.cc",
-        "switchboard.cc",
-        "worker_threads.cc",
-    ] + glob(
-        ["*.h"],
-        exclude = KERNEL_HEADERS + ["cuda_engine.h"],
-    ),
-    hdrs = ["cuda_engine.h"],
-    rule = cc_library,
-    visibility = ["//daemon:__pkg__"],
+    hdrs = [
+        "cuda_engine.h",
+        "options.h",
+    ],
+    exclude = ["multi_gpu_plan.*"],
+    visibility = ["//daemon:__subpackages__"],
     deps = [
-        ":kernel_body",
-        ":module",
+        ":multi_gpu_plan",
         "//base",
-        "//daemon/engine:numerics",
-        "//daemon/plan",
+        "//daemon/engine",
+        "//daemon/engine/cuda/kernels:kernel_body",
+        "//daemon/engine/cuda/kernels:module",
+        "//daemon/loop",
         "//gpu:driver",
         "//gpu:nccl",
-        "@conda//:abseil",
     ],
 )

@@ -6,43 +6,38 @@
 #include <utility>
 
 #include "daemon/engine/cuda/call_watchdog.h"
-#include "daemon/engine/cuda/cuda_lane.h"
+#include "daemon/engine/cuda/cuda_executor.h"
+#include "daemon/engine/cuda/driver_tasks.h"
 #include "daemon/engine/cuda/import.h"
-#include "daemon/engine/cuda/switchboard.h"
-#include "daemon/engine/cuda/worker_threads.h"
+#include "daemon/engine/cuda/nccl/communicator_pool.h"
 
 namespace gradbus::engine::cuda {
 namespace {
 
-// It is apart from the header so that the rest of the daemon sees nothing of CUDA.
-class Engine final : public CudaEngine {
+// The implementation is not in the header, so that the rest of the daemon sees nothing of CUDA.
+class CudaEngineImpl final : public CudaEngine {
  public:
-  Engine(Options options, std::function<void()> wake)
-      : options_(std::move(options)), workers_(watchdog_, std::move(wake)) {
+  CudaEngineImpl(Options options, TaskQueue& loop)
+      : options_(std::move(options)), tasks_(loop, watchdog_) {
     if (options_.require_gpu) RequireGpu();
   }
 
-  std::unique_ptr<plan::Lane> OpenLane(const plan::Tenant& tenant, int /*world_size*/) override {
-    return std::make_unique<CudaLane>(devices_, board_, watchdog_, options_, tenant);
-  }
-
-  std::unique_ptr<plan::Lane> OpenLaneAcross(const plan::Tenant& tenant,
-                                             plan::Post& post) override {
-    return std::make_unique<CudaLane>(devices_, board_, watchdog_, options_, tenant,
-                                      std::make_unique<FarSide>(post, board_, precedence_));
+  std::unique_ptr<GroupExecutor> CreateExecutor() override { return MakeExecutor(nullptr); }
+  std::unique_ptr<GroupExecutor> CreateExecutor(Connections& connections) override {
+    return MakeExecutor(std::make_unique<Bootstrap>(connections, communicators_, launch_order_));
   }
 
   void Import(GpuShare share, std::function<void(Outcome)> done) override {
-    const std::string queue = fmt::format("opening memory on {}", share.gpu);
-    workers_.Post(
-        queue,
-        [this, share = std::move(share), done = std::move(done)]() -> WorkerThreads::FollowUp {
+    const std::string sequence = fmt::format("opening memory on {}", share.gpu);
+    tasks_.Post(
+        sequence,
+        [this, share = std::move(share), done = std::move(done)]() -> DriverTasks::FollowUp {
           Device* device = nullptr;
           try {
             device = &Open(share.gpu);
             auto memory = std::make_unique<cuda::Import>(device->context(), share);
             return [this, done, device, memory = std::move(memory)]() mutable {
-              done(Adopt(*device, std::move(memory)));
+              done(TrackMapping(*device, std::move(memory)));
             };
           } catch (const Error& error) {
             return [this, done, device, error] { done(Explain(device, error)); };
@@ -51,17 +46,16 @@ class Engine final : public CudaEngine {
   }
 
   void AwaitUnmapping(const GpuUuid& gpu, std::function<void()> done) override {
-    workers_.Post(UnmappingQueue(gpu), [done = std::move(done)] { return done; });
+    tasks_.Post(UnmappingSequence(gpu), [done = std::move(done)] { return done; });
   }
 
   bool Advance() override {
-    const bool followed_up = workers_.RunFollowUps();
-    if (board_.quiet()) return followed_up;
+    if (communicators_.idle()) return false;
     const CallWatchdog::Call call(watchdog_, "polling NCCL");
-    return board_.Advance() || followed_up;
+    return communicators_.Advance();
   }
 
-  bool busy() const override { return !board_.quiet(); }
+  bool busy() const override { return !communicators_.idle(); }
 
   std::optional<Error> Fault() const override {
     for (const Device* device : devices_) {
@@ -71,7 +65,7 @@ class Engine final : public CudaEngine {
   }
 
   CudaStatus Status() const override {
-    CudaStatus status = {{}, board_.connected(), watchdog_.Overdue()};
+    CudaStatus status = {{}, communicators_.connected(), watchdog_.Overdue()};
     for (const Device* device : devices_) {
       if (device == nullptr) continue;
       const auto& fault = device->fault();
@@ -87,8 +81,14 @@ class Engine final : public CudaEngine {
   }
 
  private:
-  // Unmapping waits until the GPU is idle, so nothing else shares its queue.
-  static std::string UnmappingQueue(const GpuUuid& gpu) {
+  std::unique_ptr<GroupExecutor> MakeExecutor(std::unique_ptr<Bootstrap> bootstrap) {
+    return std::make_unique<CudaExecutor>(
+        CudaExecutor::Dependencies{options_, devices_, watchdog_, communicators_, scheduler_},
+        std::move(bootstrap));
+  }
+
+  // Unmapping waits until the GPU is idle, so nothing else shares its sequence.
+  static std::string UnmappingSequence(const GpuUuid& gpu) {
     return fmt::format("unmapping memory on {}", gpu);
   }
 
@@ -96,7 +96,7 @@ class Engine final : public CudaEngine {
     Throw(error.code(), "require-gpu is set, but {}", error.what());
   }
 
-  // On the worker thread that opens that GPU's memory.
+  // Opens the GPU if need be. It runs in the sequence that opens that GPU's memory.
   Device& Open(const GpuUuid& uuid) {
     const gpu::Driver& cu = LoadDriver();
     for (size_t ordinal = 0; ordinal < uuids_.size(); ++ordinal) {
@@ -133,14 +133,15 @@ class Engine final : public CudaEngine {
     options_.log(fmt::format("opened {} ({})", device.context().uuid, device.name()));
   }
 
-  std::shared_ptr<const Mapping> Adopt(Device& device, std::unique_ptr<cuda::Import> memory) {
+  std::shared_ptr<const Mapping> TrackMapping(Device& device,
+                                              std::unique_ptr<cuda::Import> memory) {
     Register(device);
     ++device.mapped_buffers;
     device.mapped_bytes += memory->size;
     const auto unmap = [this, &device](const cuda::Import* dropped) {
       --device.mapped_buffers;
       device.mapped_bytes -= dropped->size;
-      workers_.Post(UnmappingQueue(device.context().uuid), [dropped] {
+      tasks_.Post(UnmappingSequence(device.context().uuid), [dropped] {
         delete dropped;
         return nullptr;
       });
@@ -162,7 +163,8 @@ class Engine final : public CudaEngine {
   const Options options_;
   CallWatchdog watchdog_{options_};
 
-  // The worker threads'. Once the driver is loaded, only a GPU's own thread changes its entry.
+  // The worker threads use these. Once the driver is loaded, only a GPU's own thread changes its
+  // entry.
   std::mutex loading_;
   std::optional<gpu::Driver> driver_;
   std::vector<GpuUuid> uuids_;
@@ -170,9 +172,10 @@ class Engine final : public CudaEngine {
 
   Devices devices_;
   std::optional<Error> fault_while_opening_;
-  WorkerThreads workers_;
-  Switchboard board_{options_, workers_};
-  Precedence precedence_;
+  DriverTasks tasks_;
+  CommunicatorPool communicators_{options_, tasks_};
+  LaunchScheduler scheduler_{communicators_};
+  LaunchOrder launch_order_;
 };
 
 }  // namespace
@@ -195,8 +198,8 @@ void PrepareForCuda() {
 }
 // NOLINTEND(concurrency-mt-unsafe)
 
-std::unique_ptr<CudaEngine> CudaEngine::Create(cuda::Options options, std::function<void()> wake) {
-  return std::make_unique<cuda::Engine>(std::move(options), std::move(wake));
+std::unique_ptr<CudaEngine> CudaEngine::Create(cuda::Options options, TaskQueue& loop) {
+  return std::make_unique<cuda::CudaEngineImpl>(std::move(options), loop);
 }
 
 }  // namespace gradbus::engine

@@ -9,7 +9,8 @@
 
 #include "base/gpu_importer.h"
 #include "daemon/engine/cuda/options.h"
-#include "daemon/plan/crossing.h"
+#include "daemon/engine/transport.h"
+#include "daemon/loop/task_queue.h"
 
 namespace gradbus::engine {
 
@@ -36,15 +37,15 @@ void PrepareForCuda();
 // first use, and loads NCCL when ranks on different GPUs first meet.
 //
 // Only the event loop calls it. The loop launches the kernels and polls for them; what is slow
-// happens on threads of the engine's. Lanes and mappings must not outlive it.
-class CudaEngine : public plan::Executor, public plan::FarExecutor, public GpuImporter {
+// happens on threads of the engine's. Executors and mappings must not outlive it.
+class CudaEngine : public Engine, public InterNodeEngine, public GpuImporter {
  public:
-  // The engine's threads call `wake` when Advance() has something to do.
-  static std::unique_ptr<CudaEngine> Create(cuda::Options options, std::function<void()> wake);
+  // Borrows `loop`.
+  static std::unique_ptr<CudaEngine> Create(cuda::Options options, TaskQueue& loop);
 
-  // Returns whether it had anything to do.
+  // Polls NCCL, and returns whether anything changed.
   virtual bool Advance() = 0;
-  // Whether Advance() must be called unasked.
+  // Whether Advance() must be polled, because no event will announce the next change.
   virtual bool busy() const = 0;
   // Set once a GPU has failed in a way that only a new process can mend.
   virtual std::optional<Error> Fault() const = 0;

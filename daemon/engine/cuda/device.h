@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "daemon/engine/cuda/launcher.h"
+#include "daemon/engine/cuda/kernel_stream.h"
 #include "daemon/engine/cuda/options.h"
 #include "daemon/plan/fair_share.h"
 #include "gpu/driver.h"
@@ -24,23 +24,24 @@ class Device {
   const gpu::Context& context() const { return context_; }
   const std::string& name() const { return name_; }
 
-  // A tenant has work for this GPU from Enter(), which borrows it, until Leave().
+  // These mark the time during which a tenant has work for this GPU. Enter() borrows `tenant`.
   void Enter(const plan::Tenant& tenant) { contenders_.push_back(&tenant); }
   void Leave(const plan::Tenant& tenant) { std::erase(contenders_, &tenant); }
   void Charge(const plan::Tenant& tenant, double bytes) { shares_.Charge(tenant, bytes); }
-  // Null while all are lent, or another job with work here has had less than its share.
-  Launcher* Borrow(const plan::Tenant& tenant);
-  void Return(Launcher* launcher) { spare_.push_back(launcher); }
+  // Lends a stream. Returns null while all are lent, or while another job with work here has had
+  // less than its share.
+  KernelStream* Borrow(const plan::Tenant& tenant);
+  void Return(KernelStream* stream) { spare_.push_back(stream); }
 
-  // Whichever exchange has its turn on this GPU uses these.
-  Launcher& exchange_launcher() { return launchers_.front(); }
-  CUdeviceptr exchange_memory() const { return exchange_memory_; }
+  // The collective that has reserved this GPU uses these.
+  KernelStream& nccl_stream() { return streams_.front(); }
+  CUdeviceptr nccl_buffer() const { return nccl_buffer_; }
   // Worker threads call this before they make a communicator.
-  void AllocateExchangeMemory(uint64_t bytes);
+  void AllocateNcclBuffer(uint64_t bytes);
 
   // Why this process can use the GPU no more, as far as is known.
   const std::optional<Error>& fault() const { return fault_; }
-  // Finds out. Call it after any error.
+  // Checks whether the GPU has failed, and sets fault(). Call it after any error.
   void Diagnose();
 
   uint64_t mapped_buffers = 0;
@@ -50,12 +51,12 @@ class Device {
   const gpu::Context context_;
   std::string name_;
   const Module module_;
-  std::deque<Launcher> launchers_;
-  std::vector<Launcher*> spare_;
+  std::deque<KernelStream> streams_;
+  std::vector<KernelStream*> spare_;
   std::vector<const plan::Tenant*> contenders_;
   plan::FairShare shares_;
   std::mutex allocating_;
-  CUdeviceptr exchange_memory_ = 0;
+  CUdeviceptr nccl_buffer_ = 0;
   std::optional<Error> fault_;
 };
 

@@ -15,8 +15,8 @@ struct Options {
   bool always_nccl = false;
   // How long a kernel, a collective or a call into the driver may take.
   Milliseconds timeout{};
-  uint64_t exchange_bytes = 0;  // The memory on each GPU that NCCL works in.
-  bool require_gpu = false;     // Refuses to start without one.
+  uint64_t nccl_buffer_bytes = 0;  // The memory on each GPU that NCCL works in.
+  bool require_gpu = false;        // Refuses to start without one.
   std::function<void(std::string_view)> log;
   std::function<void(std::string_view)> log_error;
 };

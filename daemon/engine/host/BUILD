@@ -1,4 +1,5 @@
-load("@rules_cc//cc:defs.bzl", "cc_library", "cc_test")
+load("@rules_cc//cc:defs.bzl", "cc_library")
+load("//tools/bazel:unity.bzl", "unit_test", "unity")
 
 package(default_visibility = [
     "//daemon:__pkg__",
@@ -35,65 +36,38 @@ cc_library(
     deps = ["@conda//:abseil"],
 )
 
-cc_library(
+unity(
     name = "host",
-    srcs = [
-        "courtesy.h",
-        "host_engine.cc",
-        "step.cc",
-        "step.h",
+    exclude = [
+        "*kernel*",
+        "cpu_budget.*",
     ],
-    hdrs = ["host_engine.h"],
     deps = [
         ":kernel",
         "//base",
-        "//daemon/engine:numerics",
-        "//daemon/plan",
+        "//daemon/engine",
     ],
 )
 
-cc_test(
+unit_test(
     name = "kernel_test",
-    srcs = ["kernel_test.cc"],
-    tags = ["one-thread"],
     deps = [
         ":kernel",
         "//tests/support:reference",
-        "@conda//:fmt",
-        "@conda//:gtest",
     ],
 )
 
-cc_test(
+unit_test(
     name = "cpu_budget_test",
-    srcs = ["cpu_budget_test.cc"],
-    tags = ["one-thread"],
-    deps = [
-        ":cpu_budget",
-        "@conda//:gtest",
-    ],
+    deps = [":cpu_budget"],
 )
 
-cc_test(
+unit_test(
     name = "host_engine_test",
-    srcs = ["host_engine_test.cc"],
-    tags = ["one-thread"],
-    deps = [
-        ":host",
-        "@conda//:fmt",
-        "@conda//:gtest",
-    ],
+    deps = [":host"],
 )
 
-filegroup(
-    name = "sources",
-    srcs = [
-        "courtesy.h",
-        "host_engine.cc",
-        "host_engine.h",
-        "kernel.h",
-        "step.cc",
-        "step.h",
-    ],
+exports_files(
+    ["kernel.h"],
     visibility = ["//tests/fuzz:__pkg__"],
 )

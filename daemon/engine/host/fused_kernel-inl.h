@@ -169,14 +169,14 @@ size_t SumWhileFinite(const KernelArgs& args, size_t begin, OpStats& stats) {
                           d = RoundInput(reduce_type, d);
                         };
 
-  const bool streams =
-      args.streams && std::ranges::all_of(destinations, [&](const std::byte* destination) {
+  const bool bypass_cache =
+      args.bypass_cache && std::ranges::all_of(destinations, [&](const std::byte* destination) {
         return reinterpret_cast<uintptr_t>(destination + (begin * sizeof(Out))) % 64 == 0;
       });
   const auto store = [&](size_t element, auto... vectors) HWY_ATTR {
     for (std::byte* destination : destinations) {
       std::byte* to = destination + (element * sizeof(Out));
-      if (streams) {
+      if (bypass_cache) {
         ((StreamVector(vectors, to), to += lanes * sizeof(float)), ...);
       } else {
         ((StoreVector(vectors, to), to += lanes * sizeof(float)), ...);
@@ -230,7 +230,7 @@ size_t SumWhileFinite(const KernelArgs& args, size_t begin, OpStats& stats) {
     squares_d = AddSquares(squares_d, d);
   }
   // No release store orders these.
-  if (streams) hwy::FlushStream();
+  if (bypass_cache) hwy::FlushStream();
   stats.sum_of_squares += hn::ReduceSum(
       DoubleTag(), hn::Add(hn::Add(squares_a, squares_b), hn::Add(squares_c, squares_d)));
   return i;

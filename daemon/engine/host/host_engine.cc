@@ -8,70 +8,69 @@
 #include <utility>
 
 #include "base/spin.h"
-#include "daemon/engine/host/courtesy.h"
 #include "daemon/engine/host/step.h"
+#include "daemon/engine/host/yield_budget.h"
+#include "daemon/engine/sliced_executor.h"
 
 namespace gradbus::engine {
 
 namespace {
 
-// For so long after two jobs have taken turns, threads reckon with ranks that want their cores.
-constexpr Milliseconds kContestedTime{20};
+// After two jobs have taken turns, threads yield between tasks for this long.
+constexpr Milliseconds kContentionTime{20};
 
-class HostLane final : public plan::Lane, HostEngine::Batch {
+// Submits each slice of a group's operation to the thread pool as one batch.
+// NOLINTNEXTLINE(misc-multiple-inheritance): the batch is a private detail.
+class HostExecutor final : public SlicedExecutor, HostEngine::Batch {
  public:
-  HostLane(HostEngine& engine, const plan::Tenant& tenant, int world_size)
-      : engine_(engine), parts_((world_size + kRanksPerPart - 1) / kRanksPerPart) {
-    claim.tenant = tenant;
+  explicit HostExecutor(HostEngine& engine) : engine_(engine) {}
+
+ private:
+  static constexpr uint64_t kMaxSliceTasks = 256;
+  // A step reads and writes every rank. In a large group it is cut into several tasks, so that no
+  // task holds a thread for longer than a step of this many ranks would.
+  static constexpr int kRanksPerTask = 8;
+
+  uint64_t TasksPerStep() const {
+    return (work().ranks.size() + kRanksPerTask - 1) / kRanksPerTask;
   }
+  uint64_t MaxSliceSteps() const override { return kMaxSliceTasks / TasksPerStep(); }
 
-  uint64_t max_slice() const override { return kMaxSliceTasks / parts_; }
-
-  void Start(const plan::Plan& plan, std::span<const Request* const> ranks, Range steps) override {
-    plan_ = &plan;
-    claim.kind = plan.spec().kind;
-    ranks_ = ranks;
+  void StartSlice(Range steps) override {
+    priority = work().priority();
     first_step_ = steps.begin;
-    tasks_ = steps.size() * parts_;
+    tasks_ = steps.size() * TasksPerStep();
     while (PositionsOf(tasks_ - 1).empty()) --tasks_;
     unfinished_.store(tasks_, std::memory_order_relaxed);
     engine_.Submit(*this, tasks_);
   }
 
-  bool TryFinish(OpStats& stats) override {
+  bool TryFinishSlice(OpStats& stats) override {
     if (unfinished_.load(std::memory_order_acquire) != 0) return false;
     for (uint64_t task = 0; task < tasks_; ++task) stats += task_stats_[task];
     return true;
   }
 
-  void Cancel() override {
+  void CancelSlice() override {
     unfinished_.fetch_sub(engine_.Withdraw(*this), std::memory_order_relaxed);
     while (unfinished_.load(std::memory_order_acquire) != 0) sched_yield();
   }
 
- private:
-  static constexpr uint64_t kMaxSliceTasks = 256;
-  // A step reads and writes every rank. In parts, it holds a thread no longer in a large group.
-  static constexpr int kRanksPerPart = 8;
-
-  bool Run(uint64_t task) override {
-    task_stats_[task] = RunStep(*plan_, ranks_, StepOf(task), PositionsOf(task));
+  bool RunTask(uint64_t task) override {
+    task_stats_[task] = RunStep(work(), StepOf(task), PositionsOf(task));
     return unfinished_.fetch_sub(1, std::memory_order_release) == 1;
   }
 
   double TrafficOf(uint64_t task) const override {
-    return plan_->TrafficOf(PositionsOf(task).size());
+    return work().plan->TrafficOf(PositionsOf(task).size());
   }
 
-  uint64_t StepOf(uint64_t task) const { return first_step_ + (task / parts_); }
+  uint64_t StepOf(uint64_t task) const { return first_step_ + (task / TasksPerStep()); }
   Range PositionsOf(uint64_t task) const {
-    return plan_->steps().Positions(StepOf(task), task % parts_, parts_);
+    return work().plan->steps().Positions(StepOf(task), task % TasksPerStep(), TasksPerStep());
   }
 
   HostEngine& engine_;
-  const uint64_t parts_;  // Of a step.
-  const plan::Plan* plan_ = nullptr;
-  std::span<const Request* const> ranks_;
   uint64_t first_step_ = 0;
   uint64_t tasks_ = 0;
   std::atomic<uint64_t> unfinished_ = 0;
@@ -80,8 +79,8 @@ class HostLane final : public plan::Lane, HostEngine::Batch {
 
 }  // namespace
 
-HostEngine::HostEngine(int threads, std::function<void()> on_slice_done)
-    : on_slice_done_(std::move(on_slice_done)) {
+HostEngine::HostEngine(int threads, std::function<void()> on_batch_done)
+    : on_batch_done_(std::move(on_batch_done)) {
   for (int i = 1; i < threads; ++i) helpers_.emplace_back(&HostEngine::RunHelper, this);
 }
 
@@ -94,14 +93,14 @@ HostEngine::~HostEngine() {
   for (std::thread& helper : helpers_) helper.join();
 }
 
-std::unique_ptr<plan::Lane> HostEngine::OpenLane(const plan::Tenant& tenant, int world_size) {
-  return std::make_unique<HostLane>(*this, tenant, world_size);
+std::unique_ptr<GroupExecutor> HostEngine::CreateExecutor() {
+  return std::make_unique<HostExecutor>(*this);
 }
 
 void HostEngine::Submit(Batch& batch, uint64_t tasks) {
-  NoteWorkOf(batch.claim.tenant.job);
-  if (tasks == 1 && TakeTurnAtOnce(batch)) {
-    batch.Run(0);
+  NoteWorkOf(batch.priority.tenant.job);
+  if (tasks == 1 && MayRunInline(batch)) {
+    batch.RunTask(0);
   } else {
     Enqueue(batch, tasks);
   }
@@ -109,27 +108,27 @@ void HostEngine::Submit(Batch& batch, uint64_t tasks) {
 
 void HostEngine::NoteWorkOf(uint64_t job) {
   if (const uint64_t last = std::exchange(last_job_, job); last != job && last != 0) {
-    contested_until_.store(Clock::now() + kContestedTime, std::memory_order_relaxed);
+    contended_until_.store(Clock::now() + kContentionTime, std::memory_order_relaxed);
   }
 }
 
 bool HostEngine::Help() {
-  ran_at_once_ = false;
+  ran_inline_ = false;
   return RunOneTask(/*notify=*/false);
 }
 
-bool HostEngine::TakeTurnAtOnce(Batch& batch) {
+bool HostEngine::MayRunInline(Batch& batch) {
   // Otherwise a job with many groups would keep the event loop for a task of each.
-  if (ran_at_once_) return false;
+  if (ran_inline_) return false;
   if (has_work_.load(std::memory_order_relaxed)) {
     const std::scoped_lock lock(mutex_);
     const auto ahead = [&](const Batch* other) {
-      return shares_.Precedes(other->claim.tenant, batch.claim.tenant);
+      return shares_.Precedes(other->priority.tenant, batch.priority.tenant);
     };
     if (std::ranges::any_of(runnable_, ahead)) return false;
-    shares_.Charge(batch.claim.tenant, batch.TrafficOf(0));
+    shares_.Charge(batch.priority.tenant, batch.TrafficOf(0));
   }
-  return ran_at_once_ = true;
+  return ran_inline_ = true;
 }
 
 void HostEngine::Enqueue(Batch& batch, uint64_t tasks) {
@@ -168,8 +167,8 @@ uint64_t HostEngine::Withdraw(Batch& batch) {
 HostEngine::Batch& HostEngine::NextBatch() const {
   Batch* batch = runnable_.front();
   for (Batch* other : runnable_) {
-    if (other->claim.Overtakes(batch->claim) ||
-        shares_.Precedes(other->claim.tenant, batch->claim.tenant)) {
+    if (other->priority.Overtakes(batch->priority) ||
+        shares_.Precedes(other->priority.tenant, batch->priority.tenant)) {
       batch = other;
     }
   }
@@ -182,16 +181,16 @@ bool HostEngine::RunOneTask(bool notify) {
   if (runnable_.empty()) return false;
   Batch& batch = NextBatch();
   const uint64_t task = batch.unclaimed_.begin++;
-  shares_.Charge(batch.claim.tenant, batch.TrafficOf(task));
-  // At the back, so that the groups of one job take turns.
+  shares_.Charge(batch.priority.tenant, batch.TrafficOf(task));
+  // The batch goes to the back, so that the groups of one job take turns.
   std::erase(runnable_, &batch);
   if (!batch.unclaimed_.empty()) runnable_.push_back(&batch);
   if (runnable_.empty()) has_work_.store(false, std::memory_order_relaxed);
   lock.unlock();
-  if (batch.Run(task) && notify) on_slice_done_();
-  thread_local Courtesy courtesy;
+  if (batch.RunTask(task) && notify) on_batch_done_();
+  thread_local YieldBudget yield_budget;
   const Time now = Clock::now();
-  if (now < contested_until_.load(std::memory_order_relaxed)) courtesy.Offer(now);
+  if (now < contended_until_.load(std::memory_order_relaxed)) yield_budget.Yield(now);
   return true;
 }
 

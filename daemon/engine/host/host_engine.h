@@ -8,29 +8,30 @@
 #include <thread>
 #include <vector>
 
-#include "daemon/plan/executor.h"
+#include "daemon/engine/engine.h"
 
 namespace gradbus::engine {
 
-// Runs operations on host memory. Threads claim one task at a time, from the batch whose turn it
-// is, so a thread that loses its core holds back one task, and a large operation cannot starve a
-// small one. A task is a step or, in a large group, a part of one.
+// Runs operations on host memory with a pool of threads. A thread takes one task at a time from the
+// batch that has the highest priority, so a thread that loses its core holds back only one task,
+// and a large operation cannot starve a small one. A task is a step, or a fraction of one in a
+// large group.
 //
 // The daemon's event loop counts as one of the threads: it calls Help() between its polls. Small
 // operations thus wake nobody, and no core is left spinning while others work.
-class HostEngine final : public plan::Executor {
+class HostEngine final : public Engine {
  public:
-  // Tasks that may run at the same time, on any thread.
+  // A set of numbered tasks that may run at the same time, on any thread.
   class Batch {
    public:
     virtual ~Batch() = default;
 
-    // Returns whether that was the last to finish. The batch may be gone by then.
-    virtual bool Run(uint64_t task) = 0;
-    // Roughly the bytes that it reads and writes.
+    // Runs one task, and returns whether it was the last to finish. The batch may be gone by then.
+    virtual bool RunTask(uint64_t task) = 0;
+    // Estimates the bytes that the task reads and writes.
     virtual double TrafficOf(uint64_t task) const = 0;
 
-    plan::Claim claim;
+    plan::Priority priority;
 
    private:
     friend HostEngine;
@@ -38,15 +39,15 @@ class HostEngine final : public plan::Executor {
     Range unclaimed_;  // Guarded by the engine's mutex.
   };
 
-  // Starts `threads` - 1 helpers. A helper that finishes a batch calls `on_slice_done`.
-  HostEngine(int threads, std::function<void()> on_slice_done);
+  // Starts `threads` - 1 helpers. A helper that finishes a batch calls `on_batch_done`.
+  HostEngine(int threads, std::function<void()> on_batch_done);
   ~HostEngine() override;
 
-  std::unique_ptr<plan::Lane> OpenLane(const plan::Tenant& tenant, int world_size) override;
+  std::unique_ptr<GroupExecutor> CreateExecutor() override;
 
   // Borrows `batch` until its tasks have run or are withdrawn. Only the event loop calls these.
   void Submit(Batch& batch, uint64_t tasks);
-  // Returns how many of its tasks no thread had claimed.
+  // Removes the batch's tasks that no thread has started, and returns their number.
   uint64_t Withdraw(Batch& batch);
 
   // Runs one task on the calling thread, and returns whether there was one.
@@ -55,15 +56,15 @@ class HostEngine final : public plan::Executor {
  private:
   void NoteWorkOf(uint64_t job);
   // Whether the event loop may run the batch's only task without queueing it.
-  bool TakeTurnAtOnce(Batch& batch);
+  bool MayRunInline(Batch& batch);
   void Enqueue(Batch& batch, uint64_t tasks);
   void KeepHelpersOffThisCore();
-  // Needs the mutex, and a runnable batch.
+  // The caller holds the mutex, and some batch must be runnable.
   Batch& NextBatch() const;
   bool RunOneTask(bool notify);
   void RunHelper();
 
-  const std::function<void()> on_slice_done_;
+  const std::function<void()> on_batch_done_;
 
   std::mutex mutex_;
   std::condition_variable work_arrived_;
@@ -71,12 +72,12 @@ class HostEngine final : public plan::Executor {
   plan::FairShare shares_;
   bool stopping_ = false;
   std::atomic<bool> has_work_ = false;  // Mirrors runnable_, so that polling takes no lock.
-  std::atomic<Time> contested_until_ = Time();
+  std::atomic<Time> contended_until_ = Time();
 
   uint64_t last_job_ = 0;
   std::vector<std::thread> helpers_;
-  int loop_cpu_ = -1;         // Where the event loop last started a slice.
-  bool ran_at_once_ = false;  // Since the last Help().
+  int loop_cpu_ = -1;        // Where the event loop last started a slice.
+  bool ran_inline_ = false;  // Since the last Help().
 };
 
 }  // namespace gradbus::engine

@@ -14,8 +14,8 @@ constexpr uint64_t kSteps = 4;
 
 // An operation of one rank, started on an engine whose steps the test runs by hand.
 struct Running {
-  Running(HostEngine& engine, const plan::Tenant& tenant, OpKind kind = OpKind::kAllReduce)
-      : lane(engine.OpenLane(tenant, 1)) {
+  Running(HostEngine& engine, const plan::Tenant& owner, OpKind kind = OpKind::kAllReduce)
+      : tenant(owner), executor(engine.CreateExecutor()) {
     request.spec.kind = kind;
     if (kind == OpKind::kGradient) request.spec.schedule = {.level = 1, .syncs = 1};
     request.shapes = {{data.size(), data.size(), 0, 1}};
@@ -24,17 +24,21 @@ struct Running {
     plan.Reset(request.spec, request.shapes, 1, {8, 4096});
     Start();
   }
-  void Start() { lane->Start(plan, ranks, {0, kSteps}); }
+  void Start() const {
+    executor->Start({&plan, tenant, ranks, {}});
+    Finished();
+  }
   bool Finished() const {
     OpStats stats;
-    return lane->TryFinish(stats);
+    return executor->Run(kSteps, stats).done;
   }
 
   std::array<float, kSteps * 1024> data{};
   Request request;
   std::array<const Request*, 1> ranks = {&request};
   plan::Plan plan;
-  std::unique_ptr<plan::Lane> lane;
+  plan::Tenant tenant;
+  std::unique_ptr<GroupExecutor> executor;
 };
 
 TEST(HostEngineTest, AGatherGoesAheadOfItsOwnJobsGradientsAndOfNoOthers) {
@@ -53,20 +57,20 @@ TEST(HostEngineTest, AGatherGoesAheadOfItsOwnJobsGradientsAndOfNoOthers) {
   EXPECT_FALSE(strangers_gather.Finished());
 }
 
-// Keeps a lane of each tenant busy, and returns the parts of the engine's time that they get.
+// Keeps an executor of each tenant busy, and returns the parts of the engine's time that they get.
 std::vector<double> Shares(const std::vector<plan::Tenant>& tenants) {
   constexpr int kTurns = 4000;
   HostEngine engine(1, [] {});
-  std::list<Running> lanes;
-  for (const plan::Tenant& tenant : tenants) lanes.emplace_back(engine, tenant);
+  std::list<Running> operations;
+  for (const plan::Tenant& tenant : tenants) operations.emplace_back(engine, tenant);
   std::vector<double> shares(tenants.size());
   for (int turn = 0; turn < kTurns; ++turn) {
     engine.Help();
     auto share = shares.begin();
-    for (Running& lane : lanes) {
-      if (lane.Finished()) {
+    for (Running& operation : operations) {
+      if (operation.Finished()) {
         *share += double{kSteps} / kTurns;
-        lane.Start();
+        operation.Start();
       }
       ++share;
     }

@@ -1,4 +1,4 @@
-// The one pass over memory: cast, reduce, scale, round, measure and deliver.
+// The host's kernel, which casts, reduces, scales, rounds, measures and stores in one pass.
 #pragma once
 
 #include <cstddef>
@@ -19,14 +19,14 @@ struct KernelArgs {
   bool accumulates = false;
   // What an average of integers divides by, if the sources are partial sums.
   uint32_t ranks = 0;
-  // The results would leave the cache before anyone reads them, so they may go round it.
-  bool streams = false;
+  // Allows non-temporal stores, for results that would leave the cache before anyone reads them.
+  bool bypass_cache = false;
 };
 
 // Writes the results and adds what it saw to `stats`. The results do not depend on the processor.
 void RunKernel(const KernelArgs& args, OpStats& stats);
 
-// The instruction set that RunKernel() uses here.
+// Returns the instruction set that RunKernel() uses on this processor.
 const char* KernelTarget();
 
 }  // namespace gradbus::engine

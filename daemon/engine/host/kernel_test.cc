@@ -50,7 +50,7 @@ class KernelTest : public testing::TestWithParam<int64_t> {
     }
     test::Expected actual;
     KernelArgs args = {spec, sources, destinations, 0, count};
-    args.streams = Draw(random, 3) != 0;
+    args.bypass_cache = Draw(random, 3) != 0;
     RunKernel(args, actual.stats);
     actual.result.assign(destinations[0], destinations[0] + output_bytes);
     for (const std::byte* destination : destinations) {

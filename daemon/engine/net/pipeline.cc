@@ -7,41 +7,42 @@
 
 namespace gradbus::engine::net {
 
-void Pipeline::Slot::Open(Link& link, uint64_t number) {
+void Pipeline::Slot::Open(UcxConnections& connections, uint64_t number) {
   number_ = number;
-  phase_ = 0;
+  round_ = 0;
   stats = {};
-  for (int phase = 0; phase < Relay::kPhases; ++phase) {
-    for (int node = 0; node < link.layout().nodes(); ++node) {
-      const std::span<std::byte> bytes = relay.Incoming(phase, node);
-      if (!bytes.empty()) link.Receive(node, MessageNumber(phase), bytes, receiving_.at(phase));
+  for (int round = 0; round < StepSchedule::kRounds; ++round) {
+    for (int node = 0; node < connections.topology().nodes(); ++node) {
+      const std::span<std::byte> bytes = schedule.Incoming(round, node);
+      if (!bytes.empty())
+        connections.ReceiveData(node, MessageNumber(round), bytes, receiving_.at(round));
     }
   }
 }
 
-bool Pipeline::Slot::Advance(Link& link, HostEngine& engine) {
-  bool moved = false;
-  for (; phase_ < Relay::kPhases; ++phase_) {
+bool Pipeline::Slot::Advance(UcxConnections& connections, HostEngine& engine) {
+  bool advanced = false;
+  for (; round_ < StepSchedule::kRounds; ++round_) {
     if (!submitted_) {
-      if (phase_ != 0 && receiving_.at(phase_ - 1) != 0) break;
-      if (!relay.HasWork(phase_)) continue;
-      moved = submitted_ = true;
+      if (round_ != 0 && receiving_.at(round_ - 1) != 0) break;
+      if (!schedule.HasKernels(round_)) continue;
+      advanced = submitted_ = true;
       running_.store(true, std::memory_order_relaxed);
       engine.Submit(*this, 1);
     }
     if (running_.load(std::memory_order_acquire)) break;
-    moved = true;
+    advanced = true;
     submitted_ = false;
-    for (int node = 0; node < link.layout().nodes(); ++node) {
-      const std::span<std::byte> bytes = relay.Outgoing(phase_, node);
-      if (!bytes.empty()) link.Transmit(node, MessageNumber(phase_), bytes, sending_);
+    for (int node = 0; node < connections.topology().nodes(); ++node) {
+      const std::span<std::byte> bytes = schedule.Outgoing(round_, node);
+      if (!bytes.empty()) connections.SendData(node, MessageNumber(round_), bytes, sending_);
     }
   }
-  return moved;
+  return advanced;
 }
 
-bool Pipeline::Slot::Run(uint64_t /*task*/) {
-  relay.Run(phase_, stats);
+bool Pipeline::Slot::RunTask(uint64_t /*task*/) {
+  schedule.Run(round_, stats);
   running_.store(false, std::memory_order_release);
   return true;
 }
@@ -51,41 +52,46 @@ void Pipeline::Slot::Cancel(HostEngine& engine) {
   while (running_.load(std::memory_order_acquire)) sched_yield();
 }
 
-void Pipeline::Start(const Itinerary& itinerary, const plan::Claim& claim, bool interleave) {
-  itinerary_ = itinerary;
+void Pipeline::Start(const Work& work, const plan::Topology& topology, bool interleave) {
+  work_ = &work;
+  topology_ = &topology;
   // Fewer steps stay in the cache, and still fill the one link between two nodes.
-  depth_ = itinerary.layout->nodes() == 2 ? kDepth / 2 : kDepth;
-  strands_ = interleave ? itinerary.layout->nodes() : 1;
-  itinerary_.spread = std::min({strands_, depth_, itinerary.plan->steps().count()});
+  depth_ = topology.nodes() == 2 ? kDepth / 2 : kDepth;
+  interleaving_ = interleave ? topology.nodes() : 1;
   opened_ = finished_ = 0;
-  for (Slot& slot : slots_) slot.claim = claim;
+  for (Slot& slot : slots_) slot.priority = work.priority();
 }
 
-uint64_t Pipeline::StepOf(uint64_t turn) const {
-  const uint64_t steps = itinerary_.plan->steps().count();
-  const uint64_t strand = turn % strands_;
-  return (strand * (steps / strands_)) + std::min(strand, steps % strands_) + (turn / strands_);
+uint64_t Pipeline::StepOf(uint64_t sequence) const {
+  const uint64_t steps = work_->plan->steps().count();
+  const uint64_t run = sequence % interleaving_;
+  return (run * (steps / interleaving_)) + std::min(run, steps % interleaving_) +
+         (sequence / interleaving_);
 }
 
-bool Pipeline::Advance(Link& link, uint64_t ready_steps, OpStats& stats) {
-  bool moved = false;
-  for (uint64_t turn = finished_; turn < std::min(ready_steps, finished_ + depth_); ++turn) {
-    Slot& slot = slots_.at(turn % depth_);
-    if (turn == opened_) {
-      slot.relay.Plan(itinerary_, StepOf(turn), turn);
+GroupExecutor::Progress Pipeline::Run(UcxConnections& connections, uint64_t ready_steps,
+                                      OpStats& stats) {
+  const uint64_t steps = work_->plan->steps().count();
+  const auto busy_owners = static_cast<uint32_t>(std::min({interleaving_, depth_, steps}));
+  bool advanced = false;
+  for (uint64_t sequence = finished_; sequence < std::min(ready_steps, finished_ + depth_);
+       ++sequence) {
+    Slot& slot = slots_.at(sequence % depth_);
+    if (sequence == opened_) {
+      slot.schedule.Build(*work_, *topology_, {StepOf(sequence), sequence, busy_owners});
       ++opened_;
-      slot.Open(link, opened_ever_++);
-      moved = true;
+      slot.Open(connections, opened_ever_++);
+      advanced = true;
     }
-    moved |= slot.Advance(link, engine_);
-    // In order, so that the sum of squares does not depend on timing.
-    if (turn == finished_ && slot.done()) {
+    advanced |= slot.Advance(connections, engine_);
+    // Steps finish in order, so that the sum of squares does not depend on timing.
+    if (sequence == finished_ && slot.done()) {
       stats += slot.stats;
       ++finished_;
-      moved = true;
+      advanced = true;
     }
   }
-  return moved;
+  return {advanced, finished_, finished_ == steps};
 }
 
 bool Pipeline::busy() const { return std::ranges::any_of(slots_, &Slot::submitted); }

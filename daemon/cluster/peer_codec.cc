@@ -1,0 +1,169 @@
+#include "daemon/cluster/peer_codec.h"
+
+#include <algorithm>
+
+#include "base/printable.h"
+#include "base/version.h"
+
+namespace gradbus::cluster {
+namespace {
+
+// Raise this with every change to peer.proto, or to what the inter-node executors send each other.
+constexpr uint32_t kPeerProtocol = 2;
+constexpr Milliseconds kMinTimeout{100};
+
+template <class Ranks>
+RankSet ReadRanks(const Ranks& ranks) {
+  RankSet set;
+  for (const uint32_t rank : ranks) {
+    Expect(rank < set.size());
+    set.set(rank);
+  }
+  return set;
+}
+
+void Write(const Error& error, peer::Failure& failure) {
+  failure.set_code(static_cast<uint32_t>(error.code()));
+  failure.set_message(error.message());
+  failure.set_rank_count(error.ranks().count);
+  for (const int rank : Members(error.ranks().Listed())) failure.add_ranks(rank);
+}
+
+}  // namespace
+
+void Expect(bool condition) {
+  if (!condition) Throw(ErrorCode::kUnsupported, "sent what this gradbusd cannot read");
+}
+
+std::string DescribeNode(std::string_view name, const NetAddress& address) {
+  return fmt::format("{:?} ({})", name.substr(0, kMaxNameBytes), address.host);
+}
+
+peer::Version OwnVersion() {
+  peer::Version version;
+  version.set_protocol(kPeerProtocol);
+  version.set_release(kVersion);
+  return version;
+}
+
+void CheckVersion(const peer::Version& version, std::string_view name, std::string_view own_name) {
+  if (version.protocol() == kPeerProtocol) return;
+  const std::string release = Printable(version.release().substr(0, kMaxNameBytes));
+  Throw(ErrorCode::kUnsupported,
+        "node {:?} runs gradbusd {}, which cannot work with gradbusd {} on node {:?}; install the "
+        "same version on every node",
+        name.substr(0, kMaxNameBytes), release.empty() ? "of an earlier version" : release,
+        kVersion, own_name);
+}
+
+Milliseconds ReadTimeout(uint64_t milliseconds) {
+  return std::max(kMinTimeout, BoundedTimeout(milliseconds));
+}
+
+peer::PeerMessage RefusalMessage(uint64_t member, const Error& error) {
+  peer::PeerMessage message;
+  message.mutable_refusal()->set_member(member);
+  Write(error, *message.mutable_refusal()->mutable_failure());
+  return message;
+}
+
+Error Read(const peer::Failure& failure) {
+  RankList ranks = RankList::Of(ReadRanks(failure.ranks()));
+  if (ranks.count == RankList::kCapacity) {
+    ranks.count = std::clamp<uint32_t>(failure.rank_count(), ranks.count, kMaxWorldSize);
+  }
+  auto code = static_cast<ErrorCode>(failure.code());
+  if (code < ErrorCode::kInvalidArgument || code > ErrorCode::kGpuFailed)
+    code = ErrorCode::kInternal;
+  return {code, Printable(failure.message()), ranks};
+}
+
+peer::PeerMessage JoinMessage(uint64_t member, uint64_t earlier_member,
+                              const JoinRequest& request) {
+  peer::PeerMessage message;
+  peer::Join& join = *message.mutable_join();
+  join.set_member(member);
+  join.set_job_name(request.job_name);
+  join.set_group_name(request.group_name);
+  join.set_rank(request.rank);
+  join.set_world_size(request.world_size);
+  join.set_timeout_ms(request.timeout.count());
+  join.set_pid(request.pid);
+  join.set_weight(request.weight);
+  if (const auto& rejoin = request.rejoin) {
+    peer::Join::RejoinInfo& entry = *join.mutable_rejoin();
+    entry.set_generation(rejoin->generation);
+    entry.set_shrink(rejoin->shrink);
+    for (const int rank : Members(rejoin->lost)) entry.add_lost(rank);
+    entry.set_timeout_ms(rejoin->timeout.count());
+    entry.set_earlier_member(earlier_member);
+  }
+  return message;
+}
+
+JoinRequest Read(const peer::Join& join) {
+  CheckRank(join.rank(), join.world_size());
+  CheckWeight(join.weight());
+  CheckNameLength(join.job_name(), "job");
+  CheckNameLength(join.group_name(), "group");
+  JoinRequest request;
+  request.job_name = join.job_name();
+  request.group_name = join.group_name();
+  request.rank = join.rank();
+  request.world_size = join.world_size();
+  request.timeout = BoundedTimeout(join.timeout_ms());
+  request.pid = join.pid();
+  request.weight = join.weight();
+  if (join.has_rejoin()) {
+    const peer::Join::RejoinInfo& entry = join.rejoin();
+    request.rejoin = {entry.generation(), entry.shrink(), ReadRanks(entry.lost()),
+                      BoundedTimeout(entry.timeout_ms())};
+  }
+  return request;
+}
+
+static_assert(static_cast<int>(Departure::Kind::kLost) == peer::Leave::LOST &&
+              static_cast<int>(Departure::Kind::kGaveUp) == peer::Leave::GAVE_UP);
+
+peer::PeerMessage LeaveMessage(uint64_t member, const Departure& departure) {
+  peer::PeerMessage message;
+  message.mutable_leave()->set_member(member);
+  message.mutable_leave()->set_kind(static_cast<peer::Leave::Kind>(departure.kind));
+  return message;
+}
+
+Departure Read(const peer::Leave& leave) {
+  if (leave.kind() == peer::Leave::LEFT) return kLeftGroup;
+  return leave.kind() == peer::Leave::GAVE_UP ? kGaveUp : kVanished;
+}
+
+peer::PeerMessage GroupFailedMessage(uint64_t group, const queue::GroupFailure& failure) {
+  peer::PeerMessage message;
+  peer::GroupFailed& failed = *message.mutable_group_failed();
+  failed.set_group(group);
+  Write(failure.cause, *failed.mutable_cause());
+  failed.set_completed(failure.completed);
+  failed.set_orderly(failure.orderly);
+  return message;
+}
+
+queue::GroupFailure Read(const peer::GroupFailed& failed) {
+  return {Read(failed.cause()), failed.completed(), failed.orderly()};
+}
+
+plan::Topology Read(const peer::GroupFormed& formed) {
+  plan::Topology topology;
+  for (const std::string& name : formed.nodes()) topology.names.push_back(Printable(name));
+  Expect(formed.ranks_size() <= kMaxWorldSize && formed.generation() != 0);
+  uint32_t nodes = 0;
+  for (const peer::GroupFormed::Rank& rank : formed.ranks()) {
+    Expect(rank.node() <= nodes);
+    nodes = std::max(nodes, rank.node() + 1);
+    topology.node_of.push_back(static_cast<int>(rank.node()));
+  }
+  Expect(nodes == topology.names.size() && formed.here() < nodes);
+  topology.here = static_cast<int>(formed.here());
+  return topology;
+}
+
+}  // namespace gradbus::cluster

@@ -1,0 +1,102 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <list>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "daemon/cluster/rendezvous.h"
+
+namespace gradbus::cluster {
+
+// A job at the daemon that made its ticket. All the job's groups form in this daemon's queue, to
+// which the server adds the ranks of other nodes. Afterwards it only passes on transport addresses,
+// failures and queries.
+//
+// Since a job has one server, a cut link can never split a group into two.
+class RendezvousServer final : public Rendezvous {
+ public:
+  // `bind` returns the job's port, or throws. It is called when the server first needs to listen.
+  RendezvousServer(Dependencies dependencies, std::string secret, uint32_t user,
+                   std::function<std::shared_ptr<PeerListener>()> bind);
+  ~RendezvousServer() override;
+
+  // Takes what the launcher says of the job's nodes, which decides how soon the server listens.
+  void SetNodeSpan(RendezvousAddress::NodeSpan span);
+  // Takes a stream whose Hello has shown the secret.
+  void AddPeer(std::unique_ptr<PeerStream> stream, const peer::Hello& hello);
+  std::shared_ptr<queue::RemoteLink> OnGroupFormed(const queue::MemberTable& members);
+
+  Time Tick(Time now) override;
+  bool idle(Time /*now*/) const override { return peers_.empty(); }
+  void Disconnect() override;
+  void SendToServer(const peer::PeerMessage& message) override;
+
+ private:
+  struct Peer;
+
+  // A rank on another node, which hears from the queue only if its group fails before it forms.
+  struct RemoteMember final : GroupMember {
+    RemoteMember(Peer& node, uint64_t number) : peer(node), id(number) {}
+    void Admit(const RankAssignment& /*assignment*/) override { admitted = true; }
+    void Fail(const Error& error) override;
+
+    Peer& peer;
+    const uint64_t id;
+    bool admitted = false;
+  };
+  // A client of this server.
+  struct Peer {
+    std::unique_ptr<PeerStream> stream;  // Null after Disconnect().
+    uint64_t daemon = 0;
+    NetAddress address;
+    std::string name;
+    std::map<uint64_t, RemoteMember> members;
+  };
+  // A group that has formed with ranks of other nodes.
+  struct FormedGroup {
+    struct Node {
+      Peer* peer = nullptr;  // Null for this node, and for one that is lost.
+      std::string transport_address;
+      bool failed = false;
+    };
+
+    int NodeOf(const Peer* peer) const;
+    void Broadcast(const peer::PeerMessage& message) const;
+
+    std::vector<Node> nodes;
+    uint64_t completed = UINT64_MAX;  // The fewest operations with which a node has failed.
+  };
+
+  std::vector<PeerStream*> Streams() const override;
+  Milliseconds QueryTimeout() const override { return kReportTimeout; }
+
+  Time UpdateListening(Time now);
+  void OnMessage(Peer& peer, const peer::PeerMessage& message);
+  void OnJoin(Peer& peer, const peer::Join& join);
+  void RemoveMember(Peer& peer, uint64_t id, const Departure& departure);
+  // `from` is null for this node's own messages.
+  void OnGroupMessage(const Peer* from, const peer::PeerMessage& message);
+  void OnTransportAddress(uint64_t id, int node, const std::string& address);
+  void OnGroupFailed(uint64_t id, int node, const queue::GroupFailure& failure);
+  void OnPeerLost(Peer& peer, const std::string& cause);
+
+  const uint32_t user_;
+  const std::function<std::shared_ptr<PeerListener>()> bind_;
+  std::shared_ptr<PeerListener> listener_;
+  std::optional<PeerListener::Hold> listening_;
+  Milliseconds listen_delay_{};  // How long a group waits for ranks before the server listens.
+  bool warned_ = false;
+
+  std::list<Peer> peers_;
+  size_t remote_members_ = 0;
+  uint64_t last_group_ = 0;
+  std::map<uint64_t, FormedGroup> groups_;
+  std::vector<peer::PeerMessage> own_messages_;  // The next Tick() handles them.
+};
+
+}  // namespace gradbus::cluster

@@ -1,0 +1,55 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "daemon/engine/cuda/nccl/communicator_pool.h"
+#include "daemon/engine/cuda/nccl/launch_order.h"
+#include "daemon/engine/transport.h"
+
+namespace gradbus::engine::cuda {
+
+// Sets up NCCL for one group that spans nodes. It shares the ids of the group's own communicators
+// with the other nodes, and agrees with them on when each slice launches. Only the event loop calls
+// it.
+class Bootstrap {
+ public:
+  // Borrows all three.
+  Bootstrap(Connections& connections, CommunicatorPool& pool, LaunchOrder& order)
+      : connections_(connections), pool_(pool), order_(order) {}
+  Bootstrap(const Bootstrap&) = delete;
+  Bootstrap& operator=(const Bootstrap&) = delete;
+  // Aborts the communicators, which ends a collective that a peer never joined.
+  ~Bootstrap();
+
+  const plan::Topology& topology() const { return connections_.topology(); }
+
+  // A slice is BeginSlice(), MayLaunch() until it returns true, and EndSlice().
+  void BeginSlice(Devices devices);
+  bool MayLaunch();
+  void EndSlice() { entry_.reset(); }
+
+  // Returns the communicator for `gpus`, or null until its id has arrived. Keep calling it until
+  // the communicator has connected, since that is what sends the id.
+  std::shared_ptr<Communicator> CommunicatorFor(const std::vector<int>& gpus,
+                                                const Devices& regions);
+
+ private:
+  struct GroupCommunicator {
+    std::shared_ptr<Communicator> communicator;
+    bool id_shared = false;
+  };
+
+  Connections& connections_;
+  CommunicatorPool& pool_;
+  LaunchOrder& order_;
+  uint64_t slices_ = 0;
+  std::optional<LaunchOrder::Entry> entry_;
+  bool ordered_ = false;
+  std::map<std::vector<int>, GroupCommunicator> communicators_;
+};
+
+}  // namespace gradbus::engine::cuda

@@ -1,0 +1,226 @@
+#include "daemon/engine/net/step_schedule.h"
+
+#include <algorithm>
+#include <numeric>
+#include <utility>
+
+#include "daemon/engine/host/kernel.h"
+
+namespace gradbus::engine::net {
+namespace {
+
+constexpr size_t kScratch = 0;
+constexpr size_t kCacheLine = 64;
+// Within this many consecutive steps, every reducer gets an equal share.
+constexpr uint64_t kStepsPerRotation = 4;
+
+bool Contains(std::span<const int> nodes, int node) {
+  return std::ranges::find(nodes, node) != nodes.end();
+}
+
+// Results travel in the reduce type if that is narrower than the output type.
+DataType ResultType(const OpSpec& spec) {
+  return SizeOf(spec.reduce_type) < SizeOf(spec.output_type) ? spec.reduce_type : spec.output_type;
+}
+
+DataType PartialType(const OpSpec& spec) {
+  return IsReducing(spec.kind) ? spec.reduce_type : ResultType(spec);
+}
+
+template <class Addresses>
+Addresses Skip(Addresses addresses, uint64_t elements, DataType type) {
+  for (auto& address : addresses) address.memory += elements * SizeOf(type);
+  return addresses;
+}
+
+}  // namespace
+
+void StepSchedule::Build(const Work& work, const plan::Topology& topology, const Options& options) {
+  work_ = &work;
+  topology_ = &topology;
+  options_ = options;
+  for (auto& kernels : kernels_) kernels.clear();
+  regions_.assign(RegionOf(kRounds, 0, false), {});
+  work.plan->ForEachPiece(
+      work.plan->steps().Positions(options.step), [&](const plan::Piece& piece) {
+        plan::ForEachTransfer(piece,
+                              [&](const plan::Transfer& transfer) { AddTransfer(transfer); });
+      });
+
+  size_t end = 0;
+  for (Region& region : regions_) {
+    region.start = end;
+    end += (region.size + kCacheLine - 1) / kCacheLine * kCacheLine;
+  }
+  if (arena_.size() < end) arena_.resize(end);
+}
+
+StepSchedule::Addresses StepSchedule::FindLocal(const plan::Operands& operands,
+                                                const plan::TensorRange& range) const {
+  Addresses addresses;
+  for (const int rank : operands.ranks) {
+    if (const Request* request = work_->ranks[rank])
+      addresses.push_back(
+          {work_->plan->Find(*request, rank, operands.side, range, options_.step), rank});
+  }
+  return addresses;
+}
+
+void StepSchedule::AddTransfer(const plan::Transfer& transfer) {
+  const uint64_t count = transfer.range.elements.size();
+  const LocalTransfer local = {
+      plan::Split(transfer, topology_->node_of),
+      {plan::SpecOf(*work_->plan, transfer.stage), count,
+       FindLocal(transfer.sources, transfer.range),
+       FindLocal(transfer.destinations, transfer.range), transfer.reads_inputs(), transfer.measured,
+       transfer.stage == plan::Stage::kAccumulate},
+      transfer.reads_inputs() ? 0 : 1};
+  if (options_.every_node_combines) {
+    std::vector<int> every_node(topology_->nodes());
+    std::iota(every_node.begin(), every_node.end(), 0);
+    return AddRange(local, {0, count}, transfer.measured ? every_node : local.nodes.destinations);
+  }
+  const std::vector<int> nodes = local.nodes.Locations();
+  if (!Contains(nodes, topology_->here)) return;
+  if (nodes.size() == 1) return kernels_.at(local.first_round + 1).push_back(local.whole);
+
+  // The step is divided into equal shares, which go to the reducers in rotation.
+  const std::vector<int> reducers = ChooseReducers(local, nodes);
+  const Steps& steps = work_->plan->steps();
+  const Range step = steps.Positions(options_.step);
+  const uint64_t offset = transfer.range.position - step.begin;
+  const uint64_t rotation = std::min(steps.count(), kStepsPerRotation);
+  const uint64_t shares = (reducers.size() + rotation - 1) / rotation;
+  const uint64_t length = (step.size() + shares - 1) / shares;
+  for (uint64_t begin = 0; begin < count;) {
+    const uint64_t share = (offset + begin) / length;
+    const uint64_t end = std::min(count, ((share + 1) * length) - offset);
+    const int& reducer = reducers[((options_.sequence * shares) + share) % reducers.size()];
+    AddRange(local, {begin, end}, {&reducer, 1});
+    begin = end;
+  }
+}
+
+// Prefers the nodes that have the data or need it, which costs the fewest bytes. But if too many
+// nodes would talk to those at once, all take a share, which doubles the bytes and uses every link.
+std::vector<int> StepSchedule::ChooseReducers(const LocalTransfer& local,
+                                              const std::vector<int>& nodes) const {
+  const std::vector<int>& preferred =
+      IsReducing(local.whole.spec.kind) ? local.nodes.destinations : local.nodes.sources;
+  const bool congested = nodes.size() > size_t{2} * options_.busy_owners * preferred.size();
+  return congested && !local.whole.accumulates ? nodes : preferred;
+}
+
+StepSchedule::Addresses StepSchedule::AddPack(const LocalTransfer& local, Range elements,
+                                              std::span<const int> reducers) {
+  const int here = topology_->here;
+  const OpSpec& spec = local.whole.spec;
+  const size_t bytes = elements.size() * SizeOf(PartialType(spec));
+  Address own;
+  if (Contains(local.nodes.sources, here)) {
+    KernelCall pack = {plan::PartialSpec(spec, PartialType(spec)),
+                       elements.size(),
+                       Skip(local.whole.sources, elements.begin, spec.input_type),
+                       {},
+                       local.whole.reads_inputs};
+    for (const int reducer : reducers) {
+      pack.destinations.push_back(
+          Reserve(reducer == here ? kScratch : RegionOf(local.first_round, reducer, true), bytes));
+    }
+    own = pack.destinations.front();
+    kernels_.at(local.first_round).push_back(std::move(pack));
+  }
+  Addresses partials;
+  if (!Contains(reducers, here)) return partials;
+  for (const int node : local.nodes.sources) {
+    partials.push_back(node == here ? own
+                                    : Reserve(RegionOf(local.first_round, node, false), bytes));
+  }
+  return partials;
+}
+
+void StepSchedule::AddRange(const LocalTransfer& local, Range elements,
+                            std::span<const int> reducers) {
+  const KernelCall& whole = local.whole;
+  const OpSpec& spec = whole.spec;
+  const int round = local.first_round + 1;
+  const size_t bytes = elements.size() * SizeOf(ResultType(spec));
+  Addresses partials = AddPack(local, elements, reducers);
+  if (partials.empty()) {
+    if (whole.destinations.empty()) return;
+    return AddCopy(round + 1, whole, Reserve(RegionOf(round, reducers[0], false), bytes), elements);
+  }
+
+  KernelCall combine = {.spec = plan::CombineSpec(spec, PartialType(spec)),
+                        .count = elements.size(),
+                        .sources = std::move(partials),
+                        .destinations = {},
+                        .measured = whole.measured,
+                        .accumulates = whole.accumulates};
+  combine.spec.output_type = ResultType(spec);
+  for (const int node : local.nodes.destinations) {
+    if (!Contains(reducers, node))
+      combine.destinations.push_back(Reserve(RegionOf(round, node, true), bytes));
+  }
+  const bool widens = ResultType(spec) != spec.output_type;
+  if (!widens) {
+    const Addresses outputs = Skip(whole.destinations, elements.begin, spec.output_type);
+    combine.destinations.insert(combine.destinations.end(), outputs.begin(), outputs.end());
+  }
+  if (combine.destinations.empty()) combine.destinations.push_back(Reserve(kScratch, bytes));
+  const Address result = combine.destinations.front();
+  kernels_.at(round).push_back(std::move(combine));
+  if (widens && !whole.destinations.empty()) AddCopy(round, whole, result, elements);
+}
+
+void StepSchedule::AddCopy(int round, const KernelCall& whole, Address result, Range elements) {
+  const DataType type = ResultType(whole.spec);
+  kernels_.at(round).push_back(
+      {{OpKind::kBroadcast, Reduction::kSum, type, type, whole.spec.output_type},
+       elements.size(),
+       {result},
+       Skip(whole.destinations, elements.begin, whole.spec.output_type)});
+}
+
+StepSchedule::Address StepSchedule::Reserve(size_t region, size_t bytes) {
+  return {nullptr, 0, region, std::exchange(regions_[region].size, regions_[region].size + bytes)};
+}
+
+double StepSchedule::TrafficOf(int round) const {
+  double bytes = 0;
+  for (const KernelCall& call : kernels_.at(round)) {
+    bytes += static_cast<double>(call.count) *
+             ((call.sources.size() * SizeOf(call.spec.input_type)) +
+              (call.destinations.size() * SizeOf(call.spec.output_type)));
+  }
+  return bytes;
+}
+
+void StepSchedule::Run(int round, OpStats& stats) {
+  // A call can have a destination for each rank and each node.
+  std::array<std::byte*, size_t{2} * kMaxWorldSize> sources;
+  std::array<std::byte*, size_t{2} * kMaxWorldSize> destinations;
+  const auto resolve = [this](const Address& address) {
+    return address.memory != nullptr ? address.memory
+                                     : Bytes(address.region).data() + address.offset;
+  };
+  for (const KernelCall& call : kernels_.at(round)) {
+    std::ranges::transform(call.sources, sources.begin(), resolve);
+    std::ranges::transform(call.destinations, destinations.begin(), resolve);
+    OpStats seen;
+    RunKernel({.spec = call.spec,
+               .sources = {sources.data(), call.sources.size()},
+               .destinations = {destinations.data(), call.destinations.size()},
+               .count = call.count,
+               .accumulates = call.accumulates,
+               .ranks = work_->plan->world_size()},
+              seen);
+    if (call.measured) stats += {seen.sum_of_squares, seen.nonfinite_count, {}};
+    if (!call.reads_inputs) continue;
+    for (size_t source = 0; source < call.sources.size(); ++source) {
+      if (seen.nonfinite_ranks[source]) stats.nonfinite_ranks.set(call.sources[source].rank);
+    }
+  }
+}
+
+}  // namespace gradbus::engine::net

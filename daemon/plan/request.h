@@ -1,0 +1,31 @@
+// What one rank asks for in one operation, after its session has checked it.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <vector>
+
+#include "base/clock.h"
+#include "base/gpu.h"
+#include "base/operation.h"
+
+namespace gradbus {
+
+// The addresses of one rank's tensor in the daemon. A null address means that the side is staged.
+struct TensorMemory {
+  std::byte* input = nullptr;
+  std::byte* output = nullptr;
+  std::byte* accumulator = nullptr;
+};
+
+struct Request {
+  OpSpec spec;
+  Milliseconds timeout{};  // Zero selects the group's timeout.
+  std::vector<TensorShape> shapes;
+  std::vector<TensorMemory> memory;
+  std::byte* staging = nullptr;  // The rank's staging slots, or null if nothing is staged.
+  uint64_t staged_bytes = 0;
+  int gpu = kHost;  // The GPU on which all of `memory` lies.
+};
+
+}  // namespace gradbus

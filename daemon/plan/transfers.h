@@ -1,0 +1,83 @@
+// Lowers pieces into transfers, which is what every engine executes. The rules that make the
+// engines agree to the bit are all here: what is added to what, in which type, and when it is
+// scaled.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "daemon/plan/plan.h"
+
+namespace gradbus::plan {
+
+// The two halves of an operation. An element's accumulate stage, if it has one, comes first.
+enum class Stage : uint8_t {
+  kAccumulate,  // Adds inputs to what an accumulator holds.
+  kDeliver,     // Reduces or copies inputs or accumulators, scales the result and writes outputs.
+};
+
+// The same buffer of several ranks.
+struct Operands {
+  Side side = Side::kInput;
+  Ranks ranks;
+};
+
+// A range of elements that is reduced over the sources, in their order, and then written or added
+// to every destination.
+struct Transfer {
+  // Only then can a source be blamed for a non-finite value, since no rank has just handed in what
+  // an accumulator holds.
+  bool reads_inputs() const { return sources.side == Side::kInput; }
+
+  Stage stage = Stage::kDeliver;
+  TensorRange range;
+  Operands sources;
+  Operands destinations;
+  bool measured = false;  // Whether the result counts in the statistics.
+};
+
+// Calls `visit` with the transfers of `piece`: one for each accumulator, which takes an equal run
+// of the sources, and then one that delivers the result, unless the operation only accumulates.
+template <class Visitor>
+void ForEachTransfer(const Piece& piece, Visitor visit) {
+  Operands sources = {Side::kInput, piece.sources};
+  if (piece.accumulators.count != 0) {
+    sources.ranks.count /= piece.accumulators.count;
+    for (const uint32_t rank : piece.accumulators) {
+      visit(Transfer{Stage::kAccumulate, piece.range, sources, {Side::kAccumulator, {rank, 1}}});
+      sources.ranks.first += sources.ranks.count;
+    }
+    sources = {Side::kAccumulator, piece.accumulators};
+  }
+  if (piece.destinations.count == 0) return;
+  visit(Transfer{
+      Stage::kDeliver, piece.range, sources, {Side::kOutput, piece.destinations}, piece.measured});
+}
+
+// Returns the arithmetic of the plan's transfers in `stage`. A floating-point average becomes a
+// scaled sum, because it divides by the number of ranks and not by the number of sources.
+OpSpec SpecOf(const Plan& plan, Stage stage);
+
+// A transfer whose ranks are in several locations, which are GPUs or nodes. Each source location
+// reduces its own ranks to a partial result, and the partial results are combined in the order of
+// `sources`.
+struct SplitTransfer {
+  // Returns the destinations, followed by the sources that are not also destinations.
+  std::vector<int> Locations() const;
+
+  Transfer transfer;
+  // These list each location once, in the order of its lowest rank.
+  std::vector<int> sources;
+  std::vector<int> destinations;
+};
+
+// `location_of` has the location of each rank of the group.
+SplitTransfer Split(const Transfer& transfer, std::span<const int> location_of);
+
+// Given the arithmetic of a whole transfer, these return that of its two halves when it is split:
+// making a partial result of `partial_type`, and combining those. Only the second half scales.
+OpSpec PartialSpec(OpSpec whole, DataType partial_type);
+OpSpec CombineSpec(OpSpec whole, DataType partial_type);
+
+}  // namespace gradbus::plan

@@ -1,0 +1,79 @@
+// How ranks enter and leave groups. Sessions and the cluster call these interfaces on the event
+// loop, and nothing in them blocks.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+#include "base/clock.h"
+#include "base/error.h"
+#include "base/join_request.h"
+
+namespace gradbus {
+
+class RankEndpoint;
+
+// One rank in one generation of a group. It may be on another node.
+class GroupMember {
+ public:
+  virtual ~GroupMember() = default;
+
+  // Tells the rank that its group has formed.
+  virtual void Admit(const RankAssignment& assignment) = 0;
+  // Ends every present and future wait of the rank. The daemon touches its buffers no more.
+  virtual void Fail(const Error& error) = 0;
+  // Does the same as Fail(), when the only cause is that another rank has left in good order.
+  virtual void Close(const Error& error) { Fail(error); }
+
+  // Returns the source of the rank's operations, or null if the rank is on another node.
+  virtual RankEndpoint* endpoint() { return nullptr; }
+};
+
+// Says why a rank is no longer in its group.
+struct Departure {
+  enum class Kind : uint8_t {
+    kLeft,    // It left by its own call.
+    kLost,    // Its session has ended.
+    kGaveUp,  // It took the daemon for frozen, and may come back.
+  };
+
+  Kind kind = Kind::kLost;
+  std::string_view cause;  // A static string that continues "rank 2 (pid 7) ...".
+};
+
+inline constexpr Departure kLeftGroup = {Departure::Kind::kLeft, "left the group"};
+inline constexpr Departure kVanished = {Departure::Kind::kLost,
+                                        "died, or exited without leaving the group"};
+inline constexpr Departure kGaveUp = {Departure::Kind::kGaveUp,
+                                      "gave up on gradbusd, which had stopped answering; rejoin"};
+
+// Keeps track of which ranks are in which groups.
+class GroupRegistry {
+ public:
+  virtual ~GroupRegistry() = default;
+
+  // Adds a rank to its group, and borrows `member` until Remove(). Throws if the rank does not fit.
+  // A rank that rejoins passes its member of the earlier generation, if it still has one.
+  virtual void Add(const JoinRequest& join, GroupMember& member, GroupMember* earlier,
+                   Time now) = 0;
+  // Fails the group if it is running. Afterwards nothing touches the member or its memory.
+  virtual void Remove(GroupMember& member, const Departure& departure, Time now) = 0;
+  virtual void Abort(GroupMember& member, std::string_view reason, Time now) = 0;
+  // Has the member's group polled again, because the rank has rung its doorbell.
+  virtual void Wake(GroupMember& member, Time now) = 0;
+};
+
+// Keeps track of the tickets that this daemon's clients have made.
+class TicketRegistry {
+ public:
+  virtual ~TicketRegistry() = default;
+
+  // Lets in other nodes that know `secret` until ReleaseTicket(). Returns the address that they
+  // connect to, which is empty if they cannot. `known_peer` is some node of the job, or empty.
+  virtual NetAddress RegisterTicket(const std::string& secret, uint32_t user,
+                                    const NetAddress& known_peer) = 0;
+  virtual void ReleaseTicket(const std::string& secret) = 0;
+};
+
+}  // namespace gradbus

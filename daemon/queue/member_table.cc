@@ -1,0 +1,96 @@
+#include "daemon/queue/member_table.h"
+
+#include <algorithm>
+
+namespace gradbus::queue {
+
+int MemberTable::RankOf(const GroupMember& member) const {
+  return std::ranges::find(entries_, &member, &Entry::member) - entries_.begin();
+}
+
+std::string MemberTable::Describe(int rank) const {
+  const Entry& entry = entries_[rank];
+  return fmt::format("rank {}{}{}", rank, entry.pid == 0 ? "" : fmt::format(" (pid {})", entry.pid),
+                     entry.node.empty() ? "" : " on node " + entry.node);
+}
+
+Error MemberTable::Blame(ErrorCode code, int rank, std::string_view cause) const {
+  return {code, fmt::format("{} {}", Describe(rank), cause), RankList::Of(OnlyRank(rank))};
+}
+
+void MemberTable::CheckFit(const JoinRequest& join) const {
+  const int rank = join.rank;
+  const auto refuse = [rank](int other, const std::string& conflict) {
+    throw Error(ErrorCode::kMismatch, conflict, RankList::Of(OnlyRank(rank) | OnlyRank(other)));
+  };
+  if (join.world_size != world_size()) {
+    const int other = RankList::Of(present_).lowest[0];
+    refuse(other, fmt::format("ranks disagree on the world size: rank {} passed {} but rank {} "
+                              "passed {}; pass the same on every rank",
+                              other, world_size(), rank, join.world_size));
+  }
+  if (present_[rank]) {
+    refuse(rank, fmt::format("pids {} and {} both claim rank {}; give each process its own rank",
+                             entries_[rank].pid, join.pid, rank));
+  }
+  // A newcomer has planned for the rank and the world size that it asked for.
+  const RankSet newcomers = join.rejoin ? newcomers_ & present_ : OnlyRank(rank);
+  if (newcomers.any() && (join.rejoin ? join.rejoin->shrink : shrinks_)) {
+    refuse(RankList::Of(newcomers).lowest[0],
+           fmt::format("a new process joins as {} while others shrink the group; replace the lost "
+                       "ranks or shrink, but not both",
+                       DescribeRanks(newcomers)));
+  }
+  if (join.rejoin && first_rejoiner_ && join.rejoin->shrink != shrinks_) {
+    refuse(*first_rejoiner_,
+           fmt::format("ranks disagree on whether to shrink: rank {} passed {} but rank {} passed "
+                       "{}; pass the same on every rank",
+                       *first_rejoiner_, shrinks_, rank, !shrinks_));
+  }
+}
+
+void MemberTable::Set(const JoinRequest& join, GroupMember* member) {
+  Entry& entry = entries_[join.rank] = {
+      {}, member, member != nullptr ? member->endpoint() : nullptr, join.timeout};
+  entry.pid = join.pid;
+  entry.uid = join.uid;
+  entry.client = join.client;
+  entry.remote = join.remote_node.has_value();
+  entry.node = join.remote_node.value_or("");
+  present_[join.rank] = member != nullptr;
+}
+
+void MemberTable::Add(const JoinRequest& join, GroupMember& member) {
+  CheckFit(join);
+  Set(join, &member);
+  const int rank = join.rank;
+  lost_.reset(rank);
+  newcomers_[rank] = !join.rejoin;
+  if (!join.rejoin) return;
+  first_rejoiner_ = first_rejoiner_.value_or(rank);
+  shrinks_ = join.rejoin->shrink;
+  generation_ = std::max(generation_, join.rejoin->generation + 1);
+  MarkLost(join.rejoin->lost);
+}
+
+void MemberTable::Remove(int rank, const Departure& departure) {
+  if (formed()) state_ = State::kIncomplete;
+  entries_[rank].member = entries_[rank].endpoint = nullptr;
+  entries_[rank].departure = departure;
+  present_.reset(rank);
+  if (departure.kind != Departure::Kind::kGaveUp) lost_.set(rank);
+}
+
+RankSet MemberTable::awaited() const {
+  return AllRanks(world_size()) & ~present_ & (shrinks_ ? ~lost_ : ~RankSet());
+}
+
+void MemberTable::Renumber() {
+  std::erase_if(entries_, [](const Entry& entry) { return entry.member == nullptr; });
+  present_ = AllRanks(world_size());
+  lost_.reset();
+  first_rejoiner_.reset();
+  shrinks_ = false;
+}
+
+}  // namespace gradbus::queue

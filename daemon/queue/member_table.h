@@ -1,0 +1,81 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "base/join_request.h"
+#include "base/ranks.h"
+#include "daemon/queue/rank_endpoint.h"
+#include "daemon/queue/status.h"
+
+namespace gradbus::queue {
+
+// Lists the ranks of one generation of a group, and decides whom it waits for while it forms.
+//
+// A group is re-forming if any of its ranks comes back from an earlier generation. Since it forms
+// because ranks fail, it then survives a rank that leaves or does not fit.
+class MemberTable {
+ public:
+  // Only the copy in a GroupStatus has `rank`, `waiting` and `queued` filled in.
+  struct Entry : RankStatus {
+    GroupMember* member = nullptr;     // Null unless the rank is present.
+    RankEndpoint* endpoint = nullptr;  // Null unless it is present and on this node.
+    Milliseconds timeout{};
+  };
+
+  // `previous_generation` is 0 for the first.
+  MemberTable(int world_size, uint32_t previous_generation)
+      : entries_(world_size), generation_(previous_generation + 1) {}
+
+  int world_size() const { return static_cast<int>(entries_.size()); }
+  uint32_t generation() const { return generation_; }
+  bool formed() const { return state_ != State::kForming; }
+  bool reforming() const { return first_rejoiner_.has_value(); }
+  // Whether a rank has gone since the group formed.
+  bool incomplete() const { return state_ == State::kIncomplete; }
+  const RankSet& present() const { return present_; }
+  // The ranks that the next generation need not wait for.
+  const RankSet& lost() const { return lost_; }
+  RankSet awaited() const;
+  // Whether the group may form without the awaited ranks, who are too few to form a second one.
+  bool HasQuorum() const { return shrinks_ && present_.count() > awaited().count(); }
+
+  Entry& operator[](int rank) { return entries_[rank]; }
+  const Entry& operator[](int rank) const { return entries_[rank]; }
+  const std::vector<Entry>& entries() const { return entries_; }
+  int RankOf(const GroupMember& member) const;
+  // Returns an error such as "rank 2 (pid 7) on node ... `cause`".
+  Error Blame(ErrorCode code, int rank, std::string_view cause) const;
+  std::string Describe(int rank) const;
+
+  // Throws kMismatch, and changes nothing, if the rank does not fit.
+  void Add(const JoinRequest& join, GroupMember& member);
+  // Enters a rank without the checks. `member` may be null.
+  void Set(const JoinRequest& join, GroupMember* member);
+  void Remove(int rank, const Departure& departure);
+  // Records that these ranks will not come back, unless they already have.
+  void MarkLost(const RankSet& ranks) { lost_ |= ranks & ~present_; }
+  // Records that these ranks have missed a deadline.
+  void MarkTimedOut(const RankSet& ranks) { lost_ |= ranks; }
+  // Drops the absent ranks and numbers the others from 0, in their order.
+  void Renumber();
+  void MarkFormed() { state_ = State::kFormed; }
+
+ private:
+  enum class State : uint8_t { kForming, kFormed, kIncomplete };
+
+  void CheckFit(const JoinRequest& join) const;
+
+  State state_ = State::kForming;
+  std::vector<Entry> entries_;
+  uint32_t generation_;
+  RankSet present_;
+  RankSet lost_;
+  RankSet newcomers_;                  // They were in no earlier generation.
+  std::optional<int> first_rejoiner_;  // Its choice of `shrinks_` holds.
+  bool shrinks_ = false;
+};
+
+}  // namespace gradbus::queue

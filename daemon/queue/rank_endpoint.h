@@ -1,0 +1,42 @@
+#pragma once
+
+#include <cstdint>
+
+#include "daemon/plan/request.h"
+#include "daemon/queue/group_member.h"
+
+namespace gradbus {
+
+// A group member on this node, from which the queue takes operations and to which it reports their
+// progress. Only the event loop calls it, and nothing blocks.
+class RankEndpoint : public GroupMember {
+ public:
+  RankEndpoint* endpoint() final { return this; }
+
+  // Returns the rank's next operation, or null if it has submitted none. The request and the memory
+  // it names stay valid until Complete() or Fail(). Throws if the rank submitted something invalid.
+  virtual const Request* Next() = 0;
+  // Tells the rank that every other rank has already submitted its next operation.
+  virtual void ExpectLast() = 0;
+  // Whether the rank's stream has reached the current operation, which is on a GPU.
+  virtual bool StreamArrived() const = 0;
+  // Must be called before the current operation writes anything. If it returns false, the rank has
+  // given up on the daemon and takes its buffers to be untouched.
+  virtual bool Begin() = 0;
+  // Returns how many steps of the current operation the rank claims to have staged.
+  virtual uint64_t StagedSteps() const = 0;
+  // Hands back the staging slots of the current operation's first `steps` steps.
+  virtual void FinishSteps(uint64_t steps) = 0;
+  // Signals the current operation's fence.
+  virtual void Complete(const OpStats& stats) = 0;
+
+  // Tells the rank whether the queue has stopped polling it. If so, it rings its doorbell for
+  // whatever it submits or stages.
+  virtual void SetAsleep(bool asleep) = 0;
+  // Returns the CPU from which the rank claims to have submitted last. It may be any number.
+  virtual int cpu() const = 0;
+  // Returns how many unfinished operations the rank claims to have.
+  virtual uint64_t Backlog() const { return 0; }
+};
+
+}  // namespace gradbus
