@@ -3,6 +3,10 @@ load("//tools/bazel:unity.bzl", "unity")
 
 unity(
     name = "gradbus",
+    srcs = glob([
+        "*.cc",
+        "*.h",
+    ]),
     # Nothing here is worth the time that optimizing takes.
     copts = ["-O1"],
     rule = cc_binary,
