@@ -100,7 +100,7 @@ class Daemon {
   Tracer tracer_;
   Clients clients_;
   Lifecycle lifecycle_;
-  ControlHandler handler_;
+  const ControlDependencies control_dependencies_;
   // The threads of these wait for the task queue, so `closer_` closes that first, even if the
   // constructor throws.
   control::Server control_;

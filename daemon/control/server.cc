@@ -31,8 +31,8 @@ std::vector<gid_t> GroupsOf(int connection) {
 
 }  // namespace
 
-Server::Server(Handler& handler, Socket socket, const std::optional<TcpOptions>& tcp)
-    : handler_(handler),
+Server::Server(HandlerFactory create_handler, Socket socket, const std::optional<TcpOptions>& tcp)
+    : create_handler_(std::move(create_handler)),
       socket_(std::move(socket)),
       stop_(UniqueFd::Checked(eventfd(0, EFD_CLOEXEC), "create an eventfd")) {
   // gRPC takes its descriptors now, while there are sure to be some.
@@ -110,7 +110,7 @@ void Server::Admit(UniqueFd connection) {
 }
 
 Server::CallerService& Server::Add(const Caller& caller, const TcpOptions* tcp) {
-  auto service = std::make_unique<Service>(handler_, caller, tcp);
+  auto service = std::make_unique<Service>(create_handler_(caller), tcp);
   const std::scoped_lock lock(mutex_);
   service->SetServing(serving_ && healthy_);
   return services_.emplace_back(caller, std::move(service));

@@ -21,8 +21,10 @@ class Server {
     std::function<UniqueFd()> accept;
   };
 
-  // Borrows `handler` and the listener. Nobody is served on the socket until Start().
-  Server(Handler& handler, Socket socket, const std::optional<TcpOptions>& tcp);
+  using HandlerFactory = std::function<std::shared_ptr<grpc::Service>(const Caller&)>;
+
+  // Borrows the listener. Nobody is served on the socket until Start().
+  Server(HandlerFactory create_handler, Socket socket, const std::optional<TcpOptions>& tcp);
   ~Server();
 
   void Start();
@@ -47,7 +49,7 @@ class Server {
   CallerService& Add(const Caller& caller, const TcpOptions* tcp);
   void Forget(int connection);
 
-  Handler& handler_;
+  const HandlerFactory create_handler_;
   const Socket socket_;
   const UniqueFd stop_;
   NetAddress tcp_address_;

@@ -5,10 +5,14 @@
 #include <string>
 
 #include "base/clock.h"
-#include "daemon/control/handler.h"
 #include "daemon/queue/status.h"
 
 namespace gradbus {
+
+namespace v1 {
+class DiagnoseRequest;
+class DiagnoseResponse;
+}  // namespace v1
 
 // `status` was taken at `now`, with history. It looks into /proc, so keep it off the event loop.
 void FillDiagnosis(const queue::QueueStatus& status, Time now, const v1::DiagnoseRequest& request,

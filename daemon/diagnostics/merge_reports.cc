@@ -8,7 +8,6 @@
 
 #include "base/printable.h"
 #include "daemon/queue/status.h"
-#include "proto/control.pb.h"
 
 namespace gradbus {
 namespace {

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "daemon/control/handler.h"
+#include "proto/control.pb.h"
 
 namespace gradbus {
 

@@ -5,7 +5,6 @@
 #include <algorithm>
 
 #include "base/version.h"
-#include "proto/control.pb.h"
 
 namespace gradbus {
 namespace {

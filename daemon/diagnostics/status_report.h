@@ -1,15 +1,10 @@
 // Turns the queue's status into the control service's messages. Neither side knows the other.
 #pragma once
 
-#include "daemon/control/handler.h"
 #include "daemon/diagnostics/daemon_status.h"
+#include "proto/control.pb.h"
 
 namespace gradbus {
-
-namespace v1 {
-class Group;
-class Operation;
-}  // namespace v1
 
 // Leaves out the ranks' GPUs.
 void FillGroupReport(const queue::GroupStatus& group, Time now, v1::Group& report);

@@ -7,7 +7,7 @@
 #include <utility>
 #include <vector>
 
-#include "daemon/control/handler.h"
+#include "daemon/control/caller.h"
 #include "daemon/queue/queue.h"
 
 namespace gradbus {
