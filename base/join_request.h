@@ -36,6 +36,20 @@ struct RendezvousAddress {
   NetAddress address{};
 };
 
+// Says how a rank was started, if it has neither a ticket nor a launcher that identifies its job.
+struct LaunchFingerprint {
+  uint64_t program = 0;      // A hash of its command line. It is 0 if there is no fingerprint.
+  int32_t launcher_pid = 0;  // The process that started it, or 0 if that is not known.
+  int32_t own_pid = 0;       // In the same PID namespace, since a rank may start the others.
+
+  // Whether both ranks may belong to one launch.
+  bool Matches(const LaunchFingerprint& other) const {
+    return program == other.program &&
+           (launcher_pid == 0 || other.launcher_pid == 0 || launcher_pid == other.launcher_pid ||
+            launcher_pid == other.own_pid || own_pid == other.launcher_pid);
+  }
+};
+
 // A rank's checked request to join a group, together with the identity of its process.
 struct JoinRequest {
   // Identifies the job. It comes from the ticket or the launcher, and is never shown.
@@ -51,6 +65,7 @@ struct JoinRequest {
   uint32_t weight = kDefaultWeight;
   std::optional<RejoinInfo> rejoin = std::nullopt;
   RendezvousAddress rendezvous{};
+  LaunchFingerprint fingerprint{};
   std::optional<std::string> remote_node = std::nullopt;  // Its node's name, if that is another.
 };
 

@@ -89,8 +89,16 @@ void Connection::Send(std::span<const std::byte> message, int fd, Milliseconds t
 }
 
 bool Connection::Await(short events, Time deadline) const {  // NOLINT(google-runtime-int)
+  // Counting short waits keeps a pause of this process from being blamed on the daemon.
+  constexpr int kMaxPollMilliseconds = 250;
   pollfd watched = {.fd = socket_.get(), .events = events, .revents = 0};
-  return TEMP_FAILURE_RETRY(poll(&watched, 1, PollTimeout(deadline))) > 0;
+  for (int left = PollTimeout(deadline);;) {
+    const int wait = std::min(left, kMaxPollMilliseconds);
+    const Time end = Clock::now() + Milliseconds(wait);
+    if (poll(&watched, 1, wait) > 0) return true;
+    left -= wait - PollTimeout(end);
+    if (left == 0) return false;
+  }
 }
 
 void Connection::Release(uint64_t buffer) {

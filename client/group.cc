@@ -1,5 +1,7 @@
 #include "client/group.h"
 
+#include "client/launch_identity.h"
+
 #include <sched.h>
 
 #include <algorithm>
@@ -42,6 +44,7 @@ Group::Group(Connection& connection, const Allocator& allocator, DeviceContexts&
       name_(join.group_name.str()),
       rank_(join.rank),
       requested_world_size_(join.world_size),
+      rejoining_(join.generation != 0),
       daemon_timeout_(DaemonTimeoutOf(connection, join)),
       op_timeout_(join.timeout_ms != 0 ? BoundedTimeout(join.timeout_ms) : kDefaultTimeout),
       file_(shm::Segment::CreateSparseFile("gradbus-channel",
@@ -340,6 +343,14 @@ void Group::CheckDaemon(Milliseconds interval) {
     connection_.MarkFrozen(daemon_timeout_);
   } else if (waiting) {
     connection_.RingDoorbell();
+  }
+
+  if (waiting && !rejoining_ && header.completed.load() < shm::kJoinSequence &&
+      OutlivedTorchrun(rank_, requested_world_size_)) {
+    try {
+      Abort(kOutlivedTorchrun);
+    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): without a daemon, it joins nothing.
+    }
   }
 
   const uint64_t finished = fences_.Finished();

@@ -97,6 +97,7 @@ class Group {
   const std::string name_;
   std::atomic<int> rank_;  // The watchdog may read it while ApplyAssignment() runs.
   const int requested_world_size_;
+  const bool rejoining_;
   const Milliseconds daemon_timeout_;  // How long the daemon may stay silent.
   const Milliseconds op_timeout_;
   UniqueFd file_;  // The channel's memfd, until the daemon has it.

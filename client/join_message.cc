@@ -5,6 +5,7 @@
 #include <sstream>
 
 #include "base/join_request.h"
+#include "client/launch_identity.h"
 #include "client/launcher_env.h"
 #include "client/ticket.h"
 
@@ -18,7 +19,8 @@ void SetRendezvous(const RendezvousAddress& rendezvous, shm::Join& join) {
 }
 
 // Fills in the rank and the job.
-void Identify(const gradbus_group_options& options, const Connection& connection, shm::Join& join) {
+void Identify(const gradbus_group_options& options, const Connection& connection,
+              const char* job_name, shm::Join& join) {
   const char* ticket = options.ticket != nullptr ? options.ticket : secure_getenv("GRADBUS_TICKET");
   const bool has_ticket = ticket != nullptr && (ticket == options.ticket || *ticket != 0);
   const Launch launch =
@@ -26,14 +28,17 @@ void Identify(const gradbus_group_options& options, const Connection& connection
   join.rank = launch.rank;
   join.world_size = launch.world_size;
   CheckRank(join.rank, join.world_size);
-  const LaunchedJob job = has_ticket ? LaunchedJob() : FindLaunchedJob();
+  if (OutlivedTorchrun(join.rank, join.world_size))
+    throw Error(ErrorCode::kAborted, kOutlivedTorchrun);
+  const LaunchedJob job = has_ticket ? LaunchedJob() : FindLaunchedJob(job_name, join.world_size);
   if (has_ticket) {
-    Ticket read = ReadTicket(ticket, connection.daemon().address);
-    read.rendezvous.node_span = FindNodeSpan();
+    const Ticket read =
+        ReadTicket(ticket, connection.daemon().address, FindNodeSpan(join.world_size));
     join.secret = decltype(join.secret)::Of(read.secret);
     SetRendezvous(read.rendezvous, join);
   } else if (!job.name.empty()) {
     join.launch = decltype(join.launch)::Of(job.name);
+    join.fingerprint = job.fingerprint;
     SetRendezvous(job.rendezvous, join);
   } else if (join.world_size == 1) {
     join.secret = decltype(join.secret)::Of(CreateSecret());
@@ -72,7 +77,7 @@ shm::Join JoinMessage(const gradbus_group_options& options, const Connection& co
   shm::Join join;
   join.timeout_ms = options.timeout_ms;
   join.weight = WeightOf(options);
-  Identify(options, connection, join);
+  Identify(options, connection, job, join);
   join.job_name = decltype(join.job_name)::Of(job);
   join.group_name = decltype(join.group_name)::Of(name);
   return join;

@@ -1,67 +1,109 @@
 #include "client/launcher_env.h"
 
-#include <sys/stat.h>
-
 #include <algorithm>
-#include <array>
 #include <charconv>
 #include <cstdlib>
-#include <string_view>
+#include <string>
 
-#include "base/error.h"
+#include "client/process_info.h"
 
 namespace gradbus::client {
 namespace {
 
-struct Launcher {
-  const char* name;
-  const char* rank;
-  const char* world_size;
-  const char* local_world_size;
-  std::array<const char*, 3> job;
-  const char* hostname = "MASTER_ADDR";  // The variable that names the first node.
-  const char* port = "MASTER_PORT";
-};
+using NodeSpan = RendezvousAddress::NodeSpan;
 
-// One launcher may run inside another, so the innermost come first.
-constexpr std::array<Launcher, 5> kLaunchers = {{
-    {"gradbus run",
-     "GRADBUS_RANK",
-     "GRADBUS_WORLD_SIZE",
-     "GRADBUS_LOCAL_WORLD_SIZE",
-     {"GRADBUS_TICKET"}},
-    {"torchrun",
-     "RANK",
-     "WORLD_SIZE",
-     "LOCAL_WORLD_SIZE",
-     {"MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID"}},
-    {"msrun",
-     "MS_NODE_ID",
-     "MS_WORKER_NUM",
-     "",
-     {"MS_SCHED_HOST", "MS_SCHED_PORT"},
-     "MS_SCHED_HOST",
-     "MS_SCHED_PORT"},
-    {"mpirun",
-     "OMPI_COMM_WORLD_RANK",
-     "OMPI_COMM_WORLD_SIZE",
-     "OMPI_COMM_WORLD_LOCAL_SIZE",
-     {"PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid"}},
+// Where the processes do not show which launcher runs inside which, the earlier one is taken.
+constexpr std::array<Launcher, 6> kLaunchers = {{
+    {"gradbus run", "GRADBUS_RANK", "GRADBUS_WORLD_SIZE", "GRADBUS_LOCAL_WORLD_SIZE",
+     "GRADBUS_LOCAL_WORLD_SIZE"},
+    {"torchrun", "RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "TORCHELASTIC_RUN_ID"},
+    {"msrun", "MS_NODE_ID", "MS_WORKER_NUM", "", "MS_ROLE", "MS_SCHED_HOST", "MS_SCHED_PORT"},
+    {"mpirun", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE",
+     "OMPI_COMM_WORLD_RANK"},
+    {"mpiexec", "PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS", "PMI_RANK"},
     // A batch script has SLURM_PROCID too, but only srun's tasks are in a step.
-    {"Slurm",
-     "SLURM_PROCID",
-     "SLURM_STEP_NUM_TASKS",
-     "SLURM_STEP_TASKS_PER_NODE",
-     {"SLURM_JOB_ID", "SLURM_STEP_ID"}},
+    {"Slurm", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_STEP_TASKS_PER_NODE", "SLURM_PROCID"},
 }};
 
+// Other variables that hold a rank or a number of ranks. They say too little to form a group.
+constexpr std::array kOtherRankVariables = {
+    "LOCAL_RANK",      "NODE_RANK",    "GROUP_RANK",          "PMIX_RANK",
+    "PMI_ID",          "PALS_RANKID",  "ALPS_APP_PE",         "FLUX_TASK_RANK",
+    "MPI_LOCALRANKID", "HOROVOD_RANK", "MV2_COMM_WORLD_RANK", "JSM_NAMESPACE_RANK"};
+constexpr std::array kOtherSizeVariables = {
+    "GRADBUS_LOCAL_WORLD_SIZE", "LOCAL_WORLD_SIZE",  "MPI_LOCALNRANKS",
+    "PALS_LOCAL_SIZE",          "FLUX_JOB_SIZE",     "HOROVOD_SIZE",
+    "MV2_COMM_WORLD_SIZE",      "JSM_NAMESPACE_SIZE"};
+
+bool IsSet(const char* name) { return !Variable(name).empty(); }
+
+bool Exceeds(const char* name, int number) {
+  const std::string_view text = Variable(name);
+  int value = 0;
+  std::from_chars(text.begin(), text.end(), value);
+  return value > number;
+}
+
+bool IsComplete(const Launcher& launcher) {
+  return IsSet(launcher.rank) && IsSet(launcher.world_size);
+}
+
+bool Agree(const Launcher& a, const Launcher& b) {
+  return Variable(a.rank) == Variable(b.rank) && Variable(a.world_size) == Variable(b.world_size);
+}
+
+int DistanceOf(const Launcher& launcher) {
+  return FindSourceOf({launcher.rank, launcher.world_size}).distance;
+}
+
+std::string Quote(const char* name) { return fmt::format("{}={:?}", name, Variable(name)); }
+
+// Throws if `chosen` may not be the launcher that counts. That is certain only if it runs inside
+// the other one, is known to be a launcher, or has started more ranks than the other.
+void CheckNoConflict(const Launcher& chosen, const Launcher& other) {
+  if (Agree(chosen, other) || !Exceeds(other.world_size, 1) || IsSet(chosen.proof)) return;
+  const int world_size = Number(chosen, chosen.world_size);
+  const bool overrides = &chosen == kLaunchers.data() || DistanceOf(chosen) < DistanceOf(other);
+  if (world_size > Number(other, other.world_size) || (overrides && world_size > 1)) return;
+  Throw(ErrorCode::kInvalidArgument,
+        "the environment says {} and {}, but {} has set {} and {}; unset the pair that is wrong",
+        Quote(chosen.rank), Quote(chosen.world_size), other.name, Quote(other.rank),
+        Quote(other.world_size));
+}
+
+// Throws if any variable says that this process is one of several ranks.
+void CheckAlone(bool has_launcher) {
+  const auto refuse = [](const char* name, const std::string& missing) {
+    Throw(ErrorCode::kInvalidArgument,
+          "{} says that this process is one of several ranks, but {}; set GRADBUS_RANK and "
+          "GRADBUS_WORLD_SIZE, or unset {} to run alone",
+          Quote(name), missing, name);
+  };
+  for (const Launcher& launcher : kLaunchers) {
+    if (IsComplete(launcher)) continue;
+    if (Exceeds(launcher.world_size, 1))
+      refuse(launcher.world_size, fmt::format("{} is not set", launcher.rank));
+    const bool may_be_alone = has_launcher || &launcher == &kLaunchers.back();
+    if (may_be_alone ? Exceeds(launcher.rank, 0) : IsSet(launcher.rank))
+      refuse(launcher.rank, fmt::format("{} is not set", launcher.world_size));
+  }
+  if (has_launcher) return;
+  for (const char* name : kOtherRankVariables) {
+    if (Exceeds(name, 0)) refuse(name, "no variable gives the world size");
+  }
+  for (const char* name : kOtherSizeVariables) {
+    if (Exceeds(name, 1)) refuse(name, "no variable gives its rank");
+  }
+}
+
+}  // namespace
+
 std::string_view Variable(const char* name) {
-  const char* value = name != nullptr ? secure_getenv(name) : nullptr;
+  const char* value = secure_getenv(name);
   return value != nullptr ? value : "";
 }
 
-// Parses a variable as a number. With `leading`, other text may follow, as in Slurm's "4(x2)".
-int Number(const Launcher& launcher, const char* name, bool leading = false) {
+int Number(const Launcher& launcher, const char* name, bool leading) {
   const std::string_view text = Variable(name);
   int number = 0;
   const auto [end, error] = std::from_chars(text.begin(), text.end(), number);
@@ -72,92 +114,56 @@ int Number(const Launcher& launcher, const char* name, bool leading = false) {
   return number;
 }
 
-const Launcher* FindLauncher() {
-  const auto* const found = std::ranges::find_if(kLaunchers, [](const Launcher& launcher) {
-    return !Variable(launcher.rank).empty() && !Variable(launcher.world_size).empty();
-  });
-  return found == kLaunchers.end() ? nullptr : &*found;
-}
-
-// Derives the daemons' rendezvous port from the launcher's own port, which is in use.
-uint16_t RendezvousPort(int launchers_port) {
-  constexpr int kBlock = 10'000;
-  return kBlock + ((static_cast<uint16_t>(launchers_port) + 1) % kBlock);
-}
-
-RendezvousAddress RendezvousOf(const Launcher& launcher) {
-  const RendezvousAddress::NodeSpan node_span = FindNodeSpan();
-  const NetAddress first = FirstNodeAddress();
-  if (!first.empty() && !Variable(launcher.port).empty()) {
-    return {RendezvousAddress::Kind::kAtAddress,
-            node_span,
-            {first.host, RendezvousPort(Number(launcher, launcher.port))}};
+std::vector<const Launcher*> FindLaunchers() {
+  std::vector<const Launcher*> found;
+  for (const Launcher& launcher : kLaunchers) {
+    if (IsComplete(launcher)) found.push_back(&launcher);
   }
-  if (node_span != RendezvousAddress::NodeSpan::kSeveralNodes) return {};
-  const std::string hostname(Variable(launcher.hostname));
-  std::string problem = fmt::format("{} and {} are not both set", launcher.hostname, launcher.port);
-  if (first.empty() && !hostname.empty()) {
-    problem = fmt::format(
-        "{} is {:?}, which {}", launcher.hostname, hostname,
-        NetAddress::Resolve(hostname) ? "resolves to a loopback address here" : "does not resolve");
-  }
-  Throw(ErrorCode::kInvalidArgument,
-        "{} has spread the ranks over several nodes, but {}; set them to the first node's address "
-        "and any port, or pass a ticket",
-        launcher.name, problem);
+  if (found.size() < 2) return found;
+  const Launcher* innermost =
+      std::ranges::min(found, {}, [](const Launcher* each) { return DistanceOf(*each); });
+  // Variables that were set by hand for gradbus override those of any launcher.
+  if (found[0] == kLaunchers.data() && !IsSet(found[0]->proof)) innermost = found[0];
+  std::erase_if(found, [&](const Launcher* each) { return !Agree(*each, *innermost); });
+  std::ranges::rotate(found, std::ranges::find(found, innermost));
+  return found;
 }
-
-}  // namespace
 
 Launch FindLaunch() {
   if (Variable("MS_ROLE") == "MS_SCHED") {
     Throw(ErrorCode::kUnsupported,
           "this process is msrun's scheduler, which is no rank; exit if MS_ROLE is MS_SCHED");
   }
-  const Launcher* launcher = FindLauncher();
-  if (launcher == nullptr) return {};
-  return Launch{Number(*launcher, launcher->rank), Number(*launcher, launcher->world_size)};
+  const std::vector<const Launcher*> launchers = FindLaunchers();
+  Launch launch;
+  if (!launchers.empty()) {
+    const Launcher& chosen = *launchers[0];
+    launch = {Number(chosen, chosen.rank), Number(chosen, chosen.world_size)};
+    for (const Launcher& other : kLaunchers) {
+      if (IsComplete(other)) CheckNoConflict(chosen, other);
+    }
+  }
+  if (launch.world_size == 1) CheckAlone(!launchers.empty());
+  return launch;
 }
 
-LaunchedJob FindLaunchedJob() {
-  const Launcher* launcher = FindLauncher();
-  if (launcher == nullptr) return {};
-  std::string job;
-  for (const char* name : launcher->job) {
-    if (!Variable(name).empty()) job += fmt::format("{:?}", Variable(name));
+NodeSpan FindNodeSpan(int world_size) {
+  for (const Launcher* launcher : FindLaunchers()) {
+    if (!IsSet(launcher->local_world_size)) continue;
+    const int local = Number(*launcher, launcher->local_world_size, /*leading=*/true);
+    if (local < Number(*launcher, launcher->world_size)) return NodeSpan::kSeveralNodes;
+    // A group that is larger than the launch also has ranks from elsewhere.
+    return world_size <= local ? NodeSpan::kOneNode : NodeSpan::kUnknown;
   }
-  if (job.empty()) return {};
-  const RendezvousAddress rendezvous = RendezvousOf(*launcher);
-  if (rendezvous.kind == RendezvousAddress::Kind::kNone) {
-    // Two containers may each have a launcher at the same port. On several nodes, neither this nor
-    // the count of restarts would be the same for all.
-    struct stat network{};
-    stat("/proc/self/ns/net", &network);
-    job += fmt::format("{} {}", network.st_ino, Variable("TORCHELASTIC_RESTART_COUNT"));
-  }
-  return {fmt::format("{} {:x}", launcher->name, std::hash<std::string>()(job)), rendezvous};
-}
-
-RendezvousAddress::NodeSpan FindNodeSpan() {
-  const Launcher* launcher = FindLauncher();
-  if (launcher == nullptr || Variable(launcher->local_world_size).empty())
-    return RendezvousAddress::NodeSpan::kUnknown;
-  return Number(*launcher, launcher->local_world_size, /*leading=*/true) <
-                 Number(*launcher, launcher->world_size)
-             ? RendezvousAddress::NodeSpan::kSeveralNodes
-             : RendezvousAddress::NodeSpan::kOneNode;
+  return NodeSpan::kUnknown;
 }
 
 NetAddress FirstNodeAddress() {
-  const Launcher* launcher = FindLauncher();
-  const RendezvousAddress::NodeSpan node_span = FindNodeSpan();
-  if (launcher == nullptr || node_span == RendezvousAddress::NodeSpan::kOneNode) return {};
-  const std::string hostname(Variable(launcher->hostname));
-  const NetAddress address =
-      hostname.empty() ? NetAddress() : NetAddress::Resolve(hostname).value_or(NetAddress());
-  const bool simulated_nodes = node_span == RendezvousAddress::NodeSpan::kSeveralNodes &&
-                               NetAddress::MeansLoopback(hostname);
-  return address.loopback() && !simulated_nodes ? NetAddress() : address;
+  const std::vector<const Launcher*> launchers = FindLaunchers();
+  const std::string hostname(Variable(launchers.empty() ? "MASTER_ADDR" : launchers[0]->hostname));
+  if (hostname.empty() || FindNodeSpan(1) == NodeSpan::kOneNode) return {};
+  const NetAddress address = NetAddress::Resolve(hostname).value_or(NetAddress());
+  return address.loopback() && !NetAddress::MeansLoopback(hostname) ? NetAddress() : address;
 }
 
 }  // namespace gradbus::client

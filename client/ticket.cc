@@ -37,7 +37,8 @@ std::string CreateTicket(Connection& connection) {
   return address.empty() ? ticket : fmt::format("{}@{}", ticket, address);
 }
 
-Ticket ReadTicket(std::string_view text, uint64_t daemon_address) {
+Ticket ReadTicket(std::string_view text, uint64_t daemon_address,
+                  RendezvousAddress::NodeSpan node_span) {
   // Tickets travel through files and shells, which add line ends.
   std::string clean;
   for (const unsigned char c : text) {
@@ -56,6 +57,7 @@ Ticket ReadTicket(std::string_view text, uint64_t daemon_address) {
           text.size());
   }
   Ticket ticket = {clean.substr(prefix.size(), kSecretDigits), {}};
+  ticket.rendezvous.node_span = node_span;
   const bool ours = clean.starts_with(prefix);
   if (!address) {
     if (ours) return ticket;
@@ -64,15 +66,20 @@ Ticket ReadTicket(std::string_view text, uint64_t daemon_address) {
           "network and without --single-node, or run all ranks with the same GRADBUS_SOCKET and "
           "TMPDIR");
   }
-  if (address->loopback() && !clean.starts_with(prefix.substr(0, kNodePrefix))) {
+  const bool same_node = clean.starts_with(prefix.substr(0, kNodePrefix));
+  if (address->loopback() && !same_node) {
     Throw(ErrorCode::kInvalidArgument,
           "the ticket was made on another node, at the loopback address {}, which this one cannot "
-          "reach; there, set gradbusd's --interface or GRADBUS_INTERFACE to a real interface",
+          "reach; there, set MASTER_ADDR to that node's address, or GRADBUS_INTERFACE to a real "
+          "interface",
           address->host);
   }
   ticket.rendezvous.kind =
       ours ? RendezvousAddress::Kind::kHere : RendezvousAddress::Kind::kElsewhere;
   ticket.rendezvous.address = *address;
+  // The ranks of a job on one node may still use several daemons, which meet on loopback.
+  if (node_span == RendezvousAddress::NodeSpan::kOneNode && same_node && !address->loopback())
+    ticket.rendezvous.address.host = "127.0.0.1";
   return ticket;
 }
 

@@ -21,6 +21,7 @@ struct Ticket {
 };
 
 // Parses a ticket. Throws if `text` is none, or names a daemon that this one cannot reach.
-Ticket ReadTicket(std::string_view text, uint64_t daemon_address);
+Ticket ReadTicket(std::string_view text, uint64_t daemon_address,
+                  RendezvousAddress::NodeSpan node_span);
 
 }  // namespace gradbus::client

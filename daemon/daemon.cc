@@ -21,18 +21,36 @@ namespace {
 // How often a busy loop spends a system call on its doorbells and sockets.
 constexpr auto kPollInterval = std::chrono::microseconds(100);
 
+// If the loop is this much later than it meant to be, the clock stops until it runs again.
+constexpr Milliseconds kMaxLoopStall{250};
+
+constexpr std::chrono::seconds kTeardownTimeout{3};
+
+// Ends the process after `timeout`, unless it has ended by itself.
+void ExitAfter(std::chrono::seconds timeout) try {
+  std::thread([timeout] {
+    std::this_thread::sleep_for(timeout);
+    std::_Exit(0);
+  }).detach();
+} catch (
+    const std::system_error&) {  // NOLINT(bugprone-empty-catch): the exit may then take longer.
+}
+
 // How often the clients are checked for deaths while any rank waits.
 constexpr Milliseconds kReapInterval{10};
+
+// When no operation has advanced for this long, the loop polls what it must only this often.
+constexpr Milliseconds kStalledTime{2000};
+constexpr Milliseconds kStalledPollInterval{50};
 
 // Pauses between polls of streams and kernels, which ring no doorbell. The longer they have taken,
 // the longer the pause may be.
 void PauseForGpu(Clock::duration quiet) {
   constexpr Milliseconds kYieldOnlyTime{5};
-  constexpr Milliseconds kMaxPause{1};
   if (quiet < kYieldOnlyTime) {
     sched_yield();
   } else {
-    std::this_thread::sleep_for(std::min<Clock::duration>(quiet / 1000, kMaxPause));
+    std::this_thread::sleep_for(quiet / 1000);
   }
 }
 
@@ -94,10 +112,13 @@ Daemon::Daemon(DaemonOptions options, const Dependencies& dependencies)
 }
 
 Daemon::~Daemon() {
+  Clock::RunFor(Clock::duration::max());
   cuda_->ReportHealthTo(nullptr);
   tasks_.Close();
   cluster_.Disconnect();
   queue_.Stop("gradbusd was told to stop; start it again and rejoin", Clock::now());
+  // Every job has been told. What follows waits for callers and files, which may never answer.
+  ExitAfter(kTeardownTimeout);
   lifecycle_.AwaitReload();
 }
 
@@ -105,7 +126,7 @@ void Daemon::Run() {
   Time last_work = Clock::now();
   Time last_poll = last_work;
   while (!stopping_) {
-    Time now = Clock::now();
+    Time now = Clock::RunFor(kMaxLoopStall);
     if (now - last_poll >= kPollInterval) {
       if (poller_.Poll(now)) last_work = now = Clock::now();
       last_poll = now;
@@ -117,13 +138,17 @@ void Daemon::Run() {
     advanced |= transport_.Advance(now);
     advanced |= queue_.Advance(now);
     if (host_.Help() || advanced) {
-      last_work = now;
+      last_work = last_progress_ = now;
     } else if (now - last_work < kSpinTime && FindOwnCore(now)) {
       CpuRelax();
     } else if (now - last_work < kYieldTime) {
       sched_yield();
     } else if (cuda_->busy() || queue_.WaitsForGpu()) {
-      PauseForGpu(now - last_work);
+      if (Stalled(now)) {
+        WaitForEvents(std::min(now + kStalledPollInterval, cluster_.next_tick()));
+      } else {
+        PauseForGpu(now - last_progress_);
+      }
     } else {
       Sleep();
       last_work = last_poll = Clock::now();
@@ -149,19 +174,30 @@ void Daemon::Sleep() {
   const Time deadline = std::min({queue_.NextDeadline(), transport_.NextDeadline(),
                                   cluster_.next_tick(), StopTime(), IdleDeadline()});
   for (Time next = next_reap_; next < deadline;) {
-    if (poller_.Poll(next)) return;
+    if (WaitForEvents(next)) return;
     const ClientCheck found = ReapDeadClients(Clock::now());
     if (found == ClientCheck::kDeath) return;
     next = found == ClientCheck::kSomeoneWaits ? next_reap_ : kNever;
   }
-  if (!poller_.Poll(deadline) && Clock::now() >= IdleDeadline()) {
+  if (!WaitForEvents(deadline) && Clock::now() >= IdleDeadline()) {
     LogInfo("no client is left; exiting");
     stopping_ = true;
   }
 }
 
+bool Daemon::Stalled(Time now) const { return now - last_progress_ > kStalledTime; }
+
+bool Daemon::WaitForEvents(Time deadline) {
+  const Time now = Clock::now();
+  Clock::RunFor(deadline == kNever ? Clock::duration::max()
+                                   : std::max(deadline, now) - now + kMaxLoopStall);
+  const bool woken = poller_.Poll(deadline);
+  Clock::RunFor(kMaxLoopStall);
+  return woken;
+}
+
 Daemon::ClientCheck Daemon::ReapDeadClients(Time now) {
-  next_reap_ = now + kReapInterval;
+  next_reap_ = now + (Stalled(now) ? kStalledPollInterval : kReapInterval);
   ClientCheck found = ClientCheck::kNobodyWaits;
   for (auto next = clients_.begin(); next != clients_.end();) {
     const auto client = next++;
@@ -216,6 +252,8 @@ void Daemon::Serve(Clients::iterator client) {
     }
   } catch (const Error& error) {
     log_.Warn(client->session.user(), fmt::format("dropped a client: {}", error.what()));
+    DropClient(client);
+  } catch (const std::bad_alloc&) {
     DropClient(client);
   }
 }

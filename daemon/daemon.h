@@ -64,9 +64,12 @@ class Daemon {
   // Drops the clients whose processes are dying, long before their sockets would close.
   ClientCheck ReapDeadClients(Time now);
   bool FindOwnCore(Time now);
+  bool Stalled(Time now) const;
   void Sleep();
+  // Returns whether an event came before the deadline.
+  bool WaitForEvents(Time deadline);
   // Whether no job needs the daemon.
-  bool idle() const { return !cluster_.has_ranks() && !cluster_.connected(); }
+  bool idle() const { return !cluster_.has_jobs() && !cluster_.connected(); }
   Time StopTime() const;
   Time IdleDeadline() const;
   DaemonStatus Status(queue::Detail detail) const;
@@ -76,6 +79,7 @@ class Daemon {
   const config::Store& store_;
   const Time started_ = Clock::now();
   Time last_client_left_ = started_;
+  Time last_progress_ = started_;
   Time next_reap_ = started_;
   bool stopping_ = false;
   uint64_t accepted_ = 0;

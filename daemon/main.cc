@@ -65,6 +65,7 @@ void Serve(config::Store& store, bool is_private) {
     daemon.emplace(options,
                    Daemon::Dependencies{store, sessions, control, notifier, signals.get()});
   } catch (const Error&) {
+    FlushLog();
     if (starter) dup2(starter.get(), STDERR_FILENO);
     throw;
   }
@@ -77,8 +78,11 @@ void Serve(config::Store& store, bool is_private) {
   } catch (const Error& error) {
     Log(LogLevel::kError, "exiting: " + error.message());
     // Tidying up after a failed GPU might never end.
+    FlushLog();
     std::_Exit(1);
   }
+  daemon.reset();
+  FlushLog();
 }
 
 int Fail(const std::exception& error, int exit_code) {

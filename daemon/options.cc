@@ -60,7 +60,12 @@ DaemonOptions DaemonOptions::Of(const config::Settings& settings, const std::str
       .nccl_buffer_bytes = std::min(kMaxNcclBuffer, kStepsPerNcclBuffer * settings.chunk_bytes),
       .require_gpu = settings.require_gpu,
       .log = [](std::string_view text) { Log(LogLevel::kInfo, text); },
-      .log_error = [](std::string_view text) { Log(LogLevel::kError, text); },
+      .log_error =
+          [](std::string_view text) {
+            // The process may be about to exit.
+            Log(LogLevel::kError, text);
+            FlushLog();
+          },
   };
   if (!settings.control_tls.key.empty())
     options.control = {settings.control_address, config::ReadTls(settings.control_tls)};

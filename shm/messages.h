@@ -8,6 +8,7 @@
 #include <cstdint>
 
 #include "base/gpu.h"
+#include "base/join_request.h"
 #include "base/limits.h"
 #include "shm/channel.h"
 #include "shm/protocol.h"
@@ -123,6 +124,7 @@ struct Join : MessageHeader<Join, MessageType::kJoin> {
   uint32_t rendezvous = 0;  // A RendezvousAddress::Kind.
   uint32_t node_span = 0;   // A RendezvousAddress::NodeSpan.
   Text<64> rendezvous_address;
+  LaunchFingerprint fingerprint;
 };
 
 // Asks for the address at which other daemons will find this one, to put in a new ticket. The
@@ -157,7 +159,7 @@ inline Error ProtocolMismatch(std::string_view library_version, std::string_view
 
 static_assert(sizeof(Reply) == 2056 && sizeof(Hello) == 48 && sizeof(HelloReply) == 72);
 static_assert(sizeof(Import) == 16 && sizeof(Release) == 16 && sizeof(Leave) == 16);
-static_assert(sizeof(Join) == 776 && sizeof(Abort) == 272 && sizeof(RegisterTicket) == 104 &&
+static_assert(sizeof(Join) == 792 && sizeof(Abort) == 272 && sizeof(RegisterTicket) == 104 &&
               sizeof(TicketRegistered) == 72);
 static_assert(sizeof(ImportGpu) == 120 && sizeof(AwaitUnmapping) == 24);
 

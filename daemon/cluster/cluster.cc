@@ -35,8 +35,10 @@ void Cluster::Add(const JoinRequest& join, GroupMember& member, GroupMember* ear
   // The tick also erases the job again if the join is refused.
   RequestTick();
   Job& job = jobs_[join.secret];
-  if (job.ranks == 0) deps_.admit_job();
+  if (!job.running()) deps_.admit_job();
   if (job.rendezvous() == nullptr) ChooseRole(job, join);
+  const bool serves = job.server && join.rendezvous.kind != RendezvousAddress::Kind::kNone;
+  if (serves) job.server->ExpectPeers(Resolve(join.rendezvous));
   if (earlier != nullptr && members_.at(earlier).job != &job)
     Throw(ErrorCode::kInvalidArgument, "a rank must come back with the ticket that it joined with");
 
@@ -47,7 +49,6 @@ void Cluster::Add(const JoinRequest& join, GroupMember& member, GroupMember* ear
   } else {
     deps_.queue.Add(join, member, earlier, now);
   }
-  if (job.server) job.server->SetNodeSpan(join.rendezvous.node_span);
   if (job.ranks++ == 0) job.owner = join.uid;
   members_[&member] = {&job, client_id};
 }
@@ -89,14 +90,23 @@ NetAddress Cluster::RegisterTicket(const std::string& secret, uint32_t user,
     deps_.warn(user, error.message());
     return {};
   }
-  if (!job.server)
-    job.server = CreateRendezvous<RendezvousServer>(secret, user, [listener] { return listener; });
+  job.reserved_port = listener;
+  if (!job.server) CreateServer(job, secret, user);
   return listener->address();
 }
 
 void Cluster::ReleaseTicket(const std::string& secret) {
   RequestTick();
   --jobs_.at(secret).tickets;
+}
+
+void Cluster::DetachSession(const std::string& secret) {
+  RequestTick();
+  --jobs_.at(secret).sessions;
+}
+
+bool Cluster::has_jobs() const {
+  return std::ranges::any_of(jobs_, [](const auto& entry) { return entry.second.running(); });
 }
 
 std::shared_ptr<queue::RemoteLink> Cluster::OnGroupFormed(const std::string& secret,
@@ -117,19 +127,11 @@ void Cluster::ChooseRole(Job& job, const JoinRequest& join) {
   }
   if (rendezvous.kind == Kind::kNone || options.single_node) return;
 
-  NetAddress address = rendezvous.address;
-  const uint16_t fixed_port = options.port.value_or(0);
-  if (rendezvous.kind == Kind::kAtAddress && fixed_port != 0) address.port = fixed_port;
-  if (address.port < kLowestPort && address.port != options.port)
-    Throw(ErrorCode::kInvalidArgument, "the ticket names port {}; create a new one", address.port);
-  if (rendezvous.kind == Kind::kHere) {
-    job.server =
-        CreateRendezvous<RendezvousServer>(join.secret, join.uid, [this, address, fixed_port] {
-          return fixed_port != 0 ? fixed_listener_ : ListenerAt(address);
-        });
-    return;
+  const NetAddress address = Resolve(rendezvous).address;
+  if (rendezvous.kind == Kind::kHere || (rendezvous.kind == Kind::kAtAddress &&
+                                         ClaimServerRole(job, address, rendezvous.node_span))) {
+    return CreateServer(job, join.secret, join.uid);
   }
-  if (rendezvous.kind == Kind::kAtAddress && TryToServe(job, join, address)) return;
   if (options.interface && options.interface->address.loopback() && !address.loopback()) {
     Throw(ErrorCode::kInvalidArgument,
           "the job meets at {}, but node {:?} uses the loopback interface, which no other node can "
@@ -139,17 +141,37 @@ void Cluster::ChooseRole(Job& job, const JoinRequest& join) {
   job.client = CreateRendezvous<RendezvousClient>(join.secret, address);
 }
 
-// Fails if the address is another node's, or if another daemon listens there.
-bool Cluster::TryToServe(Job& job, const JoinRequest& join, const NetAddress& address) try {
-  const std::shared_ptr<PeerListener> listener = ListenerAt(address);
-  // Only listening keeps a second daemon on this machine from taking the port too.
-  if (join.rendezvous.node_span == RendezvousAddress::NodeSpan::kSeveralNodes)
-    job.port_claim.emplace(listener);
-  job.server =
-      CreateRendezvous<RendezvousServer>(join.secret, join.uid, [listener] { return listener; });
+RendezvousAddress Cluster::Resolve(RendezvousAddress rendezvous) const {
+  const std::optional<uint16_t>& fixed_port = deps_.options.port;
+  uint16_t& port = rendezvous.address.port;
+  if (rendezvous.kind == RendezvousAddress::Kind::kAtAddress && fixed_port.value_or(0) != 0)
+    port = fixed_port.value_or(0);
+  if (port < kLowestPort && port != fixed_port)
+    Throw(ErrorCode::kInvalidArgument, "the ticket names port {}; create a new one", port);
+  return rendezvous;
+}
+
+// The server of a job without a ticket is the daemon of the node that has the address. If the job
+// is known to span nodes, several daemons may share this machine, and the first to listen serves.
+// Any other job may turn out to need no port, and so must not depend on one being free.
+bool Cluster::ClaimServerRole(Job& job, const NetAddress& address,
+                              RendezvousAddress::NodeSpan node_span) try {
+  if (node_span == RendezvousAddress::NodeSpan::kSeveralNodes) {
+    job.port_claim.emplace(ListenerAt(address));
+  } else {
+    ListenerAt({address.host});
+  }
   return true;
 } catch (const Error&) {
   return false;
+}
+
+void Cluster::CreateServer(Job& job, const std::string& secret, uint32_t user) {
+  job.server = CreateRendezvous<RendezvousServer>(secret, user, [this](const NetAddress& address) {
+    // A ticket from before a restart may name another port than the fixed one.
+    const bool fixed = deps_.options.port.value_or(0) != 0 && !address.loopback();
+    return fixed ? fixed_listener_ : ListenerAt(address);
+  });
 }
 
 // Port 0 matches any, so the jobs on one interface share a port.
@@ -187,14 +209,20 @@ void Cluster::OnHello(PendingStream& pending, const peer::PeerMessage& message) 
 
 void Cluster::Tick(Time now) {
   next_tick_ = kNever;
-  std::erase_if(jobs_, [&](const auto& entry) {
-    const Job& job = entry.second;
+  for (auto& [secret, job] : jobs_) {
     Rendezvous* rendezvous = job.rendezvous();
-    if (job.ranks == 0 && job.tickets == 0 && (rendezvous == nullptr || rendezvous->idle(now)))
-      return true;
+    if (job.ranks == 0 && job.tickets == 0 && (rendezvous == nullptr || rendezvous->idle(now))) {
+      job.server.reset();
+      job.client.reset();
+      job.port_claim.reset();
+      continue;
+    }
     const Time next = rendezvous != nullptr ? rendezvous->Tick(now) : kNever;
     next_tick_ = std::min(next_tick_, next);
-    return false;
+  }
+  std::erase_if(jobs_, [](const auto& entry) {
+    const Job& job = entry.second;
+    return !job.running() && job.tickets == 0 && job.rendezvous() == nullptr;
   });
   std::erase_if(listeners_, [](const auto& entry) { return entry.second.expired(); });
   pending_streams_.remove_if(

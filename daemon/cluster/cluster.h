@@ -25,7 +25,7 @@ class ReportCollector;
 
 // Owns every join on this node. It takes each rank to where its job's groups form, which is this
 // daemon's queue or the rendezvous server on another node. Only the event loop calls it.
-class Cluster final : public GroupRegistry, public TicketRegistry {
+class Cluster final : public GroupRegistry, public JobRegistry {
  public:
   using DiagnosisCallback = std::function<void(const std::optional<std::string>&)>;
 
@@ -59,6 +59,8 @@ class Cluster final : public GroupRegistry, public TicketRegistry {
   NetAddress RegisterTicket(const std::string& secret, uint32_t user,
                             const NetAddress& known_peer) override;
   void ReleaseTicket(const std::string& secret) override;
+  void AttachSession(const std::string& secret) override { ++jobs_.at(secret).sessions; }
+  void DetachSession(const std::string& secret) override;
   // The queue calls this when a group has formed with ranks of other nodes.
   std::shared_ptr<queue::RemoteLink> OnGroupFormed(const std::string& secret,
                                                    const queue::MemberTable& members);
@@ -69,7 +71,8 @@ class Cluster final : public GroupRegistry, public TicketRegistry {
   // Hangs up because the daemon is about to exit, so that the other nodes blame this one.
   void Disconnect();
 
-  bool has_ranks() const { return !members_.empty(); }
+  // Whether any job has a rank or a session on this node.
+  bool has_jobs() const;
   // Whether it is in touch with another daemon.
   bool connected() const;
   // Returns where the daemon listens all the time, or an empty address.
@@ -84,10 +87,13 @@ class Cluster final : public GroupRegistry, public TicketRegistry {
   // A job has at most one of `server` and `client`. With neither, it cannot leave this node.
   struct Job {
     Rendezvous* rendezvous() const;
+    bool running() const { return ranks != 0 || sessions != 0; }
 
     uint32_t owner = 0;
     size_t ranks = 0;  // On this node.
+    size_t sessions = 0;
     size_t tickets = 0;
+    std::shared_ptr<PeerListener> reserved_port;  // Its ticket names this one.
     std::optional<PeerListener::Hold> port_claim;
     std::unique_ptr<RendezvousServer> server;
     std::unique_ptr<RendezvousClient> client;
@@ -108,7 +114,10 @@ class Cluster final : public GroupRegistry, public TicketRegistry {
   std::unique_ptr<Role> CreateRendezvous(Arguments... arguments);
   // Makes this daemon the job's server or a client of it, as the job's first join says.
   void ChooseRole(Job& job, const JoinRequest& join);
-  bool TryToServe(Job& job, const JoinRequest& join, const NetAddress& address);
+  // Applies the fixed port to the address, and throws if its port may not be used.
+  RendezvousAddress Resolve(RendezvousAddress rendezvous) const;
+  bool ClaimServerRole(Job& job, const NetAddress& address, RendezvousAddress::NodeSpan node_span);
+  void CreateServer(Job& job, const std::string& secret, uint32_t user);
   void OnAccept(std::unique_ptr<PeerStream> stream);
   void OnHello(PendingStream& pending, const peer::PeerMessage& message);
 

@@ -90,6 +90,7 @@ peer::PeerMessage JoinMessage(uint64_t member, uint64_t earlier_member,
   join.set_timeout_ms(request.timeout.count());
   join.set_pid(request.pid);
   join.set_weight(request.weight);
+  join.set_program(request.fingerprint.program);
   if (const auto& rejoin = request.rejoin) {
     peer::Join::RejoinInfo& entry = *join.mutable_rejoin();
     entry.set_generation(rejoin->generation);
@@ -114,6 +115,7 @@ JoinRequest Read(const peer::Join& join) {
   request.timeout = BoundedTimeout(join.timeout_ms());
   request.pid = join.pid();
   request.weight = join.weight();
+  request.fingerprint.program = join.program();
   if (join.has_rejoin()) {
     const peer::Join::RejoinInfo& entry = join.rejoin();
     request.rejoin = {entry.generation(), entry.shrink(), ReadRanks(entry.lost()),

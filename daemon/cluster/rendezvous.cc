@@ -10,6 +10,12 @@ namespace gradbus::cluster {
 Rendezvous::Rendezvous(Dependencies dependencies, std::string secret)
     : deps_(std::move(dependencies)), secret_(std::move(secret)) {}
 
+std::optional<NetworkInterface> Rendezvous::InterfaceFor(const NetAddress& peer) const {
+  const std::optional<NetworkInterface>& chosen = deps_.options.interface;
+  return chosen && (chosen->address.loopback() || !peer.loopback()) ? chosen
+                                                                    : InterfaceToward(peer);
+}
+
 void Rendezvous::Query(const peer::Query& query, ReportCollector::Callback done) {
   Collect(query, nullptr, std::move(done));
 }

@@ -52,6 +52,9 @@ class Rendezvous {
   const std::string& secret() const { return secret_; }
   Time Now() const { return deps_.network.Now(); }
 
+  // Returns the interface for data to `peer`. Data for this machine stays on loopback.
+  std::optional<NetworkInterface> InterfaceFor(const NetAddress& peer) const;
+
   // Handles a Query or a Report. Throws for any other message.
   void OnQueryMessage(PeerStream& from, const peer::PeerMessage& message);
 

@@ -111,7 +111,7 @@ Time RendezvousClient::ConnectToServer(Time now) {
 
 void RendezvousClient::SendHello() {
   const Options& options = deps().options;
-  interface_ = options.interface.value_or(InterfaceToward(server_).value_or(NetworkInterface()));
+  interface_ = InterfaceFor(server_).value_or(NetworkInterface());
   peer::PeerMessage message;
   peer::Hello& hello = *message.mutable_hello();
   hello.set_secret(secret());

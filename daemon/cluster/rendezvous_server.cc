@@ -10,7 +10,7 @@ namespace {
 
 constexpr size_t kMaxRemoteMembers = 65536;  // In all the groups of one job.
 // How often a server without peers checks whether it still needs to listen.
-constexpr Milliseconds kListenCheckInterval{50};
+constexpr Milliseconds kListenCheckInterval{250};
 constexpr Departure kLostWithNode = {Departure::Kind::kLost, "was lost with its node"};
 
 }  // namespace
@@ -31,7 +31,7 @@ void RendezvousServer::FormedGroup::Broadcast(const peer::PeerMessage& message) 
 }
 
 RendezvousServer::RendezvousServer(Dependencies dependencies, std::string secret, uint32_t user,
-                                   std::function<std::shared_ptr<PeerListener>()> bind)
+                                   Bind bind)
     : Rendezvous(std::move(dependencies), std::move(secret)), user_(user), bind_(std::move(bind)) {}
 
 RendezvousServer::~RendezvousServer() {
@@ -58,9 +58,14 @@ std::vector<PeerStream*> RendezvousServer::Streams() const {
 }
 
 // A job on one node should open no port, but the server cannot know whether the ranks that it waits
-// for are elsewhere or only late. Even ranks on one machine may have a daemon each, in containers.
-void RendezvousServer::SetNodeSpan(RendezvousAddress::NodeSpan span) {
+// for use another daemon or are only late.
+void RendezvousServer::ExpectPeers(const RendezvousAddress& rendezvous) {
   using enum RendezvousAddress::NodeSpan;
+  const RendezvousAddress::NodeSpan span = rendezvous.node_span;
+  // One group that may span nodes is enough to listen beyond loopback.
+  if (!address_.empty() && !address_.loopback() && rendezvous.address.loopback()) return;
+  if (address_ != rendezvous.address) listening_.reset();
+  address_ = rendezvous.address;
   listen_delay_ = span == kSeveralNodes ? Milliseconds() : Milliseconds(250);
   if (span == kOneNode) listen_delay_ = std::chrono::seconds(10);
 }
@@ -81,8 +86,7 @@ Time RendezvousServer::UpdateListening(Time now) {
     return start;
   }
   try {
-    if (!listener_) listener_ = bind_();
-    if (!listening_) listening_.emplace(listener_);
+    if (!listening_) listening_.emplace(bind_(address_));
   } catch (const Error& error) {
     // This fails nobody, since all the job's ranks may yet turn out to be on this node.
     if (!std::exchange(warned_, true)) deps().warn(user_, error.message());
@@ -183,11 +187,11 @@ std::shared_ptr<queue::RemoteLink> RendezvousServer::OnGroupFormed(
   }
   topology.here = group.NodeOf(nullptr);
 
-  std::optional<NetworkInterface> interface = deps().options.interface;
+  std::optional<NetworkInterface> interface;
   Milliseconds timeout = deps().options.timeout;
   for (const FormedGroup::Node& node : group.nodes) {
     if (node.peer == nullptr) continue;
-    if (!interface) interface = InterfaceToward(node.peer->address);
+    if (!interface) interface = InterfaceFor(node.peer->address);
     timeout = std::min(timeout, node.peer->stream->timeout());
   }
   const NetworkInterface own = interface.value_or(NetworkInterface());

@@ -20,13 +20,14 @@ namespace gradbus::cluster {
 // Since a job has one server, a cut link can never split a group into two.
 class RendezvousServer final : public Rendezvous {
  public:
-  // `bind` returns the job's port, or throws. It is called when the server first needs to listen.
-  RendezvousServer(Dependencies dependencies, std::string secret, uint32_t user,
-                   std::function<std::shared_ptr<PeerListener>()> bind);
+  using Bind = std::function<std::shared_ptr<PeerListener>(const NetAddress&)>;
+
+  // `bind` returns the port at an address, or throws. It is called when the server needs to listen.
+  RendezvousServer(Dependencies dependencies, std::string secret, uint32_t user, Bind bind);
   ~RendezvousServer() override;
 
-  // Takes what the launcher says of the job's nodes, which decides how soon the server listens.
-  void SetNodeSpan(RendezvousAddress::NodeSpan span);
+  // Takes what a rank on this node says of the job's nodes, which decides where and when to listen.
+  void ExpectPeers(const RendezvousAddress& rendezvous);
   // Takes a stream whose Hello has shown the secret.
   void AddPeer(std::unique_ptr<PeerStream> stream, const peer::Hello& hello);
   std::shared_ptr<queue::RemoteLink> OnGroupFormed(const queue::MemberTable& members);
@@ -86,8 +87,8 @@ class RendezvousServer final : public Rendezvous {
   void OnPeerLost(Peer& peer, const std::string& cause);
 
   const uint32_t user_;
-  const std::function<std::shared_ptr<PeerListener>()> bind_;
-  std::shared_ptr<PeerListener> listener_;
+  const Bind bind_;
+  NetAddress address_;
   std::optional<PeerListener::Hold> listening_;
   Milliseconds listen_delay_{};  // How long a group waits for ranks before the server listens.
   bool warned_ = false;

@@ -43,6 +43,10 @@ Server::Server(HandlerFactory create_handler, Socket socket, const std::optional
 Server::~Server() {
   eventfd_write(stop_.get(), 1);
   if (thread_.joinable()) thread_.join();
+  // A call that writes to a stopped caller ends only when its connection does.
+  for (const CallerService& entry : services_) {
+    for (const UniqueFd& copy : entry.connections) shutdown(copy.get(), SHUT_RDWR);
+  }
 }
 
 void Server::Start() { thread_ = std::thread(&Server::Run, this); }
@@ -83,7 +87,7 @@ void Server::Run() {
     try {
       if (UniqueFd connection = watched[1].revents != 0 ? socket_.accept() : UniqueFd())
         Admit(std::move(connection));
-    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the caller finds it closed.
+    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the caller finds it closed.
     }
   }
 }

@@ -1,4 +1,5 @@
-// The daemon's log, on standard error. Any thread may write to it.
+// The daemon's log, on standard error. Any thread may write to it, and none ever waits for its
+// reader.
 #pragma once
 
 #include <fmt/format.h>
@@ -17,6 +18,8 @@ void OpenLog(std::string_view format);
 void SetLogLevel(const std::string& level);
 
 void Log(LogLevel level, std::string_view line);
+// Waits a moment for the lines so far to be written. Call it before the process exits.
+void FlushLog();
 
 template <class... Args>
 void LogInfo(fmt::format_string<Args...> format, Args&&... args) {

@@ -96,12 +96,16 @@ bool Group::Advance(Time now) {
     return ApplyRemoteFailure(now) || (operation_ && operation_->Advance(now));
   } catch (const Error& error) {
     Fail(error, now);
-    return true;
+  } catch (const std::bad_alloc&) {
+    Fail({ErrorCode::kResourceExhausted, "gradbusd ran out of memory; raise its limit"}, now);
   }
+  return true;
 }
 
 bool Group::AdvanceJoin(Time now) {
   const RankSet late = members_.awaited();
+  if (now >= join_deadline_)
+    join_deadline_ += members_.TakeStoppedTime(members_.present(), created_, now);
   if (late.any() && now < join_deadline_) return false;
   if (late.none() || members_.HasQuorum()) {
     Form();

@@ -26,6 +26,10 @@ class GroupMember {
   // Does the same as Fail(), when the only cause is that another rank has left in good order.
   virtual void Close(const Error& error) { Fail(error); }
 
+  // Returns for how long the rank's process has been stopped, since the last call, in the wait that
+  // began at `since`.
+  virtual Clock::duration TakeStoppedTime(Time /*since*/, Time /*now*/) { return {}; }
+
   // Returns the source of the rank's operations, or null if the rank is on another node.
   virtual RankEndpoint* endpoint() { return nullptr; }
 };
@@ -64,16 +68,21 @@ class GroupRegistry {
   virtual void Wake(GroupMember& member, Time now) = 0;
 };
 
-// Keeps track of the tickets that this daemon's clients have made.
-class TicketRegistry {
+// Keeps track of the jobs of this daemon's clients, also while they are in no group.
+class JobRegistry {
  public:
-  virtual ~TicketRegistry() = default;
+  virtual ~JobRegistry() = default;
 
   // Lets in other nodes that know `secret` until ReleaseTicket(). Returns the address that they
   // connect to, which is empty if they cannot. `known_peer` is some node of the job, or empty.
   virtual NetAddress RegisterTicket(const std::string& secret, uint32_t user,
                                     const NetAddress& known_peer) = 0;
   virtual void ReleaseTicket(const std::string& secret) = 0;
+
+  // These count the sessions that have joined a job and may join it again. While there are any, the
+  // job counts as running.
+  virtual void AttachSession(const std::string& secret) = 0;
+  virtual void DetachSession(const std::string& secret) = 0;
 };
 
 }  // namespace gradbus

@@ -18,6 +18,15 @@ Error MemberTable::Blame(ErrorCode code, int rank, std::string_view cause) const
   return {code, fmt::format("{} {}", Describe(rank), cause), RankList::Of(OnlyRank(rank))};
 }
 
+Clock::duration MemberTable::TakeStoppedTime(const RankSet& ranks, Time since, Time now) const {
+  std::optional<Clock::duration> least;
+  for (const int rank : Members(ranks & present_)) {
+    const Clock::duration stopped = entries_[rank].member->TakeStoppedTime(since, now);
+    least = std::min(least.value_or(stopped), stopped);
+  }
+  return least.value_or(Clock::duration());
+}
+
 void MemberTable::CheckFit(const JoinRequest& join) const {
   const int rank = join.rank;
   const auto refuse = [rank](int other, const std::string& conflict) {

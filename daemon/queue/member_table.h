@@ -50,6 +50,10 @@ class MemberTable {
   Error Blame(ErrorCode code, int rank, std::string_view cause) const;
   std::string Describe(int rank) const;
 
+  // Returns for how long all of `ranks` have been stopped while they waited, since the last call. A
+  // deadline does not count that time, since the ranks that they wait for were suspended with them.
+  Clock::duration TakeStoppedTime(const RankSet& ranks, Time since, Time now) const;
+
   // Throws kMismatch, and changes nothing, if the rank does not fit.
   void Add(const JoinRequest& join, GroupMember& member);
   // Enters a rank without the checks. `member` may be null.

@@ -165,6 +165,12 @@ void Operation::Complete(Time now) {
 
 bool Operation::CheckDeadline(Time now) {
   if (!querying_ && now < deadline()) return false;
+  if (!querying_) {
+    RankSet waiting;
+    for (const int rank : local_ranks_) waiting[rank] = HasRequestOf(rank);
+    deadline_ += deps_.members.TakeStoppedTime(waiting & ~LateRanks(), record().opened, now);
+    if (now < deadline_) return false;
+  }
   RankSet late = LateRanks();
   if (deps_.link != nullptr) {
     // Only each node knows which of its ranks are late.

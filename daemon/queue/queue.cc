@@ -32,6 +32,24 @@ uint32_t Queue::LatestGeneration(const Job& job, std::string_view name) {
   return latest;
 }
 
+void Queue::CheckSameLaunch(const JoinRequest& first, const JoinRequest& join) {
+  if (first.fingerprint.Matches(join.fingerprint)) return;
+  const auto describe = [](const JoinRequest& rank) {
+    return fmt::format("rank {} of {:?} (pid {}{})", rank.rank, rank.job_name, rank.pid,
+                       rank.remote_node ? " on node " + *rank.remote_node : "");
+  };
+  throw Error(
+      ErrorCode::kMismatch,
+      fmt::format("joining group {:?}: {} and {} name the same job in their variables, but "
+                  "{}; if they are two jobs, give each its own MASTER_PORT, and if they are "
+                  "one, set GRADBUS_JOB_ID to the same text on all its ranks",
+                  join.group_name, describe(join), describe(first),
+                  first.fingerprint.program != join.fingerprint.program
+                      ? "differ in their job names, commands or working folders"
+                      : "were started by different processes"),
+      RankList::Of(OnlyRank(join.rank)));
+}
+
 void Queue::CheckRejoin(Job& job, const JoinRequest& join, const RejoinInfo& rejoin) {
   const uint32_t latest = LatestGeneration(job, join.group_name);
   const auto live = FindLive(job, join.group_name);
@@ -58,7 +76,7 @@ std::list<Queue::Job>::iterator Queue::FindOrAddJob(const JoinRequest& join) {
   const auto job = std::ranges::find(jobs_, join.secret, &Job::secret);
   if (job != jobs_.end()) return job;
   const plan::Tenant tenant = {join.uid, ++last_job_id_, join.weight};
-  return jobs_.insert(job, Job{tenant, join.secret, join.job_name, {}, {}});
+  return jobs_.insert(job, Job{tenant, join.secret, join.job_name, {}, {}, join});
 }
 
 Queue::Entries::iterator Queue::CreateGroup(std::list<Job>::iterator job,
@@ -141,6 +159,7 @@ void Queue::Add(const JoinRequest& join, GroupMember& member, GroupMember* earli
   JoinRequest request = join;
   if (earlier != nullptr && request.rejoin) request.rejoin->lost |= Supersede(*earlier, now);
   const auto job = FindOrAddJob(request);
+  CheckSameLaunch(job->first_join, request);
   if (request.rejoin) CheckRejoin(*job, request, *request.rejoin);
   auto entry = FindLive(*job, request.group_name);
   if (entry == job->groups.end()) {

@@ -107,6 +107,7 @@ class Queue final : public GroupRegistry {
     std::string name;
     Counts closed_counts;
     Entries groups;
+    JoinRequest first_join;
   };
   struct Location {
     std::list<Job>::iterator job;
@@ -123,6 +124,7 @@ class Queue final : public GroupRegistry {
   // Returns the generation of that name that is forming or running, or the end.
   static Entries::iterator FindLive(Job& job, std::string_view name);
   static uint32_t LatestGeneration(const Job& job, std::string_view name);
+  static void CheckSameLaunch(const JoinRequest& first, const JoinRequest& join);
   static void CheckRejoin(Job& job, const JoinRequest& join, const RejoinInfo& rejoin);
   void Record(const Event& event);
 

@@ -6,6 +6,7 @@
 #include <fstream>
 
 #include "base/error.h"
+#include "base/headroom.h"
 #include "shm/segment.h"
 
 namespace gradbus::session {
@@ -50,6 +51,12 @@ void Ledger::Charge::Add(uint64_t more) {
     Throw(ErrorCode::kResourceExhausted, "gradbusd holds at most {} {} for all its users; {}", most,
           name.noun, name.advice);
   }
+  // The more a request takes, the more it must leave, so running operations are the last to be
+  // refused.
+  constexpr uint64_t kMebibyte = 1 << 20;
+  if (resource_ == Resource::kMappedBytes) RequireMemory(more, 12 * kMebibyte, "map shared memory");
+  if (resource_ == Resource::kClients) RequireMemory(0, 10 * kMebibyte, "take a client");
+  if (resource_ == Resource::kQueuedTensors) RequireMemory(0, 4 * kMebibyte, "take more tensors");
   ledger_.users_[user_][resource_] += more;
   ledger_.total_[resource_] += more;
   amount_ += more;

@@ -18,6 +18,9 @@ namespace {
         position);
 }
 
+// A waiting client that rings less often than this is stopped.
+constexpr Milliseconds kMaxRingInterval{1000};
+
 }  // namespace
 
 RankChannel::RankChannel(int file, const shm::ChannelGeometry& geometry, const Buffers& buffers,
@@ -185,6 +188,21 @@ void RankChannel::FinishSteps(uint64_t steps) {
   steps_finished_ = steps_before_ + steps;
   channel_.header().steps_finished.store(steps_finished_, std::memory_order_release);
   channel_.header().step_signal.Notify();
+}
+
+void RankChannel::Heartbeat(Time now) {
+  channel_.header().heartbeat.store(++heartbeat_, std::memory_order_relaxed);
+  if (now - last_ring_ > kMaxRingInterval) last_silence_ = {last_ring_, now};
+  last_ring_ = now;
+}
+
+Clock::duration RankChannel::TakeStoppedTime(Time since, Time now) {
+  const auto [begin, end] =
+      now - last_ring_ > kMaxRingInterval ? std::pair(last_ring_, now) : last_silence_;
+  const Clock::duration stopped = end - std::max({begin, since, counted_until_});
+  if (stopped <= kMaxRingInterval) return {};
+  counted_until_ = end;
+  return stopped;
 }
 
 void RankChannel::Complete(const OpStats& stats) {

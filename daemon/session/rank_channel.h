@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <memory>
 #include <unordered_map>
+#include <utility>
 #include <vector>
 
 #include "daemon/queue/rank_endpoint.h"
@@ -47,7 +48,9 @@ class RankChannel final : public RankEndpoint {
   bool revoked() const { return channel_.header().revoked.load() != 0; }
   // Whether a ring of the session's doorbell may have been for this channel, which is asleep.
   bool WantsWaking() const;
-  void Heartbeat() { channel_.header().heartbeat.store(++heartbeat_, std::memory_order_relaxed); }
+  // Answers a ring of the doorbell, which a waiting client rings several times a second.
+  void Heartbeat(Time now);
+  Clock::duration TakeStoppedTime(Time since, Time now) override;
 
  private:
   void End(const Error& error, uint32_t how);
@@ -84,6 +87,9 @@ class RankChannel final : public RankEndpoint {
   uint64_t steps_before_ = 0;  // Staged steps of earlier operations.
   uint64_t steps_finished_ = 0;
   uint64_t heartbeat_ = 0;
+  Time last_ring_;
+  std::pair<Time, Time> last_silence_;  // The latest long time between two rings.
+  Time counted_until_;                  // TakeStoppedTime() has returned the silence before this.
   bool has_request_ = false;
   bool failed_ = false;
   bool asleep_ = false;

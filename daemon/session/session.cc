@@ -75,7 +75,8 @@ Session::~Session() {
   for (const auto& [number, channel] : channels_) {
     services_.groups.Remove(*channel, departure, Clock::now());
   }
-  for (const std::string& secret : tickets_) services_.tickets.ReleaseTicket(secret);
+  for (const std::string& secret : tickets_) services_.jobs.ReleaseTicket(secret);
+  if (job_) services_.jobs.DetachSession(*job_);
 }
 
 bool Session::Serve() {
@@ -273,6 +274,7 @@ JoinRequest Session::ReadJoinRequest(const shm::Join& message) const {
   };
   CheckWeight(request.weight);
   request.rendezvous = ReadRendezvous(message);
+  request.fingerprint = message.fingerprint;
   if (message.generation != 0) {
     request.rejoin = {message.generation, message.shrink != 0, message.lost.Listed(),
                       BoundedTimeout(message.rejoin_timeout_ms)};
@@ -281,11 +283,11 @@ JoinRequest Session::ReadJoinRequest(const shm::Join& message) const {
 }
 
 void Session::RegisterTicket(const shm::RegisterTicket& message) {
-  const NetAddress address = services_.tickets.RegisterTicket(
+  const NetAddress address = services_.jobs.RegisterTicket(
       tickets_.emplace_back(SecretOfTicket(message.secret.str())), peer_.uid,
       NetAddress::Of(message.known_peer.str()).value_or(NetAddress()));
   if (tickets_.size() > kMaxRegisteredTickets) {
-    services_.tickets.ReleaseTicket(tickets_.front());
+    services_.jobs.ReleaseTicket(tickets_.front());
     tickets_.pop_front();
   }
   shm::TicketRegistered reply;
@@ -308,6 +310,23 @@ void Session::Join(const shm::Join& message, int file) {
       std::make_unique<RankChannel>(file, geometry_, buffers_, services_.ledger, peer_.uid);
   services_.groups.Add(request, *channel, earlier, Clock::now());
   channels_.emplace(message.channel, std::move(channel));
+  RememberJob(request);
+}
+
+// A process is a job's rank until it exits, even while it is in no group. That does not hold for
+// one that is a whole job by itself, such as a notebook, which may stay connected long after.
+void Session::RememberJob(const JoinRequest& request) {
+  const bool is_several_ranks = last_join_ && last_join_->secret == request.secret &&
+                                last_join_->group_name == request.group_name &&
+                                last_join_->rank != request.rank && !request.rejoin;
+  is_whole_job_ |= is_several_ranks;
+  last_join_ = request;
+  const bool keeps =
+      !is_whole_job_ && (request.world_size > 1 ||
+                         request.rendezvous.node_span != RendezvousAddress::NodeSpan::kUnknown);
+  if (keeps) services_.jobs.AttachSession(request.secret);
+  if (job_ && (keeps || is_whole_job_)) services_.jobs.DetachSession(*std::exchange(job_, {}));
+  if (keeps) job_ = request.secret;
 }
 
 void Session::Leave(const shm::Leave& message) {
@@ -333,7 +352,7 @@ bool Session::Waiting() const {
 
 void Session::OnDoorbell() {
   for (const auto& [number, channel] : channels_) {
-    channel->Heartbeat();
+    channel->Heartbeat(Clock::now());
     if (channel->WantsWaking()) services_.groups.Wake(*channel, Clock::now());
   }
 }

@@ -32,7 +32,7 @@ struct HelloInfo {
 struct Services {
   HelloInfo hello;
   GroupRegistry& groups;
-  TicketRegistry& tickets;
+  JobRegistry& jobs;
   GpuImporter& gpus;
   Ledger& ledger;
   Unmapper& unmapper;
@@ -83,6 +83,7 @@ class Session {
   JoinRequest ReadJoinRequest(const shm::Join& message) const;
   void RegisterTicket(const shm::RegisterTicket& message);
   void Join(const shm::Join& message, int file);
+  void RememberJob(const JoinRequest& request);
   void Leave(const shm::Leave& message);
   RankChannel& FindChannel(uint64_t number);
 
@@ -102,6 +103,9 @@ class Session {
   std::vector<GpuShare::Part> parts_;                   // The parts of the import in progress.
   Ledger::Charge parts_charge_;
   std::deque<std::string> tickets_;  // The secrets of its latest tickets.
+  std::optional<JoinRequest> last_join_;
+  bool is_whole_job_ = false;
+  std::optional<std::string> job_;  // The secret of the job to which it is attached.
   Buffers buffers_;
   std::map<uint64_t, std::unique_ptr<RankChannel>> channels_;
 };

@@ -25,14 +25,18 @@ struct SlowGpus final : GpuImporter {
   std::vector<std::function<void()>> answers;
 };
 
-struct Tickets final : TicketRegistry {
+struct Tickets final : JobRegistry {
   NetAddress RegisterTicket(const std::string& /*secret*/, uint32_t /*user*/,
                             const NetAddress& known_peer) override {
     ++registered;
     return known_peer;
   }
   void ReleaseTicket(const std::string& /*secret*/) override { --registered; }
-  ~Tickets() override { Require(registered == 0, "a ticket was not released exactly once"); }
+  void AttachSession(const std::string& /*secret*/) override { ++registered; }
+  void DetachSession(const std::string& /*secret*/) override { --registered; }
+  ~Tickets() override {
+    Require(registered == 0, "a ticket or a job was not released exactly once");
+  }
 
   int registered = 0;
 };

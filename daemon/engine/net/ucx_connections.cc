@@ -30,6 +30,7 @@ UcxConnections::UcxConnections(Ucx& ucx, plan::Topology topology, Transport::Opt
       options_(std::move(options)),
       others_(topology_.Peers()),
       peers_(topology_.nodes()) {
+  peers_[topology_.here].reached = true;
   ucp_worker_params_t params{};
   params.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE;
   params.thread_mode = UCS_THREAD_MODE_SINGLE;
@@ -191,7 +192,7 @@ void UcxConnections::OnMessage(const Header& header, std::string_view bytes) {
   if (header.node >= peers_.size() || std::cmp_equal(header.node, topology_.here)) return;
   const int node = static_cast<int>(header.node);
   const auto topic = static_cast<Topic>(header.topic);
-  peers_[node].heard = true;
+  peers_[node].heard = peers_[node].reached = true;
   if (topic == Topic::kPing) {
     Send(node, Topic::kPong, 0, {});
   } else if (inbox_.size() >= kMaxUnreadPerPeer * peers_.size()) {

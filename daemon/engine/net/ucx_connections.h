@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <map>
 #include <memory>
@@ -31,6 +32,10 @@ class UcxConnections final : public Connections {
   ~UcxConnections() override;
 
   std::string address() const;
+  // Returns how many sockets UCX may yet open for this group.
+  uint64_t unopened_descriptors() const {
+    return 2 * std::ranges::count(peers_, false, &Peer::reached);
+  }
   // Connects to every node, and sends the messages that have been waiting for that.
   void Connect(const std::vector<std::string_view>& addresses);
 
@@ -52,7 +57,8 @@ class UcxConnections final : public Connections {
 
   // Becomes readable when Advance() has something to do, once that has returned false.
   int descriptor() const;
-  void Wake() { used_ = true; }
+  // This does not count as a use, because the descriptor stays readable until polling has stopped.
+  void OnReadable() { polling_ = true; }
   // Polls UCX if it was used within `polling_time`, and returns whether anything happened.
   bool Advance(Time now, Milliseconds polling_time);
   Time next_probe() const { return next_probe_; }
@@ -72,6 +78,7 @@ class UcxConnections final : public Connections {
     ucs_status_t fault = UCS_OK;
     std::vector<std::unique_ptr<OutgoingMessage>> unsent;
     uint64_t data_messages = 0;
+    bool reached = false;  // Whether anything has ever arrived.
     bool heard = false;    // Whether anything has arrived since the last probe.
     Time pinged = kNever;  // The time of the ping that it has not answered yet.
   };
@@ -83,6 +90,7 @@ class UcxConnections final : public Connections {
     bool incoming = false;
   };
 
+  void Wake() { used_ = true; }
   bool Progress();
   void Probe(Time now);
   void Dispatch(int node, std::unique_ptr<OutgoingMessage> message);

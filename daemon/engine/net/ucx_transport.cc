@@ -4,6 +4,7 @@
 #include <cstdlib>
 #include <utility>
 
+#include "base/headroom.h"
 #include "daemon/engine/net/ucx_executor.h"
 
 namespace gradbus::engine {
@@ -11,6 +12,9 @@ namespace {
 
 // Each group that spans nodes holds a connection to every other node, and some megabytes.
 constexpr size_t kMaxGroups = 256;
+// These include a margin for what UCX loads and starts for its first group.
+constexpr uint64_t kDescriptorsPerGroup = 24;
+constexpr uint64_t kBytesPerGroup = uint64_t{48} << 20;
 
 }  // namespace
 
@@ -58,7 +62,7 @@ class UcxTransport::PolledExecutor final : public net::UcxExecutor {
                     topology, std::move(options)),
         polled_(transport.connections_),
         watch_(transport.poller_, connections().descriptor(), false,
-               [this] { connections().Wake(); }) {
+               [this] { connections().OnReadable(); }) {
     polled_.push_back(&connections());
   }
   PolledExecutor(const PolledExecutor&) = delete;
@@ -82,6 +86,11 @@ std::unique_ptr<InterNodeExecutor> UcxTransport::Open(const plan::Topology& topo
     Throw(ErrorCode::kResourceExhausted, "a daemon may be in {} groups that span nodes; leave some",
           kMaxGroups);
   }
+  // UCX aborts the process on some failures, and opens its connections only later.
+  uint64_t descriptors = kDescriptorsPerGroup + (2 * topology.nodes());
+  for (const net::UcxConnections* each : connections_) descriptors += each->unopened_descriptors();
+  RequireDescriptors(descriptors);
+  RequireMemory(0, kBytesPerGroup, "connect a group");
   if (!ucx_) ucx_ = std::make_unique<net::Ucx>();
   return std::make_unique<PolledExecutor>(*this, topology, std::move(options));
 }

@@ -18,6 +18,7 @@ total = array.array("i", [group.rank])
 group.all_reduce(total).wait()
 pathlib.Path(os.environ["TMPDIR"], f"rank {group.rank} of {group.world_size}: {total[0]}").touch()
 """
+PMI = {"PMI_RANK": "1", "PMI_SIZE": "4"}
 EXPECTED = [f"rank {rank} of 3: 3" for rank in range(3)]
 
 
@@ -69,7 +70,16 @@ def test_two_slurm_steps_do_not_meet(daemon):
     [
         ({}, "0 of 1"),
         ({"SLURM_PROCID": "0", "SLURM_NTASKS": "4"}, "0 of 1"),  # A batch script.
-        ({**slurm(1, 0), "RANK": "0", "WORLD_SIZE": "1"}, "0 of 1"),
+        ({**slurm(1, 0), "RANK": "0", "WORLD_SIZE": "1", "TORCHELASTIC_RUN_ID": "x"}, "0 of 1"),
+        ({**slurm(1, 0), "RANK": "0", "WORLD_SIZE": "1"}, 'but Slurm has set SLURM_PROCID="1"'),
+        ({**slurm(1, 0), "RANK": "0", "WORLD_SIZE": "2"}, 'says RANK="0" and WORLD_SIZE="2", but'),
+        ({"GRADBUS_RANK": "0", "GRADBUS_WORLD_SIZE": "1", **PMI}, "but mpiexec has set PMI_RANK"),
+        ({"GRADBUS_WORLD_SIZE": "4"}, "one of several ranks, but GRADBUS_RANK is not set"),
+        ({"RANK": "0"}, 'RANK="0" says that this process is one of several ranks, but WORLD_SIZE'),
+        ({"SLURM_PROCID": "3"}, "but SLURM_STEP_NUM_TASKS is not set"),
+        ({"RANK": "0", "WORLD_SIZE": "1", "PMI_SIZE": "4"}, "but PMI_RANK is not set"),
+        ({"LOCAL_RANK": "1"}, 'LOCAL_RANK="1" says that this process is one of several ranks'),
+        ({"LOCAL_RANK": "0", "WORLD_SIZE": "1"}, "0 of 1"),
         (
             {**slurm(0, 0), "SLURM_STEP_TASKS_PER_NODE": "1(x2)"},
             "Slurm has spread the ranks over several nodes, but MASTER_ADDR and MASTER_PORT",

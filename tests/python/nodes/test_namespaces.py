@@ -87,7 +87,7 @@ def test_only_one_side_of_a_cut_can_go_on(network, groups):
     assert on_every(groups[:2], count_ranks) == [2, 2]
 
 
-def test_a_cut_between_two_guests_is_found_too(network, groups):
+def test_a_cut_between_two_clients_is_found_too(network, groups):
     network.partition(*network.nodes[1:])
     for error in on_every(groups, failure):
         assert error.ranks in ((1,), (2,))
@@ -164,3 +164,46 @@ def test_the_demos_model_trains_across_two_nodes_as_on_one(network, folder):
         assert losses[-1] < losses[0] - 1, way
         # Two nodes add in pairs, and one in a row.
         assert losses == pytest.approx(on_one[way], rel=1e-5), way
+
+
+def listening_hosts(node):
+    lines = run(*node.prefix, "ss", "--no-header", "--listening", "--tcp", "--numeric").stdout
+    return {line.split()[3].rpartition(":")[0] for line in lines.splitlines()}
+
+
+def start_rank(node, socket, rank, **variables):
+    script = "import gradbus; gradbus.world().barrier().wait()"
+    variables = {"GRADBUS_SOCKET": socket, "RANK": str(rank), "WORLD_SIZE": "2", **variables}
+    return subprocess.Popen(
+        [*node.prefix, sys.executable, "-c", script], env=os.environ | variables
+    )
+
+
+def test_a_job_on_one_node_listens_only_on_loopback_even_for_a_second_daemon(
+    network, connect, folder
+):
+    node = network.nodes[0]
+    client = connect(node)
+    second = Daemon("--socket", str(folder / "second.sock"), prefix=node.prefix)
+    launch = {"GRADBUS_TICKET": client.ticket(), "LOCAL_WORLD_SIZE": "2"}
+    assert "@10.77.0.1:" in launch["GRADBUS_TICKET"]
+    try:
+        first = start_rank(node, str(folder / f"{node.name}.sock"), 0, **launch)
+        assert eventually(lambda: listening_hosts(node)) == {"127.0.0.1"}
+        late = start_rank(node, str(folder / "second.sock"), 1, **launch)
+        assert (first.wait(), late.wait()) == (0, 0)
+    finally:
+        second.stop()
+
+
+def test_a_job_on_one_node_does_not_mind_that_its_port_is_taken(network, connect, folder):
+    node = network.nodes[0]
+    connect(node)
+    script = "import socket; s = socket.create_server(('10.77.0.1', 12356)); print(); input()"
+    command = [*node.prefix, sys.executable, "-uc", script]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as neighbour:
+        neighbour.stdout.readline()
+        launch = {"MASTER_ADDR": "10.77.0.1", "MASTER_PORT": "12355"}
+        ranks = [start_rank(node, str(folder / f"{node.name}.sock"), r, **launch) for r in range(2)]
+        assert [rank.wait() for rank in ranks] == [0, 0]
+        neighbour.communicate(b"\n")

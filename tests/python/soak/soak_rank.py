@@ -2,7 +2,9 @@
 
 import contextlib
 import ctypes
+import os
 import random
+import signal
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,17 +13,19 @@ import gradbus
 
 UNWRITTEN = -1
 DEADLINE = 0.2
+BYSTANDER_DEADLINE = 30
 EXPECTED = (
     gradbus.RankLostError,
     gradbus.DeadlineExceededError,
     gradbus.MismatchError,
     gradbus.DaemonLostError,
     gradbus.DaemonUnavailableError,
+    gradbus.ResourceExhaustedError,
     gradbus.AbortedError,  # A rank that is ahead has begun to rejoin.
 )
 
 
-class Board(ctypes.Structure):
+class RankState(ctypes.Structure):
     """Shared with the driver."""
 
     _fields_ = (
@@ -29,7 +33,12 @@ class Board(ctypes.Structure):
         ("results", ctypes.c_uint64),
         ("failures", ctypes.c_uint64),
         ("joining", ctypes.c_bool),
+        ("refusals", ctypes.c_uint64),
+        ("interrupts", ctypes.c_uint64),
         ("deviate", ctypes.c_bool),
+        ("fork", ctypes.c_bool),
+        ("waiting", ctypes.c_bool),
+        ("bystander", ctypes.c_bool),
     )
 
 
@@ -41,16 +50,20 @@ class Operation:
     fence: gradbus.Fence
 
 
-def submit(client, group, dice, *, deviate):
-    """All ranks have the same dice. The data differs with the rank and the generation."""
-    count, offset = int(10 ** dice.uniform(0, 4.7)), dice.randrange(1000)
-    kind = dice.choice(["all_reduce", "reduce_scatter", "all_gather"])
-    shared = dice.getrandbits(8) >> group.rank & 1
+def submit(client, group, random_source, state, *, deviate):
+    """All ranks draw the same numbers. The data differs with the rank and the generation."""
+    count, offset = int(10 ** random_source.uniform(0, 4.7)), random_source.randrange(1000)
+    kind = random_source.choice(["all_reduce", "reduce_scatter", "all_gather"])
+    # A bystander asks the daemon for no more memory, which might be refused under a low limit.
+    shared = random_source.getrandbits(8) >> group.rank & 1 and not state.bystander
+    stride = 1 + (random_source.getrandbits(8) >> group.rank & 3 == 0)
+    deadline = BYSTANDER_DEADLINE if state.bystander else DEADLINE
     base = np.arange(offset, offset + count, dtype="float32")
     chunk, ranks = group.chunk(count), group.world_size
 
     def filled(values):
-        array = client.empty(len(values)) if shared else np.empty_like(values)
+        size = stride * len(values)
+        array = (client.empty(size) if shared else np.empty(size, "float32"))[::stride]
         array[:] = values
         return array
 
@@ -62,60 +75,111 @@ def submit(client, group, dice, *, deviate):
     output = filled(np.full_like(expected, UNWRITTEN))
     place = f"rank {group.rank} of {ranks}, generation {group.generation}, shared: {shared}"
     if deviate:
-        fence = group.broadcast(output, timeout=DEADLINE)
+        fence = group.broadcast(output, timeout=deadline)
         return Operation(f"a mismatch ({place})", output, None, fence)
-    fence = getattr(group, kind)(source, output, timeout=DEADLINE)
+    fence = getattr(group, kind)(source, output, timeout=deadline)
     return Operation(f"{kind} of {count} ({place})", output, expected, fence)
 
 
-def check(operation, board):
-    operation.fence.wait()
+def wait_through_interrupts(fence, state):
+    while True:
+        try:
+            try:
+                state.waiting = True
+                return fence.wait()
+            finally:
+                state.waiting = False
+        except KeyboardInterrupt:
+            pass
+
+
+def overwrite_in_a_child(operations):
+    """The child must get memory of its own, or an error."""
+    if (child := os.fork()) == 0:
+        try:
+            for operation in operations:
+                operation.output[:] = -7
+        finally:
+            os._exit(0)
+    os.waitpid(child, 0)
+
+
+def check(operation, state):
+    wait_through_interrupts(operation.fence, state)
     assert operation.expected is not None, f"{operation.title} was a success"
     np.testing.assert_array_equal(operation.output, operation.expected, operation.title)
-    board.results += 1
+    state.results += 1
 
 
 def check_touched(operation, error):
     assert gradbus.Touched.OUTPUTS in error.touched or (operation.output == UNWRITTEN).all(), error
 
 
-def persist(attempt):
+def persist(attempt, state):
     while True:
-        with contextlib.suppress(*EXPECTED):
+        try:
             return attempt()
+        except EXPECTED:
+            state.refusals += 1
 
 
-def run_generation(client, group, name, board, earlier):
+def run_generation(client, group, name, state, earlier):
     """Returns the operations of the round that failed."""
-    dice, operations = random.Random(f"{name} {group.generation}"), []
+    random_source, operations = random.Random(f"{name} {group.generation}"), []
     with contextlib.suppress(*EXPECTED):
         while True:
             operations = []
-            for _ in range(dice.randint(1, 3)):
-                if deviate := board.deviate:
-                    board.deviate = False
-                operations.append(submit(client, group, dice, deviate=deviate))
+            for _ in range(random_source.randint(1, 3)):
+                if deviate := state.deviate:
+                    state.deviate = False
+                operations.append(submit(client, group, random_source, state, deviate=deviate))
+            if state.fork:
+                overwrite_in_a_child(operations)
+                state.fork = False
             for operation in operations:
-                check(operation, board)
+                check(operation, state)
             assert all((each.output == UNWRITTEN).all() for each in earlier), "a late write"
-            board.rounds += 1
+            state.rounds += 1
     return operations
 
 
-def run_rank(name, socket, ticket, rank, world_size, board):
-    board.joining = True
-    client = persist(lambda: gradbus.Client(socket))
-    group = persist(lambda: client.join(ticket, rank, world_size, job_name=name))
+def use_launcher_variables(rank, world_size):
+    os.environ.update(
+        RANK=str(rank), WORLD_SIZE=str(world_size), MASTER_ADDR="127.0.0.1", MASTER_PORT="29500"
+    )
+
+
+def run_other_program(socket, rank, world_size):
+    """Tries to join the job that has no ticket, with the same variables. It must never get in."""
+    use_launcher_variables(rank, world_size)
+    with contextlib.suppress(*EXPECTED):
+        gradbus.Client(socket).join(job_name="another program", timeout=DEADLINE)
+        raise AssertionError("another program has joined the job")
+
+
+def run_rank(name, socket, ticket, rank, world_size, state):
+    def interrupt(*_):
+        state.interrupts += 1
+        if state.waiting:
+            state.waiting = False
+            raise KeyboardInterrupt
+
+    state.waiting, state.joining = False, True
+    signal.signal(signal.SIGUSR1, interrupt)
+    if ticket is None:
+        use_launcher_variables(rank, world_size)
+    client = persist(lambda: gradbus.Client(socket), state)
+    group = persist(lambda: client.join(ticket, rank, world_size, job_name=name), state)
     failed = []
     while True:
-        board.joining = False
-        failed = run_generation(client, group, name, board, failed)
-        board.failures += 1
-        board.joining = True
-        persist(group.rejoin)
+        state.joining = False
+        failed = run_generation(client, group, name, state, failed)
+        state.failures += 1
+        state.joining = True
+        persist(group.rejoin, state)
         for operation in failed:
             try:
-                check(operation, board)
+                check(operation, state)
             except EXPECTED as error:
                 check_touched(operation, error)
             operation.output[:] = UNWRITTEN

@@ -1,0 +1,72 @@
+#include "client/process_info.h"
+
+#include <fmt/format.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <fstream>
+#include <sstream>
+
+namespace gradbus::client {
+namespace {
+
+std::vector<std::string> ReadProcFile(int pid, const char* name, char separator) {
+  std::ifstream file(fmt::format("/proc/{}/{}", pid, name));
+  std::vector<std::string> entries;
+  for (std::string entry; std::getline(file, entry, separator);) entries.push_back(entry);
+  return entries;
+}
+
+struct ProcessStat {
+  int parent = 0;
+  int session = 0;
+  int terminal = 0;
+};
+
+ProcessStat StatOf(int pid) {
+  const std::vector<std::string> text = ReadProcFile(pid, "stat", '\0');
+  ProcessStat stat;
+  if (text.empty()) return stat;
+  // The program's name comes first, and may hold parentheses and spaces.
+  std::istringstream fields(text[0].substr(text[0].rfind(')') + 1));
+  char state = 0;
+  int group = 0;
+  fields >> state >> stat.parent >> group >> stat.session >> stat.terminal;
+  return stat;
+}
+
+}  // namespace
+
+std::vector<std::string> CommandLineOf(int pid) { return ReadProcFile(pid, "cmdline", '\0'); }
+
+bool HasMapped(int pid, std::string_view library) {
+  return std::ranges::any_of(ReadProcFile(pid, "maps", '\n'), [&](const std::string& line) {
+    return line.find(library) != std::string::npos;
+  });
+}
+
+VariableSource FindSourceOf(const std::vector<const char*>& names) {
+  VariableSource source = {getpid()};
+  for (; source.pid != 0; source = {StatOf(source.pid).parent, source.distance + 1}) {
+    const std::vector<std::string> environment = ReadProcFile(source.pid, "environ", '\0');
+    source.readable = !environment.empty();
+    const auto inherited = [&](const char* name) {
+      const char* value = secure_getenv(name);
+      return value != nullptr &&
+             std::ranges::count(environment, fmt::format("{}={}", name, value)) != 0;
+    };
+    if (!std::ranges::all_of(names, inherited)) break;
+  }
+  if (source.distance == 0) source.pid = getppid();
+  return source;
+}
+
+int ParentOf(int pid) { return StatOf(pid).parent; }
+
+bool IsLoginShell(int pid) {
+  const ProcessStat stat = StatOf(pid);
+  return stat.session == pid && stat.terminal != 0;
+}
+
+}  // namespace gradbus::client
