@@ -149,10 +149,58 @@ constexpr void VisitReduction(Reduction reduction, Visitor visit) {
   visit(ReductionTag<Reduction::kSum>{});
 }
 
-// Truncates towards zero. The number of ranks need not fit in T.
+// A floating-point sum that is not finite is added again from terms that are divided by this. No
+// group has more ranks, so that sum cannot overflow.
+inline constexpr int kHeadroom = 256;
+
 template <class T>
-constexpr T Average(T sum, uint32_t ranks) {
-  return static_cast<T>(sum / static_cast<std::common_type_t<T, int>>(ranks));
+constexpr T ScaleDown(T value) {
+  return value * (T{1} / kHeadroom);
 }
+
+// Returns `factor` times the sum of `terms` values, given the sum of those values scaled down.
+template <class T>
+constexpr T ScaleUp(T scaled_sum, double factor, uint32_t terms) {
+  constexpr T kLargest = std::numeric_limits<T>::max();
+  const T result = scaled_sum * static_cast<T>(factor) * kHeadroom;
+  // An average is no larger than its terms, so only the rounding of the factor can overflow it.
+  const bool averages = (factor < 0 ? -factor : factor) * terms <= 1;
+  if (IsFinite(result) || !IsFinite(scaled_sum) || !averages) return result;
+  return result < 0 ? -kLargest : kLargest;
+}
+
+// Returns what an accumulator holds once `sum` is added. `scaled_sum` is that sum scaled down.
+template <class T>
+constexpr T Accumulated(T held, T sum, T scaled_sum) {
+  return IsFinite(held + sum) ? held + sum : (ScaleDown(held) + scaled_sum) * kHeadroom;
+}
+
+// The sum of up to kHeadroom integers of type T, which never wraps. It is 256 * high + low.
+template <class T>
+struct ExactSum {
+  using High = std::common_type_t<T, int>;
+
+  constexpr void Add(T value) {
+    high += value >> 8;
+    low += static_cast<uint8_t>(value);
+  }
+  // Returns the same sum in a form whose `high` fits in T, and whose `low` fits in a byte.
+  constexpr ExactSum Carried() const { return {high + static_cast<High>(low >> 8), low & 0xFF}; }
+
+  // Truncates towards zero. The number of terms need not fit in T.
+  constexpr T Average(uint32_t terms) const {
+    const auto divisor = static_cast<High>(terms);
+    High quotient = high / divisor;
+    if constexpr (std::is_signed_v<High>) quotient -= quotient * divisor > high ? 1 : 0;
+    const uint32_t rest = (static_cast<uint32_t>(high - (quotient * divisor)) << 8) + low;
+    High average = (quotient * 256) + static_cast<High>(rest / terms);
+    // So far it has rounded down.
+    if constexpr (std::is_signed_v<High>) average += average < 0 && rest % terms != 0 ? 1 : 0;
+    return static_cast<T>(average);
+  }
+
+  High high = 0;
+  uint32_t low = 0;
+};
 
 }  // namespace gradbus::engine

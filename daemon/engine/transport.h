@@ -43,7 +43,16 @@ class Transport {
 // sender, its topic and its number.
 class Connections {
  public:
-  enum class Topic : uint8_t { kPing, kPong, kHandshake, kMismatch, kStats, kLaunchOrder, kNcclId };
+  enum class Topic : uint8_t {
+    kPing,
+    kPong,
+    kHandshake,
+    kMismatch,
+    kStats,
+    kLaunchOrder,
+    kNcclId,
+    kOverflow
+  };
   struct Message {
     std::string bytes;
     Time received;

@@ -37,6 +37,20 @@ SplitTransfer Split(const Transfer& transfer, std::span<const int> location_of) 
   return split;
 }
 
+bool NeedsEverySource(const OpSpec& spec) {
+  return IsFloat(spec.reduce_type) && spec.reduction == Reduction::kProduct;
+}
+
+DataType PartialType(const OpSpec& spec) {
+  const bool widens = spec.reduce_type == DataType::kFloat16 && Adds(spec.reduction);
+  return widens ? DataType::kFloat32 : spec.reduce_type;
+}
+
+bool PartialsMayOverflow(const OpSpec& spec) {
+  return IsReducing(spec.kind) && Adds(spec.reduction) && IsFloat(spec.reduce_type) &&
+         PartialType(spec) == spec.reduce_type;
+}
+
 OpSpec PartialSpec(OpSpec whole, DataType partial_type) {
   whole.output_type = partial_type;
   whole.scale = 1;

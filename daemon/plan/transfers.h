@@ -61,7 +61,7 @@ OpSpec SpecOf(const Plan& plan, Stage stage);
 
 // A transfer whose ranks are in several locations, which are GPUs or nodes. Each source location
 // reduces its own ranks to a partial result, and the partial results are combined in the order of
-// `sources`.
+// `sources`. Where that would change the result, the locations exchange the sources themselves.
 struct SplitTransfer {
   // Returns the destinations, followed by the sources that are not also destinations.
   std::vector<int> Locations() const;
@@ -74,6 +74,17 @@ struct SplitTransfer {
 
 // `location_of` has the location of each rank of the group.
 SplitTransfer Split(const Transfer& transfer, std::span<const int> location_of);
+
+// Whether the result depends so much on the grouping that a split transfer must exchange its
+// sources. That is so of a floating-point product, since a part of it may overflow or vanish.
+bool NeedsEverySource(const OpSpec& spec);
+
+// Returns the type of the partial results of a reduction. A sum of float16 would soon overflow in
+// that type, and so is kept in float32.
+DataType PartialType(const OpSpec& spec);
+
+// Whether partial results can overflow that type although the whole result fits.
+bool PartialsMayOverflow(const OpSpec& spec);
 
 // Given the arithmetic of a whole transfer, these return that of its two halves when it is split:
 // making a partial result of `partial_type`, and combining those. Only the second half scales.

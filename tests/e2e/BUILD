@@ -14,6 +14,7 @@ load("@rules_cc//cc:defs.bzl", "cc_test")
         "isolation_test": ["//tests/support:raw_client"],
         "nodes_test": [],
         "operations_test": ["//tests/support:random_ops"],
+        "overflow_test": ["//tests/support:overflow_cases"],
         "protocol_test": ["//tests/support:raw_client"],
         "recovery_test": [],
     }.items()

@@ -44,6 +44,7 @@ unity(
     deps = [
         ":cuda",
         "//tests/support:node",
+        "//tests/support:overflow_cases",
         "//tests/support:random_ops",
         "@conda//:abseil",
     ],

@@ -42,7 +42,7 @@ bool Translate(CUcontext context, Launch& launch, uint32_t blocks) {
     for (uint32_t i = 0; i < launch.operands.addresses(); ++i) {
       DataType type = launch.arithmetic.output_type;
       if (i < launch.operands.sources + launch.operands.accumulators)
-        type = launch.arithmetic.reduce_type;
+        type = launch.arithmetic.accumulator_type;
       if (i < launch.operands.sources) type = launch.arithmetic.input_type;
       translate(piece[kAddresses + i], piece[kCount] * SizeOf(type));
     }

@@ -55,3 +55,14 @@ unity(
         ":reference",
     ],
 )
+
+cc_library(
+    name = "overflow_cases",
+    srcs = ["overflow_cases.cc"],
+    hdrs = ["overflow_cases.h"],
+    deps = [
+        ":node",
+        ":random_ops",
+        ":reference",
+    ],
+)

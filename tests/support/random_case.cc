@@ -58,7 +58,7 @@ class CaseBuilder {
     } else if (!IsReducing(spec_.kind)) {
       Gather();
     } else if (!spec_.schedule.accumulates) {
-      Deliver(Reduce(spec_, Inputs(0, ranks_), 0, 1));
+      Deliver(Reference(spec_, Inputs(0, ranks_), 0, nodes_));
     } else {
       Accumulate();
     }
@@ -76,51 +76,6 @@ class CaseBuilder {
     for (int rank = first; rank < first + count; ++rank)
       inputs.push_back(case_.inputs[rank].before);
     return inputs;
-  }
-
-  // Each node's sources reduced to one, in the order of the nodes' first sources. The sources are
-  // those of ranks from `first`, `stride` apart.
-  std::vector<Bytes> Partials(OpSpec spec, const std::vector<Bytes>& sources, int first,
-                              int stride) const {
-    std::vector<std::pair<int, std::vector<Bytes>>> by_node;
-    for (size_t i = 0; i < sources.size(); ++i) {
-      const int node = nodes_[first + (i * stride)];
-      auto entry =
-          std::ranges::find_if(by_node, [&](const auto& each) { return each.first == node; });
-      if (entry == by_node.end()) entry = by_node.insert(entry, {node, {}});
-      entry->second.push_back(sources[i]);
-    }
-    if (by_node.size() == 1) return {};
-    spec = {OpKind::kAllReduce, Adds(spec.reduction) ? Reduction::kSum : spec.reduction,
-            spec.input_type, spec.reduce_type, spec.reduce_type};
-    std::vector<Bytes> partials;
-    partials.reserve(by_node.size());
-    for (const auto& [node, own] : by_node) partials.push_back(Reference(spec, own).result);
-    return partials;
-  }
-
-  // The reference, by the rules across nodes if the sources are on several.
-  Expected Reduce(const OpSpec& spec, const std::vector<Bytes>& sources, int first,
-                  int stride) const {
-    Expected on_one_node = Reference(spec, sources);
-    const std::vector<Bytes> partials = Partials(spec, sources, first, stride);
-    if (partials.empty() || !IsFloat(spec.input_type)) return on_one_node;
-    const DataType reduce = spec.reduce_type;
-    const DataType wire = SizeOf(reduce) < SizeOf(spec.output_type) ? reduce : spec.output_type;
-    const bool average = spec.reduction == Reduction::kAverage;
-    const Bytes result = Reference({OpKind::kAllReduce,
-                                    average ? Reduction::kSum : spec.reduction,
-                                    reduce,
-                                    reduce,
-                                    wire,
-                                    {},
-                                    average ? spec.scale / ranks_ : spec.scale},
-                                   partials)
-                             .result;
-    Expected expected = Reference(
-        {OpKind::kBroadcast, Reduction::kSum, wire, wire, spec.output_type}, {&result, 1});
-    expected.stats.nonfinite_ranks = on_one_node.stats.nonfinite_ranks;
-    return expected;
   }
 
   void DrawChunks(int root) {
@@ -174,22 +129,13 @@ class CaseBuilder {
   // At level 1 each rank has a whole accumulator. Otherwise each shard group has one between them.
   void Accumulate() {
     const DataType type = spec_.reduce_type;
-    const DataType wide = type == DataType::kFloat64 ? type : DataType::kFloat32;
-    const auto sum = [](DataType from, DataType via, DataType to) {
-      return OpSpec{OpKind::kAllReduce, Reduction::kSum, from, via, to};
-    };
     const int run = spec_.schedule.level == 1 ? 1 : shard_size_;
     std::vector<Bytes> totals;
     for (int first = 0; first < ranks_; first += run) {
       const Bytes before = Values(type, case_.tensor.count);
-      Expected added = Reference(sum(spec_.input_type, type, wide), Inputs(first, run), first);
-      case_.stats.nonfinite_ranks |= added.stats.nonfinite_ranks;
-      if (const auto partials = Partials(spec_, Inputs(first, run), first, 1); !partials.empty()) {
-        added = Reference(sum(type, type, wide), partials);
-      }
-      const std::array terms = {Reference(sum(type, type, wide), {&before, 1}).result,
-                                added.result};
-      totals.push_back(Reference(sum(wide, wide, type), terms).result);
+      const std::vector<Bytes> inputs = Inputs(first, run);
+      case_.stats.nonfinite_ranks |= Reference(spec_, inputs, first).stats.nonfinite_ranks;
+      totals.push_back(Accumulated(spec_, before, inputs, std::span(nodes_).subspan(first, run)));
       for (int rank = first; rank < first + run; ++rank) {
         const Range held = run == 1 ? Range{0, case_.tensor.count} : chunks_[rank];
         case_.accumulators[rank] = {held, Slice(before, held, type),
@@ -197,7 +143,7 @@ class CaseBuilder {
       }
     }
     if (!spec_.schedule.syncs) return;
-    OpSpec last = sum(type, type, spec_.output_type);
+    OpSpec last = {OpKind::kAllReduce, Reduction::kSum, type, type, spec_.output_type};
     last.scale = spec_.reduction == Reduction::kAverage ? spec_.scale / ranks_ : spec_.scale;
     // Each chunk's accumulators are on other ranks, and so maybe on other nodes.
     Expected expected;
@@ -206,7 +152,9 @@ class CaseBuilder {
       std::vector<Bytes> held;
       held.reserve(totals.size());
       for (const Bytes& total : totals) held.push_back(Slice(total, chunk, type));
-      const Expected part = Reduce(last, held, owner, run);
+      std::vector<int> nodes;
+      for (int rank = owner; rank < ranks_; rank += run) nodes.push_back(nodes_[rank]);
+      const Expected part = Reference(last, held, 0, nodes);
       Append(expected.result, part.result);
       expected.stats += part.stats;
     }

@@ -4,6 +4,7 @@
 #include <bit>
 #include <cmath>
 #include <cstring>
+#include <functional>
 #include <limits>
 
 namespace gradbus::test {
@@ -103,40 +104,119 @@ double IntegerElement(const OpSpec& spec, std::span<const Bytes> sources, size_t
     } else if (spec.reduction == Reduction::kXor) {
       total ^= value;
     } else {
-      total = WrapInteger(type, total + value);
+      total += value;
     }
   }
   if (spec.reduction == Reduction::kAverage) total /= static_cast<Wide>(sources.size());
   Append(out, type, static_cast<uint64_t>(total));
-  return static_cast<double>(total);
+  return static_cast<double>(WrapInteger(type, total));
 }
 
-// A double has more than twice a float's digits, so rounding its sum or product to float gives
-// what float arithmetic would.
-double FloatElement(const OpSpec& spec, std::span<const Bytes> sources, size_t i, int first_rank,
-                    Expected& expected) {
-  const DataType sum_type =
-      spec.reduce_type == DataType::kFloat64 ? DataType::kFloat64 : DataType::kFloat32;
-  double total = 0;
-  for (size_t rank = 0; rank < sources.size(); ++rank) {
-    const double raw = Decode(spec.input_type, LoadBits(sources[rank], spec.input_type, i));
-    if (!std::isfinite(raw)) expected.stats.nonfinite_ranks.set(first_rank + rank);
-    const double value = Round(spec.reduce_type, raw);
-    if (rank == 0 || std::isnan(value)) {
+double Largest(DataType type) {
+  const Format f = FormatOf(type);
+  return Decode(type, (f.top_exponent() << f.fraction_bits) - 1);
+}
+
+// A sum, and the same sum of terms that were divided by 256. A double has more than twice a float's
+// digits, so rounding its sum or product to float gives what float arithmetic would.
+struct FloatSum {
+  explicit FloatSum(const OpSpec& spec)
+      : type(spec.reduce_type == DataType::kFloat64 ? DataType::kFloat64 : DataType::kFloat32) {}
+
+  void Add(double value) { Add(value, Round(type, value / 256)); }
+  void Add(double value, double divided_value) {
+    plain = Round(type, plain + value);
+    divided = Round(type, divided + divided_value);
+  }
+  double Times(double factor) const {
+    if (std::isfinite(plain)) return Round(type, plain * Round(type, factor));
+    return Round(type, 256 * Round(type, divided * Round(type, factor)));
+  }
+
+  DataType type;
+  double plain = -0.0;
+  double divided = -0.0;
+};
+
+// Returns element `i` of each source, rounded to the reduce type. They are grouped by node, in the
+// order of the nodes' first sources.
+std::vector<std::vector<double>> ValuesByNode(const OpSpec& spec, std::span<const Bytes> sources,
+                                              size_t i, std::span<const int> nodes) {
+  std::vector<int> order;
+  std::vector<std::vector<double>> values;
+  for (size_t s = 0; s < sources.size(); ++s) {
+    const int node = nodes.empty() ? 0 : nodes[s];
+    const size_t place = std::ranges::find(order, node) - order.begin();
+    if (place == order.size()) {
+      order.push_back(node);
+      values.emplace_back();
+    }
+    values[place].push_back(
+        Round(spec.reduce_type, Decode(spec.input_type, LoadBits(sources[s], spec.input_type, i))));
+  }
+  return values;
+}
+
+DataType WithRange(DataType type) { return type == DataType::kFloat16 ? DataType::kFloat32 : type; }
+
+FloatSum SumOf(const OpSpec& spec, const std::vector<std::vector<double>>& by_node) {
+  const DataType wire = WithRange(spec.reduce_type);
+  FloatSum total(spec);
+  for (const std::vector<double>& values : by_node) {
+    FloatSum own(spec);
+    for (const double value : values) own.Add(value);
+    if (by_node.size() == 1) return own;
+    if (const double partial = Round(wire, own.Times(1)); std::isfinite(partial)) {
+      total.Add(partial);
+    } else {
+      total.Add(partial, Round(wire, own.Times(1.0 / 256)));
+    }
+  }
+  return total;
+}
+
+// Returns the scaled result of one element, before it is rounded to the output type.
+double FloatResult(const OpSpec& spec, std::span<const Bytes> sources, size_t i,
+                   std::span<const int> nodes) {
+  const auto terms = static_cast<double>(sources.size());
+  if (Adds(spec.reduction)) {
+    const FloatSum sum = SumOf(spec, ValuesByNode(spec, sources, i, nodes));
+    const double factor = spec.reduction == Reduction::kAverage ? spec.scale / terms : spec.scale;
+    const double result = sum.Times(factor);
+    if (!std::isfinite(sum.divided) || std::fabs(factor) * terms > 1) return result;
+    return std::clamp(result, -Largest(sum.type), Largest(sum.type));
+  }
+  if (spec.reduction == Reduction::kProduct) nodes = {};
+  const DataType type = FloatSum(spec).type;
+  std::vector<double> values;
+  for (const std::vector<double>& own : ValuesByNode(spec, sources, i, nodes))
+    values.insert(values.end(), own.begin(), own.end());
+  double total = values[0];
+  for (const double value : std::span(values).subspan(1)) {
+    if (std::isnan(value)) {
       total = value;
     } else if (spec.reduction == Reduction::kMin) {
       total = std::min(total, value);
     } else if (spec.reduction == Reduction::kMax) {
       total = std::max(total, value);
-    } else if (spec.reduction == Reduction::kProduct) {
-      total = Round(sum_type, total * value);
     } else {
-      total = Round(sum_type, total + value);
+      total = Round(type, total * value);
     }
   }
-  const auto divisor =
-      static_cast<double>(spec.reduction == Reduction::kAverage ? sources.size() : 1);
-  total = Round(sum_type, total * Round(sum_type, spec.scale / divisor));
+  return Round(type, total * Round(type, spec.scale));
+}
+
+double FloatElement(const OpSpec& spec, std::span<const Bytes> sources, size_t i, int first_rank,
+                    std::span<const int> nodes, Expected& expected) {
+  for (size_t rank = 0; rank < sources.size(); ++rank) {
+    if (!std::isfinite(Decode(spec.input_type, LoadBits(sources[rank], spec.input_type, i))))
+      expected.stats.nonfinite_ranks.set(first_rank + rank);
+  }
+  double total = FloatResult(spec, sources, i, nodes);
+  const DataType wire = WithRange(spec.reduce_type);
+  const bool travels = std::ranges::adjacent_find(nodes, std::not_equal_to()) != nodes.end();
+  if (travels && SizeOf(wire) < SizeOf(spec.output_type) && std::isfinite(total))
+    total = Round(wire, std::clamp(total, -Largest(wire), Largest(wire)));
   const bool copy = !IsReducing(spec.kind) && spec.input_type == spec.output_type;
   Append(expected.result, spec.output_type,
          copy ? LoadBits(sources[0], spec.input_type, i) : EncodeOne(spec.output_type, total));
@@ -215,16 +295,29 @@ Bytes Encode(DataType type, std::span<const double> values) {
   return bytes;
 }
 
-Expected Reference(const OpSpec& spec, std::span<const Bytes> sources, int first_rank) {
+Expected Reference(const OpSpec& spec, std::span<const Bytes> sources, int first_rank,
+                   std::span<const int> nodes) {
   Expected expected;
   for (size_t i = 0; i < sources[0].size() / SizeOf(spec.input_type); ++i) {
     const double stored = IsFloat(spec.input_type)
-                              ? FloatElement(spec, sources, i, first_rank, expected)
+                              ? FloatElement(spec, sources, i, first_rank, nodes, expected)
                               : IntegerElement(spec, sources, i, expected.result);
     expected.stats.sum_of_squares += stored * stored;
     if (!std::isfinite(stored)) ++expected.stats.nonfinite_count;
   }
   return expected;
+}
+
+Bytes Accumulated(const OpSpec& spec, const Bytes& held, std::span<const Bytes> sources,
+                  std::span<const int> nodes) {
+  const DataType type = spec.reduce_type;
+  Bytes after;
+  for (size_t i = 0; i < held.size() / SizeOf(type); ++i) {
+    FloatSum sum = SumOf(spec, ValuesByNode(spec, sources, i, nodes));
+    sum.Add(Decode(type, LoadBits(held, type, i)));
+    Append(after, type, EncodeOne(type, sum.Times(1)));
+  }
+  return after;
 }
 
 bool SameSumOfSquares(double actual, double expected, size_t count) {

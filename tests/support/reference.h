@@ -38,8 +38,13 @@ struct Expected {
   OpStats stats;
 };
 
-// `sources` are in rank order, from `first_rank`.
-Expected Reference(const OpSpec& spec, std::span<const Bytes> sources, int first_rank = 0);
+// `sources` are in rank order, from `first_rank`. `nodes` has each one's, unless all share one.
+Expected Reference(const OpSpec& spec, std::span<const Bytes> sources, int first_rank = 0,
+                   std::span<const int> nodes = {});
+
+// Returns what the accumulator `held` holds once `sources` are added to it.
+Bytes Accumulated(const OpSpec& spec, const Bytes& held, std::span<const Bytes> sources,
+                  std::span<const int> nodes);
 
 // Sums of squares may differ by the order of their additions, and by nothing else.
 bool SameSumOfSquares(double actual, double expected, size_t count);

@@ -28,10 +28,10 @@ struct GpuOperation {
   Arithmetic ArithmeticOf(const OpSpec& spec) const {
     return {.input_type = spec.input_type,
             .reduce_type = spec.reduce_type,
+            .accumulator_type = work->plan->spec().reduce_type,
             .output_type = spec.output_type,
             .reduction = spec.reduction,
             .factor = spec.scale,
-            .divisor = spec.reduction == Reduction::kAverage ? work->plan->world_size() : 1,
             .verbatim = !IsReducing(spec.kind) && spec.input_type == spec.output_type};
   }
 

@@ -11,10 +11,12 @@
 
 #include <hwy/highway.h>
 
+#include <algorithm>
 #include <array>
 #include <cstring>
 #include <type_traits>
 
+#include "base/limits.h"
 #include "daemon/engine/host/kernel.h"
 #include "daemon/engine/numerics.h"
 
@@ -22,6 +24,7 @@ HWY_BEFORE_NAMESPACE();
 namespace gradbus::engine::HWY_NAMESPACE {
 
 inline constexpr size_t kTile = 512;
+static_assert(kMaxWorldSize <= kHeadroom);
 
 template <class T>
 using Tile = std::array<T, kTile>;
@@ -89,16 +92,85 @@ bool LoadRounded(const std::byte* HWY_RESTRICT source, size_t count, Sum* HWY_RE
   return nonfinite == 0;
 }
 
+inline uint32_t TermsOf(const KernelArgs& args) {
+  return args.terms != 0 ? args.terms : args.sources.size();
+}
+
+template <class T>
+bool AllFinite(const Tile<T>& values, size_t count) {
+  uint32_t nonfinite = 0;
+  for (size_t i = 0; i < count; ++i) nonfinite |= IsFinite(values[i]) ? 0 : 1;
+  return nonfinite == 0;
+}
+
+// Adds the sources again, scaled down so that their sum cannot overflow.
+template <class Reduce, class Sum>
+void SumScaledDown(const KernelArgs& args, size_t begin, size_t count, Tile<Sum>& sums) {
+  alignas(64) Tile<Sum> next;
+  std::fill_n(sums.begin(), count, -Sum{0});
+  for (size_t s = 0; s < args.sources.size(); ++s) {
+    bool finite = true;
+    VisitFloat(args.spec.input_type, [&]<class In>(In) HWY_ATTR {
+      finite = LoadRounded<In, Reduce>(args.sources[s] + (begin * sizeof(In)), count, next.data());
+    });
+    for (size_t i = 0; i < count; ++i) next[i] = ScaleDown(next[i]);
+    if (!finite && !args.scaled_sources.empty()) {
+      for (size_t i = 0; i < count; ++i) {
+        if (IsFinite(next[i])) continue;
+        next[i] = Widen(LoadElement<Reduce>(args.scaled_sources[s], begin + i));
+      }
+    }
+    for (size_t i = 0; i < count; ++i) sums[i] += next[i];
+  }
+}
+
+template <class Reduce, class Sum>
+void AccumulateTile(const KernelArgs& args, size_t begin, size_t count, const Tile<Sum>& sums) {
+  alignas(64) Tile<Sum> held;
+  alignas(64) Tile<Sum> totals;
+  VisitFloat(args.spec.output_type, [&]<class T>(T) HWY_ATTR {
+    for (size_t i = 0; i < count; ++i) {
+      held[i] = static_cast<Sum>(Widen(LoadElement<T>(args.destinations[0], begin + i)));
+      totals[i] = held[i] + sums[i];
+    }
+  });
+  if (!AllFinite(totals, count)) {
+    SumScaledDown<Reduce>(args, begin, count, totals);
+    for (size_t i = 0; i < count; ++i) totals[i] = Accumulated(held[i], sums[i], totals[i]);
+  }
+  VisitFloat(args.spec.output_type, [&]<class T>(T) HWY_ATTR {
+    alignas(64) Tile<T> results;
+    for (size_t i = 0; i < count; ++i) results[i] = Narrow<T>(totals[i]);
+    Deliver(args, begin, count, results);
+  });
+}
+
+template <class Reduce, class Sum>
+void ScaleTile(const KernelArgs& args, size_t begin, size_t count, Tile<Sum>& sums) {
+  const double factor = Factor(args.spec.reduction, args.spec.scale, TermsOf(args));
+  const auto rounded = static_cast<Sum>(factor);
+  if (IsReducing(args.spec.kind) && Adds(args.spec.reduction) && !AllFinite(sums, count)) {
+    alignas(64) Tile<Sum> scaled;
+    SumScaledDown<Reduce>(args, begin, count, scaled);
+    for (size_t i = 0; i < count; ++i)
+      sums[i] = IsFinite(sums[i]) ? sums[i] * rounded : ScaleUp(scaled[i], factor, TermsOf(args));
+  } else if (factor != 1) {
+    for (size_t i = 0; i < count; ++i) sums[i] *= rounded;
+  }
+  if (!args.saturates) return;
+  constexpr Sum kLargest = Widen(BFloat16{0x7F7F});
+  for (size_t i = 0; i < count; ++i)
+    sums[i] = IsFinite(sums[i]) ? std::clamp(sums[i], -kLargest, kLargest) : sums[i];
+}
+
 template <class Out, class Sum>
 void FinishFloatTile(const KernelArgs& args, size_t begin, size_t count, const Tile<Sum>& sums,
                      OpStats& stats) {
-  const auto factor =
-      static_cast<Sum>(Factor(args.spec.reduction, args.spec.scale, args.sources.size()));
   alignas(64) Tile<Out> results;
   alignas(64) Tile<decltype(Widen(Out{}))> widened;
   uint32_t nonfinite = 0;
   for (size_t i = 0; i < count; ++i) {
-    results[i] = Narrow<Out>(sums[i] * factor);
+    results[i] = Narrow<Out>(sums[i]);
     widened[i] = Widen(results[i]);
     nonfinite += IsFinite(widened[i]) ? 0 : 1;
   }
@@ -127,28 +199,50 @@ void FloatTile(const KernelArgs& args, size_t begin, size_t count, OpStats& stat
            count);
     }
   });
-  if (args.accumulates) {
-    alignas(64) Tile<Reduce> held;
-    std::memcpy(held.data(), args.destinations[0] + (begin * sizeof(Reduce)),
-                count * sizeof(Reduce));
-    for (size_t i = 0; i < count; ++i) held[i] = Narrow<Reduce>(Widen(held[i]) + sums[i]);
-    return Deliver(args, begin, count, held);
-  }
+  if (args.accumulates) return AccumulateTile<Reduce>(args, begin, count, sums);
+  ScaleTile<Reduce>(args, begin, count, sums);
   VisitFloat(args.spec.output_type, [&]<class Out>(Out) HWY_ATTR {
     FinishFloatTile<Out>(args, begin, count, sums, stats);
   });
 }
 
+// Leaves the averages in `results` or, if it makes partial sums, all but their low bytes.
+template <class T>
+void AverageTile(const KernelArgs& args, size_t begin, size_t count, Tile<T>& results) {
+  const size_t low_bytes = (args.count * sizeof(T)) + begin;
+  alignas(64) Tile<ExactSum<T>> sums;
+  for (const std::byte* source : args.sources) {
+    if (args.terms == 0) {
+      for (size_t i = 0; i < count; ++i) sums[i].Add(LoadElement<T>(source, begin + i));
+      continue;
+    }
+    for (size_t i = 0; i < count; ++i) {
+      sums[i].high += LoadElement<T>(source, begin + i);
+      sums[i].low += LoadElement<uint8_t>(source, low_bytes + i);
+    }
+  }
+  if (!args.makes_partials) {
+    const uint32_t terms = TermsOf(args);
+    for (size_t i = 0; i < count; ++i) results[i] = sums[i].Average(terms);
+    return;
+  }
+  for (size_t i = 0; i < count; ++i) results[i] = static_cast<T>(sums[i].Carried().high);
+  for (std::byte* destination : args.destinations) {
+    for (size_t i = 0; i < count; ++i)
+      destination[low_bytes + i] = static_cast<std::byte>(sums[i].Carried().low);
+  }
+}
+
 template <class T>
 void IntegerTile(const KernelArgs& args, size_t begin, size_t count, OpStats& stats) {
   alignas(64) Tile<T> results;
-  std::memcpy(results.data(), args.sources[0] + (begin * sizeof(T)), count * sizeof(T));
-  for (const std::byte* source : args.sources.subspan(1)) {
-    Fold(args.spec.reduction, results.data(), source + (begin * sizeof(T)), count);
-  }
   if (args.spec.reduction == Reduction::kAverage) {
-    const uint32_t ranks = args.ranks != 0 ? args.ranks : args.sources.size();
-    for (size_t i = 0; i < count; ++i) results[i] = Average(results[i], ranks);
+    AverageTile(args, begin, count, results);
+  } else {
+    std::memcpy(results.data(), args.sources[0] + (begin * sizeof(T)), count * sizeof(T));
+    for (const std::byte* source : args.sources.subspan(1)) {
+      Fold(args.spec.reduction, results.data(), source + (begin * sizeof(T)), count);
+    }
   }
   stats.sum_of_squares += SumOfSquares(results.data(), count);
   Deliver(args, begin, count, results);

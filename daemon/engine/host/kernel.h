@@ -15,10 +15,17 @@ struct KernelArgs {
   std::span<std::byte* const> destinations;
   int first_source_rank = 0;
   size_t count = 0;
-  // The sum is added to what the one destination holds, in the reduce type. It is not measured.
+  // The sum is added to what the one destination holds, in the output type. It is not measured.
   bool accumulates = false;
-  // What an average of integers divides by, if the sources are partial sums.
-  uint32_t ranks = 0;
+  // The results are partial sums. For an average of integers they are exact: `count` values that
+  // hold all but the low byte of each sum, and then `count` low bytes.
+  bool makes_partials = false;
+  // If the sources are partial sums, the number of values that went into them, or else zero.
+  uint32_t terms = 0;
+  // Empty, or each partial sum again, scaled down. It stands in where the source is not finite.
+  std::span<const std::byte* const> scaled_sources{};  // NOLINT(readability-redundant-member-init)
+  // The results are bfloat16 on their way to a wider type, so a finite one must stay finite.
+  bool saturates = false;
   // Allows non-temporal stores, for results that would leave the cache before anyone reads them.
   bool bypass_cache = false;
 };

@@ -9,6 +9,7 @@ unity(
     deps = [
         "//base",
         "//daemon/engine",
+        "//daemon/engine:numerics",
         "//daemon/engine/host",
         "//daemon/engine/host:kernel",
         "//daemon/loop",

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "daemon/engine/host/kernel.h"
+#include "daemon/engine/numerics.h"
 
 namespace gradbus::engine::net {
 namespace {
@@ -18,13 +19,12 @@ bool Contains(std::span<const int> nodes, int node) {
   return std::ranges::find(nodes, node) != nodes.end();
 }
 
-// Results travel in the reduce type if that is narrower than the output type.
+// Results travel in the reduce type if that is narrower than the output type. But float16 lacks the
+// range for the result of a reduction, so float32 takes its place.
 DataType ResultType(const OpSpec& spec) {
-  return SizeOf(spec.reduce_type) < SizeOf(spec.output_type) ? spec.reduce_type : spec.output_type;
-}
-
-DataType PartialType(const OpSpec& spec) {
-  return IsReducing(spec.kind) ? spec.reduce_type : ResultType(spec);
+  const bool widens = IsReducing(spec.kind) && spec.reduce_type == DataType::kFloat16;
+  const DataType type = widens ? DataType::kFloat32 : spec.reduce_type;
+  return SizeOf(type) < SizeOf(spec.output_type) ? type : spec.output_type;
 }
 
 template <class Addresses>
@@ -50,7 +50,7 @@ void StepSchedule::Build(const Work& work, const plan::Topology& topology, const
   size_t end = 0;
   for (Region& region : regions_) {
     region.start = end;
-    end += (region.size + kCacheLine - 1) / kCacheLine * kCacheLine;
+    end += (region.capacity() + kCacheLine - 1) / kCacheLine * kCacheLine;
   }
   if (arena_.size() < end) arena_.resize(end);
 }
@@ -68,13 +68,14 @@ StepSchedule::Addresses StepSchedule::FindLocal(const plan::Operands& operands,
 
 void StepSchedule::AddTransfer(const plan::Transfer& transfer) {
   const uint64_t count = transfer.range.elements.size();
-  const LocalTransfer local = {
-      plan::Split(transfer, topology_->node_of),
-      {plan::SpecOf(*work_->plan, transfer.stage), count,
-       FindLocal(transfer.sources, transfer.range),
-       FindLocal(transfer.destinations, transfer.range), transfer.reads_inputs(), transfer.measured,
-       transfer.stage == plan::Stage::kAccumulate},
-      transfer.reads_inputs() ? 0 : 1};
+  LocalTransfer local = {plan::Split(transfer, topology_->node_of),
+                         {plan::SpecOf(*work_->plan, transfer.stage), count,
+                          FindLocal(transfer.sources, transfer.range),
+                          FindLocal(transfer.destinations, transfer.range), transfer.reads_inputs(),
+                          transfer.measured, transfer.stage == plan::Stage::kAccumulate},
+                         transfer.reads_inputs() ? 0 : 1};
+  local.sends_sources = local.nodes.sources.size() == transfer.sources.ranks.count ||
+                        plan::NeedsEverySource(local.whole.spec);
   if (options_.every_node_combines) {
     std::vector<int> every_node(topology_->nodes());
     std::iota(every_node.begin(), every_node.end(), 0);
@@ -111,32 +112,77 @@ std::vector<int> StepSchedule::ChooseReducers(const LocalTransfer& local,
   return congested && !local.whole.accumulates ? nodes : preferred;
 }
 
-StepSchedule::Addresses StepSchedule::AddPack(const LocalTransfer& local, Range elements,
-                                              std::span<const int> reducers) {
+StepSchedule::Address StepSchedule::AddPack(int round, KernelCall pack, size_t bytes,
+                                            std::span<const int> reducers) {
+  for (const int reducer : reducers) {
+    const size_t region = reducer == topology_->here ? kScratch : RegionOf(round, reducer, true);
+    pack.destinations.push_back(Reserve(region, bytes, pack.may_overflow));
+  }
+  return kernels_.at(round).emplace_back(std::move(pack)).destinations.front();
+}
+
+StepSchedule::KernelCall StepSchedule::PackPartials(const LocalTransfer& local, Range elements,
+                                                    std::span<const int> reducers) {
   const int here = topology_->here;
   const OpSpec& spec = local.whole.spec;
-  const size_t bytes = elements.size() * SizeOf(PartialType(spec));
+  const DataType type = plan::PartialType(spec);
+  // Only integers get here as an average, and their exact sums take one more byte.
+  const bool exact = spec.reduction == Reduction::kAverage;
+  const size_t bytes = elements.size() * (SizeOf(type) + (exact ? 1 : 0));
+  const bool may_overflow = plan::PartialsMayOverflow(spec);
   Address own;
   if (Contains(local.nodes.sources, here)) {
-    KernelCall pack = {plan::PartialSpec(spec, PartialType(spec)),
-                       elements.size(),
-                       Skip(local.whole.sources, elements.begin, spec.input_type),
-                       {},
-                       local.whole.reads_inputs};
-    for (const int reducer : reducers) {
-      pack.destinations.push_back(
-          Reserve(reducer == here ? kScratch : RegionOf(local.first_round, reducer, true), bytes));
-    }
-    own = pack.destinations.front();
-    kernels_.at(local.first_round).push_back(std::move(pack));
+    own = AddPack(local.first_round,
+                  {.spec = exact ? spec : plan::PartialSpec(spec, type),
+                   .count = elements.size(),
+                   .sources = Skip(local.whole.sources, elements.begin, spec.input_type),
+                   .destinations = {},
+                   .reads_inputs = local.whole.reads_inputs,
+                   .makes_partials = true,
+                   .may_overflow = may_overflow},
+                  bytes, reducers);
   }
-  Addresses partials;
-  if (!Contains(reducers, here)) return partials;
+  KernelCall combine = {.spec = plan::CombineSpec(spec, type),
+                        .count = elements.size(),
+                        .sources = {},
+                        .destinations = {},
+                        .terms = local.nodes.transfer.sources.ranks.count,
+                        .may_overflow = may_overflow};
+  if (!Contains(reducers, here)) return combine;
   for (const int node : local.nodes.sources) {
-    partials.push_back(node == here ? own
-                                    : Reserve(RegionOf(local.first_round, node, false), bytes));
+    combine.sources.push_back(
+        node == here ? own
+                     : Reserve(RegionOf(local.first_round, node, false), bytes, may_overflow));
   }
-  return partials;
+  return combine;
+}
+
+StepSchedule::KernelCall StepSchedule::PackSources(const LocalTransfer& local, Range elements,
+                                                   std::span<const int> reducers) {
+  const int here = topology_->here;
+  const OpSpec& spec = local.whole.spec;
+  const DataType type = IsReducing(spec.kind) ? spec.reduce_type : ResultType(spec);
+  const size_t bytes = elements.size() * SizeOf(type);
+  const bool combines = Contains(reducers, here);
+  KernelCall combine = {plan::CombineSpec(spec, type), elements.size(), {}, {}};
+  auto next_source = local.whole.sources.begin();
+  for (const int rank : local.nodes.transfer.sources.ranks) {
+    const int node = topology_->node_of[rank];
+    if (node == here) {
+      const Address packed =
+          AddPack(local.first_round,
+                  {plan::PartialSpec(spec, type),
+                   elements.size(),
+                   Skip(Addresses{*next_source++}, elements.begin, spec.input_type),
+                   {},
+                   local.whole.reads_inputs},
+                  bytes, reducers);
+      if (combines) combine.sources.push_back(packed);
+    } else if (combines) {
+      combine.sources.push_back(Reserve(RegionOf(local.first_round, node, false), bytes));
+    }
+  }
+  return combine;
 }
 
 void StepSchedule::AddRange(const LocalTransfer& local, Range elements,
@@ -145,24 +191,22 @@ void StepSchedule::AddRange(const LocalTransfer& local, Range elements,
   const OpSpec& spec = whole.spec;
   const int round = local.first_round + 1;
   const size_t bytes = elements.size() * SizeOf(ResultType(spec));
-  Addresses partials = AddPack(local, elements, reducers);
-  if (partials.empty()) {
+  KernelCall combine = local.sends_sources ? PackSources(local, elements, reducers)
+                                           : PackPartials(local, elements, reducers);
+  if (combine.sources.empty()) {
     if (whole.destinations.empty()) return;
     return AddCopy(round + 1, whole, Reserve(RegionOf(round, reducers[0], false), bytes), elements);
   }
 
-  KernelCall combine = {.spec = plan::CombineSpec(spec, PartialType(spec)),
-                        .count = elements.size(),
-                        .sources = std::move(partials),
-                        .destinations = {},
-                        .measured = whole.measured,
-                        .accumulates = whole.accumulates};
+  const bool widens = ResultType(spec) != spec.output_type;
+  combine.measured = whole.measured;
+  combine.accumulates = whole.accumulates;
+  combine.saturates = widens && ResultType(spec) == DataType::kBFloat16;
   combine.spec.output_type = ResultType(spec);
   for (const int node : local.nodes.destinations) {
     if (!Contains(reducers, node))
       combine.destinations.push_back(Reserve(RegionOf(round, node, true), bytes));
   }
-  const bool widens = ResultType(spec) != spec.output_type;
   if (!widens) {
     const Addresses outputs = Skip(whole.destinations, elements.begin, spec.output_type);
     combine.destinations.insert(combine.destinations.end(), outputs.begin(), outputs.end());
@@ -182,7 +226,8 @@ void StepSchedule::AddCopy(int round, const KernelCall& whole, Address result, R
        Skip(whole.destinations, elements.begin, whole.spec.output_type)});
 }
 
-StepSchedule::Address StepSchedule::Reserve(size_t region, size_t bytes) {
+StepSchedule::Address StepSchedule::Reserve(size_t region, size_t bytes, bool may_overflow) {
+  regions_[region].may_overflow |= may_overflow;
   return {nullptr, 0, region, std::exchange(regions_[region].size, regions_[region].size + bytes)};
 }
 
@@ -196,25 +241,40 @@ double StepSchedule::TrafficOf(int round) const {
   return bytes;
 }
 
+std::span<std::byte*> StepSchedule::Resolve(const Addresses& addresses,
+                                            std::span<std::byte*> storage, bool second_half) {
+  std::ranges::transform(addresses, storage.begin(), [&](const Address& address) {
+    if (address.memory != nullptr) return address.memory;
+    const Region& region = regions_[address.region];
+    return arena_.data() + region.start + (second_half ? region.size : 0) + address.offset;
+  });
+  return storage.first(addresses.size());
+}
+
 void StepSchedule::Run(int round, OpStats& stats) {
+  std::array<std::byte*, kMaxWorldSize> sources;
+  std::array<std::byte*, kMaxWorldSize> scaled_sources;
   // A call can have a destination for each rank and each node.
-  std::array<std::byte*, size_t{2} * kMaxWorldSize> sources;
   std::array<std::byte*, size_t{2} * kMaxWorldSize> destinations;
-  const auto resolve = [this](const Address& address) {
-    return address.memory != nullptr ? address.memory
-                                     : Bytes(address.region).data() + address.offset;
-  };
   for (const KernelCall& call : kernels_.at(round)) {
-    std::ranges::transform(call.sources, sources.begin(), resolve);
-    std::ranges::transform(call.destinations, destinations.begin(), resolve);
+    KernelArgs args = {.spec = call.spec,
+                       .sources = Resolve(call.sources, sources),
+                       .destinations = Resolve(call.destinations, destinations),
+                       .count = call.count,
+                       .accumulates = call.accumulates,
+                       .makes_partials = call.makes_partials,
+                       .terms = call.terms,
+                       .saturates = call.saturates};
+    if (call.may_overflow && !call.makes_partials)
+      args.scaled_sources = Resolve(call.sources, scaled_sources, /*second_half=*/true);
     OpStats seen;
-    RunKernel({.spec = call.spec,
-               .sources = {sources.data(), call.sources.size()},
-               .destinations = {destinations.data(), call.destinations.size()},
-               .count = call.count,
-               .accumulates = call.accumulates,
-               .ranks = work_->plan->world_size()},
-              seen);
+    RunKernel(args, seen);
+    if (call.may_overflow && call.makes_partials && seen.nonfinite_count != 0) {
+      args.spec.scale = ScaleDown(1.0);
+      args.destinations = Resolve(call.destinations, destinations, /*second_half=*/true);
+      RunKernel(args, seen);
+      for (const Address& address : call.destinations) regions_[address.region].overflowed = true;
+    }
     if (call.measured) stats += {seen.sum_of_squares, seen.nonfinite_count, {}};
     if (!call.reads_inputs) continue;
     for (size_t source = 0; source < call.sources.size(); ++source) {

@@ -22,6 +22,9 @@ namespace gradbus::engine::net {
 //   combine   the reducer adds the partial results in the order of the nodes, and sends the result
 //   copy      the other nodes that need the result copy it to their ranks
 //
+// A partial sum can overflow although the result fits. If any of a message's is not finite, the
+// message grows a second half, which has those sums scaled down at the same offsets.
+//
 // A transfer that reads accumulators starts one round later, in the round that completes them.
 // Round 0 writes no rank's memory, and the network never touches any.
 class StepSchedule {
@@ -44,9 +47,20 @@ class StepSchedule {
   double TrafficOf(int round) const;
   // Runs a round's kernels on the calling thread. The round before must have received its messages.
   void Run(int round, OpStats& stats);
-  // These return the message to or from `node` that follows the round's kernels. It may be empty.
-  std::span<std::byte> Outgoing(int round, int node) { return Bytes(RegionOf(round, node, true)); }
-  std::span<std::byte> Incoming(int round, int node) { return Bytes(RegionOf(round, node, false)); }
+  // Returns the message to `node` that follows the round's kernels. It may be empty.
+  std::span<std::byte> Outgoing(int round, int node) {
+    const Region& region = regions_[RegionOf(round, node, true)];
+    return {arena_.data() + region.start, region.overflowed ? region.capacity() : region.size};
+  }
+  // Returns the room for such a message from `node`, and whether one may have that length.
+  std::span<std::byte> Incoming(int round, int node) {
+    const Region& region = regions_[RegionOf(round, node, false)];
+    return {arena_.data() + region.start, region.capacity()};
+  }
+  bool Expects(int round, int node, size_t bytes) const {
+    const Region& region = regions_[RegionOf(round, node, false)];
+    return bytes == region.size || bytes == region.capacity();
+  }
 
  private:
   // An address in a rank's memory or, if `memory` is null, in a region of the arena.
@@ -64,17 +78,27 @@ class StepSchedule {
     Addresses destinations;
     bool reads_inputs = false;
     bool measured = false;
+    // These four are as in KernelArgs.
     bool accumulates = false;
+    bool makes_partials = false;
+    uint32_t terms = 0;
+    bool saturates = false;
+    bool may_overflow = false;  // The partial sums that it makes or reads have second halves.
   };
   // A transfer as this node sees it.
   struct LocalTransfer {
     plan::SplitTransfer nodes;
     KernelCall whole;  // The call that would do it all, but with only this node's addresses.
     int first_round = 0;
+    bool sends_sources = false;  // Each source travels by itself, in place of partial results.
   };
   struct Region {
+    size_t capacity() const { return may_overflow ? 2 * size : size; }
+
     size_t start = 0;
     size_t size = 0;
+    bool may_overflow = false;  // It has room for a second half.
+    bool overflowed = false;    // The second half is in use.
   };
 
   Addresses FindLocal(const plan::Operands& operands, const plan::TensorRange& range) const;
@@ -82,17 +106,21 @@ class StepSchedule {
   std::vector<int> ChooseReducers(const LocalTransfer& local, const std::vector<int>& nodes) const;
   // Schedules `elements` of the transfer. Each of `reducers` combines them.
   void AddRange(const LocalTransfer& local, Range elements, std::span<const int> reducers);
-  // Returns the addresses of every node's partial result if this node is a reducer, or else none.
-  Addresses AddPack(const LocalTransfer& local, Range elements, std::span<const int> reducers);
+  // These two return the call that combines what is packed. It has sources only on a reducer.
+  KernelCall PackPartials(const LocalTransfer& local, Range elements,
+                          std::span<const int> reducers);
+  KernelCall PackSources(const LocalTransfer& local, Range elements, std::span<const int> reducers);
+  // Gives `pack` a destination of `bytes` for each reducer, and returns the first.
+  Address AddPack(int round, KernelCall pack, size_t bytes, std::span<const int> reducers);
   void AddCopy(int round, const KernelCall& whole, Address result, Range elements);
 
   size_t RegionOf(int round, int node, bool outgoing) const {
     return 1 + (((round * topology_->nodes()) + node) * 2) + (outgoing ? 1 : 0);
   }
-  Address Reserve(size_t region, size_t bytes);
-  std::span<std::byte> Bytes(size_t region) {
-    return std::span(arena_).subspan(regions_[region].start, regions_[region].size);
-  }
+  Address Reserve(size_t region, size_t bytes, bool may_overflow = false);
+  // Fills `storage` with the addresses, or with those in the second halves, and returns that part.
+  std::span<std::byte*> Resolve(const Addresses& addresses, std::span<std::byte*> storage,
+                                bool second_half = false);
 
   const Work* work_ = nullptr;
   const plan::Topology* topology_ = nullptr;

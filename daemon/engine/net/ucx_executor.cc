@@ -140,7 +140,7 @@ void UcxExecutor::FinishInHandshake(const OpHandshake& handshake) {
     Unpack(payload, nonfinite);
     own_stats_.nonfinite_ranks |= nonfinite & topology().RanksOn(node);
     const std::span<std::byte> partials = small_step_.Incoming(0, node);
-    if (payload.size() != partials.size()) ThrowBadMessage();
+    if (!small_step_.Expects(0, node, payload.size())) ThrowBadMessage();
     std::ranges::copy(std::as_bytes(std::span(payload)), partials.begin());
   }
   small_step_.Run(1, own_stats_);

@@ -58,26 +58,81 @@ class FloatTile {
         access_(access),
         stats_(stats) {}
 
-  GRADBUS_KERNEL_CODE void Run() {
+  // Returns false if it stops at a sum that is not finite. It has then written only the first
+  // `term` accumulators, and RunWithHeadroom() must finish each element.
+  GRADBUS_KERNEL_CODE bool Run(uint32_t& term) {
     Sums total = Identity();
-    const uint32_t terms = Accumulates && operands_.accumulators != 0 ? operands_.accumulators : 1;
-    const uint32_t run = operands_.sources / terms;
+    const uint32_t run = operands_.sources / terms();
     GRADBUS_KEEP_LOOP
-    for (uint32_t t = 0; t < terms; ++t) {
-      Sums term = Reduce(t * run, (t + 1) * run);
-      if (Accumulates && operands_.accumulators != 0) {
-        Accumulate(piece_[kAddresses + operands_.sources + t], term);
-        Fold(Reduction::kSum, total, term);
+    for (term = 0; term < terms(); ++term) {
+      Sums sums = Reduce<false>(term * run, (term + 1) * run);
+      if (accumulates()) {
+        if (!Accumulate(piece_[kAddresses + operands_.sources + term], sums)) return false;
+        Fold(Reduction::kSum, total, sums);
       } else {
-        total = term;
+        total = sums;
       }
     }
-    if (operands_.destinations != 0) Deliver(total);
+    if (operands_.destinations == 0) return true;
+    if (Adds(reduction()) && !AllFinite(total)) return false;
+    const auto factor = static_cast<Sum>(math_.factor);
+    GRADBUS_UNROLL
+    for (Sum& value : total) value *= factor;
+    Deliver(total, /*measurable=*/true);
+    return true;
+  }
+
+  // Sums one element, whose first `written` accumulators are up to date. It also sums the element
+  // scaled down, for which a whole tile would lack the registers.
+  GRADBUS_KERNEL_CODE void RunWithHeadroom(uint32_t written) {
+    Sum total = -Sum{0};
+    Sum scaled_total = total;
+    const uint32_t run = operands_.sources / terms();
+    GRADBUS_KEEP_LOOP
+    for (uint32_t term = 0; term < terms(); ++term) {
+      Sum sum = 0;
+      Sum scaled = 0;
+      if (!accumulates() || term >= written) {
+        sum = Reduce<false>(term * run, (term + 1) * run)[0];
+        scaled = Reduce<true>(term * run, (term + 1) * run)[0];
+      }
+      if (accumulates()) {
+        VisitReduceType<Sum>(math_.accumulator_type, [&]<class T>(T) {
+          const uint64_t accumulator = piece_[kAddresses + operands_.sources + term];
+          auto held = access_.template Load<T>(accumulator);
+          if (term >= written) {
+            held[0] = Narrow<T>(Accumulated(Widen(held[0]), sum, scaled));
+            access_.Store(accumulator, held);
+          }
+          sum = Widen(held[0]);
+        });
+        scaled = ScaleDown(sum);
+      }
+      total += sum;
+      scaled_total += scaled;
+    }
+    if (operands_.destinations == 0) return;
+    Deliver({IsFinite(total) ? total * static_cast<Sum>(math_.factor)
+                             : ScaleUp(scaled_total, math_.factor, accumulates() ? terms() : run)},
+            !math_.makes_partials || IsFinite(scaled_total));
   }
 
  private:
   static constexpr size_t kElements = Access::kElements;
   using Sums = std::array<Sum, kElements>;
+
+  GRADBUS_KERNEL_CODE bool accumulates() const {
+    return Accumulates && operands_.accumulators != 0;
+  }
+  // The number of equal runs into which the sources fall.
+  GRADBUS_KERNEL_CODE uint32_t terms() const { return accumulates() ? operands_.accumulators : 1; }
+
+  static GRADBUS_KERNEL_CODE bool AllFinite(const Sums& sums) {
+    bool finite = true;
+    GRADBUS_UNROLL
+    for (const Sum sum : sums) finite &= IsFinite(sum);
+    return finite;
+  }
 
   // Only the kernels for every type bother with the other reductions.
   GRADBUS_KERNEL_CODE Reduction reduction() const {
@@ -97,6 +152,7 @@ class FloatTile {
     return values;
   }
 
+  template <bool ScalesDown>
   GRADBUS_KERNEL_CODE Sums Reduce(uint32_t first, uint32_t end) {
     Sums sums = Identity();
     VisitType<In>(math_.input_type, [&]<class T>(T) {
@@ -106,13 +162,13 @@ class FloatTile {
         const auto inputs = next;
         // The next source is loaded while this one is added.
         if (source + 1 < end) next = access_.template Load<T>(piece_[kAddresses + source + 1]);
-        FoldSource(source, inputs, sums);
+        FoldSource<ScalesDown>(source, inputs, sums);
       }
     });
     return sums;
   }
 
-  template <class T>
+  template <bool ScalesDown, class T>
   GRADBUS_KERNEL_CODE void FoldSource(uint32_t source, const std::array<T, kElements>& inputs,
                                       Sums& sums) {
     bool finite = true;
@@ -125,38 +181,45 @@ class FloatTile {
       GRADBUS_UNROLL
       for (size_t i = 0; i < kElements; ++i) {
         values[i] = kRounds ? Widen(Narrow<Reduced>(Widen(inputs[i]))) : Widen(inputs[i]);
+        if constexpr (ScalesDown) values[i] = ScaleDown(values[i]);
       }
       Fold(reduction(), sums, values);
     });
   }
 
-  // Adds `term` to the accumulator, and leaves in it what the accumulator then holds.
-  GRADBUS_KERNEL_CODE void Accumulate(uint64_t accumulator, Sums& term) {
-    VisitReduceType<Sum>(math_.reduce_type, [&]<class T>(T) {
+  // Adds `sums` to the accumulator, and leaves in them what it then holds. If any would not be
+  // finite, it writes nothing and returns false.
+  GRADBUS_KERNEL_CODE bool Accumulate(uint64_t accumulator, Sums& sums) {
+    bool finite = true;
+    VisitReduceType<Sum>(math_.accumulator_type, [&]<class T>(T) {
       auto held = access_.template Load<T>(accumulator);
       GRADBUS_UNROLL
+      for (size_t i = 0; i < kElements; ++i) sums[i] += Widen(held[i]);
+      finite = AllFinite(sums);
+      if (!finite) return;
+      GRADBUS_UNROLL
       for (size_t i = 0; i < kElements; ++i) {
-        held[i] = Narrow<T>(Widen(held[i]) + term[i]);
-        term[i] = Widen(held[i]);
+        held[i] = Narrow<T>(sums[i]);
+        sums[i] = Widen(held[i]);
       }
       access_.Store(accumulator, held);
     });
+    return finite;
   }
 
-  GRADBUS_KERNEL_CODE void Deliver(const Sums& sums) {
+  GRADBUS_KERNEL_CODE void Deliver(const Sums& sums, bool measurable) {
     VisitType<Out>(math_.output_type, [&]<class T>(T) {
-      const auto factor = static_cast<Sum>(math_.factor);
       std::array<T, kElements> results;
       double squares = 0;
       uint32_t nonfinite = 0;
       GRADBUS_UNROLL
       for (size_t i = 0; i < kElements; ++i) {
-        results[i] = Narrow<T>(sums[i] * factor);
+        results[i] = Narrow<T>(sums[i]);
         const auto stored = Widen(results[i]);
         squares += static_cast<double>(stored) * stored;
         nonfinite += IsFinite(stored) ? 0 : 1;
       }
-      if ((piece_[kFlags] & kMeasured) != 0) stats_ += {squares, nonfinite};
+      if (measurable && (piece_[kFlags] & kMeasured) != 0) stats_ += {squares, nonfinite};
       if (math_.verbatim && nonfinite != 0) results = access_.template Load<T>(piece_[kAddresses]);
       const uint64_t* destinations =
           piece_ + kAddresses + operands_.sources + operands_.accumulators;
@@ -189,7 +252,15 @@ struct FloatKernel {
   template <class Access>
   static GRADBUS_KERNEL_CODE void Run(const Launch& launch, const uint64_t* piece, Access access,
                                       KernelStats& stats) {
-    FloatTile<In, Sum, Out, Accumulates, Access>(launch, piece, access, stats).Run();
+    uint32_t written = 0;
+    if (FloatTile<In, Sum, Out, Accumulates, Access>(launch, piece, access, stats).Run(written))
+      return;
+    GRADBUS_KEEP_LOOP
+    for (uint32_t i = 0; access.Has(i); ++i) {
+      FloatTile<In, Sum, Out, Accumulates, ScalarAccess<1>>(launch, piece, {access.IndexOf(i), 1},
+                                                            stats)
+          .RunWithHeadroom(written);
+    }
   }
 };
 
@@ -202,14 +273,24 @@ struct IntegerKernel {
   static GRADBUS_KERNEL_CODE void Run(const Launch& launch, const uint64_t* piece, Access access,
                                       KernelStats& stats) {
     const uint64_t* addresses = piece + kAddresses;
-    auto results = access.template Load<T>(addresses[0]);
-    GRADBUS_KEEP_LOOP
-    for (uint32_t source = 1; source < launch.operands.sources; ++source) {
-      Fold(launch.arithmetic.reduction, results, access.template Load<T>(addresses[source]));
-    }
-    if (launch.arithmetic.divisor != 1) {
+    const uint32_t sources = launch.operands.sources;
+    std::array<T, Access::kElements> results;
+    if (launch.arithmetic.reduction == Reduction::kAverage) {
+      std::array<ExactSum<T>, Access::kElements> sums;
+      GRADBUS_KEEP_LOOP
+      for (uint32_t source = 0; source < sources; ++source) {
+        const auto values = access.template Load<T>(addresses[source]);
+        GRADBUS_UNROLL
+        for (size_t i = 0; i < Access::kElements; ++i) sums[i].Add(values[i]);
+      }
       GRADBUS_UNROLL
-      for (T& result : results) result = Average(result, launch.arithmetic.divisor);
+      for (size_t i = 0; i < Access::kElements; ++i) results[i] = sums[i].Average(sources);
+    } else {
+      results = access.template Load<T>(addresses[0]);
+      GRADBUS_KEEP_LOOP
+      for (uint32_t source = 1; source < sources; ++source) {
+        Fold(launch.arithmetic.reduction, results, access.template Load<T>(addresses[source]));
+      }
     }
     if ((piece[kFlags] & kMeasured) != 0) {
       GRADBUS_UNROLL
@@ -217,7 +298,7 @@ struct IntegerKernel {
     }
     GRADBUS_KEEP_LOOP
     for (uint32_t d = 0; d < launch.operands.destinations; ++d) {
-      access.Store(addresses[launch.operands.sources + d], results);
+      access.Store(addresses[sources + d], results);
     }
   }
 };

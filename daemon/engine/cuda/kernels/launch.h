@@ -17,12 +17,15 @@ inline constexpr uint32_t kMaxRanksPerGpu = 128;
 // What happens to each element. docs/reference.md has the rules.
 struct Arithmetic {
   DataType input_type = DataType::kFloat32;
-  DataType reduce_type = DataType::kFloat32;  // Also the accumulators'.
+  DataType reduce_type = DataType::kFloat32;
+  DataType accumulator_type = DataType::kFloat32;
   DataType output_type = DataType::kFloat32;
   Reduction reduction = Reduction::kSum;
   double factor = 1;      // Multiplies a floating-point result.
-  uint32_t divisor = 1;   // Divides an integer one.
   bool verbatim = false;  // Delivers the first source's bits, so that NaN payloads survive.
+  // The results are partial sums, whose sum of squares tells whether adding them could overflow. It
+  // therefore leaves out those that have a term that is not finite.
+  bool makes_partials = false;
 };
 
 // The statistics of some threads' elements.

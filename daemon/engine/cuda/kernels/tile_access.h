@@ -71,6 +71,10 @@ struct VectorAccess {
     }
   }
 
+  // Returns the index of this thread's element `i`, and whether that exists.
+  GRADBUS_KERNEL_CODE uint64_t IndexOf(uint32_t i) const { return Index(i / Width) + (i % Width); }
+  static GRADBUS_KERNEL_CODE bool Has(uint32_t i) { return i < Elements; }
+
   uint64_t tile_begin;
   uint32_t thread;
 };
@@ -100,6 +104,13 @@ struct ScalarAccess {
       *At<T>(base + ((first + (size_t{i} * kBlockThreads)) * sizeof(T))) =
           std::bit_cast<Words<T>>(values[i]);
     }
+  }
+
+  GRADBUS_KERNEL_CODE uint64_t IndexOf(uint32_t i) const {
+    return first + (size_t{i} * kBlockThreads);
+  }
+  GRADBUS_KERNEL_CODE bool Has(uint32_t i) const {
+    return i < Elements && i * kBlockThreads < left;
   }
 
   uint64_t first;  // This thread's first element.

@@ -1,6 +1,5 @@
 #include "daemon/engine/cuda/nccl/bootstrap.h"
 
-#include <set>
 #include <utility>
 
 #include "daemon/engine/cuda/multi_gpu_plan.h"
@@ -52,13 +51,44 @@ std::shared_ptr<Communicator> Bootstrap::CommunicatorFor(const std::vector<int>&
   }
   if (!entry.communicator) entry.communicator = pool_.Create(regions, std::nullopt);
   if (const ncclUniqueId* id = entry.communicator->id()) {
-    std::set<int> nodes;
-    for (const int gpu : gpus) nodes.insert(gpu / kGpusPerNode);
-    nodes.erase(root);
-    for (const int node : nodes) connections_.Send(node, Topic::kNcclId, name, Pack(*id));
+    for (const int node : PeersOf(gpus)) connections_.Send(node, Topic::kNcclId, name, Pack(*id));
     entry.id_shared = true;
   }
   return entry.communicator;
+}
+
+void Bootstrap::ReportOverflow(const std::vector<int>& gpus, bool may_overflow) {
+  const auto [entry, added] = reports_.try_emplace(gpus);
+  OverflowReports& reports = entry->second;
+  // Each set of GPUs counts from a number of its own, since sets run side by side.
+  reports = {added ? DigestOf(std::as_bytes(std::span(gpus))) : reports.number + 1, PeersOf(gpus),
+             may_overflow};
+  for (const int node : reports.awaited)
+    connections_.Send(node, Topic::kOverflow, reports.number,
+                      Pack(static_cast<uint8_t>(may_overflow)));
+}
+
+std::optional<bool> Bootstrap::TakeOverflow(const std::vector<int>& gpus) {
+  OverflowReports& reports = reports_.at(gpus);
+  std::erase_if(reports.awaited, [&](int node) {
+    const auto message = connections_.Take(node, Topic::kOverflow, reports.number);
+    if (!message) return false;
+    std::string_view bytes = message->bytes;
+    uint8_t may_overflow = 0;
+    Unpack(bytes, may_overflow);
+    reports.may_overflow |= may_overflow != 0;
+    return true;
+  });
+  return reports.awaited.empty() ? std::optional(reports.may_overflow) : std::nullopt;
+}
+
+std::vector<int> Bootstrap::PeersOf(const std::vector<int>& gpus) const {
+  std::vector<int> nodes;
+  for (const int gpu : gpus) {
+    const int node = gpu / kGpusPerNode;
+    if (node != topology().here && (nodes.empty() || nodes.back() != node)) nodes.push_back(node);
+  }
+  return nodes;
 }
 
 }  // namespace gradbus::engine::cuda

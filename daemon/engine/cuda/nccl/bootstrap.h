@@ -13,8 +13,8 @@
 namespace gradbus::engine::cuda {
 
 // Sets up NCCL for one group that spans nodes. It shares the ids of the group's own communicators
-// with the other nodes, and agrees with them on when each slice launches. Only the event loop calls
-// it.
+// with the other nodes, and agrees with them on when each slice launches and on whether a round's
+// sums could overflow. Only the event loop calls it.
 class Bootstrap {
  public:
   // Borrows all three.
@@ -37,11 +37,25 @@ class Bootstrap {
   std::shared_ptr<Communicator> CommunicatorFor(const std::vector<int>& gpus,
                                                 const Devices& regions);
 
+  // Tells the other nodes of `gpus` whether this node's partial sums in a round could overflow.
+  void ReportOverflow(const std::vector<int>& gpus, bool may_overflow);
+  // Returns whether any node's could, or nothing until all have reported.
+  std::optional<bool> TakeOverflow(const std::vector<int>& gpus);
+
  private:
   struct GroupCommunicator {
     std::shared_ptr<Communicator> communicator;
     bool id_shared = false;
   };
+  // The reports on the latest round among one set of GPUs.
+  struct OverflowReports {
+    uint64_t number = 0;
+    std::vector<int> awaited;  // Nodes.
+    bool may_overflow = false;
+  };
+
+  // Returns the other nodes that have any of `gpus`, which are in ascending order.
+  std::vector<int> PeersOf(const std::vector<int>& gpus) const;
 
   Connections& connections_;
   CommunicatorPool& pool_;
@@ -50,6 +64,7 @@ class Bootstrap {
   std::optional<LaunchOrder::Entry> entry_;
   bool ordered_ = false;
   std::map<std::vector<int>, GroupCommunicator> communicators_;
+  std::map<std::vector<int>, OverflowReports> reports_;
 };
 
 }  // namespace gradbus::engine::cuda

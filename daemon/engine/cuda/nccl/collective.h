@@ -21,8 +21,11 @@ namespace gradbus::engine::cuda {
 //   unpack   a kernel scales, rounds and measures the result, and writes it to that GPU's ranks
 //
 // NCCL adds what it can. For other reductions and for 16-bit integers it gathers the GPUs' partial
-// results instead, and the unpacking kernel reduces them. Nothing is unpacked until NCCL has
-// reported success. Only the event loop calls it.
+// results instead, and the unpacking kernel reduces them. For floating-point products and averages
+// of integers it gathers every source, so the result is that of one GPU. A sum does so too, from
+// the first round whose partial sums are large enough to overflow in NCCL.
+//
+// Nothing is unpacked until NCCL has reported success. Only the event loop calls it.
 class Collective final : public GpuWork {
  public:
   struct Dependencies {
@@ -44,6 +47,7 @@ class Collective final : public GpuWork {
 
  private:
   enum class State : uint8_t { kWaiting, kInNccl, kUnpacking };
+  enum class Method : uint8_t { kCopy, kAdd, kGatherPartials, kGatherSources };
 
   // One GPU of the set.
   struct Participant {
@@ -60,25 +64,38 @@ class Collective final : public GpuWork {
     plan::TensorRange range;
     int region = 0;
     uint64_t offset = 0;  // In the region.
+    uint64_t stride = 0;  // From one source to the next, where a GPU packs each by itself.
   };
 
   int RegionOf(int gpu) const;
+  bool SpansNodes() const;
+  bool ChecksOverflow() const;
+  // Sets the method, and the kind of NCCL call and the type that go with it.
+  void Use(Method method);
   bool ReserveGpus();
+  void EndRound();
+  bool PackHasFinished(OpStats& stats);
+  // Returns whether NCCL's sums of this round could overflow, or nothing until all nodes have said.
+  std::optional<bool> MayOverflow();
+  // Takes back the round, and gathers its sources and those of all later rounds.
+  void GatherSourcesInstead();
   void PlanRound();
   void Pack(Participant& participant);
   void Unpack(Participant& participant);
+  void AppendResults(const Participant& participant, const PackedRange& packed,
+                     std::vector<CUdeviceptr>& addresses) const;
   CUdeviceptr Address(const Participant& participant, int region, const PackedRange& packed) const;
   bool KernelsHaveFinished(OpStats& stats, bool read_inputs);
 
   const Dependencies dependencies_;
   const GpuOperation& operation_;
   const TransferSet& set_;
-  const bool reduces_;
-  const DataType wire_type_;
-  const bool gathers_partials_;
 
   const Devices devices_;                  // By region.
   std::vector<Participant> participants_;  // In the order of the first transfer's sources.
+  Method method_ = Method::kAdd;
+  DataType wire_type_ = DataType::kFloat32;
+  uint32_t slots_ = 1;  // The most copies of a range that one GPU packs.
   OpKind kind_ = OpKind::kAllReduce;
   std::vector<std::deque<PackedRange>> backlog_;  // By region.
 
@@ -87,6 +104,9 @@ class Collective final : public GpuWork {
   std::optional<LaunchScheduler::Reservation> reservation_;
   std::vector<PackedRange> round_;
   NcclCall call_;
+  bool packing_ = false;
+  OpStats pack_stats_;  // Of this node's partial sums in the round.
+  bool large_partials_ = false;
 };
 
 }  // namespace gradbus::engine::cuda
