@@ -7,6 +7,7 @@
 #include <span>
 #include <vector>
 
+#include "base/limits.h"
 #include "daemon/plan/plan.h"
 
 namespace gradbus::plan {
@@ -85,6 +86,9 @@ DataType PartialType(const OpSpec& spec);
 
 // Whether partial results can overflow that type although the whole result fits.
 bool PartialsMayOverflow(const OpSpec& spec);
+
+// No group's partial sums overflow float32 when they are added, if each is smaller than this.
+inline constexpr double kLargePartial = 0x1p127 / kMaxWorldSize;
 
 // Given the arithmetic of a whole transfer, these return that of its two halves when it is split:
 // making a partial result of `partial_type`, and combining those. Only the second half scales.

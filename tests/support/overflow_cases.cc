@@ -4,6 +4,7 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <limits>
 #include <utility>
@@ -18,6 +19,8 @@ struct OverflowCase {
   OpSpec spec;
   std::vector<Bytes> inputs;  // One element for each rank.
   Bytes result;
+  // What host memory gets across nodes instead, if the result travels in a narrower type.
+  Bytes rounded{};  // NOLINT(readability-redundant-member-init)
 };
 
 OverflowCase Floats(Reduction reduction, DataType type, DataType output, double scale,
@@ -82,6 +85,12 @@ std::vector<OverflowCase> OverflowCases(int ranks) {
          Floats(kProduct, type, type, 1, {1 / high, 1, high, high}, high),
          Floats(kProduct, type, type, 1, {high, 1 / high, high, 1 / high}, 1)});
   }
+  // In bfloat16, the first two would round up and the total would be infinite.
+  cases.push_back(
+      Floats(kSum, kBFloat16, kBFloat16, 1, {0x1p127, 0x1.2p119, 0x1.FAp126, 0}, 0x1.FEp127));
+  // The result fits float32, but bfloat16 would round it up to infinity.
+  cases.push_back(Floats(kSum, kBFloat16, kFloat32, 1, {0x1.FEp127, 0, 0x1.8p119, 0}, 0x1.FF8p127));
+  cases.back().rounded = Encode(kFloat32, std::array{0x1.FEp127});
   // A seventh rounds up in float32.
   constexpr double kLargestFloat = std::numeric_limits<float>::max();
   cases.push_back(Floats(kAverage, kFloat32, kFloat32, 1, std::vector<double>(7, kLargestFloat),
@@ -153,7 +162,9 @@ void RunOverflowCase(Group& group, const std::function<std::unique_ptr<Memory>(s
     tensor.shard_size = group.world_size();
   }
   group.Submit(op).Wait();
-  EXPECT_TRUE(output.Read() == expected)
+  const Bytes actual = output.Read();
+  EXPECT_TRUE(actual == expected ||
+              (!each.rounded.empty() && actual == Spread(each.rounded, filler, count, own)))
       << fmt::format("{} at level {} of {} elements", kind, level, count);
 }
 

@@ -161,15 +161,18 @@ DataType WithRange(DataType type) { return type == DataType::kFloat16 ? DataType
 
 FloatSum SumOf(const OpSpec& spec, const std::vector<std::vector<double>>& by_node) {
   const DataType wire = WithRange(spec.reduce_type);
+  const bool alone = std::ranges::all_of(by_node, [](const auto& own) { return own.size() == 1; });
   FloatSum total(spec);
   for (const std::vector<double>& values : by_node) {
     FloatSum own(spec);
     for (const double value : values) own.Add(value);
     if (by_node.size() == 1) return own;
-    if (const double partial = Round(wire, own.Times(1)); std::isfinite(partial)) {
-      total.Add(partial);
+    const double partial = Round(wire, own.Times(1));
+    const bool large = wire == DataType::kBFloat16 && !alone && std::fabs(partial) >= 0x1p119;
+    if (large || !std::isfinite(partial)) {
+      total.Add(INFINITY, own.Times(1.0 / 256));
     } else {
-      total.Add(partial, Round(wire, own.Times(1.0 / 256)));
+      total.Add(partial);
     }
   }
   return total;

@@ -117,7 +117,7 @@ void SumScaledDown(const KernelArgs& args, size_t begin, size_t count, Tile<Sum>
     if (!finite && !args.scaled_sources.empty()) {
       for (size_t i = 0; i < count; ++i) {
         if (IsFinite(next[i])) continue;
-        next[i] = Widen(LoadElement<Reduce>(args.scaled_sources[s], begin + i));
+        next[i] = LoadElement<Sum>(args.scaled_sources[s], begin + i);
       }
     }
     for (size_t i = 0; i < count; ++i) sums[i] += next[i];

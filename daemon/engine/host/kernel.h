@@ -22,7 +22,8 @@ struct KernelArgs {
   bool makes_partials = false;
   // If the sources are partial sums, the number of values that went into them, or else zero.
   uint32_t terms = 0;
-  // Empty, or each partial sum again, scaled down. It stands in where the source is not finite.
+  // Empty, or each partial sum again, scaled down and not rounded to 16 bits. It stands in where
+  // the source is not finite.
   std::span<const std::byte* const> scaled_sources{};  // NOLINT(readability-redundant-member-init)
   // The results are bfloat16 on their way to a wider type, so a finite one must stay finite.
   bool saturates = false;

@@ -1,6 +1,8 @@
 #include "daemon/engine/net/step_schedule.h"
 
 #include <algorithm>
+#include <cmath>
+#include <cstring>
 #include <numeric>
 #include <utility>
 
@@ -25,6 +27,30 @@ DataType ResultType(const OpSpec& spec) {
   const bool widens = IsReducing(spec.kind) && spec.reduce_type == DataType::kFloat16;
   const DataType type = widens ? DataType::kFloat32 : spec.reduce_type;
   return SizeOf(type) < SizeOf(spec.output_type) ? type : spec.output_type;
+}
+
+// An appendix has the type in which sums are added.
+DataType AppendixType(const OpSpec& spec) {
+  return spec.reduce_type == DataType::kFloat64 ? DataType::kFloat64 : DataType::kFloat32;
+}
+
+// Returns whether the partial sums that a kernel has just made need an appendix. Large ones in
+// bfloat16 do, since their rounding could decide whether the result is finite. It makes them
+// infinite, so that the reducer looks them up.
+bool MarkLargePartials(const KernelArgs& args, const OpStats& seen) {
+  constexpr double kLarge = plan::kLargePartial;
+  if (args.spec.output_type != DataType::kBFloat16) return seen.nonfinite_count != 0;
+  if (seen.sum_of_squares < kLarge * kLarge) return false;
+  constexpr auto kInfinity = Narrow<BFloat16>(INFINITY);
+  for (std::byte* partials : args.destinations) {
+    for (size_t at = 0; at < args.count * sizeof(BFloat16); at += sizeof(BFloat16)) {
+      BFloat16 partial{};
+      std::memcpy(&partial, partials + at, sizeof(partial));
+      if (std::fabs(Widen(partial)) >= kLarge)
+        std::memcpy(partials + at, &kInfinity, sizeof(kInfinity));
+    }
+  }
+  return true;
 }
 
 template <class Addresses>
@@ -227,7 +253,8 @@ void StepSchedule::AddCopy(int round, const KernelCall& whole, Address result, R
 }
 
 StepSchedule::Address StepSchedule::Reserve(size_t region, size_t bytes, bool may_overflow) {
-  regions_[region].may_overflow |= may_overflow;
+  const OpSpec& spec = work_->plan->spec();
+  if (may_overflow) regions_[region].growth = SizeOf(AppendixType(spec)) / SizeOf(spec.reduce_type);
   return {nullptr, 0, region, std::exchange(regions_[region].size, regions_[region].size + bytes)};
 }
 
@@ -242,11 +269,12 @@ double StepSchedule::TrafficOf(int round) const {
 }
 
 std::span<std::byte*> StepSchedule::Resolve(const Addresses& addresses,
-                                            std::span<std::byte*> storage, bool second_half) {
+                                            std::span<std::byte*> storage, bool appendix) {
   std::ranges::transform(addresses, storage.begin(), [&](const Address& address) {
     if (address.memory != nullptr) return address.memory;
     const Region& region = regions_[address.region];
-    return arena_.data() + region.start + (second_half ? region.size : 0) + address.offset;
+    return arena_.data() + region.start +
+           (appendix ? region.size + (address.offset * region.growth) : address.offset);
   });
   return storage.first(addresses.size());
 }
@@ -266,12 +294,13 @@ void StepSchedule::Run(int round, OpStats& stats) {
                        .terms = call.terms,
                        .saturates = call.saturates};
     if (call.may_overflow && !call.makes_partials)
-      args.scaled_sources = Resolve(call.sources, scaled_sources, /*second_half=*/true);
+      args.scaled_sources = Resolve(call.sources, scaled_sources, /*appendix=*/true);
     OpStats seen;
     RunKernel(args, seen);
-    if (call.may_overflow && call.makes_partials && seen.nonfinite_count != 0) {
+    if (call.may_overflow && call.makes_partials && MarkLargePartials(args, seen)) {
+      args.spec.output_type = AppendixType(args.spec);
       args.spec.scale = ScaleDown(1.0);
-      args.destinations = Resolve(call.destinations, destinations, /*second_half=*/true);
+      args.destinations = Resolve(call.destinations, destinations, /*appendix=*/true);
       RunKernel(args, seen);
       for (const Address& address : call.destinations) regions_[address.region].overflowed = true;
     }

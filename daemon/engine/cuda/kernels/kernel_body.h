@@ -74,7 +74,7 @@ class FloatTile {
       }
     }
     if (operands_.destinations == 0) return true;
-    if (Adds(reduction()) && !AllFinite(total)) return false;
+    if (Adds(reduction()) && !math_.verbatim && !AllFinite(total)) return false;
     const auto factor = static_cast<Sum>(math_.factor);
     GRADBUS_UNROLL
     for (Sum& value : total) value *= factor;

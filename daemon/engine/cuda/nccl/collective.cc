@@ -12,7 +12,7 @@ namespace {
 // Whether partial sums of `type` with that sum of squares could overflow when they are added. In
 // float64 the squares overflow long before the sums do.
 bool AreLarge(DataType type, double sum_of_squares) {
-  constexpr double kLarge = 0x1p127 / kMaxWorldSize;
+  constexpr double kLarge = plan::kLargePartial;
   return type == DataType::kFloat64 ? !std::isfinite(sum_of_squares)
                                     : sum_of_squares >= kLarge * kLarge;
 }
