@@ -27,16 +27,24 @@ uint64_t Allocator::Share(const UniqueFd& file) {
 }
 
 void* Allocator::Allocate(size_t bytes) {
-  UniqueFd file = shm::Segment::CreateFile("gradbus-buffer", std::max<size_t>(bytes, 1));
-  Allocation allocation = {shm::kStagedBuffer, shm::Segment(file.get()), {}};
+  bytes = std::max<size_t>(bytes, 1);
+  UniqueFd file = shm::Segment::CreateSparseFile("gradbus-buffer", bytes);
+  Allocation allocation = {shm::kStagedBuffer, std::make_shared<HostBuffer>(file.get())};
   const std::shared_lock connected(connection_mutex_);
+  // The daemon checks its quotas before any page is taken.
   allocation.buffer = Share(file);
-  void* memory = allocation.segment.data();
+  try {
+    shm::Segment::Commit(file.get(), bytes);
+  } catch (const Error&) {
+    connection_->Release(allocation.buffer);
+    throw;
+  }
+  void* memory = allocation.memory->segment().data();
   const size_t max_kept = MaxKeptFiles();
   const std::scoped_lock lock(mutex_);
   if (kept_files_ < max_kept) {
     ++kept_files_;
-    allocation.file = std::move(file);
+    allocation.memory->KeepFile(std::move(file));
   }
   allocations_.emplace(reinterpret_cast<uintptr_t>(memory), std::move(allocation));
   return memory;
@@ -76,9 +84,19 @@ void Allocator::Reconnect(std::shared_ptr<Connection> connection) {
   for (auto& [address, allocation] : allocations_) {
     allocation.buffer = shm::kStagedBuffer;
     try {
-      if (allocation.file) allocation.buffer = Share(allocation.file);
+      if (allocation.memory->file()) allocation.buffer = Share(allocation.memory->file());
     } catch (const Error&) {  // NOLINT(bugprone-empty-catch): a lost daemon shows in the next call.
     }
+  }
+}
+
+void Allocator::Withdraw(const Connection& connection, const std::set<uint64_t>& buffers) {
+  const std::scoped_lock lock(connection_mutex_, mutex_);
+  if (&connection != connection_.get()) return;
+  for (auto& [address, allocation] : allocations_) {
+    if (allocation.buffer == shm::kStagedBuffer || !buffers.contains(allocation.buffer)) continue;
+    allocation.memory->MoveToNewFile();
+    allocation.buffer = shm::kStagedBuffer;
   }
 }
 
@@ -91,9 +109,9 @@ void Allocator::Free(void* memory) {
           "{} is no allocation of this client's; pass what gradbus_alloc returned, once", memory);
   }
   if (found->second.pooled)
-    return idle_.push_back({memory, found->second.segment.size(), pool_requests_});
+    return idle_.push_back({memory, found->second.memory->segment().size(), pool_requests_});
   const auto freed = allocations_.extract(found);
-  if (freed.mapped().file) --kept_files_;
+  if (freed.mapped().memory->file()) --kept_files_;
   lock.unlock();
   if (freed.mapped().buffer != shm::kStagedBuffer) connection_->Release(freed.mapped().buffer);
 }
@@ -104,9 +122,13 @@ Allocator::Location Allocator::Locate(const void* address, uint64_t bytes) const
   if (found == allocations_.begin()) return {};
   const auto& [start, allocation] = *--found;
   const uint64_t offset = reinterpret_cast<uintptr_t>(address) - start;
+  const shm::Segment& segment = allocation.memory->segment();
   // An address just past the end belongs to the allocation too, and is out of range.
-  if (offset >= allocation.segment.extent() || allocation.buffer == shm::kStagedBuffer) return {};
-  return {{allocation.buffer, offset}, offset + bytes <= allocation.segment.size()};
+  if (offset >= segment.extent()) return {};
+  const bool fits = offset + bytes <= segment.size();
+  if (allocation.buffer != shm::kStagedBuffer) return {{allocation.buffer, offset}, fits, nullptr};
+  if (fits) return {{}, true, allocation.memory};
+  return {{shm::kOverrunBuffer, segment.size() - std::min(offset, segment.size())}, false, nullptr};
 }
 
 }  // namespace gradbus::client

@@ -4,13 +4,14 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <set>
 #include <shared_mutex>
 #include <utility>
 #include <vector>
 
 #include "client/connection.h"
+#include "client/host_buffer.h"
 #include "shm/channel.h"
-#include "shm/segment.h"
 
 namespace gradbus::client {
 
@@ -21,6 +22,8 @@ class Allocator {
   struct Location {
     shm::BufferRef ref;  // Names kStagedBuffer if the memory is not from this allocator.
     bool fits = true;
+    // Set for an allocation that is staged. Holding it keeps the memory mapped after Free().
+    std::shared_ptr<const HostBuffer> staged;
   };
 
   explicit Allocator(std::shared_ptr<Connection> connection) : connection_(std::move(connection)) {}
@@ -34,14 +37,18 @@ class Allocator {
   // Shares the allocations with another daemon. Those that it cannot share are staged from now on.
   void Reconnect(std::shared_ptr<Connection> connection);
 
+  // Puts the allocations that `connection` knows as `buffers` out of its daemon's reach. They are
+  // staged until Reconnect().
+  void Withdraw(const Connection& connection, const std::set<uint64_t>& buffers);
+
   // Finds the shared buffer that holds `address`. It never allocates or waits for the daemon.
   Location Locate(const void* address, uint64_t bytes) const;
 
  private:
   struct Allocation {
     uint64_t buffer = 0;
-    shm::Segment segment;
-    UniqueFd file;  // Kept for Reconnect(), if the process can spare the descriptor.
+    // It keeps its file for Reconnect(), if the process can spare the descriptor.
+    std::shared_ptr<HostBuffer> memory;
     bool pooled = false;
   };
   struct Idle {

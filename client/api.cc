@@ -8,6 +8,7 @@
 
 #include "base/version.h"
 #include "client/client.h"
+#include "client/exit_status.h"
 #include "client/gpu/allocator_hooks.h"
 #include "client/gpu/shareable_allocations.h"
 #include "client/gpu/stream_gate.h"
@@ -269,6 +270,21 @@ gradbus_status gradbus_abort(gradbus_group* group, const char* reason) {
 
 void gradbus_leave(gradbus_group* group) {
   if (group != nullptr && !group->client().forked()) group->client().Leave(group);
+}
+
+gradbus_status gradbus_finish(gradbus_group* group, uint64_t timeout_ms) {
+  const gradbus_status status =
+      ReturnStatus([&] { return Checked(group).WaitForAll(BoundedTimeout(timeout_ms)); });
+  if (group != nullptr && !group->client().forked()) group->client().Remove(group);
+  return status;
+}
+
+gradbus_status gradbus_finish_at_exit(gradbus_group* group) {
+  return ReturnStatus([&] { WaitAtExit(Checked(group)); });
+}
+
+gradbus_status gradbus_fail_at_exit(const char* message) {
+  return ReturnStatus([&] { FailAtExit(&Required(message, "message")); });
 }
 
 gradbus_range gradbus_chunk(uint64_t count, int shard_size, int rank) {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "client/exit_status.h"
 #include "client/group_handle.h"
 #include "client/join_message.h"
 #include "shm/endpoint.h"
@@ -49,6 +50,7 @@ void gradbus_client::Reconnect(gradbus::Time deadline) {
   const std::scoped_lock one_at_a_time(reconnect_mutex_);
   const std::shared_ptr<Session> lost = session();
   if (!lost->Lost()) return;
+  lost->WithdrawBuffers();
   const Milliseconds timeout = lost->connection().timeout();
   const auto left = std::chrono::ceil<Milliseconds>(deadline - gradbus::Clock::now());
   const auto next = Session::Open([&] { return lost->FindRestartedDaemon(); }, timeout,
@@ -81,6 +83,12 @@ gradbus_group* gradbus_client::Join(const gradbus_group_options& options) {
 }
 
 void gradbus_client::Leave(gradbus_group* group) {
+  if (const auto failure = group->UnreportedFailure(/*or_unfinished=*/false))
+    gradbus::client::FailAtExit(failure->message());
+  Remove(group);
+}
+
+void gradbus_client::Remove(gradbus_group* group) {
   // Destroyed after the lock is released, since leaving waits for the daemon.
   std::unique_ptr<gradbus_group> leaving;
   const std::scoped_lock lock(mutex_);

@@ -27,9 +27,11 @@ struct gradbus_client {
   // Connects to the restarted daemon if the current one is lost. It must answer by `deadline`.
   void Reconnect(gradbus::Time deadline = gradbus::kNever);
 
-  // Joins without waiting for the other ranks. The client owns the handle until Leave().
+  // Joins without waiting for the other ranks. The client owns the handle until it leaves.
   gradbus_group* Join(const gradbus_group_options& options);
+  // Both leave the group. The first passes a failure that nobody has heard of to FailAtExit().
   void Leave(gradbus_group* group);
+  void Remove(gradbus_group* group);
 
   // Sends `join` and returns the new generation. `earlier` is the rank's last one, or null.
   std::shared_ptr<gradbus::client::Group> OpenGroup(gradbus::shm::Join join,

@@ -1,7 +1,9 @@
 #include "client/connection.h"
 
+#include <linux/sockios.h>
 #include <poll.h>
 #include <sys/eventfd.h>
+#include <sys/ioctl.h>
 #include <sys/socket.h>
 
 #include <algorithm>
@@ -122,15 +124,24 @@ std::optional<Error> Connection::AwaitLoss(Milliseconds timeout) {
 
 Error Connection::MarkFrozen(Milliseconds silence) {
   return MarkLost(fmt::format("has not answered for {} s; check whether its process is stopped",
-                              Seconds(silence)));
+                              Seconds(silence)),
+                  /*frozen=*/true);
+}
+
+// The packet that MarkLost() has sent stays queued until the daemon reads it or exits.
+bool Connection::StillFrozen() const {
+  int unread = 0;
+  return frozen_ && ioctl(socket_.get(), SIOCOUTQ, &unread) == 0 && unread != 0;
 }
 
 void Connection::Close() { MarkLost("was disconnected"); }
 
-Error Connection::MarkLost(std::string_view cause) {
+Error Connection::MarkLost(std::string_view cause, bool frozen) {
   const std::scoped_lock lock(loss_mutex_);
   if (!loss_) {
     loss_.emplace(ErrorCode::kDaemonLost, fmt::format("gradbusd at {:?} {}", path_, cause));
+    frozen_ = frozen;
+    if (frozen) shm::Send(socket_.get(), shm::Release());  // It names no buffer; see StillFrozen().
     shutdown(socket_.get(), SHUT_RDWR);
   }
   return *loss_;

@@ -66,6 +66,10 @@ class Connection {
   std::optional<Error> AwaitLoss(Milliseconds timeout);
   // Ends the session because the daemon has been silent for `silence`.
   Error MarkFrozen(Milliseconds silence);
+  // Returns whether the session has ended that way, so that the daemon may yet resume its work.
+  bool frozen() const { return frozen_; }
+  // Returns whether such a daemon has neither resumed nor exited since.
+  bool StillFrozen() const;
   void Close();
 
  private:
@@ -77,7 +81,7 @@ class Connection {
   void Send(std::span<const std::byte> message, int fd, Milliseconds timeout);
   bool Await(short events, Time deadline) const;  // NOLINT(google-runtime-int): as in pollfd.
   // Shuts the socket, and returns the error that ended the session first.
-  Error MarkLost(std::string_view cause);
+  Error MarkLost(std::string_view cause, bool frozen = false);
 
   const std::string path_;
   const Milliseconds timeout_;
@@ -92,6 +96,7 @@ class Connection {
   uint64_t unanswered_ = 0;
   std::mutex loss_mutex_;
   std::optional<Error> loss_;
+  std::atomic<bool> frozen_ = false;
 };
 
 }  // namespace gradbus::client

@@ -35,6 +35,8 @@ class FenceTracker {
   // Returns the last operation that is done.
   uint64_t Finished() const;
   bool failed() const;
+  // Returns why the group has failed. Call it only if it has.
+  Error Cause() const;
   // Returns whether a stream has yet to copy back a completed operation. Waiters must poll this.
   bool CopyingBack() const;
   // Returns whether a stream may still copy staged results, even those of a failed operation.
@@ -82,7 +84,6 @@ class FenceTracker {
   uint64_t CompletedOnHost() const;
   // Returns the oldest staged operation, if `sequence` waits for it and it is not delegated.
   std::optional<uint64_t> StagedByCaller(uint64_t sequence) const;
-  Error Cause() const;
   void RecordFailure();
   void AwaitDelegation(uint64_t finished, const std::stop_token& stop);
   void RunThread(const std::stop_token& stop);

@@ -5,6 +5,8 @@
 #include <sched.h>
 
 #include <algorithm>
+#include <bit>
+#include <set>
 
 #include "base/limits.h"
 #include "client/gpu/loaded_libraries.h"
@@ -35,7 +37,7 @@ bool IsSmall(const Steps& steps, StagingGeometry staging) {
 
 }  // namespace
 
-Group::Group(Connection& connection, const Allocator& allocator, DeviceContexts& devices,
+Group::Group(Connection& connection, Allocator& allocator, DeviceContexts& devices,
              const shm::Join& join)
     : connection_(connection),
       allocator_(allocator),
@@ -80,6 +82,8 @@ Group::~Group() {
   fences_.FailLocally(
       {ErrorCode::kRankLost, fmt::format("rank {} has left group {:?}", rank_.load(), name_)});
   fences_.OpenGate();
+  stager_.Stop();  // It must not outlast staged_allocations_.
+  TryToWithdrawBuffers();
   streams_.reset();
   fences_.AwaitQueuedCopies(daemon_timeout_);
 }
@@ -100,6 +104,8 @@ auto Group::WithFailureDetails(uint64_t sequence, Body body) {
   try {
     return body();
   } catch (const Error& failure) {
+    failure_reported_ = true;
+    TryToWithdrawBuffers();
     throw RecordOf(failure).ErrorOf(sequence);
   }
 }
@@ -113,7 +119,67 @@ FailureRecord Group::RecordOf(const Error& failure) {
   return record;
 }
 
-std::optional<Error> Group::Failure() { return fences_.Failure(); }
+std::optional<Error> Group::Failure() {
+  std::optional<Error> failure = fences_.Failure();
+  if (failure) {
+    failure_reported_ = true;
+    TryToWithdrawBuffers();
+  }
+  return failure;
+}
+
+std::optional<Error> Group::UnreportedFailure(bool or_unfinished) const {
+  // The failure is read first, since nothing completes after it.
+  const bool failed = fences_.failed();
+  const uint64_t completed = std::max(channel_->header().completed.load(), shm::kJoinSequence);
+  if (failure_reported_ || completed >= last_fence()) return std::nullopt;
+  if (failed) return fences_.Cause();
+  if (!or_unfinished) return std::nullopt;
+  return Error(ErrorCode::kRankLost,
+               fmt::format("rank {} of group {:?} exits before its operation {} has finished",
+                           rank_.load(), name_, completed));
+}
+
+uint64_t Group::FrozenOperation() {
+  if (!connection_.frozen()) return 0;
+  const uint64_t started = fences_.Revoke();
+  const shm::ChannelHeader& header = channel_->header();
+  const bool over = header.failed.load() != 0 || started <= header.completed.load();
+  return over || started > last_fence() ? 0 : started;
+}
+
+void Group::WithdrawBuffers() {
+  const uint64_t sequence = buffers_withdrawn_ ? 0 : FrozenOperation();
+  if (sequence == 0) return;
+  std::set<uint64_t> written;
+  for (uint64_t at = Recent(sequence - 1).ring_end; at < Recent(sequence).ring_end; ++at) {
+    const auto slot = channel_->ReadSlot<shm::TensorDescriptor>(at);
+    if (slot.tag == shm::SlotTag::kTensor) {
+      written.insert(slot.output.buffer);
+    } else if (slot.tag == shm::SlotTag::kAccumulator) {
+      written.insert(std::bit_cast<shm::AccumulatorDescriptor>(slot).memory.buffer);
+    }
+  }
+  allocator_.Withdraw(connection_, written);
+  buffers_withdrawn_ = true;
+}
+
+void Group::TryToWithdrawBuffers() {
+  try {
+    WithdrawBuffers();
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): see the declaration.
+  }
+}
+
+void Group::CheckGpuMemoryIsSafe() {
+  const uint64_t sequence = FrozenOperation();
+  if (sequence == 0 || Recent(sequence).memory != Memory::kOnGpu || !connection_.StillFrozen())
+    return;
+  Throw(ErrorCode::kDaemonLost,
+        "rank {} of group {:?}: the frozen gradbusd would write GPU memory of operation {} if it "
+        "resumed; kill or continue that process, then rejoin",
+        rank_.load(), name_, sequence - 1);
+}
 
 std::optional<FailureRecord> Group::FinalRecord() {
   const std::optional<Error> failure = fences_.Failure();
@@ -172,7 +238,9 @@ int Group::BeginDescribing(uint64_t sequence) {
 }
 
 void Group::SubmitOnHost(uint64_t sequence) {
-  const bool staged = DescribeHostTensors();
+  while (!staged_allocations_.empty() && staged_allocations_.front().first < stager_.oldest())
+    staged_allocations_.pop_front();
+  const bool staged = DescribeHostTensors(sequence);
   bool stage_here = false;
   if (staged) {
     const OpSpec& spec = op_.spec();
@@ -242,7 +310,7 @@ void Group::CheckQueueSpace(uint64_t sequence, uint64_t slots) {
   }
 }
 
-bool Group::DescribeHostTensors() {
+bool Group::DescribeHostTensors(uint64_t sequence) {
   bool staged = false;
   bool fits = true;
   const auto locate = [&](auto side, shm::BufferRef& ref) -> decltype(side.data) {
@@ -251,6 +319,7 @@ bool Group::DescribeHostTensors() {
     ref = location.ref;
     fits &= location.fits;
     if (ref.buffer != shm::kStagedBuffer) return nullptr;
+    if (location.staged) staged_allocations_.emplace_back(sequence, location.staged);
     if (GpuPointer::At(reinterpret_cast<uintptr_t>(side.data))) ThrowMixedMemory();
     staged = true;
     return side.data;
@@ -276,6 +345,7 @@ bool Group::DescribeHostTensors() {
 }
 
 void Group::Abort(std::string_view reason) {
+  failure_reported_ = true;
   shm::Abort abort;
   abort.channel = number_;
   abort.reason = decltype(abort.reason)::Of(reason);

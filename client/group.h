@@ -2,11 +2,13 @@
 
 #include <atomic>
 #include <cstdint>
+#include <deque>
 #include <memory>
 #include <mutex>
 #include <optional>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "client/allocator.h"
@@ -28,7 +30,7 @@ class Group {
  public:
   // Sends the join to the daemon; fence shm::kJoinSequence is done once all ranks have joined.
   // Borrows `connection`, `allocator` and `devices`, which must outlive it.
-  Group(Connection& connection, const Allocator& allocator, DeviceContexts& devices,
+  Group(Connection& connection, Allocator& allocator, DeviceContexts& devices,
         const shm::Join& join);
   // Leaves the group, which fails the unfinished operations.
   ~Group();
@@ -42,6 +44,7 @@ class Group {
     return &connection == &connection_ ? number_ : 0;
   }
 
+  // Returns why the group has failed, if it has. The program then counts as told.
   std::optional<Error> Failure();
   bool closing() const { return channel_->header().failed.load() == shm::kClosing; }
   // Returns the record once the group has failed and no stream has staged results left to copy.
@@ -57,6 +60,21 @@ class Group {
   UniqueFd OpenDescriptor(uint64_t fence);
   // Returns the operation's statistics, or nothing while it is pending.
   std::optional<shm::Result> ResultOf(uint64_t fence);
+
+  // Returns the last fence that Submit() has returned, or that of the join.
+  uint64_t last_fence() const { return submitted_.load(std::memory_order_acquire); }
+  // Returns whether the program knows that the group has failed, from an error or its own Abort().
+  bool failure_reported() const { return failure_reported_; }
+  void NoteFailureReported() { failure_reported_ = true; }
+  // Returns the error of the first failed operation, unless the program knows of the failure. With
+  // `or_unfinished`, an operation that has not finished counts as failed.
+  std::optional<Error> UnreportedFailure(bool or_unfinished) const;
+
+  // Puts the host memory that a frozen daemon had begun to write out of its reach, in case it
+  // resumes. It does nothing unless the daemon was given up for frozen in such an operation.
+  void WithdrawBuffers();
+  // Throws kDaemonLost while such a daemon may yet write GPU memory, which cannot be withdrawn.
+  void CheckGpuMemoryIsSafe();
 
   // The session's watchdog calls these, one at a time. CheckDaemon() runs once every `interval`,
   // and fails the group if the daemon's heartbeat or a staging stream has stopped.
@@ -78,12 +96,16 @@ class Group {
   template <class Body>
   auto WithFailureDetails(uint64_t sequence, Body body);
   FailureRecord RecordOf(const Error& failure);
+  // Returns the operation that the daemon had begun when it was given up for frozen, or 0.
+  uint64_t FrozenOperation();
+  // Calls WithdrawBuffers(). If memory is short, a rejoin tries again and reports it.
+  void TryToWithdrawBuffers();
   void CheckQueueSpace(uint64_t sequence, uint64_t slots);
   // Writes the operation's own descriptor, and returns the GPU that its memory lies on.
   int BeginDescribing(uint64_t sequence);
   void SubmitOnHost(uint64_t sequence);
   // Writes the tensors' descriptors, and returns whether any tensor is staged.
-  bool DescribeHostTensors();
+  bool DescribeHostTensors(uint64_t sequence);
   void SubmitOnGpu(uint64_t sequence, int ordinal);
   void Record(uint64_t sequence, Memory memory);
   void Publish();
@@ -91,7 +113,7 @@ class Group {
   RecentOp& Recent(uint64_t sequence) { return recent_[sequence % recent_.size()]; }
 
   Connection& connection_;
-  const Allocator& allocator_;
+  Allocator& allocator_;
   DeviceContexts& devices_;
   const uint64_t number_;
   const std::string name_;
@@ -112,6 +134,11 @@ class Group {
   std::vector<RecentOp> recent_;
   std::unique_ptr<StreamSync> streams_;  // Created by the first operation on a GPU.
   std::atomic<uint64_t> submitted_ = shm::kJoinSequence;
+  // The allocations that operations stage, which the program may free before they have finished.
+  std::deque<std::pair<uint64_t, std::shared_ptr<const HostBuffer>>> staged_allocations_;
+
+  std::atomic<bool> failure_reported_ = false;
+  std::atomic<bool> buffers_withdrawn_ = false;
 
   uint64_t last_heartbeat_ = 0;
   Milliseconds silence_{};

@@ -6,6 +6,8 @@
 #include <thread>
 #include <utility>
 
+#include "client/exit_status.h"
+
 // NOLINTBEGIN(google-build-using-namespace): the C ABI's handles must be defined globally.
 using namespace gradbus;
 using namespace gradbus::client;
@@ -29,7 +31,11 @@ Milliseconds Until(Time time) {
 }  // namespace
 
 gradbus_group::gradbus_group(gradbus_client& client, const shm::Join& join)
-    : client_(client), join_(join), current_{client.OpenGroup(join, nullptr)} {}
+    : client_(client), join_(join), current_{client.OpenGroup(join, nullptr)} {
+  CheckAtExit(*this);
+}
+
+gradbus_group::~gradbus_group() { ForgetAtExit(*this); }
 
 gradbus_range gradbus_group::GenerationFences(gradbus_fence fence) {
   const uint64_t first = fence - SequenceOf(fence);
@@ -72,6 +78,17 @@ std::shared_ptr<Group> gradbus_group::GroupOf(gradbus_fence fence) const {
 bool gradbus_group::Wait(gradbus_fence fence, Milliseconds timeout) {
   const auto group = GroupOf(fence);
   return !group || group->Wait(SequenceOf(fence), timeout);
+}
+
+gradbus_fence gradbus_group::last_fence() const {
+  const Generation now = Current();
+  return (now.rejoins << kSequenceBits) | now.group->last_fence();
+}
+
+bool gradbus_group::WaitForAll(Milliseconds timeout) {
+  const std::shared_ptr<Group> group = Current().group;
+  return group->failure_reported() || group->last_fence() == shm::kJoinSequence ||
+         group->Wait(group->last_fence(), timeout);
 }
 
 void gradbus_group::StreamWait(gradbus_fence fence, void* stream) {
@@ -131,6 +148,8 @@ bool gradbus_group::Rejoin(const gradbus_rejoin_options& options, Milliseconds w
 bool gradbus_group::AdvanceRejoin(Attempt& attempt, Time until) {
   const std::shared_ptr<Group> earlier = Current().group;
   if (!attempt.next) {
+    earlier->NoteFailureReported();
+    earlier->CheckGpuMemoryIsSafe();
     client_.Reconnect(std::min(attempt.deadline, std::max(until, Clock::now() + kMinHelloTimeout)));
     attempt.next = client_.OpenGroup(RejoinMessage(*earlier, attempt), earlier.get());
   }

@@ -17,6 +17,7 @@
 struct gradbus_group {
  public:
   gradbus_group(gradbus_client& client, const gradbus::shm::Join& join);
+  ~gradbus_group();
 
   static gradbus_range GenerationFences(gradbus_fence fence);
 
@@ -31,6 +32,14 @@ struct gradbus_group {
   void StreamWait(gradbus_fence fence, void* stream);
   gradbus::UniqueFd OpenDescriptor(gradbus_fence fence);
   std::optional<gradbus::shm::Result> ResultOf(gradbus_fence fence);
+
+  // Waits for every operation so far, and returns false if one is unfinished after `timeout`.
+  // Throws if one has failed and the program did not know.
+  bool WaitForAll(gradbus::Milliseconds timeout);
+  std::optional<gradbus::Error> UnreportedFailure(bool or_unfinished) const {
+    return Current().group->UnreportedFailure(or_unfinished);
+  }
+  gradbus_fence last_fence() const;
 
   // Begins or continues an attempt to rejoin. Returns false if it is still going on after `wait`.
   bool Rejoin(const gradbus_rejoin_options& options, gradbus::Milliseconds wait);

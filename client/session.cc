@@ -47,6 +47,11 @@ bool Session::Lost() {
   return loss.has_value();
 }
 
+void Session::WithdrawBuffers() {
+  const std::scoped_lock lock(mutex_);
+  for (Group* group : groups_) group->WithdrawBuffers();
+}
+
 void Session::Watch(Group& group) {
   const std::scoped_lock lock(mutex_);
   if (loss_) group.OnDaemonLost(*loss_);

@@ -32,6 +32,9 @@ class Session {
   // Returns whether the daemon is known to be lost. If so, every group has failed by now.
   bool Lost();
 
+  // Calls Group::WithdrawBuffers() for every group.
+  void WithdrawBuffers();
+
   // Has the watchdog check `group`, which it borrows until Forget().
   void Watch(Group& group);
   void Forget(Group& group);

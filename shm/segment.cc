@@ -64,16 +64,20 @@ UniqueFd Segment::CreateSparseFile(const char* name, size_t bytes) {
 
 UniqueFd Segment::CreateFile(const char* name, size_t bytes) {
   UniqueFd file = CreateSparseFile(name, bytes);
+  Commit(file.get(), bytes);
+  return file;
+}
+
+void Segment::Commit(int file, size_t bytes) {
   // A signal undoes the call that it interrupts, so one large call might never finish.
   constexpr size_t kBytesPerCall = size_t{4} << 20;
   for (size_t offset = 0; offset < bytes; offset += kBytesPerCall) {
     const auto length = static_cast<off_t>(std::min(kBytesPerCall, bytes - offset));
-    if (TEMP_FAILURE_RETRY(fallocate(file.get(), 0, static_cast<off_t>(offset), length)) != 0) {
+    if (TEMP_FAILURE_RETRY(fallocate(file, 0, static_cast<off_t>(offset), length)) != 0) {
       const int error = errno;
       ThrowSystemError(error, fmt::format("allocate {} bytes of shared memory", bytes));
     }
   }
-  return file;
 }
 
 Segment::Segment(int file) {

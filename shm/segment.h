@@ -21,6 +21,8 @@ class Segment {
   static UniqueFd CreateFile(const char* name, size_t bytes);
   // Makes such a memfd with no pages yet. Each is charged to the process that touches it first.
   static UniqueFd CreateSparseFile(const char* name, size_t bytes);
+  // Commits the first `bytes` of such a file.
+  static void Commit(int file, size_t bytes);
 
   // Maps all of `file`, which the caller may then close. Refuses a file that could shrink or
   // otherwise make an access fault.

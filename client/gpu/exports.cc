@@ -1,13 +1,12 @@
 #include "client/gpu/exports.h"
 
-#include <pthread.h>
-
 #include <algorithm>
 #include <bit>
 #include <utility>
 
 #include "client/gpu/allocator_hooks.h"
 #include "client/gpu/shareable_allocations.h"
+#include "client/per_process.h"
 #include "client/standard_error.h"
 
 namespace gradbus::client {
@@ -24,15 +23,7 @@ struct AllExports {
   std::vector<Exports*> list;
 };
 
-// Never destroyed, since clients may outlive static destructors. A forked child makes clients of
-// its own, so the lock must be free there.
-AllExports& TheExports() {
-  static AllExports* all = [] {
-    pthread_atfork(nullptr, nullptr, [] { all = new AllExports; });
-    return new AllExports;
-  }();
-  return *all;
-}
+AllExports& TheExports() { return PerProcess<AllExports>(); }
 
 // Throws kInvalidArgument on failure, as the daemon does. AddExport() then stages the memory.
 void CheckExported(const gpu::Driver& cu, CUresult result) {

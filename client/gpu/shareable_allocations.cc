@@ -4,6 +4,8 @@
 #include <map>
 #include <mutex>
 
+#include "client/per_process.h"
+
 namespace gradbus::client {
 namespace {
 
@@ -14,11 +16,7 @@ struct ShareRegistry {
   std::map<SharedBy, std::map<uint64_t, uint64_t>> buffer_ids;
 };
 
-// Never destroyed, since an allocator may free memory after static destructors have run.
-ShareRegistry& TheShareRegistry() {
-  static auto* const registry = new ShareRegistry;
-  return *registry;
-}
+ShareRegistry& TheShareRegistry() { return PerProcess<ShareRegistry>(); }
 
 }  // namespace
 

@@ -2,8 +2,8 @@
  *
  * Every struct that you pass starts with its size and grows only at the end. Begin with its _INIT
  * macro, then set the fields you need. Any thread may make any call, except that nothing may run
- * beside gradbus_leave on its group or gradbus_disconnect on its client. Handles do not cross
- * fork().
+ * beside gradbus_finish or gradbus_leave on its group, or gradbus_disconnect on its client. Handles
+ * do not cross fork().
  *
  * SPDX-License-Identifier: Apache-2.0
  */
@@ -89,14 +89,17 @@ gradbus_status gradbus_client_check(gradbus_client* client);
  * it. Joining and rejoining do this themselves. */
 gradbus_status gradbus_reconnect(gradbus_client* client);
 
-/* Leaves the client's groups and frees its memory. NULL is allowed. */
+/* Leaves the client's groups as gradbus_leave does, and frees its memory. NULL is allowed. */
 void gradbus_disconnect(gradbus_client* client);
 
 /* ---- Memory ---- */
 
 /* Allocates zeroed, page-aligned memory that the daemon reduces with no copy. Operations take any
  * other memory too, at the price of a copy each way; up to 2 MiB, the submitting and the waiting
- * thread make those copies. A forked child shares the memory with its parent. */
+ * thread make those copies.
+ *
+ * A forked child gets its own copy of the process's smallest allocations, up to 16 MiB in all. If
+ * it touches another, it prints the cause and gets SIGSEGV. */
 gradbus_status gradbus_alloc(gradbus_client* client, size_t bytes, void** memory);
 
 /* Like gradbus_alloc, for buffers that are allocated and freed in every training step. The memory
@@ -213,8 +216,27 @@ gradbus_status gradbus_abort(gradbus_group* group, const char* reason);
 
 /* Leaves the group and frees the handle. Unfinished operations fail on the other ranks, and nothing
  * touches this rank's buffers any more. It first gives operations that a stream waits for five
- * seconds to finish. NULL is allowed. */
+ * seconds to finish. NULL is allowed. See also GRADBUS_EXIT_UNREPORTED_FAILURE. */
 void gradbus_leave(gradbus_group* group);
+
+/* Waits up to `timeout_ms` for the group's operations. It then leaves the group and frees the
+ * handle, whatever it returns. It returns the error of a failed operation, unless a call has
+ * reported the group's failure before, or GRADBUS_PENDING if it has given up unfinished ones. */
+gradbus_status gradbus_finish(gradbus_group* group, uint64_t timeout_ms);
+
+/* The exit code that replaces 0 if an operation has failed and no call has reported its group's
+ * failure, or if the process exits with an unfinished operation in a group that it has not left.
+ * After gradbus_abort or gradbus_rejoin, the failure counts as reported. The cause is printed. */
+#define GRADBUS_EXIT_UNREPORTED_FAILURE 70
+
+/* For a language binding, which cannot see the exit code: if the process exits with code 0, it
+ * first waits for the group's operations, and any failure of one counts as unreported. Their
+ * buffers must lie on the host, and stay valid through all exit handlers. */
+gradbus_status gradbus_finish_at_exit(gradbus_group* group);
+
+/* For a language binding that has received a failure but could not pass it to the program: makes it
+ * count as unreported. `message` is printed at exit. */
+gradbus_status gradbus_fail_at_exit(const char* message);
 
 /* ---- Operations ---- */
 

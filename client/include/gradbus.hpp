@@ -206,6 +206,10 @@ class Group {
     Check(gradbus_rejoin(group_.get(), &raw, GRADBUS_FOREVER));
   }
 
+  // Waits for the operations and leaves the group. Throws if one has failed, unless a call has
+  // reported that before. The destructor leaves at once, and can only change the exit code.
+  void Finish() { Check(gradbus_finish(group_.release(), GRADBUS_FOREVER)); }
+
  private:
   friend class Client;
   struct Leave {

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from gradbus import _exit
 from harness import ROOT, Daemon, eventually, is_running, private_socket, run, status
 from simulated_gpu import DRIVER
 
@@ -21,6 +22,10 @@ def folder(monkeypatch):
         monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
         monkeypatch.setenv("OMP_NUM_THREADS", "1")
         yield Path(name)
+        # Many tests ask only some of their ranks for an outcome, which must not fail pytest's exit.
+        for handle in list(_exit._handles):
+            handle.close()
+        _exit._failures.clear()
         socket = private_socket(Path(name))
         os.environ["GRADBUS_SOCKET"] = str(socket)
         if socket.exists() and run("gradbus", "status").returncode == 0:

@@ -12,6 +12,8 @@
 #include <iostream>
 #include <sstream>
 
+#include "client/exit_status.h"
+
 namespace gradbus::test {
 
 void NodeTest::SetUp() {
@@ -41,6 +43,7 @@ void NodeTest::TearDown() {
 
 // Not in TearDown(), which throws if a daemon has crashed.
 NodeTest::~NodeTest() {
+  client::ClearFailureAtExit();  // Many tests ask only some of their ranks for an outcome.
   if (HasFailure()) std::cerr << "The daemon's log:\n" << DaemonLog();
   std::error_code ignored;
   std::filesystem::remove_all(folder_, ignored);

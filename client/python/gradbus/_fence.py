@@ -9,6 +9,7 @@ from gradbus import _native
 from gradbus._errors import GradbusError
 from gradbus._group_handle import GroupHandle
 from gradbus._native import lib, to_stream
+from gradbus._threads import unreported
 
 
 class Result(NamedTuple):
@@ -50,7 +51,8 @@ class Fence:
     def _is_finished(self) -> bool:
         """Returns whether the operation has succeeded or failed, and never raises."""
         try:
-            return self.done()
+            with unreported:
+                return self.done()
         except GradbusError:
             return True
 

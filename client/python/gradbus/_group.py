@@ -2,15 +2,16 @@
 
 import contextlib
 import ctypes
-import weakref
 from collections.abc import Callable, Sequence
 from types import TracebackType
 
 from gradbus import _native
 from gradbus._dtypes import dtype_of
-from gradbus._errors import GradbusError
+from gradbus._errors import GradbusError, RankLostError
+from gradbus._exit import leave_when_dropped
 from gradbus._fence import Fence
-from gradbus._group_handle import GroupHandle, Request, TensorArg
+from gradbus._group_handle import GroupHandle, Request
+from gradbus._in_flight import TensorArg
 from gradbus._native import chunk_of, lib, to_int32, to_milliseconds, to_stream, to_text
 from gradbus._tensor_args import Arrays, Move, ShardSizes, TensorArgBuilder
 
@@ -38,8 +39,7 @@ class Group:
         # framework has queued has finished, and raises none of its failures.
         self._drain_callbacks: set[Callable[[], None]] = set()
         self._read_assignment()
-        # Also runs at exit, while the arrays in flight still exist.
-        weakref.finalize(self, handle.close)
+        leave_when_dropped(self, handle)
 
     def all_reduce(
         self,
@@ -173,6 +173,7 @@ class Group:
     def abort(self, reason: str) -> None:
         """Ends every rank's present and future waits with an error that quotes `reason`."""
         self._handle.call(lib.gradbus_abort, to_text(reason, "reason"))
+        self._handle.note_failure_reported()
 
     def rejoin(self, *, shrink: bool = False, timeout: float | None = None) -> None:
         """Re-forms the group after a failure, the daemon's included. Every survivor calls it.
@@ -185,6 +186,7 @@ class Group:
         generations still say whether their operations succeeded, but have no `result`.
         """
         size, flags = ctypes.sizeof(_native.RejoinOptions), _native.SHRINK if shrink else 0
+        self._handle.note_failure_reported()
         self._drain_frameworks()
         try:
             self._handle.rejoin(_native.RejoinOptions(size, flags, to_milliseconds(timeout)))
@@ -192,10 +194,21 @@ class Group:
             self._read_assignment()
 
     def leave(self, *, wait: bool = True) -> None:
-        """Leaves after this rank's operations, or with `wait=False` at once, which fails them."""
+        """Leaves after this rank's operations, or with `wait=False` at once, which fails them.
+
+        It raises the error of an operation that has failed, unless the program knows of the group's
+        failure. The end of a `with` block does the same.
+        """
         try:
             if wait:
+                self._handle.flush()
                 self._handle.drain()
+            else:
+                self._handle.drain(0)
+        except RankLostError as error:
+            # Ranks that all give their operations up must not depend on who is first.
+            if wait or "left the group" not in str(error):
+                raise
         finally:
             self._handle.close()
 
@@ -208,7 +221,12 @@ class Group:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        self.leave(wait=error is None)
+        if error is None:
+            self.leave()
+        elif isinstance(error, SystemExit) and not error.code:
+            self.leave(wait=not self._handle.given_up)
+        else:  # The block has failed already, and its own exception says so.
+            self._handle.close()
 
     def _drain_frameworks(self) -> None:
         """Finishes the frameworks' queued work, so that none of it enters the next generation."""

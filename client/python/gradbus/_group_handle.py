@@ -1,5 +1,6 @@
 """Wraps a gradbus_group, and keeps the arrays of its unfinished operations alive."""
 
+import contextlib
 import ctypes
 import functools
 import math
@@ -9,13 +10,14 @@ import time
 from array import array
 from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from itertools import takewhile
 from typing import NamedTuple
 
 from gradbus._confirmation import forget_stream_waits, note_stream_wait
 from gradbus._errors import GradbusError, InvalidArgumentError
+from gradbus._in_flight import InFlight, PendingWrites, TensorArg, describe_overlap
 from gradbus._native import BARRIER, OK, OP, TENSOR, RejoinOptions, check, lib
-from gradbus._views import View
+from gradbus._threads import reset_after_fork, unreported
 
 # A wait returns to Python this often, since signal handlers, and so Ctrl-C, run only between calls.
 _POLL_MS = 100
@@ -33,32 +35,6 @@ class Request(NamedTuple):
     root: int = 0
     level: int = 0
     flags: int = 0
-
-
-class TensorArg(NamedTuple):
-    """The fields of a gradbus_tensor. An array of which this rank has no elements may be None."""
-
-    input: View | None
-    output: View | None
-    elements: int
-    chunk: int = 0
-    first_rank: int = 0
-    shard_size: int = 0
-    accumulator: View | None = None  # Contiguous.
-    source_rank: int = 0
-
-    @property
-    def written(self) -> tuple[View | None, View | None]:
-        return self.output, self.accumulator
-
-
-@dataclass(slots=True)
-class _InFlight:
-    fence: int
-    args: Sequence[TensorArg]
-    copies: list[View]  # Contiguous copies of the inputs that are not contiguous.
-    write_backs: list[tuple[View, View]]  # Such outputs, as (original, copy).
-    stream: int
 
 
 def poll_for(seconds: float, wait: Callable[[int], bool], interval_ms: int) -> bool:
@@ -81,7 +57,7 @@ class GroupHandle:
     def __init__(self, client: object, pointer: ctypes.c_void_p, name: str) -> None:
         self._client = client  # Must outlive the handle.
         self._pointer = pointer
-        self._name = name
+        self.name = name
         self.owner: GroupHandle | None = None  # For a pair of ranks in _p2p.py: their whole group.
         self._pid = os.getpid()
         self._lock = threading.RLock()
@@ -90,22 +66,74 @@ class GroupHandle:
         self._assignment: tuple[int, ...] = ()
         self._generation_fences = range(0)
         self._finished = range(0)  # Fences known to have succeeded. Those before may have failed.
-        self._in_flight: deque[_InFlight] = deque()
-        self._write_backs_due = 0
+        self._in_flight: deque[InFlight] = deque()
+        self._write_backs_due: deque[InFlight] = deque()  # Those of them that have write-backs.
+        self._pending_writes: PendingWrites | None = None
+        self._rejoined = False  # Whether operations of an earlier generation may still be listed.
+        self._last_interrupted = 0  # The last fence whose wait has timed out or was interrupted.
+        self._failure_reported = False
+        # Groups that serve the same purpose. A failure of one that is reported counts for this too.
+        self.reported_with: list[GroupHandle] = []
+        # An error that an adapter has passed to its framework, which may not pass it on.
+        self.undelivered: GradbusError | None = None
+        # Adapters whose framework runs ahead of Python add a callback here. It takes a timeout,
+        # waits until what the framework has queued has run, and raises its unreported failures.
+        self.flush_callbacks: set[Callable[[float | None], None]] = set()
+        reset_after_fork(self, GroupHandle._renew_lock)
 
     @property
     def is_open(self) -> bool:
         return not self._closed and os.getpid() == self._pid
 
+    @property
+    def failure_reported(self) -> bool:
+        """Whether the program knows that this generation has failed."""
+        return any(handle._failure_reported for handle in (self, *self.reported_with))
+
+    @property
+    def given_up(self) -> bool:
+        """Whether the program has stopped waiting for an operation that is still unfinished."""
+        with self._lock:
+            return bool(self._in_flight) and self._in_flight[0].fence <= self._last_interrupted
+
+    @property
+    def uses_gpu(self) -> bool:
+        """Whether an unfinished operation lies on a GPU."""
+        return any(
+            entry.released
+            or any((view := arg.input or arg.output) and view.on_gpu for arg in entry.args)
+            for entry in self._snapshot()
+        )
+
+    def is_busy(self) -> bool:
+        """Returns whether it has an operation that nobody has seen finish."""
+        return bool(self._in_flight)
+
+    def note_failure_reported(self) -> None:
+        if not unreported.depth:
+            self._failure_reported = True
+
+    def note_error_delivered(self) -> None:
+        """Notes that the framework has raised `undelivered` in the program."""
+        if not unreported.depth:
+            self.undelivered = None
+            with contextlib.suppress(GradbusError):
+                self.call(lib.gradbus_group_check, None)
+
     def call(self, function: Callable[..., int], *arguments: object) -> bool:
         """Calls a function of gradbus.h on the group, and returns whether it is done."""
         with self._lock:
             if self._closed:
-                raise InvalidArgumentError(f"this rank has left group {self._name!r}; join again")
+                raise InvalidArgumentError(f"this rank has left group {self.name!r}; join again")
             self._users += 1
         try:
             status = function(self._pointer, *arguments)
             return status == OK or check(status)
+        except GradbusError:
+            # Any other error has only refused this call.
+            if lib.gradbus_group_check(self._pointer, None) == status:
+                self.note_failure_reported()
+            raise
         finally:
             self._unref()
 
@@ -119,12 +147,21 @@ class GroupHandle:
                 forget_stream_waits(self)
                 self._unref()
 
+    def close_at_exit(self) -> None:
+        """Has the library wait for the operations once the process's exit code is known."""
+        with self._lock:
+            if not self._closed:
+                self._closed = True
+                check(lib.gradbus_finish_at_exit(self._pointer))
+                # The arrays must outlive the interpreter.
+                ctypes.pythonapi.Py_IncRef(ctypes.py_object((self, self._snapshot())))
+
     def submit(
         self, request: Request, input_type: int, output_type: int, args: Sequence[TensorArg]
     ) -> int:
         if self._in_flight:
             self._wait_for_conflicts(args, request.stream)
-        entry = _InFlight(0, args, [], [], request.stream)
+        entry = InFlight(0, args, [], [], request.stream)
         tensors = array("B")
         for source, target, elements, chunk, first, shard_size, accumulator, source_rank in args:
             in_place = source is target
@@ -147,6 +184,11 @@ class GroupHandle:
                 source_rank,
             )
             tensors.frombytes(tensor)
+        if entry.write_backs and (overlap := describe_overlap(args)):
+            rank = self.assignment()[0]
+            raise InvalidArgumentError(
+                f"rank {rank} of group {self.name!r}: {overlap}; use separate memory", (rank,)
+            )
         kind, timeout_ms, stream, reduction, reduce_type, scale, root, level, flags = request
         op = OP.pack(
             OP.size,
@@ -172,7 +214,8 @@ class GroupHandle:
                 entry.fence = fence.value
                 if entry.fence:
                     self._in_flight.append(entry)
-                    self._write_backs_due += len(entry.write_backs)
+                    if entry.write_backs:
+                        self._write_backs_due.append(entry)
         return entry.fence
 
     def stream_wait(
@@ -191,9 +234,8 @@ class GroupHandle:
             return
         with self._lock:
             first = self._first_of_generation(fence)
-            for entry in self._in_flight:
-                on_gpu = entry.write_backs and entry.write_backs[0][0].on_gpu
-                if on_gpu and first <= entry.fence <= fence:
+            for entry in list(takewhile(lambda due: due.fence <= fence, self._write_backs_due)):
+                if entry.write_backs and entry.write_backs[0][0].on_gpu and first <= entry.fence:
                     self.call(lib.gradbus_stream_wait, entry.fence, entry.stream)
                     entry.copies += [copy for _, copy in entry.write_backs]
                     self._write_back(entry)
@@ -209,17 +251,23 @@ class GroupHandle:
         with self._lock:
             for entry in reversed(self._in_flight):
                 if entry.fence == fence:
-                    entry.args, entry.copies = (), []
+                    entry.args, entry.copies, entry.released = (), [], True
                 if entry.fence <= fence:
                     return
 
     def wait(self, fence: int, timeout: float | None = None) -> bool:
         """Waits up to `timeout`, and returns whether the operation is done. Raises if it failed."""
-        if timeout is None:
-            while not self.wait_briefly(fence, _POLL_MS):
-                pass
-            return True
-        return poll_for(timeout, functools.partial(self.wait_briefly, fence), _POLL_MS)
+        done = False
+        try:
+            if timeout is None:
+                while not (done := self.wait_briefly(fence, _POLL_MS)):
+                    pass
+            else:
+                done = poll_for(timeout, functools.partial(self.wait_briefly, fence), _POLL_MS)
+            return done
+        finally:
+            if not done and timeout != 0 and not unreported.depth:
+                self._last_interrupted = fence
 
     def wait_briefly(self, fence: int, milliseconds: int) -> bool:
         """Waits in a single call into C, which Ctrl-C does not interrupt."""
@@ -240,30 +288,58 @@ class GroupHandle:
 
     def rejoin(self, options: RejoinOptions) -> None:
         generation = self.assignment()[2]
+        self._failure_reported = True
         try:
             while not self.call(lib.gradbus_rejoin, options, _POLL_MS):
                 pass
         finally:  # Ctrl-C may come just as it succeeds.
             if self.assignment()[2] != generation:
+                self._rejoined = True
+                self._failure_reported, self.undelivered = False, None
                 forget_stream_waits(self)
                 self._drop_finished()
 
-    def drain(self) -> None:
-        """Waits for every operation so far. Their fences still report any failure."""
-        for operation in self._snapshot():
-            try:
-                self.wait(operation.fence)
-            except GradbusError:
-                return
+    def drain(self, timeout: float | None = None) -> bool:
+        """Waits for every operation so far, and returns False if one is still unfinished.
+
+        It raises a failure that has not been reported. Fences go on reporting any failure.
+        """
+        if not self.is_open:
+            return True
+        deadline = math.inf if timeout is None else time.monotonic() + timeout
+        try:
+            with unreported:
+                if self._rejoined:
+                    self._drop_finished()
+                for operation in self._snapshot():
+                    if not self.wait(operation.fence, deadline - time.monotonic()):
+                        return False
+            if self.undelivered is not None:
+                raise self.undelivered
+        except GradbusError:
+            if not self._closed and not self.failure_reported:
+                self.note_failure_reported()
+                raise
+        return True
+
+    def flush(self, timeout: float | None = None) -> None:
+        """Waits until the frameworks have submitted what they have queued for this group."""
+        if self.is_open:
+            for flush in list(self.flush_callbacks):
+                flush(timeout)
+
+    def _renew_lock(self) -> None:
+        self._lock = threading.RLock()
 
     def _unref(self) -> None:
         with self._lock:
             self._users -= 1
             if self._users == 0:
-                lib.gradbus_leave(self._pointer)
+                lib.gradbus_finish(self._pointer, 0)  # The caller has dealt with the outcome.
                 self._in_flight.clear()
+                self._write_backs_due.clear()
 
-    def _snapshot(self) -> list[_InFlight]:
+    def _snapshot(self) -> list[InFlight]:
         with self._lock:
             return list(self._in_flight)
 
@@ -277,58 +353,58 @@ class GroupHandle:
         """Finishes a fence that has succeeded, and with it the earlier ones of its generation."""
         with self._lock:
             first = self._first_of_generation(fence)
-            while self._in_flight and first <= self._in_flight[0].fence <= fence:
-                # It stays listed until its results are back, since submit() looks without the lock.
-                try:
-                    if self._in_flight[0].write_backs:
-                        self._write_back(self._in_flight[0])
-                finally:
+            while self._in_flight and first <= (oldest := self._in_flight[0]).fence <= fence:
+                # It stays listed until its results are back, so an interrupted copy is made again.
+                if oldest.write_backs:
+                    self._write_back(oldest)
+                if self._in_flight and self._in_flight[0] is oldest:  # A signal handler may wait.
                     self._in_flight.popleft()
             if fence >= self._finished.stop:
                 self._finished = range(first, fence + 1)
 
     def _drop_finished(self) -> None:
-        """Releases the arrays of the operations that have succeeded or failed."""
-        with self._lock:
+        """Releases the arrays of earlier generations, whose operations have all ended."""
+        with self._lock, unreported:
+            self._pending_writes = None
             while self._in_flight:
                 oldest = self._in_flight[0]
                 try:
                     if not self.wait_briefly(oldest.fence, 0):
-                        return
+                        break
                 except GradbusError:
-                    self._write_backs_due -= len(oldest.write_backs)
+                    self._forget_write_backs(oldest)
                     self._in_flight.popleft()
+            self._rejoined = False
 
-    def _write_back(self, entry: _InFlight) -> None:
-        try:
-            for original, copy in entry.write_backs:
-                original.unpack(copy)
-        finally:
-            self._write_backs_due -= len(entry.write_backs)
-            entry.write_backs = []
+    def _write_back(self, entry: InFlight) -> None:
+        for original, copy in entry.write_backs:
+            original.unpack(copy)
+        self._forget_write_backs(entry)
+
+    def _forget_write_backs(self, entry: InFlight) -> None:
+        entry.write_backs = []
+        while self._write_backs_due and not self._write_backs_due[0].write_backs:
+            self._write_backs_due.popleft()
 
     def _wait_for_conflicts(self, args: Sequence[TensorArg], stream: int) -> None:
-        """Releases finished operations, and waits for those that a copy must not overtake.
-
-        The library orders operations, but never sees the strided arrays that Python packs and
-        unpacks, so their overlaps are found here.
-        """
+        """Releases finished operations, and waits for those that a copy must not overtake."""
         with self._lock:
+            if self._rejoined:
+                self._drop_finished()
             while self._in_flight and self.wait_briefly(self._in_flight[0].fence, 0):
                 pass
-        # An output that is not contiguous need not wait: its copy is written back in its turn.
-        direct = [arg.output for arg in args if arg.output and arg.output.contiguous]
-        views = [view for arg in args for view in (arg.input, arg.accumulator) if view] + direct
-        packed = [view for view in views if not view.contiguous]
-        if not packed and not self._write_backs_due:
-            return
-        for earlier in reversed(self._snapshot()):
-            outputs = [view for arg in earlier.args for view in arg.written if view]
-            if any(old.overlaps(new) for old in outputs for new in packed) or any(
-                old.overlaps(new) for old, _ in earlier.write_backs for new in views
+            if not self._write_backs_due and all(
+                arg.input is None or arg.input.contiguous for arg in args
             ):
-                if views[0].on_gpu:
-                    self.stream_wait(earlier.fence, stream)
-                else:
-                    self.wait(earlier.fence)
                 return
+            # Starting afresh once most of the index is stale costs a constant for each operation.
+            writes = self._pending_writes
+            if writes is None or writes.operations > 2 * len(self._in_flight):
+                writes = self._pending_writes = PendingWrites()
+            fence = writes.last_conflict(self._in_flight, args)
+            if not self._in_flight or fence < self._in_flight[0].fence:
+                return
+        if any((view := arg.input or arg.output) and view.on_gpu for arg in args):
+            self.stream_wait(fence, stream)
+        else:
+            self.wait(fence)

@@ -30,6 +30,7 @@ MAX_LISTED_RANKS = 16
 MAX_TENSORS = 8192
 TICKET_SIZE = 256
 FOREVER = 2**64 - 1
+EXIT_UNREPORTED_FAILURE = 70
 
 
 class ClientOptions(Structure):
@@ -104,7 +105,9 @@ def _load() -> ctypes.CDLL:
         ("rejoin", c_int, handle, POINTER(RejoinOptions), c_uint64),
         ("group_check", c_int, handle, POINTER(c_int)),
         ("abort", c_int, handle, c_char_p),
-        ("leave", None, handle),
+        ("finish", c_int, handle, c_uint64),
+        ("finish_at_exit", c_int, handle),
+        ("fail_at_exit", c_int, c_char_p),
         ("chunk", _Range, c_uint64, c_int, c_int),
         ("generation_fences", _Range, fence),
         ("submit", c_int, handle, c_char_p, POINTER(fence)),

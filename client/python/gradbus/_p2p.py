@@ -9,11 +9,13 @@ import contextlib
 import ctypes
 import functools
 import math
+import os
 import select
 import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
+from concurrent.futures import TimeoutError as FutureTimeoutError
 from typing import NamedTuple
 
 from gradbus._client import Client
@@ -25,11 +27,13 @@ from gradbus._errors import (
     RankLostError,
     UnsupportedError,
 )
+from gradbus._exit import GRACE_SECONDS
 from gradbus._fence import Fence
 from gradbus._group import Group
-from gradbus._group_handle import Request, TensorArg, poll_for
+from gradbus._group_handle import Request, poll_for
+from gradbus._in_flight import TensorArg
 from gradbus._native import SCATTER, lib, to_milliseconds
-from gradbus._threads import start_thread
+from gradbus._threads import reset_after_fork, start_thread, unreported
 from gradbus._views import View
 
 # Pairs with these tags are kept. Others carry one message, since some programs number by tag.
@@ -94,23 +98,41 @@ class _Message(Fence):
         # The daemon has a deadline too, but not for a pair that a receive from any rank has opened.
         self._deadline = time.monotonic() + p2p.timeout + 2 * _POLL_SECONDS
         self._outcome: GradbusError | bool = False
+        self.awaited = False  # Whether a stream waits for it.
+        self.given_up = False  # Whether the last wait for it has timed out or was interrupted.
 
     def done(self) -> bool:
         return self._finish(0)
 
     def wait(self, timeout: float | None = None) -> None:
-        if not poll_for(math.inf if timeout is None else timeout, self._finish, _POLL_MS):
-            raise TimeoutError(f"the message is still on its way after {timeout} s")
+        try:
+            if not poll_for(math.inf if timeout is None else timeout, self._finish, _POLL_MS):
+                raise TimeoutError(f"the message is still on its way after {timeout} s")
+        finally:
+            self.given_up = self._outcome is False and not unreported.depth
 
     def wait_on(self, stream: object = None) -> None:
         if self.done():
             return
+        self.awaited = True
         try:
             super().wait_on(stream)
         except GradbusError:
             # It may have finished meanwhile, and another thread may have left its pair.
             if not self.done():
                 raise
+
+    def is_matched(self, timeout: float) -> bool:
+        """Waits up to `timeout` for the peer to post its side, and returns whether it has."""
+
+        def matched(milliseconds: int) -> bool:
+            if self._finish(milliseconds):
+                return True
+            with contextlib.suppress(GradbusError):  # wait() explains it.
+                return self._handle.wait_briefly(self._barrier, 0)
+            return True
+
+        return poll_for(timeout, matched, _POLL_MS)
 
     def _finish(self, milliseconds: int) -> bool:
         if self._outcome is False:
@@ -120,8 +142,11 @@ class _Message(Fence):
                 # Another thread may have finished it, and left the pair.
                 self._outcome = self._outcome or error
             if self._outcome is not False and self._pair.route.tag not in _REUSED_TAGS:
-                self._pair.group.leave(wait=False)
+                self._handle.close()
+                if self._outcome is True:
+                    self._p2p.last_messages.pop(self._pair, None)
         if isinstance(self._outcome, GradbusError):
+            self._handle.note_failure_reported()
             raise self._outcome
         return self._outcome
 
@@ -144,9 +169,9 @@ class _Message(Fence):
             if self._arrived(0):
                 return True
             # If a stream waits for the message, this ends the process, and says why.
-            with contextlib.suppress(GradbusError):
+            with unreported, contextlib.suppress(GradbusError):
                 self._pair.group.abort(str(error))
-            self._pair.group.leave(wait=False)
+            self._handle.close()
             raise
         return False
 
@@ -154,23 +179,44 @@ class _Message(Fence):
 class _AnyMessage(Fence):
     """A receive from any rank. `find` runs on a thread, since the sender is waiting meanwhile."""
 
-    def __init__(self, find: Callable[[], _Message]) -> None:
+    def __init__(self, find: Callable[[], _Message], unmatched: set["_AnyMessage"]) -> None:
+        """It stays in `unmatched` until it has a sender, or the program has waited for one."""
         self._found: Future[_Message] = Future()
+        self._pid = os.getpid()
+        self._unmatched = unmatched
+        unmatched.add(self)
         start_thread(self._find, find)
 
     def _find(self, find: Callable[[], _Message]) -> None:
         try:
-            message = find()
+            with unreported:
+                message = find()
             self._source = message._source
+            self._unmatched.discard(self)
             self._found.set_result(message)
         except Exception as error:
             self._found.set_exception(error)
 
     def done(self) -> bool:
-        return self._found.done() and self._found.result().done()
+        self._check_process()
+        return self._found.done() and self._message(None).done()
 
     def wait(self, timeout: float | None = None) -> None:
-        self._found.result(timeout).wait(timeout)
+        self._check_process()
+        self._message(timeout).wait(timeout)
+
+    def _check_process(self) -> None:
+        if os.getpid() != self._pid:
+            raise InvalidArgumentError(
+                "this receive belongs to the process that forked this one; wait for it there"
+            )
+
+    def _message(self, timeout: float | None) -> _Message:
+        try:
+            return self._found.result(timeout)
+        finally:
+            if not unreported.depth:
+                self._unmatched.discard(self)
 
 
 class PointToPoint:
@@ -186,6 +232,10 @@ class PointToPoint:
         self._pairs: dict[_Route, _PairGroup] = {}
         self._opened: collections.Counter[_Route] = collections.Counter()
         self._single_use: collections.deque[_Message] = collections.deque()  # Unfinished messages.
+        # A pair's last message fails if any has. Both of these keep a message that has failed.
+        self.last_messages: dict[_PairGroup, _Message] = {}
+        self._any_messages: set[_AnyMessage] = set()
+        reset_after_fork(self, PointToPoint._renew_lock)
 
     def send(self, data: View, receiver: int, tag: int, stream: int | None) -> Fence:
         return self._submit(_Route((self._group.rank, receiver), tag, 0), data, stream)
@@ -196,7 +246,28 @@ class PointToPoint:
         if data.on_gpu:
             # By the time the sender is known, the stream may be waiting for that sender.
             raise UnsupportedError("a receive into GPU memory needs its source; pass src")
-        return _AnyMessage(functools.partial(self._receive_any, data, tag, self._rejoins))
+        find = functools.partial(self._receive_any, data, tag, self._rejoins)
+        return _AnyMessage(find, self._any_messages)
+
+    def flush(self, timeout: float | None) -> None:
+        """Waits for every message so far, and raises a failure that has not been reported.
+
+        A receive that no send matches fails soon, since its peer may be waiting here as well.
+        """
+        try:
+            with unreported:
+                self._flush(time.monotonic(), math.inf if timeout is None else timeout)
+        except (GradbusError, TimeoutError, FutureTimeoutError) as error:
+            if self._group._handle.failure_reported:
+                return
+            if isinstance(error, GradbusError):
+                raise
+            rank = self._group.rank
+            raise AbortedError(
+                f"rank {rank} leaves group {self._group.name!r} with a send or receive that has "
+                "not finished; post its other side, and wait for it first",
+                (rank,),
+            ) from None
 
     def abandon(self) -> None:
         """Fails every unfinished message, before the group is re-formed."""
@@ -207,7 +278,9 @@ class PointToPoint:
     def close(self) -> None:
         with self._lock:
             for pair in (*self._pairs.values(), *(message._pair for message in self._single_use)):
-                pair.group.leave(wait=False)
+                pair.group._handle.close()
+            self.last_messages.clear()
+            self._any_messages.clear()
             self._pairs.clear()
             self._opened.clear()
             self._single_use.clear()
@@ -216,9 +289,11 @@ class PointToPoint:
         """Raises if the whole group has failed, or `needed` has left. Returns others who have."""
         closing = ctypes.c_int()
         try:
-            self._group._handle.call(lib.gradbus_group_check, closing)
+            with unreported:
+                self._group._handle.call(lib.gradbus_group_check, closing)
         except GradbusError as error:
             if not closing or needed in error.ranks:
+                self._group._handle.note_failure_reported()
                 raise
             return error.ranks
         return ()
@@ -241,6 +316,25 @@ class PointToPoint:
             "look for a stuck process or another tag, or raise the timeout",
             tuple(peers[:16]),
         )
+
+    def _flush(self, start: float, timeout: float) -> None:
+        def left(seconds: float) -> float:
+            return max(0, start + seconds - time.monotonic())
+
+        if self._group._handle.failure_reported:
+            return
+        for receive in list(self._any_messages):
+            receive._found.result(left(GRACE_SECONDS))
+        for pair, message in self.last_messages.copy().items():
+            if message._handle.failure_reported or message.given_up:
+                continue
+            optional = pair.route.side and not message.awaited
+            if optional and not message.is_matched(left(GRACE_SECONDS)):
+                raise TimeoutError
+            message.wait(left(timeout))
+
+    def _renew_lock(self) -> None:
+        self._lock = threading.RLock()
 
     def _abandoned(self) -> GradbusError:
         rank = self._group.rank
@@ -277,6 +371,7 @@ class PointToPoint:
                 message = _Message(self, pair, *pair.submit(data, request))
             except GradbusError as error:
                 raise self.explain(pair, error) from None
+            self.last_messages[pair] = message
             if route.tag not in _REUSED_TAGS:
                 del self._pairs[route]
                 self._keep_until_done(message)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from gradbus._dtypes import DType, dtype_of
 from gradbus._errors import InvalidArgumentError
-from gradbus._group_handle import TensorArg
+from gradbus._in_flight import TensorArg
 from gradbus._native import chunk_of, to_int32
 from gradbus._views import View, view_of
 

@@ -26,6 +26,7 @@ from typing import Any
 
 from gradbus._dtypes import DType, dtype_of
 from gradbus._errors import InvalidArgumentError, UnsupportedError
+from gradbus._overlap import Footprint
 
 
 class View:  # No ABC, whose isinstance() is slow.
@@ -41,8 +42,8 @@ class View:  # No ABC, whose isinstance() is slow.
     shape: tuple[int, ...]
 
     @abstractmethod
-    def bounds(self) -> tuple[int, int]:
-        """Returns the lowest address, and the one past the highest."""
+    def footprint(self) -> Footprint:
+        """Returns the bytes that it covers. It must have elements."""
 
     @abstractmethod
     def packed(self) -> "View":
@@ -51,11 +52,6 @@ class View:  # No ABC, whose isinstance() is slow.
     @abstractmethod
     def unpack(self, packed: "View") -> None:
         """Copies back what `packed()` returned."""
-
-    def overlaps(self, other: "View") -> bool:
-        """Returns whether the bounds overlap, which is also true of views that only interleave."""
-        (low, high), (other_low, other_high) = self.bounds(), other.bounds()
-        return max(low, other_low) < min(high, other_high)
 
 
 class _PyBuffer(Structure):
@@ -153,14 +149,8 @@ class _StridedView(View):
             for n, have, want in zip(shape, self._strides, dense, strict=True)
         )
 
-    def bounds(self) -> tuple[int, int]:
-        if self.count == 0:
-            return 0, 0
-        reaches = [(n - 1) * step for n, step in zip(self.shape, self._strides, strict=True)]
-        return (
-            self.address + sum(reach for reach in reaches if reach < 0),
-            self.address + sum(reach for reach in reaches if reach > 0) + self.dtype.size,
-        )
+    def footprint(self) -> Footprint:
+        return Footprint.of(self.address, self.dtype.size, self.shape, self._strides)
 
     def packed(self) -> View:
         source = self._as_py_buffer()

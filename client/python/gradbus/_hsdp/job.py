@@ -66,9 +66,18 @@ class Job:
             connect().join(ticket, rank, world_size, name=f"{framework} {role}", timeout=timeout)
             for role in ("gradients", "parameters")
         )
+        self.gradients._handle.reported_with.append(self.parameters._handle)
+        self.parameters._handle.reported_with.append(self.gradients._handle)
         _jobs[framework, ticket] = self
         self.world_size = self.gradients.world_size
         self.reductions = 0
+
+    def end_with(self, world: Group) -> None:
+        """Has leaving `world` wait for this job's operations, and report a failure only once."""
+        for group in (self.gradients, self.parameters):
+            group._handle.reported_with.append(world._handle)
+            world._handle.reported_with.append(group._handle)
+        world._handle.flush_callbacks.add(self._flush)
 
     def check_ranks_agree(
         self, options: Options, parameters: Sequence[tuple[Layout, bool]]
@@ -138,6 +147,11 @@ class Job:
             reduce_dtype=options.reduce_dtype.name if options.reduce_dtype else None,
             stream=stream,
         )
+
+    def _flush(self, timeout: float | None) -> None:
+        if timeout is None:  # At exit each group is left by itself.
+            self.gradients._handle.drain()
+            self.parameters._handle.drain()
 
     def _all_gather_bytes(self, text: bytes) -> list[bytearray]:
         sizes = array("q", [0] * self.world_size)

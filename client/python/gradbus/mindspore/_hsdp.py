@@ -1,5 +1,6 @@
 """`gradbus.mindspore.hsdp()`, and the unit that gathers a Cell's parameters around its calls."""
 
+import atexit
 import contextlib
 import functools
 import weakref
@@ -12,6 +13,7 @@ from mindspore import nn
 from mindspore.common.api import _pynative_executor  # runtime.synchronize() refuses the CPU.
 
 from gradbus._errors import UnsupportedError
+from gradbus._exit import leave_at_exit
 from gradbus._fence import Fence
 from gradbus._hsdp.job import Job
 from gradbus._hsdp.layout import Layout, lay_out, parameter_dtype
@@ -28,7 +30,15 @@ def _job() -> Job:
     job = Job("mindspore")
     for group in (job.gradients, job.parameters):
         group._drain_callbacks.add(_drain)
+        group._handle.flush_callbacks.add(_flush)
+        # MindSpore's own exit handler frees its tensors, and runs after this one.
+        atexit.register(leave_at_exit, group._handle, may_defer=False)
     return job
+
+
+def _flush(_timeout: float | None) -> None:
+    """Waits for the queued operators. MindSpore raises a failure of theirs only once."""
+    _pynative_executor.sync()
 
 
 def _drain() -> None:

@@ -9,6 +9,7 @@ import torch
 from gradbus._client import connect, shape_of
 from gradbus._dtypes import DTYPES
 from gradbus._errors import UnsupportedError
+from gradbus._overlap import Footprint
 from gradbus._views import View
 
 _NATIVE_TYPES = {getattr(torch, name): dtype for name, dtype in DTYPES.items()}
@@ -89,12 +90,12 @@ class TensorView(View):
             parts.append(part)
         return parts
 
-    def bounds(self) -> tuple[int, int]:
-        if self.contiguous or self.count == 0:
-            return self.address, self.address + self.count * self.dtype.size
-        axes = zip(self._tensor.shape, self._tensor.stride(), strict=True)
-        last = sum((size - 1) * stride for size, stride in axes)
-        return self.address, self.address + (last + 1) * self._tensor.itemsize
+    def footprint(self) -> Footprint:
+        if self.contiguous:
+            return Footprint.of(self.address, self.count * self.dtype.size)
+        size = self._tensor.itemsize
+        strides = [stride * size for stride in self._tensor.stride()]
+        return Footprint.of(self.address, size, self._tensor.shape, strides)
 
     def packed(self) -> View:
         copy = torch.empty_like(self._tensor, memory_format=torch.contiguous_format)

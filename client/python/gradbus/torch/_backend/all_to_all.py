@@ -7,7 +7,8 @@ from torch import Tensor
 from gradbus._errors import MismatchError
 from gradbus._fence import Fence
 from gradbus._group import Group
-from gradbus._group_handle import Request, TensorArg
+from gradbus._group_handle import Request
+from gradbus._in_flight import TensorArg
 from gradbus._native import ALL_GATHER, MAX_TENSORS, SCATTER
 from gradbus._views import view_of
 from gradbus.torch._tensors import TensorView

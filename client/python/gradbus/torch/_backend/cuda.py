@@ -61,4 +61,3 @@ class CudaWork(Work):
 
     def _hold(self, stream: object) -> None:
         self.fence.wait_on(stream)
-        self._streams.poller.add(self.fence, awaited=True)

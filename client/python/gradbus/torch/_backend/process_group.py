@@ -4,7 +4,8 @@
 # mypy: disable-error-code="override, assignment"
 
 import atexit
-from collections.abc import Sequence
+import os
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -14,6 +15,7 @@ from torch import Tensor
 
 from gradbus._client import connect
 from gradbus._errors import InvalidArgumentError, UnsupportedError
+from gradbus._exit import leave_at_exit
 from gradbus._fence import Fence
 from gradbus._native import to_milliseconds
 from gradbus._p2p import PointToPoint
@@ -58,8 +60,10 @@ class ProcessGroup(dist.ProcessGroup):
         self._completer = Completer()
         self._streams: CudaStreams | None = None
         self.group._drain_callbacks.add(self._drain)
+        self.group._handle.flush_callbacks.add(self._flush)
+        self._pid = os.getpid()
         # A thread that is inside PyTorch when the interpreter ends would crash the process.
-        atexit.register(self.abort)
+        atexit.register(self._leave_at_exit)
 
     def allreduce(self, tensors: Tensor | list[Tensor], opts: Any = None) -> Work:
         tensors = _listed(tensors)
@@ -220,10 +224,10 @@ class ProcessGroup(dist.ProcessGroup):
     reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
 
     def shutdown(self) -> None:
-        self._leave(wait=True)
+        self._leave(self.group.leave)
 
     def abort(self) -> None:
-        self._leave(wait=False)
+        self._leave(self.group._handle.close)
 
     def getBackendName(self) -> str:  # noqa: N802 - c10d calls it
         return BACKEND
@@ -253,14 +257,27 @@ class ProcessGroup(dist.ProcessGroup):
         self._p2p.abandon()
         self._completer.drain()
 
-    def _leave(self, *, wait: bool) -> None:
-        self.group._drain_callbacks.discard(self._drain)
-        atexit.unregister(self.abort)
-        if self._streams is not None:
-            self._streams.poller.stop(drain=wait)
-        self._p2p.close()
-        self.group.leave(wait=wait)
-        self._completer.stop()
+    def _flush(self, timeout: float | None) -> None:
+        self._p2p.flush(timeout)
+        if timeout is None:
+            self._completer.drain()
+
+    def _leave_at_exit(self) -> None:
+        self._leave(lambda: leave_at_exit(self.group._handle))
+
+    def _leave(self, leave_group: Callable[[], None]) -> None:
+        atexit.unregister(self._leave_at_exit)
+        if os.getpid() != self._pid:
+            return
+        try:
+            leave_group()
+        finally:
+            self.group._drain_callbacks.discard(self._drain)
+            self.group._handle.flush_callbacks.clear()
+            if self._streams is not None:
+                self._streams.poller.stop()
+            self._p2p.close()
+            self._completer.stop()
 
     def _work(self, fence: Fence, outputs: list[Tensor]) -> Work:
         if outputs and outputs[0].is_cuda:

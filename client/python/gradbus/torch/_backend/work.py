@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from gradbus._errors import GradbusError
 from gradbus._fence import Fence
-from gradbus._threads import start_thread
+from gradbus._threads import reset_after_fork, start_thread
 
 Future = torch.futures.Future[Any]
 
@@ -23,6 +23,7 @@ class Completer:
         self._lock = threading.RLock()  # A signal handler may call stop().
         self._thread: threading.Thread | None = None
         self._stopped = False
+        reset_after_fork(self, Completer._forget_thread)
 
     def fire(self, trigger: Future) -> None:
         with self._lock:
@@ -50,6 +51,9 @@ class Completer:
             self._triggers.put(None)
         if self._thread is not None and self._thread is not threading.current_thread():
             self._thread.join()
+
+    def _forget_thread(self) -> None:
+        self._lock, self._thread, self._stopped = threading.RLock(), None, True
 
     def _run(self) -> None:
         while (trigger := self._triggers.get()) is not None:

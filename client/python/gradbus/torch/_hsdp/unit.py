@@ -35,6 +35,8 @@ def _schedule() -> Schedule:
             ticket = agree_on_ticket(dist.distributed_c10d._get_default_store())
             timeout = world.timeout.total_seconds() if isinstance(world, ProcessGroup) else None
             job = Job("torch", ticket, world.rank(), world.size(), timeout)
+            if isinstance(world, ProcessGroup):
+                job.end_with(world.group)
         _schedules[world] = Schedule(job)
     return _schedules[world]
 
