@@ -1,10 +1,14 @@
 """Destroying a process group reports the failures that nobody has waited for."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 import torch.distributed as dist
 
 import gradbus
+import gradbus.torch
 from harness import eventually
 
 
@@ -58,3 +62,29 @@ def test_ranks_whose_receives_have_no_sends_do_not_wait_for_each_other(run_ranks
         destroy_and_expect((gradbus.AbortedError, gradbus.RankLostError))
 
     run_ranks(2, body)
+
+
+def test_a_gather_of_hsdp_that_failed_is_raised(run_ranks):
+    def body(rank):
+        layers = [
+            gradbus.torch.hsdp(torch.nn.Linear(4, size), threshold=0, optimizer_level="level3")
+            for size in (4, 8)
+        ]
+        layers[rank].prefetch()
+        destroy_and_expect(gradbus.MismatchError)
+
+    run_ranks(2, body)
+
+
+@pytest.mark.parametrize(("elements", "code"), [("2", 0), ("2 + rank", 70)])
+def test_a_script_that_ends_with_an_unfinished_collective_waits_for_it(
+    daemon, folder, elements, code
+):
+    script = f"""
+import sys, torch, torch.distributed as dist, gradbus.torch
+rank = int(sys.argv[1])
+dist.init_process_group("gradbus", "file://{folder}/store", rank=rank, world_size=2)
+dist.all_reduce(torch.ones({elements}), async_op=True)
+"""
+    ranks = [subprocess.Popen([sys.executable, "-c", script, rank]) for rank in "01"]
+    assert [rank.wait() for rank in ranks] == [code, code]
