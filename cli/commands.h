@@ -42,7 +42,8 @@ ExitCode CheckConfig(const CommonOptions& common, const std::string& path);
 
 // Runs `command` once for each rank, and stops the rest when one fails. Returns the exit code of
 // the first that did, as a shell would give it, or 0.
-int RunRanks(int ranks, std::vector<std::string> command, const std::optional<std::string>& socket);
+int RunRanks(int ranks, std::vector<std::string> command, Milliseconds grace_period,
+             const std::optional<std::string>& socket);
 
 // Lists the jobs for shell completion, with a short timeout. It is empty if no daemon answers.
 std::vector<std::string> JobNumbers(const CommonOptions& common);

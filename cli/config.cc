@@ -1,11 +1,17 @@
 // `gradbus config`: shows, changes and checks the daemon's settings.
 #include <absl/strings/ascii.h>
 #include <fmt/format.h>
+#include <spawn.h>
+#include <sys/wait.h>
 
 #include <algorithm>
+#include <csignal>
+#include <cstdlib>
 
 #include "base/error.h"
+#include "base/user_path.h"
 #include "cli/control_client.h"
+#include "client/discovery.h"
 #include "config/file.h"
 
 namespace gradbus::cli {
@@ -35,6 +41,28 @@ void Add(v1::SetConfigRequest& request, const std::string& key, const std::strin
   v1::Setting& setting = *request.add_settings();
   setting.set_key(Utf8(key, "key"));
   setting.set_value(Utf8(value, "value"));
+}
+
+// Has gradbusd try the file's settings on this machine. It prints why if it refuses them.
+bool DaemonAccepts(const config::Resolved& resolved) {
+  // The settings go as flags, since a file that is a pipe cannot be read again.
+  std::vector<std::string> words = {client::DaemonProgram(), "--dry-run", "--config=/dev/null"};
+  for (const config::Value& value : resolved.values) {
+    unsetenv(value.key->variable().c_str());  // NOLINT(concurrency-mt-unsafe): it has one thread.
+    if (value.source == config::Source::kFile && !value.text.empty())
+      words.push_back(fmt::format("--{}={}", value.key->name, value.text));
+  }
+  std::vector<char*> arguments(words.size() + 1);
+  std::ranges::transform(words, arguments.begin(), [](std::string& word) { return word.data(); });
+  std::signal(SIGCHLD, SIG_DFL);
+  pid_t pid = 0;
+  if (const int error =
+          posix_spawnp(&pid, arguments[0], nullptr, nullptr, arguments.data(), environ)) {
+    throw Failure(kNoAnswer, fmt::format("cannot run {:?} to check the file: {}; put it on PATH",
+                                         words[0], DescribeErrno(error)));
+  }
+  int status = 0;
+  return TEMP_FAILURE_RETRY(waitpid(pid, &status, 0)) == pid && status == 0;
 }
 
 }  // namespace
@@ -91,7 +119,12 @@ ExitCode ReloadConfig(const CommonOptions& common) {
 }
 
 ExitCode CheckConfig(const CommonOptions& common, const std::string& path) {
-  const config::Resolved resolved = config::Resolve({config::ReadFile(path)});
+  const config::Layer file = config::ReadFile(ExpandHome(path));
+  const config::Resolved resolved = config::Resolve({file});
+  // A daemon that started from here would read these too, but they must not hide the file's faults.
+  config::Resolve({file, config::ReadVariables()});
+  if (!DaemonAccepts(resolved))
+    throw Failure(kBadInput, fmt::format("gradbusd would not start with {:?}", path));
   v1::GetConfigResponse found;
   std::string text;
   for (const config::Value& value : resolved.values) {

@@ -10,28 +10,17 @@
 
 #include <utility>
 
+#include "base/user_path.h"
 #include "base/version.h"
+#include "cli/find_daemon.h"
 #include "config/file.h"
 #include "shm/endpoint.h"
 
 namespace gradbus::cli {
 namespace {
 
-// Connects to the daemon's control socket, and sets `socket` to the daemon that it has reached.
-UniqueFd ConnectSocket(const std::optional<std::string>& chosen, std::string& socket) {
-  socket = chosen.value_or(shm::kSystemSocket);
+UniqueFd ConnectSocket(const std::string& socket) {
   shm::ConnectResult connected = shm::ConnectSocket(shm::ControlSocket(socket), SOCK_STREAM);
-  if (!chosen && connected.no_listener()) {
-    shm::CheckPrivateFolder();
-    socket = shm::PrivateSocket();
-    connected = shm::ConnectSocket(shm::ControlSocket(socket), SOCK_STREAM);
-    if (connected.no_listener()) {
-      Throw(ErrorCode::kDaemonUnavailable,
-            "no daemon is running at {:?} or {:?}; a training job starts one, or name yours with "
-            "--socket",
-            shm::kSystemSocket, socket);
-    }
-  }
   if (!connected.socket) throw shm::ConnectError(socket, connected.error);
   fcntl(connected.socket.get(), F_SETFL, O_NONBLOCK);
   return std::move(connected.socket);
@@ -41,8 +30,9 @@ std::shared_ptr<grpc::Channel> Open(const CommonOptions& common, std::string& en
   grpc::ChannelArguments arguments;
   arguments.SetMaxReceiveMessageSize(-1);
   if (common.address.empty()) {
-    return grpc::CreateCustomInsecureChannelFromFd(
-        "gradbusd", ConnectSocket(common.socket, endpoint).Release(), arguments);
+    endpoint = ExpandHome(ChooseDaemon(common).socket.value_or(""));
+    return grpc::CreateCustomInsecureChannelFromFd("gradbusd", ConnectSocket(endpoint).Release(),
+                                                   arguments);
   }
   endpoint = common.address;
   arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);

@@ -13,7 +13,7 @@ using Stub = v1::Control::Stub;
 // A connection to a daemon's gRPC control service. A call that fails throws a Failure.
 class ControlClient {
  public:
-  // Looks for the daemon where the library would, but never starts one.
+  // Connects to the daemon that ChooseDaemon() returns, and never starts one.
   explicit ControlClient(const CommonOptions& common,
                          Milliseconds timeout = std::chrono::seconds(10));
 

@@ -4,6 +4,7 @@
 
 #include "base/version.h"
 #include "cli/control_client.h"
+#include "cli/find_daemon.h"
 #include "cli/text.h"
 #include "config/json.h"
 
@@ -12,9 +13,28 @@ namespace {
 
 constexpr Milliseconds kDrainPoll{100};
 
-}  // namespace
+// Calls `report` for each of the user's daemons. One that fails does not hide the others.
+ExitCode ForEachDaemon(const CommonOptions& common,
+                       const std::function<void(const CommonOptions&, bool several)>& report) {
+  const std::vector<CommonOptions> daemons = FindDaemons(common);
+  if (daemons.size() == 1) {
+    report(daemons[0], false);
+    return kDone;
+  }
+  ExitCode code = kDone;
+  for (const CommonOptions& daemon : daemons) {
+    if (&daemon != daemons.data()) fmt::print("\n");
+    try {
+      report(daemon, true);
+    } catch (const std::exception& error) {
+      fmt::println(stderr, "gradbus: {}", error.what());
+      code = kNoAnswer;
+    }
+  }
+  return code;
+}
 
-ExitCode Status(const CommonOptions& common, bool ready) {
+void PrintStatus(const CommonOptions& common, bool ready) {
   ControlClient daemon(common);
   const v1::GetStatusResponse status = daemon.GetStatus();
   if (ready && status.daemon().draining()) throw Failure(kUnhealthy, "the daemon is draining");
@@ -23,21 +43,35 @@ ExitCode Status(const CommonOptions& common, bool ready) {
   }
   if (!ready)
     fmt::print("{}", common.json ? JsonText(status) : StatusText(status, daemon.endpoint()));
-  return kDone;
 }
 
-ExitCode Why(const CommonOptions& common, const std::string& job) {
+v1::DiagnoseResponse Diagnose(const CommonOptions& common, const std::string& job) {
   v1::DiagnoseRequest request;
   request.set_job(Utf8(job, "job"));
   request.set_history(common.json);
-  const v1::DiagnoseResponse diagnosis = ControlClient(common).Call(&Stub::Diagnose, request);
-  if (!job.empty() && diagnosis.groups().empty()) {
-    throw Failure(
-        kNoSuchJob,
-        fmt::format("no job has the name or number {:?}; gradbus status lists them", job));
-  }
-  fmt::print("{}", common.json ? JsonText(diagnosis) : WhyText(diagnosis));
-  return kDone;
+  return ControlClient(common).Call(&Stub::Diagnose, request);
+}
+
+}  // namespace
+
+ExitCode Status(const CommonOptions& common, bool ready) {
+  return ForEachDaemon(common.json || ready ? ChooseDaemon(common) : common,
+                       [ready](const CommonOptions& daemon, bool) { PrintStatus(daemon, ready); });
+}
+
+ExitCode Why(const CommonOptions& common, const std::string& job) {
+  bool found = job.empty();
+  const auto report = [&](const CommonOptions& daemon, bool several) {
+    const v1::DiagnoseResponse diagnosis = Diagnose(daemon, job);
+    if (!job.empty() && diagnosis.groups().empty()) return;
+    found = true;
+    if (several) fmt::println("gradbusd at {:?}:", daemon.socket.value_or(""));
+    fmt::print("{}", common.json ? JsonText(diagnosis) : WhyText(diagnosis));
+  };
+  const ExitCode code = ForEachDaemon(common.json ? ChooseDaemon(common, job) : common, report);
+  if (found || code != kDone) return code;
+  throw Failure(kNoSuchJob,
+                fmt::format("no job has the name or number {:?}; gradbus status lists them", job));
 }
 
 ExitCode Abort(const CommonOptions& common, const std::string& job, const std::string& group,
@@ -46,7 +80,8 @@ ExitCode Abort(const CommonOptions& common, const std::string& job, const std::s
   request.set_job(Utf8(job, "job"));
   request.set_group(Utf8(group, "group"));
   request.set_reason(Utf8(reason, "reason"));
-  const v1::AbortResponse done = ControlClient(common).Call(&Stub::Abort, request);
+  const v1::AbortResponse done =
+      ControlClient(ChooseDaemon(common, job)).Call(&Stub::Abort, request);
   if (common.json) {
     fmt::print("{}", JsonText(done));
   } else {

@@ -9,6 +9,7 @@
 
 #include "base/error.h"
 #include "base/limits.h"
+#include "base/user_path.h"
 #include "base/version.h"
 #include "cli/commands.h"
 #include "cli/completion.h"
@@ -109,7 +110,7 @@ class CommandLine {
         ->add_option("job", job_, kJobHelp);
 
     CLI::App* trace = Add(app_, "trace", "Record a timeline of operations, for Perfetto",
-                          [this] { return Trace(common_, job_, duration_, output_); });
+                          [this] { return Trace(common_, job_, duration_, ExpandHome(output_)); });
     trace->add_option("job", job_, kJobHelp);
     AddDuration(trace, "--duration", duration_, Milliseconds(1), "By default 10s");
     trace->add_option("-o,--output", output_, "The file")->type_name("PATH")->capture_default_str();
@@ -156,7 +157,7 @@ class CommandLine {
     Add(
         config, "reload", "Have the daemon read its file again: all of it, or none",
         [this] { return ReloadConfig(common_); }, "For administrators.");
-    Add(config, "check", "Check a config file, and print what it says; this needs no daemon",
+    Add(config, "check", "Check that gradbusd would start with a file, and print what it says",
         [this] { return CheckConfig(common_, file_); })
         ->add_option("file", file_, "The YAML file")
         ->envname("GRADBUS_CONFIG")
@@ -167,16 +168,19 @@ class CommandLine {
     CLI::App* run =
         app_.add_subcommand("run", "Run a command once for each rank; stop all if one fails");
     run->fallthrough(false)->prefix_command()->usage(
-        "gradbus [--socket PATH] run -n RANKS COMMAND...");
+        "gradbus [--socket PATH] run -n RANKS [--grace-period DURATION] COMMAND...");
     run->add_option("-n,--ranks", ranks_, "How many")
         ->required()
         ->check(CLI::Range(1, kMaxWorldSize));
+    AddDuration(run, "--grace-period", grace_period_, {},
+                "How long ranks may take to end before they are killed; by default 30s")
+        ->envname("GRADBUS_GRACE_PERIOD");
     run->callback([this, run] {
       std::vector<std::string> command = run->remaining();
       if (!command.empty() && command[0] == "--") command.erase(command.begin());
       if (command.empty() || command[0].starts_with('-')) throw CLI::RequiredError("A command");
       if (!common_.address.empty()) throw CLI::ExcludesError("--address", "run");
-      exit_code_ = RunRanks(ranks_, command, common_.socket);
+      exit_code_ = RunRanks(ranks_, command, grace_period_, common_.socket);
     });
   }
 
@@ -210,6 +214,7 @@ class CommandLine {
   std::vector<std::string> words_;
   Milliseconds interval_{1'000};
   Milliseconds duration_{10'000};
+  Milliseconds grace_period_{30'000};
   std::optional<Milliseconds> timeout_;
   uint64_t count_ = 0;
   int ranks_ = 0;

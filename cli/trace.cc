@@ -15,6 +15,7 @@
 #include "base/error.h"
 #include "base/printable.h"
 #include "cli/control_client.h"
+#include "cli/find_daemon.h"
 #include "cli/text.h"
 #include "config/json.h"
 
@@ -145,7 +146,7 @@ ExitCode Trace(const CommonOptions& common, const std::string& job, Milliseconds
     return !interrupted;
   };
   try {
-    ControlClient(common).Trace(request, take);
+    ControlClient(ChooseDaemon(common, job)).Trace(request, take);
   } catch (const Failure&) {
     // The trace is kept, since it may show how the daemon failed.
     if (writer) writer->Close();

@@ -75,6 +75,7 @@ std::shared_ptr<Group> gradbus_client::OpenGroup(gradbus::shm::Join join, const 
 }
 
 gradbus_group* gradbus_client::Join(const gradbus_group_options& options) {
+  if (options.ticket != nullptr) session()->FollowTicket(options.ticket);
   Reconnect();
   auto handle =
       std::make_unique<gradbus_group>(*this, gradbus::client::JoinMessage(options, *connection()));

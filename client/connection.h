@@ -51,6 +51,12 @@ class Connection {
     if (!AwaitReply(Clock::now() + timeout)) throw MarkFrozen(timeout);
   }
 
+  // Sends a message that gets no reply.
+  template <class Message>
+  void Notify(const Message& message) {
+    Send(std::as_bytes(std::span(&message, 1)), -1, timeout_);
+  }
+
   uint64_t NewBufferNumber() { return ++last_buffer_; }
   // These send the message of the same name, which gets no reply.
   void Release(uint64_t buffer);

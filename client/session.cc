@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "client/background_thread.h"
+#include "client/ticket.h"
 
 namespace gradbus::client {
 namespace {
@@ -16,7 +17,7 @@ std::shared_ptr<Session> Session::Open(const std::function<FoundDaemon()>& find,
   const Time deadline = Clock::now() + hello_timeout;
   for (bool retried = false;; retried = true) {
     FoundDaemon found = find();
-    const bool is_private = found.is_private;
+    const bool is_private = found.private_daemon != nullptr;
     try {
       return std::make_shared<Session>(std::move(found), timeout, hello_timeout);
     } catch (const Error& error) {
@@ -30,7 +31,7 @@ std::shared_ptr<Session> Session::Open(const std::function<FoundDaemon()>& find,
 
 Session::Session(FoundDaemon found, Milliseconds timeout, Milliseconds hello_timeout)
     : path_(found.path),
-      is_private_(found.is_private),
+      private_daemon_(std::move(found.private_daemon)),
       connection_(found.path, std::move(found.socket), timeout, hello_timeout),
       watchdog_(StartBackgroundThread("gradbus-watch", [this](const auto&) { RunWatchdog(); })) {}
 
@@ -38,7 +39,20 @@ Session::Session(FoundDaemon found, Milliseconds timeout, Milliseconds hello_tim
 Session::~Session() { connection_.Close(); }
 
 FoundDaemon Session::FindRestartedDaemon() const {
-  return is_private_ ? FindPrivateDaemon() : FindDaemon(path_);
+  std::unique_lock lock(mutex_);
+  std::shared_ptr<const PrivateDaemon> daemon = private_daemon_;
+  lock.unlock();
+  return daemon ? FindPrivateDaemon(std::move(daemon)) : FindDaemon(path_);
+}
+
+void Session::FollowTicket(std::string_view ticket) {
+  const std::scoped_lock lock(mutex_);
+  if (!private_daemon_ || !groups_.empty() || IsTicketOf(ticket, connection_.daemon().address))
+    return;
+  if (auto daemon = PrivateDaemonOfTicket(ticket)) {
+    private_daemon_ = std::move(daemon);
+    connection_.Close();
+  }
 }
 
 bool Session::Lost() {

@@ -28,6 +28,9 @@ class Session {
   Connection& connection() { return connection_; }
   // Connects to the same socket again, since tickets name the daemon by its socket.
   FoundDaemon FindRestartedDaemon() const;
+  // Ends a session that has no groups if another private daemon of this node has made `ticket`.
+  // FindRestartedDaemon() then connects to that one, where the job's other ranks are.
+  void FollowTicket(std::string_view ticket);
 
   // Returns whether the daemon is known to be lost. If so, every group has failed by now.
   bool Lost();
@@ -44,10 +47,10 @@ class Session {
   void FailGroups(const Error& loss);
 
   const std::string path_;
-  const bool is_private_;
+  std::shared_ptr<const PrivateDaemon> private_daemon_;  // mutex_ guards it.
   Connection connection_;
 
-  std::mutex mutex_;
+  mutable std::mutex mutex_;
   std::vector<Group*> groups_;
   std::optional<Error> loss_;  // Set when the groups have been failed.
   std::jthread watchdog_;

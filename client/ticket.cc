@@ -5,6 +5,7 @@
 #include <array>
 #include <cctype>
 #include <cerrno>
+#include <cstring>
 
 #include "base/error.h"
 #include "client/launcher_env.h"
@@ -35,6 +36,10 @@ std::string CreateTicket(Connection& connection) {
   const std::string address =
       connection.Call(request, connection.timeout()).As<shm::TicketRegistered>().address.str();
   return address.empty() ? ticket : fmt::format("{}@{}", ticket, address);
+}
+
+bool IsTicketOf(std::string_view text, uint64_t daemon_address) {
+  return strcasestr(std::string(text).c_str(), Prefix(daemon_address).c_str()) != nullptr;
 }
 
 Ticket ReadTicket(std::string_view text, uint64_t daemon_address,

@@ -24,4 +24,7 @@ struct Ticket {
 Ticket ReadTicket(std::string_view text, uint64_t daemon_address,
                   RendezvousAddress::NodeSpan node_span);
 
+// Returns whether the daemon with that address has made the ticket.
+bool IsTicketOf(std::string_view text, uint64_t daemon_address);
+
 }  // namespace gradbus::client

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "base/error.h"
+#include "base/setting_names.h"
 #include "config/values.h"
 #include "shm/endpoint.h"
 
@@ -206,13 +207,17 @@ constexpr auto kKeys = std::to_array<Key>({
      }},
 });
 
+static_assert(std::ranges::equal(kKeys, kSettingNames,
+                                 [](const Key& key, const SettingName& setting) {
+                                   return key.name == setting.name &&
+                                          setting.is_path ==
+                                              (key.type == "PATH" || key.type == "LIBRARY");
+                                 }),
+              "base/setting_names.h must list the same keys, in the same order");
+
 }  // namespace
 
-std::string Key::variable() const {
-  std::string variable = "GRADBUS_" + absl::AsciiStrToUpper(name);
-  std::ranges::replace(variable, '-', '_');
-  return variable;
-}
+std::string Key::variable() const { return SettingVariable(name); }
 
 std::span<const Key> Keys() { return kKeys; }
 

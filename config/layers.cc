@@ -10,6 +10,7 @@
 #include <map>
 
 #include "base/error.h"
+#include "base/user_path.h"
 
 namespace gradbus::config {
 namespace {
@@ -78,7 +79,7 @@ class Resolver {
     // The loader searches for a library's bare name.
     const bool path =
         key.type == "PATH" || (key.type == "LIBRARY" && text.find('/') != std::string::npos);
-    return path ? (std::filesystem::path(folder) / canonical).string() : canonical;
+    return path ? (std::filesystem::path(folder) / ExpandHome(canonical)).string() : canonical;
   } catch (const Error& error) {
     Throw(error.code(), "{}: {}", key.name, error.what());
   }

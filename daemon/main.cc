@@ -3,27 +3,39 @@
 
 #include <cstdlib>
 #include <filesystem>
+#include <fstream>
 #include <optional>
+#include <sstream>
 #include <string>
 #include <utility>
 
 #include "base/version.h"
 #include "daemon/daemon.h"
+#include "daemon/dry_run.h"
 #include "daemon/engine/host/kernel.h"
 #include "daemon/flags.h"
 #include "daemon/os/log.h"
 #include "daemon/os/process.h"
+#include "daemon/socket_restorer.h"
 #include "shm/endpoint.h"
 
 namespace gradbus {
 namespace {
 
-// How long a private daemon outlives its last client. A launcher can restart a job in that time.
-constexpr std::chrono::seconds kPrivateIdleExit{5};
-
 session::Listener Listen(UniqueFd activated, const std::string& path, int type) {
   if (activated) return {std::move(activated), type};
   return {path, type};
+}
+
+// Returns what puts a private daemon's log and settings file back after they have been removed.
+std::function<void()> PrivateFilesRestorer(const std::string& socket, const std::string& log) {
+  std::ostringstream settings;
+  settings << std::ifstream(shm::SettingsFile(socket)).rdbuf();
+  return [log, path = shm::SettingsFile(socket), settings = settings.str()] {
+    if (access(path.c_str(), F_OK) != 0) std::ofstream(path) << settings;
+    const UniqueFd file = OpenLogFile(log);
+    dup2(file.get(), STDERR_FILENO);
+  };
 }
 
 void Serve(config::Store& store, bool is_private) {
@@ -37,12 +49,14 @@ void Serve(config::Store& store, bool is_private) {
   const UniqueFd signals = CatchSignals();
 
   const config::Settings& settings = store.initial();
-  const std::string named = activated.sessions ? activated.path : settings.socket;
-  const std::string socket = std::filesystem::absolute(is_private ? shm::PrivateSocket() : named);
-  shm::SocketAddress(shm::ControlSocket(socket));
+  const std::string socket =
+      std::filesystem::absolute(activated.sessions ? activated.path : settings.socket);
+  // Activated sockets need no lock, and their folder may not be writable.
+  const bool owns_path = !activated.control;
+  if (owns_path) session::CheckSocketPath(socket);
   // The options are checked before detaching, while the parent can still read the error.
   DaemonOptions options = DaemonOptions::Of(settings, socket);
-  if (is_private) options.idle_exit = kPrivateIdleExit;
+  if (is_private) options.idle_exit = shm::kPrivateIdleExit;
   engine::PrepareForCuda();
   engine::PrepareForUcx();
   if (options.cluster.interface) {
@@ -51,13 +65,14 @@ void Serve(config::Store& store, bool is_private) {
   }
   // If this fails, so does the lock, with a better message.
   mkdir(std::filesystem::path(socket).parent_path().c_str(), is_private ? 0700 : 0755);
-  // Activated sockets need no lock, and their folder may not be writable.
-  const UniqueFd lock = activated.control ? UniqueFd() : session::LockSocketPath(socket);
+  std::optional<session::SocketLock> lock;
+  if (owns_path) lock.emplace(socket);
   session::Listener control =
       Listen(std::move(activated.control), shm::ControlSocket(socket), SOCK_STREAM);
   session::Listener sessions = Listen(std::move(activated.sessions), socket, SOCK_SEQPACKET);
+  const std::string log = is_private ? shm::PrivateFolder() + "/gradbusd.log" : "";
   // The sockets listen by now, so whoever waits for this process to exit can connect.
-  UniqueFd starter = is_private ? Detach(shm::PrivateFolder() + "/gradbusd.log") : UniqueFd();
+  UniqueFd starter = is_private ? Detach(log) : UniqueFd();
 
   OpenLog(settings.log_format);
   std::optional<Daemon> daemon;
@@ -68,6 +83,12 @@ void Serve(config::Store& store, bool is_private) {
     FlushLog();
     if (starter) dup2(starter.get(), STDERR_FILENO);
     throw;
+  }
+  std::optional<SocketRestorer> restorer;
+  if (lock) {
+    restorer.emplace(
+        socket, *lock, std::vector{&control, &sessions},
+        is_private ? PrivateFilesRestorer(socket, log) : [] {});
   }
   starter.Reset();
   LogInfo("gradbusd {} is listening at {:?} (threads: {}, {}, chunks of {} bytes)", kVersion,
@@ -102,6 +123,10 @@ int main(int argc, char** argv) try {
   std::optional<gradbus::config::Store> store;
   try {
     store.emplace(flags->file, gradbus::config::ReadVariables(), flags->settings);
+    if (flags->dry_run) {
+      gradbus::DryRun(*store);
+      return 0;
+    }
   } catch (const gradbus::Error& error) {
     return gradbus::Fail(error, 2);
   }

@@ -1,15 +1,15 @@
 #include "daemon/options.h"
 
-#include <sys/stat.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <array>
-#include <fstream>
 #include <utility>
 
 #include "config/file.h"
 #include "daemon/engine/host/cpu_budget.h"
 #include "daemon/os/log.h"
+#include "shm/endpoint.h"
 
 namespace gradbus {
 namespace {
@@ -20,20 +20,10 @@ constexpr uint32_t kStagingSlots = 8;
 constexpr uint64_t kStepsPerNcclBuffer = 256;
 constexpr uint64_t kMaxNcclBuffer = uint64_t{64} << 20;
 
-uint64_t DaemonAddress(const std::string& socket) {
-  std::string boot_id;
-  std::ifstream("/proc/sys/kernel/random/boot_id") >> boot_id;
-  // Containers share a boot, and may have their sockets at the same path.
-  struct stat network{};
-  stat("/proc/self/ns/net", &network);
-  const std::hash<std::string> hash;
-  return (hash(boot_id + std::to_string(network.st_ino)) << 32) | (hash(socket) >> 32);
-}
-
 cluster::Options ClusterOf(const config::Settings& settings, const std::string& socket) {
   cluster::Options options;
   options.single_node = settings.single_node;
-  options.daemon = DaemonAddress(socket);
+  options.daemon = shm::DaemonAddress(socket);
   std::array<char, 256> host{};
   gethostname(host.data(), host.size() - 1);
   options.node_name = settings.node_name.empty() ? host.data() : settings.node_name;

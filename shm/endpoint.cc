@@ -5,6 +5,9 @@
 
 #include <cerrno>
 #include <cstdlib>
+#include <filesystem>
+#include <fstream>
+#include <set>
 
 #include "shm/protocol.h"
 
@@ -47,11 +50,27 @@ std::string ExplainConnectError(const std::string& path, int error) {
 std::optional<std::string> SocketFromEnvironment() { return Variable("GRADBUS_SOCKET"); }
 
 std::string PrivateFolder() {
-  return fmt::format("{}/gradbus-{}", Variable("TMPDIR").value_or("/tmp"), geteuid());
+  std::error_code ignored;
+  const auto parent = std::filesystem::absolute(Variable("TMPDIR").value_or("/tmp"), ignored);
+  return parent / fmt::format("gradbus-{}", geteuid());
 }
 
-std::string PrivateSocket() {
-  return fmt::format("{}/gradbusd-{}.sock", PrivateFolder(), kProtocol);
+std::string PrivateSocket(uint32_t settings_hash) {
+  return fmt::format("{}/gradbusd-{}-{:08x}.sock", PrivateFolder(), kProtocol, settings_hash);
+}
+
+std::vector<std::string> PrivateSockets() {
+  CheckPrivateFolder();
+  const std::string prefix = fmt::format("gradbusd-{}-", kProtocol);
+  std::set<std::string> sockets;
+  std::error_code absent;
+  for (const auto& entry : std::filesystem::directory_iterator(PrivateFolder(), absent)) {
+    std::filesystem::path path = entry.path();
+    if (path.extension() != ".sock") path.replace_extension();
+    if (path.extension() == ".sock" && path.filename().string().starts_with(prefix))
+      sockets.insert(path);
+  }
+  return {sockets.begin(), sockets.end()};
 }
 
 void CheckPrivateFolder() {
@@ -65,6 +84,32 @@ void CheckPrivateFolder() {
           "mode {:o}; remove it, or set TMPDIR to another folder",
           folder, geteuid(), status.st_uid, status.st_mode & ALLPERMS);
   }
+}
+
+void CreatePrivateFolder() {
+  const std::string folder = PrivateFolder();
+  if (mkdir(folder.c_str(), 0700) != 0 && errno != EEXIST) {
+    const int error = errno;
+    Throw(ErrorCode::kDaemonUnavailable,
+          "cannot create {:?} for a private daemon: {}; set TMPDIR to a folder you can write",
+          folder, DescribeErrno(error));
+  }
+  CheckPrivateFolder();
+}
+
+uint64_t DaemonAddress(const std::string& socket) {
+  std::string boot_id;
+  std::ifstream("/proc/sys/kernel/random/boot_id") >> boot_id;
+  // Containers share a boot, and may have their sockets at the same path.
+  struct stat network{};
+  stat("/proc/self/ns/net", &network);
+  const std::hash<std::string> hash;
+  return (hash(boot_id + std::to_string(network.st_ino)) << 32) | (hash(socket) >> 32);
+}
+
+sockaddr_un RestoreAddress(const std::string& socket) {
+  return SocketAddress(
+      fmt::format("{}gradbusd-restore-{:x}", '\0', std::hash<std::string>()(socket)));
 }
 
 sockaddr_un SocketAddress(const std::string& path) {

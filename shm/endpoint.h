@@ -7,6 +7,7 @@
 #include <chrono>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "base/error.h"
 #include "base/unique_fd.h"
@@ -18,16 +19,34 @@ inline constexpr const char* kSystemSocket = "/run/gradbus/gradbusd.sock";
 // A daemon that answers nothing for this long counts as frozen.
 inline constexpr std::chrono::seconds kDaemonTimeout{30};
 
+// How long a private daemon outlives its last client. A launcher can restart a job in that time.
+inline constexpr std::chrono::seconds kPrivateIdleExit{5};
+
 // Returns $GRADBUS_SOCKET, unless it is unset or empty.
 std::optional<std::string> SocketFromEnvironment();
 
-// These return the folder and the socket of this user's private daemon, under $TMPDIR or /tmp. The
-// socket's name holds the protocol version, so each installed version starts a daemon of its own.
+// Returns the folder of this user's private daemons, under $TMPDIR or /tmp.
 std::string PrivateFolder();
-std::string PrivateSocket();
+// Returns the socket of the private daemon whose settings have that hash. Its name also holds the
+// protocol version, so each installed version starts daemons of its own.
+std::string PrivateSocket(uint32_t settings_hash);
+// Returns the sockets of the private daemons that are running or have run, in order.
+std::vector<std::string> PrivateSockets();
+// Returns the file that says with which settings the private daemon at `socket` was started.
+inline std::string SettingsFile(const std::string& socket) { return socket + ".settings"; }
 
 // Throws if the private folder exists and anyone but this user could have put a socket in it.
 void CheckPrivateFolder();
+// Does the same, after creating the folder if it is missing.
+void CreatePrivateFolder();
+
+// Returns the number that tells the daemon at `socket` from others, and that survives a restart.
+// Its upper half identifies the node.
+uint64_t DaemonAddress(const std::string& socket);
+
+// Returns an address that is no file, so that no cleaner can remove it. A connection to it has the
+// daemon of `socket` put its files back, and the daemon closes the connection when it is done.
+sockaddr_un RestoreAddress(const std::string& socket);
 
 // Returns the gRPC socket of the daemon whose sessions use `socket`.
 inline std::string ControlSocket(const std::string& socket) { return socket + ".grpc"; }

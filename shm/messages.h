@@ -32,6 +32,7 @@ enum class MessageType : uint32_t {
   kPending,
   kPoll,
   kWarn,
+  kRankExited,
 };
 
 template <class Message, MessageType Type>
@@ -42,7 +43,7 @@ struct MessageHeader {  // NOLINT(bugprone-crtp-constructor-accessibility): it m
   MessageType type = kType;
 };
 
-// Answers a request with success or an error. Release and Warn get no answer.
+// Answers a request with success or an error. Release, Warn and RankExited get no answer.
 struct Reply : MessageHeader<Reply, MessageType::kReply> {
   WireError error;
 };
@@ -136,6 +137,13 @@ struct RegisterTicket : MessageHeader<RegisterTicket, MessageType::kRegisterTick
 
 struct TicketRegistered : MessageHeader<TicketRegistered, MessageType::kTicketRegistered> {
   Text<64> address;  // Empty if the daemon does not listen for other nodes.
+};
+
+// Says that a rank of a launcher's job has exited, so no new group of all its ranks can form.
+struct RankExited : MessageHeader<RankExited, MessageType::kRankExited> {
+  Text<32> secret;
+  int32_t rank = 0;
+  int32_t world_size = 0;
 };
 
 // Fails the group for every rank.

@@ -48,6 +48,7 @@ void Cluster::Add(const JoinRequest& join, GroupMember& member, GroupMember* ear
         job.client->Add(join, member, earlier != nullptr ? members_.at(earlier).client_id : 0, now);
   } else {
     deps_.queue.Add(join, member, earlier, now);
+    if (job.exited.any()) deps_.queue.FailJoins(join.secret, job.exited, job.launched, now);
   }
   if (job.ranks++ == 0) job.owner = join.uid;
   members_[&member] = {&job, client_id};
@@ -107,6 +108,15 @@ void Cluster::DetachSession(const std::string& secret) {
 
 bool Cluster::has_jobs() const {
   return std::ranges::any_of(jobs_, [](const auto& entry) { return entry.second.running(); });
+}
+
+void Cluster::OnRankExited(const std::string& secret, int rank, int world_size, Time now) {
+  const auto job = jobs_.find(secret);
+  if (job == jobs_.end()) return;
+  RequestTick();
+  job->second.exited.set(rank);
+  job->second.launched = world_size;
+  deps_.queue.FailJoins(secret, job->second.exited, world_size, now);
 }
 
 std::shared_ptr<queue::RemoteLink> Cluster::OnGroupFormed(const std::string& secret,

@@ -59,6 +59,7 @@ class Cluster final : public GroupRegistry, public JobRegistry {
   NetAddress RegisterTicket(const std::string& secret, uint32_t user,
                             const NetAddress& known_peer) override;
   void ReleaseTicket(const std::string& secret) override;
+  void OnRankExited(const std::string& secret, int rank, int world_size, Time now) override;
   void AttachSession(const std::string& secret) override { ++jobs_.at(secret).sessions; }
   void DetachSession(const std::string& secret) override;
   // The queue calls this when a group has formed with ranks of other nodes.
@@ -93,6 +94,8 @@ class Cluster final : public GroupRegistry, public JobRegistry {
     size_t ranks = 0;  // On this node.
     size_t sessions = 0;
     size_t tickets = 0;
+    RankSet exited;  // As its launcher has reported, out of `launched` ranks.
+    int launched = 0;
     std::shared_ptr<PeerListener> reserved_port;  // Its ticket names this one.
     std::optional<PeerListener::Hold> port_claim;
     std::unique_ptr<RendezvousServer> server;

@@ -8,8 +8,11 @@
 namespace gradbus {
 
 // A private daemon is the child of some trainer, but serves them all. This drops what it inherited
-// from that one: open files, and a pinning to certain CPUs or GPUs.
+// from that one: open files, soft resource limits, and a pinning to certain CPUs or GPUs.
 void ForgetParent();
+
+// Opens the file at `log` for appending.
+UniqueFd OpenLogFile(const std::string& log);
 
 // Goes on in a new session in the background, writing to `log`, while the caller's process exits.
 // Returns the old standard error: whoever reads that to its end knows when the daemon is up.

@@ -78,6 +78,8 @@ class JobRegistry {
   virtual NetAddress RegisterTicket(const std::string& secret, uint32_t user,
                                     const NetAddress& known_peer) = 0;
   virtual void ReleaseTicket(const std::string& secret) = 0;
+  // Fails the job's new groups of `world_size` ranks, now and later, since that rank will not join.
+  virtual void OnRankExited(const std::string& secret, int rank, int world_size, Time now) = 0;
 
   // These count the sessions that have joined a job and may join it again. While there are any, the
   // job counts as running.

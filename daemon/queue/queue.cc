@@ -226,6 +226,25 @@ std::vector<std::string> Queue::AbortJob(uint64_t id, std::string_view group, co
   return aborted;
 }
 
+void Queue::FailJoins(const std::string& secret, const RankSet& exited, int world_size, Time now) {
+  const auto job = std::ranges::find(jobs_, secret, &Job::secret);
+  if (job == jobs_.end()) return;
+  for (Entry& entry : job->groups) {
+    const MemberTable& members = entry.group.members();
+    const RankSet missing = members.awaited() & exited;
+    // A later generation may shrink, or wait for a replacement.
+    if (members.formed() || members.generation() > 1 || members.world_size() != world_size ||
+        missing.none()) {
+      continue;
+    }
+    entry.group.Fail(
+        {ErrorCode::kRankLost,
+         fmt::format("{} exited without joining; have every rank join", DescribeRanks(missing)),
+         RankList::Of(missing)},
+        now);
+  }
+}
+
 void Queue::Stop(std::string_view cause, Time now) {
   for (Job& job : jobs_) {
     for (Entry& entry : job.groups)

@@ -56,6 +56,8 @@ class Queue final : public GroupRegistry {
   // Fails the job's group of that name, or all its groups if that is empty. Returns their names.
   std::vector<std::string> AbortJob(uint64_t id, std::string_view group, const Error& cause,
                                     Time now);
+  // Fails the job's groups of that size that wait for one of `exited` to join for the first time.
+  void FailJoins(const std::string& secret, const RankSet& exited, int world_size, Time now);
   // Fails every group because the daemon is about to exit.
   void Stop(std::string_view cause, Time now);
 

@@ -88,6 +88,13 @@ bool Session::Serve() {
     Release(packet.As<shm::Release>());
     return true;
   }
+  if (packet.type() == shm::MessageType::kRankExited) {
+    const auto message = packet.As<shm::RankExited>();
+    CheckRank(message.rank, message.world_size);
+    services_.tickets.OnRankExited(SecretOfTicket(message.secret.str()), message.rank,
+                                   message.world_size, Clock::now());
+    return true;
+  }
   if (packet.type() == shm::MessageType::kWarn) {
     services_.warn(peer_.uid, fmt::format("process {} warns: {:?}", peer_.pid,
                                           packet.As<shm::Warn>().text.str()));

@@ -32,6 +32,10 @@ struct Tickets final : JobRegistry {
     return known_peer;
   }
   void ReleaseTicket(const std::string& /*secret*/) override { --registered; }
+  void OnRankExited(const std::string& /*secret*/, int rank, int world_size,
+                    Time /*now*/) override {
+    Require(rank >= 0 && rank < world_size, "a rank was not checked");
+  }
   void AttachSession(const std::string& /*secret*/) override { ++registered; }
   void DetachSession(const std::string& /*secret*/) override { --registered; }
   ~Tickets() override {

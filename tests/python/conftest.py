@@ -3,12 +3,13 @@ import signal
 import subprocess
 import tarfile
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
 
 from gradbus import _exit
-from harness import ROOT, Daemon, eventually, is_running, private_socket, run, status
+from harness import ROOT, Daemon, eventually, is_running, private_daemons, run
 from simulated_gpu import DRIVER
 
 
@@ -26,13 +27,12 @@ def folder(monkeypatch):
         for handle in list(_exit._handles):
             handle.close()
         _exit._failures.clear()
-        socket = private_socket(Path(name))
-        os.environ["GRADBUS_SOCKET"] = str(socket)
-        if socket.exists() and run("gradbus", "status").returncode == 0:
-            pid = status()["daemon"]["pid"]
-            os.kill(pid, signal.SIGINT)
-            eventually(lambda: not is_running(pid))
-        del os.environ["GRADBUS_SOCKET"]
+        for report in private_daemons(Path(name)).values():
+            pid = report["daemon"]["pid"]
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGINT)
+            eventually(lambda pid=pid: not is_running(pid))
+        os.environ.pop("GRADBUS_SOCKET", None)
 
 
 @pytest.fixture

@@ -3,7 +3,6 @@
 import json
 import multiprocessing
 import os
-import re
 import signal
 import subprocess
 import time
@@ -37,9 +36,11 @@ def private_folder(folder):
     return folder / f"gradbus-{os.geteuid()}"
 
 
-def private_socket(folder, protocols_ahead=0):
-    protocol = int(re.search(r"kProtocol = (\d+)", (ROOT / "shm/protocol.h").read_text())[1])
-    return private_folder(folder) / f"gradbusd-{protocol + protocols_ahead}.sock"
+def private_daemons(folder):
+    """Returns the status of each private daemon that answers, by its socket."""
+    sockets = sorted(private_folder(folder).glob("gradbusd-*.sock"))
+    reports = {path: run("gradbus", "status", "--json", "--socket", path) for path in sockets}
+    return {path: json.loads(done.stdout) for path, done in reports.items() if done.returncode == 0}
 
 
 def is_running(pid):

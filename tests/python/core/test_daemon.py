@@ -14,8 +14,8 @@ from harness import (
     Daemon,
     eventually,
     is_running,
+    private_daemons,
     private_folder,
-    private_socket,
     run,
     run_group,
     run_processes,
@@ -32,24 +32,29 @@ def test_racing_clients_start_one_private_daemon_which_exits_when_idle(no_daemon
     (pid,) = set(run_processes(6, body))
     assert private_folder(no_daemon).stat().st_mode & 0o777 == 0o700
     eventually(lambda: not is_running(pid))
-    assert not private_socket(no_daemon).exists()
+    assert not list(private_folder(no_daemon).glob("*.sock"))
     assert "no client is left" in (private_folder(no_daemon) / "gradbusd.log").read_text()
 
 
 def test_a_client_never_meets_the_private_daemon_of_another_protocol(no_daemon):
-    private_folder(no_daemon).mkdir(0o700)
+    first = gradbus.Client()
+    assert first.connected
+    ((path, report),) = private_daemons(no_daemon).items()
+    os.kill(report["daemon"]["pid"], signal.SIGINT)
+    eventually(lambda: not is_running(report["daemon"]["pid"]))
+    _, protocol, settings = path.name.split("-")
     with (
         socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as released,
         socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as newer,
     ):
         released.bind(str(private_folder(no_daemon) / "gradbusd.sock"))
-        newer.bind(str(private_socket(no_daemon, protocols_ahead=1)))
+        newer.bind(str(path.with_name(f"gradbusd-{int(protocol) + 1}-{settings}")))
         for other in (released, newer):
             other.listen()
             other.setblocking(False)
         client = gradbus.Client()
         assert client.connected
-        assert f'at "{private_socket(no_daemon)}"' in run("gradbus", "status").stdout
+        assert f'at "{path}"' in run("gradbus", "status").stdout
         for other in (released, newer):
             with pytest.raises(BlockingIOError):
                 other.accept()

@@ -128,7 +128,8 @@ def test_run_stops_the_rest_when_one_fails(ending, code, text, daemon, folder):
     eventually(lambda: not any(map(is_running, children)))
 
 
-def test_run_passes_a_signal_on_and_kills_those_that_ignore_it(daemon, folder):
+def test_run_passes_a_signal_on_and_kills_those_that_ignore_it(daemon, folder, monkeypatch):
+    monkeypatch.setenv("GRADBUS_GRACE_PERIOD", "1s")
     launcher, children = start_ranks(
         'trap "" TERM; touch "$TMPDIR/deaf$GRADBUS_RANK"; sleep 600', folder
     )

@@ -1,0 +1,164 @@
+#include "cli/rank_processes.h"
+
+#include <sys/prctl.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <cstring>
+#include <utility>
+
+#include "base/error.h"
+
+namespace gradbus::cli {
+namespace {
+
+constexpr int kCannotRun = 127;
+constexpr int kSignalBase = 128;
+
+std::string DescribeEnd(int status) {
+  if (WIFEXITED(status)) return fmt::format("exited with code {}", WEXITSTATUS(status));
+  // NOLINTNEXTLINE(concurrency-mt-unsafe): no other thread calls it.
+  return fmt::format("was ended by signal {} ({})", WTERMSIG(status), strsignal(WTERMSIG(status)));
+}
+
+sigset_t AllSignals() {
+  sigset_t signals;
+  sigfillset(&signals);
+  return signals;
+}
+
+// Whether the parent has left the signal ignored, as nohup does. The ranks then inherit that.
+bool IsIgnored(int signal) {
+  struct sigaction action{};
+  return sigaction(signal, nullptr, &action) == 0 && action.sa_handler == SIG_IGN;
+}
+
+// Unlike fmt::println(), this does not throw once the terminal has gone.
+void Say(const std::string& text) { std::fprintf(stderr, "gradbus: %s\n", text.c_str()); }
+
+}  // namespace
+
+RankProcesses::RankProcesses(Milliseconds grace_period, std::function<void(int)> on_exit)
+    : grace_period_(grace_period), on_exit_(std::move(on_exit)) {
+  // If SIGCHLD were ignored, as the parent may have left it, the ranks would end unseen.
+  std::signal(SIGCHLD, SIG_DFL);
+  // This process then also hears of the end of a rank's orphans.
+  prctl(PR_SET_CHILD_SUBREAPER, 1);
+  const sigset_t all = AllSignals();
+  pthread_sigmask(SIG_BLOCK, &all, &inherited_mask_);
+}
+
+void RankProcesses::Start(int rank, const std::vector<char*>& arguments) {
+  const pid_t pid = fork();
+  if (pid < 0) ThrowSystemError(errno, "start a rank");
+  if (pid == 0) {
+    setsid();
+    prctl(PR_SET_PDEATHSIG, SIGKILL);
+    pthread_sigmask(SIG_SETMASK, &inherited_mask_, nullptr);
+    execvp(arguments[0], arguments.data());
+    const int error = errno;
+    Say(fmt::format("cannot run {:?}: {}", std::string_view(arguments[0]), DescribeErrno(error)));
+    _exit(kCannotRun);
+  }
+  running_[pid] = rank;
+}
+
+int RankProcesses::Supervise() {
+  const sigset_t all = AllSignals();
+  while (!running_.empty() || (!remaining_groups_.empty() && kill_time_ != kNever)) {
+    const int left = PollTimeout(kill_time_);
+    const timespec timeout = {.tv_sec = left / 1000, .tv_nsec = left % 1000 * 1'000'000L};
+    siginfo_t info{};
+    if (sigtimedwait(&all, &info, left < 0 ? nullptr : &timeout) > 0) OnSignal(info);
+    std::erase_if(remaining_groups_, [](pid_t group) { return kill(-group, 0) != 0; });
+    if (Clock::now() >= kill_time_) {
+      Send(SIGKILL);
+      kill_time_ = kNever;
+    }
+  }
+  return exit_code_;
+}
+
+void RankProcesses::OnSignal(const siginfo_t& info) {
+  const int signal = info.si_signo;
+  if (signal == SIGCHLD) {
+    // The signal names the rank that ended first. It is reaped first, since its code counts.
+    if (info.si_code > 0) Reap(info.si_pid);
+    while (Reap(-1)) {
+    }
+    if (info.si_code > 0) return;
+  }
+  // This process has caused it, for example by writing to a closed pipe.
+  if (info.si_code == SI_USER && info.si_pid == getpid()) return;
+  Send(signal);
+  if (IsIgnored(signal)) return;
+  if (signal == SIGTSTP || signal == SIGTTIN || signal == SIGTTOU) {
+    Suspend(info);
+  } else if (signal == SIGINT && exit_code_ != 0) {
+    // A second Ctrl-C ends the grace period. `timeout` and others send their one signal twice.
+    if (info.si_code == SI_KERNEL) kill_time_ = Clock::now();
+  } else if (signal == SIGINT || signal == SIGTERM) {
+    BeginToEnd(kSignalBase + signal);
+  }
+}
+
+// Stops the ranks and this process, and returns when it is continued.
+void RankProcesses::Suspend(const siginfo_t& info) {
+  // The kernel discards the other stop signals in a session that has no shell.
+  Send(SIGSTOP);
+  const Time stopped = Clock::now();
+  sigset_t signals;
+  sigpending(&signals);
+  // Raising a stop signal would discard a SIGCONT that has come already.
+  if (sigismember(&signals, SIGCONT) == 1) return;
+  sigemptyset(&signals);
+  sigaddset(&signals, info.si_signo);
+  raise(info.si_signo);
+  pthread_sigmask(SIG_UNBLOCK, &signals, nullptr);
+  pthread_sigmask(SIG_BLOCK, &signals, nullptr);
+  sigpending(&signals);
+  if (sigismember(&signals, SIGCONT) != 1) {
+    // No shell controls this process either. Only a program that sent the signal can continue it.
+    if (info.si_code == SI_KERNEL) return Send(SIGCONT);
+    raise(SIGSTOP);
+  }
+  if (kill_time_ != kNever) kill_time_ += Clock::now() - stopped;
+}
+
+bool RankProcesses::Reap(pid_t which) {
+  int status = 0;
+  const pid_t pid = waitpid(which, &status, WNOHANG);
+  const auto ended = running_.extract(pid);
+  if (!ended) return pid > 0;
+  if (exit_code_ != 0) {
+    remaining_groups_.insert(pid);
+  } else if (status != 0) {
+    // Kills what a failed rank has left behind, such as its data loaders.
+    kill(-pid, SIGKILL);
+    Say(fmt::format("rank {} (pid {}) {}{}", ended.mapped(), pid, DescribeEnd(status),
+                    running_.empty() ? "" : "; stopping the others"));
+    Send(SIGTERM);
+    BeginToEnd(WIFEXITED(status) ? WEXITSTATUS(status) : kSignalBase + WTERMSIG(status));
+  }
+  if (!running_.empty()) on_exit_(ended.mapped());
+  return true;
+}
+
+void RankProcesses::BeginToEnd(int exit_code) {
+  if (exit_code_ != 0) return;
+  exit_code_ = exit_code;
+  kill_time_ = Clock::now() + grace_period_;
+  // A stopped rank would not see the signal that tells it to end.
+  Send(SIGCONT);
+}
+
+void RankProcesses::Send(int signal) const {
+  for (const auto& [pid, rank] : running_) {
+    // A rank that has only just been forked leads no process group yet.
+    if (kill(-pid, signal) != 0) kill(pid, signal);
+  }
+  for (const pid_t group : remaining_groups_) kill(-group, signal);
+}
+
+}  // namespace gradbus::cli
