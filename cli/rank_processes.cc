@@ -150,7 +150,11 @@ void RankProcesses::BeginToEnd(int exit_code) {
   exit_code_ = exit_code;
   kill_time_ = Clock::now() + grace_period_;
   // A stopped rank would not see the signal that tells it to end.
-  Send(SIGCONT);
+  for (const auto& [pid, rank] : running_) {
+    siginfo_t stop{};
+    if (waitid(P_PID, pid, &stop, WSTOPPED | WNOHANG | WNOWAIT) == 0 && stop.si_pid != 0)
+      kill(-pid, SIGCONT);
+  }
 }
 
 void RankProcesses::Send(int signal) const {

@@ -41,15 +41,14 @@ void ReportExit(const Client& client, const std::string& ticket, int rank, int r
 int RunRanks(int ranks, std::vector<std::string> command, Milliseconds grace_period,
              const std::optional<std::string>& socket) {
   if (socket) Export("GRADBUS_SOCKET", *socket);
-  // These come first, or the client would use the daemon of a job that this command runs inside.
-  Export("GRADBUS_TICKET", "");
-  Export("GRADBUS_RANK", "0");
-  Export("GRADBUS_WORLD_SIZE", std::to_string(ranks));
-  Export("GRADBUS_LOCAL_WORLD_SIZE", std::to_string(ranks));
+  // The client would otherwise use the private daemon of a job that this command runs inside.
+  Export("GRADBUS_TICKET", client::CreateSecret());
   // This client also keeps a private daemon from exiting while the ranks start.
   const Client client;
   const std::string ticket = client.CreateTicket();
   Export("GRADBUS_TICKET", ticket);
+  Export("GRADBUS_WORLD_SIZE", std::to_string(ranks));
+  Export("GRADBUS_LOCAL_WORLD_SIZE", std::to_string(ranks));
   // Otherwise each rank's framework would take every core.
   Export("OMP_NUM_THREADS", std::to_string(CpusPerRank(ranks)), /*overwrite=*/false);
 

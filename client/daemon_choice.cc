@@ -82,11 +82,11 @@ std::shared_ptr<const PrivateDaemon> DaemonOfJob(const std::string& job, Private
 }  // namespace
 
 std::shared_ptr<const PrivateDaemon> ChoosePrivateDaemon() {
-  if (const char* ticket = secure_getenv("GRADBUS_TICKET"); ticket != nullptr && *ticket != '\0') {
-    if (auto daemon = PrivateDaemonOfTicket(ticket)) return daemon;
-  }
+  const char* variable = secure_getenv("GRADBUS_TICKET");
+  const std::string ticket = variable != nullptr ? variable : "";
+  if (auto daemon = ticket.empty() ? nullptr : PrivateDaemonOfTicket(ticket)) return daemon;
   PrivateSettings own = PrivateSettings::OfThisProcess();
-  const std::string job = JobOfSeveralRanks();
+  const std::string job = ticket.empty() ? JobOfSeveralRanks() : ticket;
   return job.empty() ? DaemonWith(std::move(own)) : DaemonOfJob(job, std::move(own));
 }
 

@@ -13,12 +13,12 @@ namespace gradbus::client {
 struct PrivateDaemon {
   PrivateSettings settings;
   std::string socket;
-  // The locked file from which the job's later ranks read these settings, if it has a launcher.
+  // The locked file from which the job's later ranks read these settings, if it has any.
   UniqueFd job_file;
 };
 
-// Returns the daemon that made $GRADBUS_TICKET, or else that of the first rank of the launcher's
-// job, or else the one with this process's own settings.
+// Returns the daemon that made $GRADBUS_TICKET, or else that of the job's first rank on this node,
+// or else the one with this process's own settings.
 //
 // Both functions throw if this process has set one of the daemon's settings to another value than
 // the job's daemon has. For a variable of NCCL or UCX, they only warn.

@@ -134,15 +134,17 @@ shm::ConnectResult ConnectOrRestore(const std::string& path) {
   return shm::ConnectSocket(path, SOCK_SEQPACKET);
 }
 
-// Removes the small files that daemons and jobs of long ago have left in the private folder.
+// Removes the small files that earlier daemons and jobs have left in the private folder.
 void RemoveOldFiles() {
   namespace fs = std::filesystem;
-  const auto long_ago = fs::file_time_type::clock::now() - std::chrono::weeks(1);
+  const auto now = fs::file_time_type::clock::now();
   std::error_code ignored;
   for (const auto& entry : fs::directory_iterator(shm::PrivateFolder(), ignored)) {
     const fs::path& path = entry.path();
     const bool of_daemon = path.extension() == ".settings";
-    if ((!of_daemon && path.extension() != ".job") || entry.last_write_time(ignored) > long_ago)
+    // A ticket may outlive its daemon, and then needs the settings to start it again.
+    const std::chrono::minutes age = of_daemon ? std::chrono::weeks(1) : std::chrono::minutes(1);
+    if ((!of_daemon && path.extension() != ".job") || entry.last_write_time(ignored) > now - age)
       continue;
     const fs::path lock_path = of_daemon ? fs::path(path).replace_extension(".lock") : path;
     const UniqueFd lock(open(lock_path.c_str(), O_RDWR | O_CLOEXEC));

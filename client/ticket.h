@@ -22,7 +22,7 @@ struct Ticket {
 
 // Parses a ticket. Throws if `text` is none, or names a daemon that this one cannot reach.
 Ticket ReadTicket(std::string_view text, uint64_t daemon_address,
-                  RendezvousAddress::NodeSpan node_span);
+                  RendezvousAddress::NodeSpan node_span = RendezvousAddress::NodeSpan::kUnknown);
 
 // Returns whether the daemon with that address has made the ticket.
 bool IsTicketOf(std::string_view text, uint64_t daemon_address);

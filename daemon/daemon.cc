@@ -32,8 +32,7 @@ void ExitAfter(std::chrono::seconds timeout) try {
     std::this_thread::sleep_for(timeout);
     std::_Exit(0);
   }).detach();
-} catch (
-    const std::system_error&) {  // NOLINT(bugprone-empty-catch): the exit may then take longer.
+} catch (const std::system_error&) {  // NOLINT(bugprone-empty-catch): the exit takes longer.
 }
 
 // How often the clients are checked for deaths while any rank waits.

@@ -56,7 +56,8 @@ void DryRun(config::Store& store) {
   const config::Settings& settings = store.initial();
   const std::string socket = std::filesystem::absolute(settings.socket);
   shm::SocketAddress(shm::ControlSocket(socket));
-  const bool running = !shm::ConnectSocket(shm::ControlSocket(socket), SOCK_STREAM).no_listener();
+  const shm::ConnectResult found = shm::ConnectSocket(shm::ControlSocket(socket), SOCK_STREAM);
+  const bool running = found.socket || found.error == EAGAIN;
   // The service manager creates the default socket, whoever checks the file.
   if (!running && socket != shm::kSystemSocket) session::CheckSocketPath(socket);
   DaemonOptions options = DaemonOptions::Of(settings, socket);

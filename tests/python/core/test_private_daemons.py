@@ -161,6 +161,18 @@ def test_a_daemon_is_started_again_with_the_settings_that_it_had(no_daemon, monk
     assert setting(path, "max-groups") == "7"
 
 
+def test_old_files_are_removed_unless_they_are_in_use(start_job):
+    running = start_job("a")
+    files = [running.with_name(name) for name in ("1.job", "old.sock.settings", "old.sock.lock")]
+    for path in files:
+        path.touch()
+    before = set(running.parent.iterdir())
+    for path in before:
+        os.utime(path, (0, 0))
+    start_job("b", GRADBUS_THREADS="1")
+    assert before - set(running.parent.iterdir()) == set(files)
+
+
 def test_the_command_finds_every_daemon_from_a_plain_shell(start_job):
     first, second = start_job("a", GRADBUS_THREADS="1"), start_job("b", GRADBUS_THREADS="2")
     for command in ("status", "why"):

@@ -131,6 +131,14 @@ def test_ranks_may_finish_in_the_grace_period(launch, wrapper):
     assert not any(map(is_running, ranks))
 
 
+def test_a_stopped_rank_is_continued_so_that_it_can_end(launch):
+    launcher, ranks = launch("--grace-period=1h", rank=["bash", "-c", "echo $$; read"])
+    os.kill(ranks[0], signal.SIGSTOP)
+    eventually(lambda: is_stopped(ranks[0]))
+    launcher.send_signal(signal.SIGTERM)
+    assert launcher.wait(60) == 128 + signal.SIGTERM
+
+
 def test_ranks_are_killed_after_the_grace_period(launch):
     launcher, ranks = launch("--grace-period", "10ms")
     launcher.send_signal(signal.SIGTERM)
