@@ -91,8 +91,8 @@ bool Session::Serve() {
   if (packet.type() == shm::MessageType::kRankExited) {
     const auto message = packet.As<shm::RankExited>();
     CheckRank(message.rank, message.world_size);
-    services_.tickets.OnRankExited(SecretOfTicket(message.secret.str()), message.rank,
-                                   message.world_size, Clock::now());
+    services_.jobs.OnRankExited(SecretOfTicket(message.secret.str()), message.rank,
+                                message.world_size, Clock::now());
     return true;
   }
   if (packet.type() == shm::MessageType::kWarn) {

@@ -88,6 +88,30 @@ TEST_F(GpuRecoveryTest, TrainersRejoinARestartedDaemon) {
   Finish(trainers);
 }
 
+TEST_F(GpuRecoveryTest, NoRejoinWhileAFrozenDaemonMayYetWrite) {
+  REQUIRE_SIMULATION();
+  const Milestone refused;
+  auto trainers = StartTrainers({.ranks = 1, .timeout = std::chrono::seconds(4)}, [&](Trainer& me) {
+    const Tensors tensors(me);
+    Inject("hold-kernels");
+    EXPECT_THAT(WaitingFor(me.group.AllReduce(tensors.mapped)),
+                FailsWith(GRADBUS_DAEMON_LOST, {}, "has not answered"));
+    EXPECT_THAT([&] { me.group.Rejoin({.timeout = std::chrono::milliseconds(20)}); },
+                FailsWith(GRADBUS_DAEMON_LOST, {}, "kill or continue that process"));
+    refused.Reach();
+    me.group.Rejoin({.timeout = std::chrono::minutes(1)});
+    tensors.Step(me);
+    tensors.ExpectEach(me, 1);
+  });
+  AwaitReached("hold-kernels");
+  daemon().Freeze();
+  refused.Await();
+  daemon().Kill();
+  Withdraw("hold-kernels");
+  StartDaemon();
+  Finish(trainers);
+}
+
 TEST_F(GpuRecoveryTest, NoCopyOfAFailedOperationOutlastsTheRejoin) {
   RunTrainers({.ranks = 1}, [](Trainer& me) {
     const Tensors tensors(me);
