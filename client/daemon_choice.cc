@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "base/clock.h"
+#include "client/launch_identity.h"
 #include "client/launcher_env.h"
 #include "client/standard_error.h"
 #include "client/ticket.h"
@@ -47,7 +48,8 @@ void CheckAgainstJob(const PrivateSettings& own, const PrivateSettings& job) {
 
 // Returns the name of the launcher's job, or nothing if this process has no other rank to meet.
 std::string JobOfSeveralRanks() try {
-  return FindLaunch().world_size > 1 ? FindLaunchedJob().name : "";
+  const int world_size = FindLaunch().world_size;
+  return world_size > 1 ? FindLaunchedJob("", world_size).name : "";
 } catch (const Error&) {
   return "";  // A join reports it, unless the program passes its own rank and ticket.
 }

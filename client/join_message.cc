@@ -2,7 +2,7 @@
 
 #include <cerrno>
 #include <cstdlib>
-#include <sstream>
+#include <cstring>
 
 #include "base/join_request.h"
 #include "client/launch_identity.h"
@@ -56,13 +56,14 @@ uint32_t WeightOf(const gradbus_group_options& options) {
     return options.weight;
   }
   const char* variable = secure_getenv("GRADBUS_WEIGHT");
-  std::istringstream text(variable != nullptr ? variable : "");
-  if ((text >> std::ws).eof()) return 0;
-  int64_t weight = 0;
-  if (char rest = 0;
-      !(text >> weight) || text >> rest || weight < 1 || weight > int64_t{kMaxWeight}) {
+  const auto is_blank = [](const char* text) { return text[std::strspn(text, " \t\r\n")] == '\0'; };
+  if (variable == nullptr || is_blank(variable)) return 0;
+  char* rest = nullptr;
+  const int64_t weight = std::strtoll(variable, &rest, 10);
+  if (!is_blank(rest) || weight < 1 || weight > int64_t{kMaxWeight}) {
     Throw(ErrorCode::kInvalidArgument,
-          "GRADBUS_WEIGHT is {:?}; set it to a whole number from 1 to {}", text.str(), kMaxWeight);
+          "GRADBUS_WEIGHT is {:?}; set it to a whole number from 1 to {}",
+          std::string_view(variable), kMaxWeight);
   }
   return weight;
 }

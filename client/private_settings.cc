@@ -9,9 +9,8 @@
 #include <array>
 #include <cstdlib>
 #include <filesystem>
-#include <fstream>
-#include <sstream>
 
+#include "base/file_text.h"
 #include "base/setting_names.h"
 #include "base/user_path.h"
 #include "client/gpu/loaded_libraries.h"
@@ -62,23 +61,21 @@ std::string FileVersion(const std::string& path) {
 }
 
 std::string DescribeInherited() {
-  std::ostringstream text;
   // The daemon raises its soft limits, but by then the stack's has set the size of its threads.
   rlimit limit{};
   getrlimit(RLIMIT_STACK, &limit);
-  text << "limits " << limit.rlim_cur;
+  std::string text = fmt::format("limits {}", limit.rlim_cur);
   for (int resource = 0; resource < RLIM_NLIMITS; ++resource) {
-    if (getrlimit(resource, &limit) == 0) text << ' ' << limit.rlim_max;
+    if (getrlimit(resource, &limit) == 0) text += fmt::format(" {}", limit.rlim_max);
   }
   struct stat network{};
   stat("/proc/self/ns/net", &network);
-  text << "\npriority " << getpriority(PRIO_PROCESS, getpid()) << ' '
-       << sched_getscheduler(getpid()) << "\nnetwork " << network.st_ino << '\n';
+  text += fmt::format("\npriority {} {}\nnetwork {}\n", getpriority(PRIO_PROCESS, getpid()),
+                      sched_getscheduler(getpid()), network.st_ino);
   for (const char* name : {"LD_LIBRARY_PATH", "LD_PRELOAD"}) {
-    if (const char* value = secure_getenv(name)) text << name << '=' << value << '\n';
+    if (const char* value = secure_getenv(name)) text += fmt::format("{}={}\n", name, value);
   }
-  text << std::ifstream("/proc/self/cgroup").rdbuf();
-  return text.str();
+  return text + ReadFileText("/proc/self/cgroup");
 }
 
 std::string Serialize(const PrivateSettings& settings) {
@@ -108,17 +105,15 @@ PrivateSettings PrivateSettings::OfThisProcess() {
 }
 
 PrivateSettings PrivateSettings::Read(const std::string& path) {
-  PrivateSettings settings;
-  std::ifstream file(path);
-  for (std::string* field : {&settings.inherited, &settings.folder, &settings.nccl})
-    std::getline(file, *field, '\0');
-  for (std::string entry; std::getline(file, entry, '\0');)
-    settings.variables.emplace(SplitVariable(entry));
+  const std::vector<std::string> parts = ReadFileParts(path, '\0');
+  if (parts.size() < 3) return {};
+  PrivateSettings settings = {{}, parts[1], parts[2], parts[0]};
+  for (size_t i = 3; i < parts.size(); ++i) settings.variables.emplace(SplitVariable(parts[i]));
   return settings;
 }
 
 void PrivateSettings::Write(const std::string& path) const {
-  if (std::ofstream(path) << Serialize(*this) << std::flush) return;
+  if (WriteFileText(path, Serialize(*this))) return;
   const int error = errno;
   Throw(ErrorCode::kDaemonUnavailable,
         "cannot write {:?} for a private daemon: {}; set TMPDIR to a folder you can write", path,

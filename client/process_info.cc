@@ -4,18 +4,16 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <cstdio>
 #include <cstdlib>
-#include <fstream>
-#include <sstream>
+
+#include "base/file_text.h"
 
 namespace gradbus::client {
 namespace {
 
 std::vector<std::string> ReadProcFile(int pid, const char* name, char separator) {
-  std::ifstream file(fmt::format("/proc/{}/{}", pid, name));
-  std::vector<std::string> entries;
-  for (std::string entry; std::getline(file, entry, separator);) entries.push_back(entry);
-  return entries;
+  return ReadFileParts(fmt::format("/proc/{}/{}", pid, name), separator);
 }
 
 struct ProcessStat {
@@ -29,10 +27,9 @@ ProcessStat StatOf(int pid) {
   ProcessStat stat;
   if (text.empty()) return stat;
   // The program's name comes first, and may hold parentheses and spaces.
-  std::istringstream fields(text[0].substr(text[0].rfind(')') + 1));
-  char state = 0;
-  int group = 0;
-  fields >> state >> stat.parent >> group >> stat.session >> stat.terminal;
+  // NOLINTNEXTLINE(bugprone-unchecked-string-to-number-conversion): the kernel writes these.
+  std::sscanf(&text[0][text[0].rfind(')') + 1], " %*c %d %*d %d %d", &stat.parent, &stat.session,
+              &stat.terminal);
   return stat;
 }
 

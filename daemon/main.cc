@@ -3,12 +3,11 @@
 
 #include <cstdlib>
 #include <filesystem>
-#include <fstream>
 #include <optional>
-#include <sstream>
 #include <string>
 #include <utility>
 
+#include "base/file_text.h"
 #include "base/version.h"
 #include "daemon/daemon.h"
 #include "daemon/dry_run.h"
@@ -29,10 +28,9 @@ session::Listener Listen(UniqueFd activated, const std::string& path, int type) 
 
 // Returns what puts a private daemon's log and settings file back after they have been removed.
 std::function<void()> PrivateFilesRestorer(const std::string& socket, const std::string& log) {
-  std::ostringstream settings;
-  settings << std::ifstream(shm::SettingsFile(socket)).rdbuf();
-  return [log, path = shm::SettingsFile(socket), settings = settings.str()] {
-    if (access(path.c_str(), F_OK) != 0) std::ofstream(path) << settings;
+  const std::string path = shm::SettingsFile(socket);
+  return [log, path, settings = ReadFileText(path)] {
+    if (access(path.c_str(), F_OK) != 0) WriteFileText(path, settings);
     const UniqueFd file = OpenLogFile(log);
     dup2(file.get(), STDERR_FILENO);
   };

@@ -6,9 +6,9 @@
 #include <cerrno>
 #include <cstdlib>
 #include <filesystem>
-#include <fstream>
 #include <set>
 
+#include "base/file_text.h"
 #include "shm/protocol.h"
 
 namespace gradbus::shm {
@@ -98,8 +98,7 @@ void CreatePrivateFolder() {
 }
 
 uint64_t DaemonAddress(const std::string& socket) {
-  std::string boot_id;
-  std::ifstream("/proc/sys/kernel/random/boot_id") >> boot_id;
+  const std::string boot_id = ReadFileText("/proc/sys/kernel/random/boot_id");
   // Containers share a boot, and may have their sockets at the same path.
   struct stat network{};
   stat("/proc/self/ns/net", &network);

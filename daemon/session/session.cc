@@ -90,7 +90,9 @@ bool Session::Serve() {
   }
   if (packet.type() == shm::MessageType::kRankExited) {
     const auto message = packet.As<shm::RankExited>();
-    CheckRank(message.rank, message.world_size);
+    if (message.rank < 0 || message.rank >= message.world_size ||
+        message.world_size > kMaxWorldSize)
+      return false;
     services_.jobs.OnRankExited(SecretOfTicket(message.secret.str()), message.rank,
                                 message.world_size, Clock::now());
     return true;

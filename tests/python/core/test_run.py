@@ -149,14 +149,16 @@ def test_ranks_are_killed_after_the_grace_period(launch):
 
 @pytest.mark.parametrize("code", [0, 3])
 @pytest.mark.parametrize("first", ["exit", "join"])
-def test_a_rank_that_exits_before_joining_ends_the_wait(launch, first, code):
+def test_a_rank_that_exits_before_joining_ends_the_wait(launch, folder, first, code):
+    for rank in range(2):
+        os.mkfifo(folder / f"go{rank}")
     script = f"""
 import os, signal, gradbus
 signal.signal(signal.SIGTERM, signal.SIG_IGN)
 exits = os.environ["GRADBUS_RANK"] == "1"
 os.write(1, b"%d\\n" % (os.getpid() * exits))
-if exits == {first == "join"}:
-    input()
+# Each waits for the test, which then knows that both ignore SIGTERM.
+open(f"{folder}/go{{int(exits)}}").close()
 if exits:
     os._exit({code})
 try:
@@ -166,10 +168,14 @@ except gradbus.RankLostError as error:
 """
     launcher, pids = launch("--grace-period=1h", rank=[sys.executable, "-c", script])
     if first == "exit":
+        (folder / "go1").write_text("")
         eventually(lambda: not Path(f"/proc/{max(pids)}").exists())
+        (folder / "go0").write_text("")
     else:
+        (folder / "go0").write_text("")
         eventually(lambda: status()["jobs"])
-    said = launcher.communicate(b"\n", timeout=60)[0].decode()
+        (folder / "go1").write_text("")
+    said = launcher.communicate(timeout=60)[0].decode()
     assert said.startswith('[1] joining group "world": rank 1 exited without joining')
     assert launcher.returncode == code
 
