@@ -178,7 +178,7 @@ class ControlHandler final : public v1::Control::Service {
                  v1::ExamineResponse* report) override {
     return Answer([&] {
       const DaemonStatus status = Snapshot(queue::Detail::kSummary);
-      for (const Finding& finding : gradbus::Examine(deps_.options, status)) {
+      for (const Finding& finding : RunDoctorChecks(deps_.options, status)) {
         v1::Check& check = *report->add_checks();
         check.set_name(finding.name);
         check.set_verdict(static_cast<v1::Check::Verdict>(finding.verdict));

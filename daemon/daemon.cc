@@ -58,7 +58,7 @@ void PauseForGpu(Clock::duration quiet) {
 Daemon::Daemon(DaemonOptions options, const Dependencies& dependencies)
     : options_(std::move(options)),
       store_(dependencies.store),
-      ledger_({}),
+      quotas_({}),
       host_(options_.threads, [this] { tasks_.Wake(); }),
       cuda_(engine::CudaEngine::Create(options_.cuda, tasks_)),
       transport_(poller_, host_, *cuda_, options_.hello.staging),
@@ -228,7 +228,7 @@ void Daemon::AcceptClient(UniqueFd socket) {
     Clients accepted;
     const auto client = accepted.emplace(
         accepted.end(), socket, ++accepted_,
-        session::Services{options_.hello, cluster_, cluster_, *cuda_, ledger_, unmapper_,
+        session::Services{options_.hello, cluster_, cluster_, *cuda_, quotas_, unmapper_,
                           std::bind_front(&RateLimitedLog::Warn, &log_)});
     client->socket_watch.emplace(sockets_, client->session.socket(), false,
                                  [this, client] { Serve(client); });
@@ -269,7 +269,7 @@ DaemonStatus Daemon::Status(queue::Detail detail) const {
           .threads = options_.threads,
           .simd = engine::KernelTarget(),
           .sessions = clients_.size(),
-          .mapped_bytes = ledger_.total()[session::Resource::kMappedBytes],
+          .mapped_bytes = quotas_.total()[session::Resource::kMappedBytes],
           .draining = lifecycle_.draining(),
           .idle = idle(),
           .reload_failed = store_.reload_failed(),
@@ -281,7 +281,7 @@ DaemonStatus Daemon::Status(queue::Detail detail) const {
 }
 
 void Daemon::Apply(const config::Settings& settings) {
-  ledger_.set_quotas(QuotasOf(settings));
+  quotas_.set_quotas(QuotasOf(settings));
   lifecycle_.set_drain_timeout(settings.drain_timeout);
   control_.SetAdminGroup(settings.admin_group);
   SetLogLevel(settings.log_level);

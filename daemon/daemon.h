@@ -91,7 +91,7 @@ class Daemon {
   // Sockets have a poller of their own, which the main one watches. A message takes far longer to
   // handle than a doorbell, and this way a flood of messages delays an operation by only a few.
   Poller sockets_{8};
-  session::Ledger ledger_;
+  session::QuotaTracker quotas_;
   TaskQueue tasks_;
   session::Unmapper unmapper_{tasks_};
   engine::HostEngine host_;

@@ -94,9 +94,9 @@ class Cluster final : public GroupRegistry, public JobRegistry {
     size_t ranks = 0;  // On this node.
     size_t sessions = 0;
     size_t tickets = 0;
-    RankSet exited;  // As its launcher has reported, out of `launched` ranks.
-    int launched = 0;
-    std::shared_ptr<PeerListener> reserved_port;  // Its ticket names this one.
+    RankSet exited;                               // The ranks whose exit the launcher has reported.
+    int launched = 0;                             // How many ranks the launcher has started.
+    std::shared_ptr<PeerListener> reserved_port;  // The port in its ticket.
     std::optional<PeerListener::Hold> port_claim;
     std::unique_ptr<RendezvousServer> server;
     std::unique_ptr<RendezvousClient> client;

@@ -253,7 +253,7 @@ TEST_F(ClusterTest, ARankThatDiesWhileItsGroupFormsIsBlamedByItsOwnNode) {
                 HasSubstr("rank 2 (pid 102) on node \"b\" (10.0.0.2) died"));
 }
 
-TEST_F(ClusterTest, SurvivorsShrinkEvenIfTheServerHasNoRankLeft) {
+TEST_F(ClusterTest, AGroupWithNoRankAtTheServerFormsAndCanBeAbortedThere) {
   JoinAll();
   a.cluster.Remove(ranks[0], kVanished, world.now);
   Pass();
@@ -266,6 +266,12 @@ TEST_F(ClusterTest, SurvivorsShrinkEvenIfTheServerHasNoRankLeft) {
   EXPECT_THAT(next_ranks[1].assignment, FieldsAre(0, 2, 2));
   EXPECT_THAT(next_ranks[2].assignment, FieldsAre(1, 2, 2));
   EXPECT_THAT(c.transport.connected, ElementsAre("b", "c"));
+
+  a.queue.AbortJob(a.queue.JobId("secret"), "", {ErrorCode::kAborted, "an operator said so"},
+                   world.now);
+  Pass();
+  for (const int rank : {1, 2})
+    EXPECT_THAT(next_ranks.at(rank).failure, HasSubstr("an operator said so"));
 }
 
 TEST_F(ClusterTest, ANodeThatCannotOpenItsTransportIsNamed) {

@@ -39,7 +39,8 @@ queue::GroupFailure GroupConnector::LossOf(int node, std::string_view name,
 }
 
 void GroupConnector::ReportFailure(const queue::GroupFailure& failure) {
-  if (rendezvous_ != nullptr && topology_.here >= 0)
+  // A server without ranks of the group has news only if an operator has aborted the group there.
+  if (rendezvous_ != nullptr && (topology_.here >= 0 || !failure_))
     rendezvous_->SendToServer(GroupFailedMessage(group_, failure));
 }
 

@@ -11,7 +11,6 @@ namespace {
 constexpr size_t kMaxRemoteMembers = 65536;  // In all the groups of one job.
 // How often a server without peers checks whether it still needs to listen.
 constexpr Milliseconds kListenCheckInterval{250};
-constexpr Departure kLostWithNode = {Departure::Kind::kLost, "was lost with its node"};
 
 }  // namespace
 
@@ -221,7 +220,7 @@ void RendezvousServer::OnGroupMessage(const Peer* from, const peer::PeerMessage&
   if (found == groups_.end()) return;
   const FormedGroup& group = found->second;
   const int node = from != nullptr ? group.NodeOf(from) : connectors().at(id)->topology().here;
-  Expect(node >= 0);
+  Expect(node >= 0 || from == nullptr);
   if (message.has_group_failed()) return OnGroupFailed(id, node, Read(message.group_failed()));
   Expect(addresses.addresses_size() == 1 && group.nodes[node].transport_address.empty());
   OnTransportAddress(id, node, addresses.addresses(0));
@@ -242,7 +241,7 @@ void RendezvousServer::OnTransportAddress(uint64_t id, int node, const std::stri
 
 void RendezvousServer::OnGroupFailed(uint64_t id, int node, const queue::GroupFailure& failure) {
   FormedGroup& group = groups_.at(id);
-  if (std::exchange(group.nodes[node].failed, true)) return;
+  if (node >= 0 && std::exchange(group.nodes[node].failed, true)) return;
   if (failure.completed < group.completed) {
     group.completed = failure.completed;
     group.Broadcast(GroupFailedMessage(id, failure));

@@ -83,6 +83,7 @@ class RendezvousServer final : public Rendezvous {
   // `from` is null for this node's own messages.
   void OnGroupMessage(const Peer* from, const peer::PeerMessage& message);
   void OnTransportAddress(uint64_t id, int node, const std::string& address);
+  // `node` is -1 for this node if it has none of the ranks.
   void OnGroupFailed(uint64_t id, int node, const queue::GroupFailure& failure);
   void OnPeerLost(Peer& peer, const std::string& cause);
 

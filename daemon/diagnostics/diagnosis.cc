@@ -34,7 +34,12 @@ char ProcessState(int pid) {
 }
 
 v1::Suspect::Process ProcessOf(const RankStatus& rank) {
-  if (rank.remote) return v1::Suspect::OUT_OF_REACH;
+  if (rank.remote) {
+    // The node of a rank that has gone may have said so, and then hung up.
+    if (!rank.departure || rank.departure->cause == kLostWithNode.cause)
+      return v1::Suspect::OUT_OF_REACH;
+    return rank.departure->kind == Departure::Kind::kLost ? v1::Suspect::GONE : v1::Suspect::LEFT;
+  }
   const char state = ProcessState(rank.pid);
   const bool dead = state == 'Z' || state == 'X';
   if (rank.departure) {

@@ -67,7 +67,7 @@ Finding OfUcx(const cluster::Options& options) try {
 
 }  // namespace
 
-std::vector<Finding> Examine(const DaemonOptions& options, const DaemonStatus& status) {
+std::vector<Finding> RunDoctorChecks(const DaemonOptions& options, const DaemonStatus& status) {
   std::vector<Finding> findings = CheckGpus(options, status);
   findings.insert(findings.begin(), OfLimits(options));
   findings.insert(findings.end(), {OfInterface(options.cluster), OfUcx(options.cluster)});

@@ -21,6 +21,6 @@ struct Finding {
 };
 
 // It loads libraries, so keep it off the event loop.
-std::vector<Finding> Examine(const DaemonOptions& options, const DaemonStatus& status);
+std::vector<Finding> RunDoctorChecks(const DaemonOptions& options, const DaemonStatus& status);
 
 }  // namespace gradbus

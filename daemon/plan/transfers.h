@@ -27,8 +27,8 @@ struct Operands {
 // A range of elements that is reduced over the sources, in their order, and then written or added
 // to every destination.
 struct Transfer {
-  // Only then can a source be blamed for a non-finite value, since no rank has just handed in what
-  // an accumulator holds.
+  // Whether the sources are inputs. Only those can be blamed for a non-finite value, since no rank
+  // has just handed in what an accumulator holds.
   bool reads_inputs() const { return sources.side == Side::kInput; }
 
   Stage stage = Stage::kDeliver;

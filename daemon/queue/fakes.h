@@ -76,14 +76,14 @@ struct FakeEngine final : engine::Engine {
     }
     bool TryFinishSlice(OpStats&) override {
       if (owner.broken) Throw(ErrorCode::kGpuFailed, "the engine has failed");
-      if (!owner.stalled) LetGo();
+      if (!owner.stalled) Release();
       return !owner.stalled;
     }
     void CancelSlice() override {
       owner.on_cancel();
-      LetGo();
+      Release();
     }
-    void LetGo() {
+    void Release() {
       for (const Request* request : std::exchange(held, {})) std::erase(owner.writing, request);
     }
 

@@ -65,7 +65,7 @@ class Group final : private RemoteLink::Listener {
   Time created() const { return created_; }
   Time deadline() const { return operation_ ? operation_->deadline() : join_deadline_; }
   bool ended() const { return state_ == GroupState::kClosing || state_ == GroupState::kFailed; }
-  // Whether it has not ended, on this node or another, and is not about to.
+  // Whether it is forming or running, with all its ranks and no failure on any node.
   bool live() const {
     return !ended() && !members_.incomplete() && !(link_ && link_->remote_failure());
   }

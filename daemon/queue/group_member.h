@@ -49,6 +49,7 @@ struct Departure {
 inline constexpr Departure kLeftGroup = {Departure::Kind::kLeft, "left the group"};
 inline constexpr Departure kVanished = {Departure::Kind::kLost,
                                         "died, or exited without leaving the group"};
+inline constexpr Departure kLostWithNode = {Departure::Kind::kLost, "was lost with its node"};
 inline constexpr Departure kGaveUp = {Departure::Kind::kGaveUp,
                                       "gave up on gradbusd, which had stopped answering; rejoin"};
 

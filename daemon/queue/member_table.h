@@ -14,8 +14,8 @@ namespace gradbus::queue {
 
 // Lists the ranks of one generation of a group, and decides whom it waits for while it forms.
 //
-// A group is re-forming if any of its ranks comes back from an earlier generation. Since it forms
-// because ranks fail, it then survives a rank that leaves or does not fit.
+// A group is re-forming if any of its ranks comes back from an earlier generation. More failures
+// are likely then, so a rank that leaves or does not fit does not fail a re-forming group.
 class MemberTable {
  public:
   // Only the copy in a GroupStatus has `rank`, `waiting` and `queued` filled in.

@@ -25,8 +25,8 @@ Operation::Operation(Dependencies dependencies)
 bool Operation::Advance(Time now) {
   const bool was_busy = BusyLocally();
   const bool advanced = Step(now);
-  // The next slice starts in the same turn, or the job would lose its place in the engine between
-  // any two.
+  // The next slice starts in the same turn as the last one ends. Otherwise the engine would see no
+  // work of this job for a moment, and would give its share to others.
   if (was_busy && !busy()) Step(now);
   return advanced || CheckDeadline(now);
 }

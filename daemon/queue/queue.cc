@@ -54,13 +54,13 @@ void Queue::CheckRejoin(Job& job, const JoinRequest& join, const RejoinInfo& rej
   const uint32_t latest = LatestGeneration(job, join.group_name);
   const auto live = FindLive(job, join.group_name);
   // A remote rank may be in the latest generation without knowing, if the message was lost.
-  const auto never_heard = [&](const Entry& entry) {
+  const auto was_not_told = [&](const Entry& entry) {
     const MemberTable& members = entry.group.members();
     return join.remote_node && entry.group.name() == join.group_name &&
            members.generation() == latest && members.world_size() == join.world_size &&
            members[join.rank].remote && members[join.rank].pid == join.pid;
   };
-  if ((latest <= rejoin.generation || std::ranges::any_of(job.groups, never_heard)) &&
+  if ((latest <= rejoin.generation || std::ranges::any_of(job.groups, was_not_told)) &&
       (live == job.groups.end() || !live->group.members().formed())) {
     return;
   }

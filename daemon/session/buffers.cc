@@ -7,10 +7,10 @@ namespace {
 
 class SharedMemory : public Mapping {
  public:
-  SharedMemory(int file, Ledger& ledger, uint32_t user, Unmapper& unmapper)
-      : count_(ledger, user, Resource::kBuffers, 1),
+  SharedMemory(int file, QuotaTracker& tracker, uint32_t user, Unmapper& unmapper)
+      : count_(tracker, user, Resource::kBuffers, 1),
         segment_(file),
-        bytes_(ledger, user, Resource::kMappedBytes, segment_.size()),
+        bytes_(tracker, user, Resource::kMappedBytes, segment_.size()),
         unmapper_(unmapper) {
     data = segment_.data();
     size = segment_.size();
@@ -18,36 +18,36 @@ class SharedMemory : public Mapping {
   ~SharedMemory() { unmapper_.Drop(std::move(segment_)); }
 
  private:
-  const Ledger::Charge count_;
+  const QuotaTracker::Charge count_;
   shm::Segment segment_;
-  const Ledger::Charge bytes_;
+  const QuotaTracker::Charge bytes_;
   Unmapper& unmapper_;
 };
 
 class GpuMemory : public Mapping {
  public:
-  GpuMemory(std::shared_ptr<const Mapping> memory, Ledger& ledger, uint32_t user)
+  GpuMemory(std::shared_ptr<const Mapping> memory, QuotaTracker& tracker, uint32_t user)
       : Mapping(*memory),
         memory_(std::move(memory)),
-        count_(ledger, user, Resource::kBuffers, 1),
-        bytes_(ledger, user, Resource::kGpuBytes, size) {}
+        count_(tracker, user, Resource::kBuffers, 1),
+        bytes_(tracker, user, Resource::kGpuBytes, size) {}
 
  private:
   const std::shared_ptr<const Mapping> memory_;
-  const Ledger::Charge count_;
-  const Ledger::Charge bytes_;
+  const QuotaTracker::Charge count_;
+  const QuotaTracker::Charge bytes_;
 };
 
 }  // namespace
 
-std::shared_ptr<const Mapping> MapSharedMemory(int file, Ledger& ledger, uint32_t user,
+std::shared_ptr<const Mapping> MapSharedMemory(int file, QuotaTracker& tracker, uint32_t user,
                                                Unmapper& unmapper) {
-  return std::make_shared<const SharedMemory>(file, ledger, user, unmapper);
+  return std::make_shared<const SharedMemory>(file, tracker, user, unmapper);
 }
 
-std::shared_ptr<const Mapping> CountGpuMemory(std::shared_ptr<const Mapping> memory, Ledger& ledger,
-                                              uint32_t user) {
-  return std::make_shared<const GpuMemory>(std::move(memory), ledger, user);
+std::shared_ptr<const Mapping> CountGpuMemory(std::shared_ptr<const Mapping> memory,
+                                              QuotaTracker& tracker, uint32_t user) {
+  return std::make_shared<const GpuMemory>(std::move(memory), tracker, user);
 }
 
 }  // namespace gradbus::session

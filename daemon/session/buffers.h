@@ -13,11 +13,11 @@ namespace gradbus::session {
 // A session's buffers, by the client's numbers for them.
 using Buffers = std::unordered_map<uint64_t, std::shared_ptr<const Mapping>>;
 
-// These count a buffer against `user` for as long as it is mapped, or throw. They borrow `ledger`
+// These count a buffer against `user` for as long as it is mapped, or throw. They borrow `tracker`
 // and `unmapper`.
-std::shared_ptr<const Mapping> MapSharedMemory(int file, Ledger& ledger, uint32_t user,
+std::shared_ptr<const Mapping> MapSharedMemory(int file, QuotaTracker& tracker, uint32_t user,
                                                Unmapper& unmapper);
-std::shared_ptr<const Mapping> CountGpuMemory(std::shared_ptr<const Mapping> memory, Ledger& ledger,
-                                              uint32_t user);
+std::shared_ptr<const Mapping> CountGpuMemory(std::shared_ptr<const Mapping> memory,
+                                              QuotaTracker& tracker, uint32_t user);
 
 }  // namespace gradbus::session

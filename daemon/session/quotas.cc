@@ -30,24 +30,25 @@ Quotas Quotas::OfMachine() {
   return quotas;
 }
 
-Ledger::Charge::Charge(Ledger& ledger, uint32_t user, Resource resource, uint64_t amount)
-    : ledger_(ledger), user_(user), resource_(resource) {
+QuotaTracker::Charge::Charge(QuotaTracker& tracker, uint32_t user, Resource resource,
+                             uint64_t amount)
+    : tracker_(tracker), user_(user), resource_(resource) {
   Add(amount);
 }
 
-void Ledger::Charge::Add(uint64_t more) {
+void QuotaTracker::Charge::Add(uint64_t more) {
   if (more == 0) return;
   const ResourceName& name = kResources.at(static_cast<size_t>(resource_));
-  const auto found = ledger_.users_.find(user_);
-  const uint64_t held = found == ledger_.users_.end() ? 0 : found->second[resource_];
-  if (const uint64_t quota = ledger_.quotas_.per_user[resource_];
+  const auto found = tracker_.users_.find(user_);
+  const uint64_t held = found == tracker_.users_.end() ? 0 : found->second[resource_];
+  if (const uint64_t quota = tracker_.quotas_.per_user[resource_];
       more > quota - std::min(quota, held)) {
     Throw(ErrorCode::kResourceExhausted,
           "user {} may have {} {}, has {} and asks for {} more; {}, or raise gradbusd's {}", user_,
           quota, name.noun, held, more, name.advice, name.flag);
   }
-  if (const uint64_t most = ledger_.quotas_.in_all[resource_];
-      more > most - std::min(most, ledger_.total_[resource_])) {
+  if (const uint64_t most = tracker_.quotas_.in_all[resource_];
+      more > most - std::min(most, tracker_.total_[resource_])) {
     Throw(ErrorCode::kResourceExhausted, "gradbusd holds at most {} {} for all its users; {}", most,
           name.noun, name.advice);
   }
@@ -57,18 +58,18 @@ void Ledger::Charge::Add(uint64_t more) {
   if (resource_ == Resource::kMappedBytes) RequireMemory(more, 12 * kMebibyte, "map shared memory");
   if (resource_ == Resource::kClients) RequireMemory(0, 10 * kMebibyte, "take a client");
   if (resource_ == Resource::kQueuedTensors) RequireMemory(0, 4 * kMebibyte, "take more tensors");
-  ledger_.users_[user_][resource_] += more;
-  ledger_.total_[resource_] += more;
+  tracker_.users_[user_][resource_] += more;
+  tracker_.total_[resource_] += more;
   amount_ += more;
 }
 
-void Ledger::Charge::Reset() {
+void QuotaTracker::Charge::Reset() {
   if (amount_ == 0) return;
-  Amounts& held = ledger_.users_[user_];
+  Amounts& held = tracker_.users_[user_];
   held[resource_] -= amount_;
-  ledger_.total_[resource_] -= amount_;
+  tracker_.total_[resource_] -= amount_;
   amount_ = 0;
-  if (held == Amounts()) ledger_.users_.erase(user_);
+  if (held == Amounts()) tracker_.users_.erase(user_);
 }
 
 }  // namespace gradbus::session

@@ -56,13 +56,13 @@ struct Quotas {
 };
 
 // Counts what each user holds. Only the event loop calls it.
-class Ledger {
+class QuotaTracker {
  public:
-  // An amount that a user holds until this is destroyed. The ledger must outlive it.
+  // An amount that a user holds until this is destroyed. The tracker must outlive it.
   class Charge {
    public:
     // Throws kResourceExhausted, naming the quota, if the user may not have so much more.
-    Charge(Ledger& ledger, uint32_t user, Resource resource, uint64_t amount);
+    Charge(QuotaTracker& tracker, uint32_t user, Resource resource, uint64_t amount);
     Charge(const Charge&) = delete;
     Charge& operator=(const Charge&) = delete;
     ~Charge() { Reset(); }
@@ -73,13 +73,13 @@ class Ledger {
     void Reset();
 
    private:
-    Ledger& ledger_;
+    QuotaTracker& tracker_;
     const uint32_t user_;
     const Resource resource_;
     uint64_t amount_ = 0;
   };
 
-  explicit Ledger(const Quotas& quotas) : quotas_(quotas) {}
+  explicit QuotaTracker(const Quotas& quotas) : quotas_(quotas) {}
 
   bool empty() const { return users_.empty(); }
   const Amounts& total() const { return total_; }

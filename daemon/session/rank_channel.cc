@@ -24,10 +24,10 @@ constexpr Milliseconds kMaxRingInterval{1000};
 }  // namespace
 
 RankChannel::RankChannel(int file, const shm::ChannelGeometry& geometry, const Buffers& buffers,
-                         Ledger& ledger, uint32_t user)
-    : group_charge_(ledger, user, Resource::kGroups, 1),
-      bytes_charge_(ledger, user, Resource::kMappedBytes, shm::Channel::Bytes(geometry)),
-      tensors_charge_(ledger, user, Resource::kQueuedTensors, 0),
+                         QuotaTracker& tracker, uint32_t user)
+    : group_charge_(tracker, user, Resource::kGroups, 1),
+      bytes_charge_(tracker, user, Resource::kMappedBytes, shm::Channel::Bytes(geometry)),
+      tensors_charge_(tracker, user, Resource::kQueuedTensors, 0),
       channel_(file, geometry),
       buffers_(buffers) {}
 

@@ -15,11 +15,11 @@ namespace gradbus::session {
 
 // The daemon's end of a channel. It turns untrusted descriptors into checked requests.
 //
-// Borrows `buffers` and `ledger`, which must outlive it. Only the event loop calls it.
+// Borrows `buffers` and `tracker`, which must outlive it. Only the event loop calls it.
 class RankChannel final : public RankEndpoint {
  public:
   RankChannel(int file, const shm::ChannelGeometry& geometry, const Buffers& buffers,
-              Ledger& ledger, uint32_t user);
+              QuotaTracker& tracker, uint32_t user);
 
   void Admit(const RankAssignment& assignment) override;
   const Request* Next() override;
@@ -74,9 +74,9 @@ class RankChannel final : public RankEndpoint {
   void CheckDevice(const Side& side, int gpu);
   void ScanRing();
 
-  const Ledger::Charge group_charge_;
-  const Ledger::Charge bytes_charge_;
-  Ledger::Charge tensors_charge_;  // The most that request_ has had room for.
+  const QuotaTracker::Charge group_charge_;
+  const QuotaTracker::Charge bytes_charge_;
+  QuotaTracker::Charge tensors_charge_;  // The most that request_ has had room for.
   const shm::Channel channel_;
   const Buffers& buffers_;
   RankAssignment assignment_;

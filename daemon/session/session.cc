@@ -60,12 +60,12 @@ Session::Session(UniqueFd& socket, uint64_t number, const Services& services)
     : services_(services),
       number_(number),
       peer_(shm::PeerCredentials(socket.get())),
-      client_charge_(services.ledger, peer_.uid, Resource::kClients, 1),
-      descriptors_charge_(services.ledger, peer_.uid, Resource::kDescriptors, kSessionDescriptors),
+      client_charge_(services.tracker, peer_.uid, Resource::kClients, 1),
+      descriptors_charge_(services.tracker, peer_.uid, Resource::kDescriptors, kSessionDescriptors),
       doorbell_(NewDoorbell()),
       socket_(std::move(socket)),
       geometry_{kRingSlots, kMaxUnfinishedOps, services.hello.staging},
-      parts_charge_(services.ledger, peer_.uid, Resource::kDescriptors, 0) {}
+      parts_charge_(services.tracker, peer_.uid, Resource::kDescriptors, 0) {}
 
 Session::~Session() {
   // A client gives up on all its groups at once.
@@ -220,7 +220,7 @@ void Session::CheckNewBuffer(uint64_t buffer) const {
 void Session::Import(const shm::Import& message, int file) {
   CheckNewBuffer(message.buffer);
   buffers_.emplace(message.buffer,
-                   MapSharedMemory(file, services_.ledger, peer_.uid, services_.unmapper));
+                   MapSharedMemory(file, services_.tracker, peer_.uid, services_.unmapper));
 }
 
 bool Session::ImportGpu(const shm::ImportGpu& message, UniqueFd file) {
@@ -256,7 +256,7 @@ void Session::FinishImport(uint64_t buffer, GpuImporter::Outcome outcome) {
   parts_charge_.Reset();
   if (const Error* error = std::get_if<Error>(&outcome)) throw Error(*error);
   buffers_.emplace(buffer,
-                   CountGpuMemory(std::get<0>(std::move(outcome)), services_.ledger, peer_.uid));
+                   CountGpuMemory(std::get<0>(std::move(outcome)), services_.tracker, peer_.uid));
 }
 
 void Session::Release(const shm::Release& message) {
@@ -316,7 +316,7 @@ void Session::Join(const shm::Join& message, int file) {
   RankChannel* earlier =
       message.earlier_channel != 0 ? &FindChannel(message.earlier_channel) : nullptr;
   auto channel =
-      std::make_unique<RankChannel>(file, geometry_, buffers_, services_.ledger, peer_.uid);
+      std::make_unique<RankChannel>(file, geometry_, buffers_, services_.tracker, peer_.uid);
   services_.groups.Add(request, *channel, earlier, Clock::now());
   channels_.emplace(message.channel, std::move(channel));
   RememberJob(request);

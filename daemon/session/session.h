@@ -34,7 +34,7 @@ struct Services {
   GroupRegistry& groups;
   JobRegistry& jobs;
   GpuImporter& gpus;
-  Ledger& ledger;
+  QuotaTracker& tracker;
   Unmapper& unmapper;
   std::function<void(uint32_t user, std::string_view line)> warn;
 };
@@ -90,8 +90,8 @@ class Session {
   const Services services_;
   const uint64_t number_;
   const ucred peer_;
-  const Ledger::Charge client_charge_;
-  const Ledger::Charge descriptors_charge_;
+  const QuotaTracker::Charge client_charge_;
+  const QuotaTracker::Charge descriptors_charge_;
   const UniqueFd doorbell_;
   const UniqueFd socket_;
   const shm::ChannelGeometry geometry_;
@@ -101,7 +101,7 @@ class Session {
   std::string_view end_cause_ = kVanished.cause;
   std::shared_ptr<std::optional<shm::Reply>> pending_;  // The pending request's reply, once known.
   std::vector<GpuShare::Part> parts_;                   // The parts of the import in progress.
-  Ledger::Charge parts_charge_;
+  QuotaTracker::Charge parts_charge_;
   std::deque<std::string> tickets_;  // The secrets of its latest tickets.
   std::optional<JoinRequest> last_join_;
   bool is_whole_job_ = false;

@@ -54,11 +54,11 @@ uint64_t Number(FuzzedDataProvider& input) {
   return first < 240 ? input.ConsumeIntegralInRange(0, 5000) : input.ConsumeIntegral<uint64_t>();
 }
 
-Daemon::Daemon() : ledger(SmallQuotas()) { allowed.clear(); }
+Daemon::Daemon() : tracker(SmallQuotas()) { allowed.clear(); }
 
 Daemon::~Daemon() {
   Require(queue.Status().jobs.empty(), "a job is left");
-  Require(ledger.empty(), "a quota is still charged");
+  Require(tracker.empty(), "a quota is still charged");
 }
 
 void Daemon::Allow(std::span<const std::byte> memory) { allowed.push_back(memory); }

@@ -35,7 +35,7 @@ class Daemon {
   static void Allow(std::span<const std::byte> memory);
   void Turn();
 
-  session::Ledger ledger;
+  session::QuotaTracker tracker;
   engine::HostEngine engine{1, [] {}};
   queue::Queue queue{{engine, engine}, kStaging, [](const auto&...) {}};
 };

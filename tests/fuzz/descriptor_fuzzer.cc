@@ -12,10 +12,10 @@ namespace {
 constexpr shm::ChannelGeometry kGeometry = {16, 8, kStaging};
 
 struct Rank {
-  explicit Rank(session::Ledger& ledger)
+  explicit Rank(session::QuotaTracker& tracker)
       : file(SparseFile(shm::Channel::Bytes(kGeometry))),
         client(file.get(), kGeometry),
-        port(file.get(), kGeometry, buffers, ledger, 0) {
+        port(file.get(), kGeometry, buffers, tracker, 0) {
     for (const uint64_t bytes : {7, 64, 4096, 20'000}) {
       const std::span<std::byte> block = memory.emplace_back(bytes);
       buffers[memory.size()] = std::make_shared<Mapping>(Mapping{block.data(), bytes});
@@ -111,7 +111,7 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   const int world_size = input.ConsumeIntegralInRange(1, 4);
   std::list<Rank> ranks;
   for (int rank = 0; rank < world_size; ++rank) {
-    Rank& joining = ranks.emplace_back(daemon.ledger);
+    Rank& joining = ranks.emplace_back(daemon.tracker);
     joining.client.header().steps_staged = 1000;
     daemon.queue.Add({"", "job", "group", rank, world_size, kDefaultTimeout}, joining.port, nullptr,
                      Time());

@@ -139,7 +139,7 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
                                       daemon.queue,
                                       tickets,
                                       gpus,
-                                      daemon.ledger,
+                                      daemon.tracker,
                                       unmapper,
                                       [](uint32_t, std::string_view) {}};
   std::array<std::optional<Client>, 3> clients;

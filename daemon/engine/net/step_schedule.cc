@@ -29,12 +29,12 @@ DataType ResultType(const OpSpec& spec) {
   return SizeOf(type) < SizeOf(spec.output_type) ? type : spec.output_type;
 }
 
-// An appendix has the type in which sums are added.
-DataType AppendixType(const OpSpec& spec) {
+// A trailer has the type in which sums are added.
+DataType TrailerType(const OpSpec& spec) {
   return spec.reduce_type == DataType::kFloat64 ? DataType::kFloat64 : DataType::kFloat32;
 }
 
-// Returns whether the partial sums that a kernel has just made need an appendix. Large ones in
+// Returns whether the partial sums that a kernel has just made need a trailer. Large ones in
 // bfloat16 do, since their rounding could decide whether the result is finite. It makes them
 // infinite, so that the reducer looks them up.
 bool MarkLargePartials(const KernelArgs& args, const OpStats& seen) {
@@ -254,7 +254,7 @@ void StepSchedule::AddCopy(int round, const KernelCall& whole, Address result, R
 
 StepSchedule::Address StepSchedule::Reserve(size_t region, size_t bytes, bool may_overflow) {
   const OpSpec& spec = work_->plan->spec();
-  if (may_overflow) regions_[region].growth = SizeOf(AppendixType(spec)) / SizeOf(spec.reduce_type);
+  if (may_overflow) regions_[region].growth = SizeOf(TrailerType(spec)) / SizeOf(spec.reduce_type);
   return {nullptr, 0, region, std::exchange(regions_[region].size, regions_[region].size + bytes)};
 }
 
@@ -269,12 +269,12 @@ double StepSchedule::TrafficOf(int round) const {
 }
 
 std::span<std::byte*> StepSchedule::Resolve(const Addresses& addresses,
-                                            std::span<std::byte*> storage, bool appendix) {
+                                            std::span<std::byte*> storage, bool trailer) {
   std::ranges::transform(addresses, storage.begin(), [&](const Address& address) {
     if (address.memory != nullptr) return address.memory;
     const Region& region = regions_[address.region];
     return arena_.data() + region.start +
-           (appendix ? region.size + (address.offset * region.growth) : address.offset);
+           (trailer ? region.size + (address.offset * region.growth) : address.offset);
   });
   return storage.first(addresses.size());
 }
@@ -294,13 +294,13 @@ void StepSchedule::Run(int round, OpStats& stats) {
                        .terms = call.terms,
                        .saturates = call.saturates};
     if (call.may_overflow && !call.makes_partials)
-      args.scaled_sources = Resolve(call.sources, scaled_sources, /*appendix=*/true);
+      args.scaled_sources = Resolve(call.sources, scaled_sources, /*trailer=*/true);
     OpStats seen;
     RunKernel(args, seen);
     if (call.may_overflow && call.makes_partials && MarkLargePartials(args, seen)) {
-      args.spec.output_type = AppendixType(args.spec);
+      args.spec.output_type = TrailerType(args.spec);
       args.spec.scale = ScaleDown(1.0);
-      args.destinations = Resolve(call.destinations, destinations, /*appendix=*/true);
+      args.destinations = Resolve(call.destinations, destinations, /*trailer=*/true);
       RunKernel(args, seen);
       for (const Address& address : call.destinations) regions_[address.region].overflowed = true;
     }

@@ -23,7 +23,7 @@ namespace gradbus::engine::net {
 //   copy      the other nodes that need the result copy it to their ranks
 //
 // A partial sum can overflow although the result fits. If any of a message's is not finite, the
-// message grows an appendix, which has those sums again in the same order, scaled down.
+// message grows a trailer, which has those sums again in the same order, scaled down.
 //
 // A transfer that reads accumulators starts one round later, in the round that completes them.
 // Round 0 writes no rank's memory, and the network never touches any.
@@ -83,7 +83,7 @@ class StepSchedule {
     bool makes_partials = false;
     uint32_t terms = 0;
     bool saturates = false;
-    bool may_overflow = false;  // The partial sums that it makes or reads may have appendices.
+    bool may_overflow = false;  // The partial sums that it makes or reads may have trailers.
   };
   // A transfer as this node sees it.
   struct LocalTransfer {
@@ -97,8 +97,8 @@ class StepSchedule {
 
     size_t start = 0;
     size_t size = 0;
-    size_t growth = 0;        // The room for an appendix, as a multiple of the size.
-    bool overflowed = false;  // The appendix is in use.
+    size_t growth = 0;        // The room for a trailer, as a multiple of the size.
+    bool overflowed = false;  // The trailer is in use.
   };
 
   Addresses FindLocal(const plan::Operands& operands, const plan::TensorRange& range) const;
@@ -118,9 +118,9 @@ class StepSchedule {
     return 1 + (((round * topology_->nodes()) + node) * 2) + (outgoing ? 1 : 0);
   }
   Address Reserve(size_t region, size_t bytes, bool may_overflow = false);
-  // Fills `storage` with the addresses, or with those in the appendices, and returns that part.
+  // Fills `storage` with the addresses, or with those in the trailers, and returns that part.
   std::span<std::byte*> Resolve(const Addresses& addresses, std::span<std::byte*> storage,
-                                bool appendix = false);
+                                bool trailer = false);
 
   const Work* work_ = nullptr;
   const plan::Topology* topology_ = nullptr;
