@@ -36,7 +36,7 @@ struct RendezvousAddress {
   NetAddress address{};
 };
 
-// Says how a rank was started, if it has neither a ticket nor a launcher that identifies its job.
+// Says how a rank was started, if no launcher identifies its job.
 struct LaunchFingerprint {
   uint64_t program = 0;      // A hash of its command line. It is 0 if there is no fingerprint.
   int32_t launcher_pid = 0;  // The process that started it, or 0 if that is not known.
@@ -44,7 +44,7 @@ struct LaunchFingerprint {
 
   // Whether both ranks may belong to one launch.
   bool Matches(const LaunchFingerprint& other) const {
-    return program == other.program &&
+    return (program == 0 || other.program == 0 || program == other.program) &&
            (launcher_pid == 0 || other.launcher_pid == 0 || launcher_pid == other.launcher_pid ||
             launcher_pid == other.own_pid || own_pid == other.launcher_pid);
   }

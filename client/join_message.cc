@@ -35,6 +35,7 @@ void Identify(const gradbus_group_options& options, const Connection& connection
     const Ticket read =
         ReadTicket(ticket, connection.daemon().address, FindNodeSpan(join.world_size));
     join.secret = decltype(join.secret)::Of(read.secret);
+    if (ticket == options.ticket) join.fingerprint = FingerprintOfScript();
     SetRendezvous(read.rendezvous, join);
   } else if (!job.name.empty()) {
     join.launch = decltype(join.launch)::Of(job.name);
@@ -44,8 +45,9 @@ void Identify(const gradbus_group_options& options, const Connection& connection
     join.secret = decltype(join.secret)::Of(CreateSecret());
   } else {
     Throw(ErrorCode::kInvalidArgument,
-          "there is no ticket, and no launcher says which job this is; pass a ticket, or start the "
-          "ranks with gradbus run");
+          "there is no ticket, and no launcher says which job this is; set MASTER_ADDR and "
+          "MASTER_PORT, "
+          "pass a ticket, or start the ranks with gradbus run");
   }
 }
 

@@ -99,11 +99,17 @@ std::string MaskRanks(std::string text, int world_size) {
   return text;
 }
 
-// Returns the command line without the folder of its program, which may differ between nodes. For a
-// child of Python's multiprocessing, which says nothing of the script, it is the parent's.
+// For a child of Python's multiprocessing, whose own says nothing of the script, it is the
+// parent's.
+std::vector<std::string> OwnCommandLine() {
+  const std::vector<std::string> words = CommandLineOf(getpid());
+  return std::ranges::count(words, "--multiprocessing-fork") != 0 ? CommandLineOf(getppid())
+                                                                  : words;
+}
+
+// Returns the command line without the folder of its program, which may differ between nodes.
 std::string ProgramCommand() {
-  std::vector<std::string> words = CommandLineOf(getpid());
-  if (std::ranges::count(words, "--multiprocessing-fork") != 0) words = CommandLineOf(getppid());
+  const std::vector<std::string> words = OwnCommandLine();
   std::string command = words.empty() ? "" : std::filesystem::path(words[0]).filename().string();
   for (size_t i = 1; i < words.size(); ++i) command += '\0' + words[i];
   return command;
@@ -117,10 +123,11 @@ LaunchFingerprint FingerprintOf(const Launcher& launcher, std::string_view job_n
                   one_machine ? std::filesystem::current_path(unknown).string() : "");
   LaunchFingerprint fingerprint = {
       std::hash<std::string>()(MaskRanks(program, Number(launcher, launcher.world_size))) | 1};
-  // msrun exits while its ranks start, and a user may start each rank in a terminal of its own.
+  // A process counts as the launcher only if it has started another rank too, and so is no wrapper
+  // such as `timeout`. msrun exits while its ranks start, and users may start them in terminals.
   const VariableSource source = FindSourceOf({launcher.rank, launcher.world_size});
   if (one_machine && launcher.name != std::string_view("msrun") && source.pid > 1 &&
-      source.readable && !IsLoginShell(source.pid)) {
+      source.readable && !IsLoginShell(source.pid) && HasSimilarChild(source.pid, source.child)) {
     fingerprint.launcher_pid = source.pid;
   }
   fingerprint.own_pid = getpid();
@@ -151,6 +158,18 @@ LaunchedJob FindLaunchedJob(std::string_view job_name, int world_size) {
   job.name = fmt::format(
       "{:x}", std::hash<std::string>()(fmt::format("{} {} {}", id, place, network.st_ino)));
   return job;
+}
+
+LaunchFingerprint FingerprintOfScript() {
+  const std::vector<const Launcher*> launchers = FindLaunchers();
+  const auto is_real = [](const Launcher* launcher) { return !Variable(launcher->proof).empty(); };
+  if (Variable("MASTER_PORT").empty() || std::ranges::any_of(launchers, is_real)) return {};
+  std::string name = Values({"GRADBUS_JOB_ID"});
+  for (const std::string& word : OwnCommandLine()) {
+    if (name.empty() && word.ends_with(".py"))
+      name = MaskRanks(std::filesystem::path(word).filename(), kMaxWorldSize);
+  }
+  return {name.empty() ? 0 : std::hash<std::string>()(name) | 1};
 }
 
 bool OutlivedTorchrun(int rank, int world_size) {

@@ -23,6 +23,10 @@ struct LaunchedJob {
 // rendezvous address.
 LaunchedJob FindLaunchedJob(std::string_view job_name, int world_size);
 
+// Returns the fingerprint of a rank whose ticket may have come from whoever listens at MASTER_PORT,
+// as with PyTorch. It holds only the script's name, since such ranks often differ in other ways.
+LaunchFingerprint FingerprintOfScript();
+
 // Returns whether torchrun has started this process as that rank, and has since exited. Such a rank
 // must not join, because on several nodes nothing else tells it from those of the next launch.
 bool OutlivedTorchrun(int rank, int world_size);

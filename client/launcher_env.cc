@@ -26,10 +26,20 @@ constexpr std::array<Launcher, 6> kLaunchers = {{
 }};
 
 // Other variables that hold a rank or a number of ranks. They say too little to form a group.
-constexpr std::array kOtherRankVariables = {
-    "LOCAL_RANK",      "NODE_RANK",    "GROUP_RANK",          "PMIX_RANK",
-    "PMI_ID",          "PALS_RANKID",  "ALPS_APP_PE",         "FLUX_TASK_RANK",
-    "MPI_LOCALRANKID", "HOROVOD_RANK", "MV2_COMM_WORLD_RANK", "JSM_NAMESPACE_RANK"};
+constexpr std::array kOtherRankVariables = {"LOCAL_RANK",
+                                            "NODE_RANK",
+                                            "GROUP_RANK",
+                                            "PMIX_RANK",
+                                            "PMI_ID",
+                                            "PALS_RANKID",
+                                            "ALPS_APP_PE",
+                                            "FLUX_TASK_RANK",
+                                            "MPI_LOCALRANKID",
+                                            "HOROVOD_RANK",
+                                            "MV2_COMM_WORLD_RANK",
+                                            "JSM_NAMESPACE_RANK",
+                                            "SLURM_LOCALID",
+                                            "OMPI_COMM_WORLD_LOCAL_RANK"};
 constexpr std::array kOtherSizeVariables = {
     "GRADBUS_LOCAL_WORLD_SIZE", "LOCAL_WORLD_SIZE",  "MPI_LOCALNRANKS",
     "PALS_LOCAL_SIZE",          "FLUX_JOB_SIZE",     "HOROVOD_SIZE",

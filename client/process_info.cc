@@ -4,8 +4,10 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <cctype>
 #include <cstdio>
 #include <cstdlib>
+#include <utility>
 
 #include "base/file_text.h"
 
@@ -45,7 +47,8 @@ bool HasMapped(int pid, std::string_view library) {
 
 VariableSource FindSourceOf(const std::vector<const char*>& names) {
   VariableSource source = {getpid()};
-  for (; source.pid != 0; source = {StatOf(source.pid).parent, source.distance + 1}) {
+  for (; source.pid != 0;
+       source = {StatOf(source.pid).parent, source.distance + 1, true, source.pid}) {
     const std::vector<std::string> environment = ReadProcFile(source.pid, "environ", '\0');
     source.readable = !environment.empty();
     const auto inherited = [&](const char* name) {
@@ -55,11 +58,24 @@ VariableSource FindSourceOf(const std::vector<const char*>& names) {
     };
     if (!std::ranges::all_of(names, inherited)) break;
   }
-  if (source.distance == 0) source.pid = getppid();
+  if (source.distance == 0) source.child = std::exchange(source.pid, getppid());
   return source;
 }
 
 int ParentOf(int pid) { return StatOf(pid).parent; }
+
+bool HasSimilarChild(int parent, int child) {
+  const auto command_of = [](std::string_view pid) {
+    std::string command = ReadFileText(fmt::format("/proc/{}/cmdline", pid));
+    std::erase_if(command, [](unsigned char c) { return std::isdigit(c) != 0; });
+    return command;
+  };
+  const std::string own = std::to_string(child);
+  return std::ranges::any_of(ReadFileParts(fmt::format("/proc/{0}/task/{0}/children", parent), ' '),
+                             [&](const std::string& other) {
+                               return other != own && command_of(other) == command_of(own);
+                             });
+}
 
 bool IsLoginShell(int pid) {
   const ProcessStat stat = StatOf(pid);

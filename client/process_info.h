@@ -18,6 +18,7 @@ struct VariableSource {
   int pid = 0;
   int distance = 0;  // 0 if this process has set them, 1 for its parent, and so on.
   bool readable = true;
+  int child = 0;  // The child of that ancestor that leads to this process.
 };
 
 // Returns where the current values of the variables come from.
@@ -25,6 +26,8 @@ VariableSource FindSourceOf(const std::vector<const char*>& names);
 
 // Returns 0 if the parent is outside this PID namespace.
 int ParentOf(int pid);
+// Whether another child of `parent` has the command line of `child`, apart from numbers.
+bool HasSimilarChild(int parent, int child);
 // Whether the process leads a terminal's session, as the shell in which a user types does.
 bool IsLoginShell(int pid);
 

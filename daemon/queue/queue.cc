@@ -40,12 +40,12 @@ void Queue::CheckSameLaunch(const JoinRequest& first, const JoinRequest& join) {
   };
   throw Error(
       ErrorCode::kMismatch,
-      fmt::format("joining group {:?}: {} and {} name the same job in their variables, but "
+      fmt::format("joining group {:?}: {} and {} use the same MASTER_PORT, but "
                   "{}; if they are two jobs, give each its own MASTER_PORT, and if they are "
                   "one, set GRADBUS_JOB_ID to the same text on all its ranks",
                   join.group_name, describe(join), describe(first),
                   first.fingerprint.program != join.fingerprint.program
-                      ? "differ in their job names, commands or working folders"
+                      ? "differ in their commands, working folders, job names or GRADBUS_JOB_ID"
                       : "were started by different processes"),
       RankList::Of(OnlyRank(join.rank)));
 }

@@ -179,7 +179,9 @@ def connect(socket: Socket = None) -> Client:
 
 
 def world() -> Group:
-    """Returns the group of all the ranks that the launcher started. The first call joins it."""
+    """Returns the group of all the ranks that the launcher started. It joins it if need be."""
+    if not _world_of(connect())._handle.is_open:
+        _world_of.cache_clear()
     return _world_of(connect())
 
 

@@ -36,7 +36,7 @@ def leave_at_exit(
     handle: GroupHandle, *, may_defer: bool = True, timeout: float | None = GRACE_SECONDS
 ) -> None:
     """Leaves from an exit handler. With `may_defer`, the library may wait after Python has gone."""
-    crashed = hasattr(sys, "last_value")  # An exception has ended the program.
+    crashed = _has_crashed()
     try:
         with unreported:
             # The group that owns a pair answers for its messages.
@@ -46,7 +46,7 @@ def leave_at_exit(
                 handle.flush(timeout)
             if handle.drain(0) or handle.given_up or handle.failure_reported:
                 return
-            if not crashed and may_defer and not handle.uses_gpu:
+            if not crashed and may_defer and handle.may_outlive_python:
                 handle.close_at_exit()
             elif crashed or not handle.drain(timeout):
                 _failures.append(f"group {handle.name!r} has an unfinished operation at exit")
@@ -54,6 +54,18 @@ def leave_at_exit(
         _failures.append(str(error))
     finally:
         handle.close()
+
+
+def leave_without_raising(handle: GroupHandle) -> None:
+    """Gives the unfinished operations up. A failure so far changes the exit code."""
+    _leave_if_finished(handle, 0)
+    handle.close()
+
+
+def _has_crashed() -> bool:
+    """Returns whether an exception has ended the program. Notebooks set `last_traceback` too."""
+    last = getattr(sys, "last_traceback", None)
+    return last is not None and last.tb_frame.f_back is None and not hasattr(sys, "ps1")
 
 
 def _leave_collected(handle: GroupHandle) -> None:

@@ -8,7 +8,7 @@ from types import TracebackType
 from gradbus import _native
 from gradbus._dtypes import dtype_of
 from gradbus._errors import GradbusError, RankLostError
-from gradbus._exit import leave_when_dropped
+from gradbus._exit import leave_when_dropped, leave_without_raising
 from gradbus._fence import Fence
 from gradbus._group_handle import GroupHandle, Request
 from gradbus._in_flight import TensorArg
@@ -225,8 +225,8 @@ class Group:
             self.leave()
         elif isinstance(error, SystemExit) and not error.code:
             self.leave(wait=not self._handle.given_up)
-        else:  # The block has failed already, and its own exception says so.
-            self._handle.close()
+        else:  # The block's own exception goes first, but the program may catch it.
+            leave_without_raising(self._handle)
 
     def _drain_frameworks(self) -> None:
         """Finishes the frameworks' queued work, so that none of it enters the next generation."""

@@ -92,9 +92,18 @@ class GroupHandle:
 
     @property
     def given_up(self) -> bool:
-        """Whether the program has stopped waiting for an operation that is still unfinished."""
+        """Whether the program has stopped waiting for its last operation, which is unfinished."""
         with self._lock:
-            return bool(self._in_flight) and self._in_flight[0].fence <= self._last_interrupted
+            return bool(self._in_flight) and self._in_flight[-1].fence <= self._last_interrupted
+
+    @property
+    def may_outlive_python(self) -> bool:
+        """Whether the library can wait for the unfinished operations alone, and without a limit."""
+        with self._lock:
+            interrupted = (
+                bool(self._in_flight) and self._in_flight[0].fence <= self._last_interrupted
+            )
+            return not (interrupted or self._write_backs_due or self.uses_gpu)
 
     @property
     def uses_gpu(self) -> bool:

@@ -6,7 +6,8 @@ import sys
 
 import pytest
 
-from harness import eventually, status
+import gradbus
+from harness import eventually, run, status
 
 # Sums its first argument over the job, and prints the sum or the error.
 RANK = """
@@ -81,11 +82,54 @@ def test_a_job_id_joins_different_commands_and_parts_equal_ones(daemon):
 
 
 def test_the_same_program_from_another_launcher_is_refused(daemon):
-    first = start({**BY_HAND, "RANK": "0"}, "7")
+    # Each launcher starts both ranks, but holds one back.
+    launcher = f"""
+import os, subprocess, sys
+code = "import os, sys; os.environ['RANK'] == os.environ['ONLY'] or sys.exit(input())\\n" + {RANK!r}
+ranks = [
+    subprocess.Popen([sys.executable, "-c", code, "7"], env=os.environ | {BY_HAND} | dict(RANK=rank))
+    for rank in sorted("01", key=os.environ["ONLY"].__eq__)
+]
+ranks[1].wait()
+ranks[0].kill()
+"""
+
+    def launch(only):
+        return subprocess.Popen(
+            [sys.executable, "-c", launcher],
+            env=os.environ | {"ONLY": only},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+
+    with launch("0") as first:
+        await_ranks(1)
+        with launch("1") as other:
+            assert "were started by different processes" in other.stdout.readline()
+        run("gradbus", "abort", "1")
+        assert "aborted" in first.stdout.readline()
+
+
+def test_a_wrapper_around_each_rank_is_not_taken_for_its_launcher(daemon):
+    ranks = [start_through_launcher({**BY_HAND, "RANK": str(rank)}, "7") for rank in range(2)]
+    assert [output(rank) for rank in ranks] == ["14.0"] * 2
+
+
+def test_two_scripts_that_got_one_ticket_through_the_same_port_are_not_summed(daemon, folder):
+    ticket = gradbus.connect().ticket()
+
+    def start_script(name, rank):
+        (folder / name).write_text(RANK.replace("join(", f"join({ticket!r}, {rank}, 2, "))
+        command = [sys.executable, folder / name, "7"]
+        return subprocess.Popen(
+            command, env=os.environ | BY_HAND, stdout=subprocess.PIPE, text=True
+        )
+
+    first = start_script("a.py", 0)
     await_ranks(1)
-    other = start_through_launcher({**BY_HAND, "RANK": "1"}, "7")
-    assert "were started by different processes" in output(other)
-    assert output(start({**BY_HAND, "RANK": "1"}, "7")) == output(first) == "14.0"
+    assert "give each its own MASTER_PORT" in output(start_script("b.py", 1))
+    assert output(start_script("a.py", 1)) == output(first) == "14.0"
 
 
 def test_two_launches_of_mpich_do_not_meet(daemon):

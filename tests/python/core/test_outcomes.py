@@ -104,6 +104,7 @@ def test_a_rejoin_settles_only_the_failures_before_it(fails_again):
         ("submit(join()); gc.collect()", 70),
         ("group = join(); ended(submit(group)); sys.exit(3)", 3),
         ("try: submit(join()).wait()\nexcept gradbus.MismatchError: pass", 0),
+        ("try:\n with join() as g: ended(submit(g)); raise KeyError\nexcept KeyError: pass", 70),
         (
             "def main(): global group; group = join(); submit(group)\n"
             "child = multiprocessing.get_context('fork').Process(target=main)\n"
@@ -117,6 +118,38 @@ def test_the_exit_code_tells_of_an_unreported_failure(script, code):
     disagree(peer)
     errors = process.communicate()[1]
     assert (process.returncode, "disagree" in errors) == (code, code == 70), errors
+
+
+def test_a_wait_that_timed_out_does_not_excuse_later_operations():
+    process, _peer = start_script("""
+        group = join()
+        try: submit(group).wait(0.01)
+        except TimeoutError: submit(group)
+    """)
+    assert "unfinished operation" in process.communicate()[1]
+    assert process.returncode == 70
+
+
+def test_an_exit_copies_a_strided_result_back_even_after_an_error_in_a_console(folder):
+    process, peer = start_script(f"""
+        import code, numpy
+        code.InteractiveInterpreter().runsource("1 / 0")
+        data = numpy.memmap("{folder}/data", "f", "w+", shape=4)
+        data[:] = 1
+        group = join()
+        group.all_reduce(data[::2])
+        print("submitted", file=sys.stderr)
+    """)
+    assert "submitted\n" in process.stderr
+    peer.all_reduce(np.ones(2, "f")).wait()
+    assert (process.communicate()[1], process.returncode) == ("", 0)
+    assert np.fromfile(folder / "data", "f").tolist() == [2, 1, 2, 1]
+
+
+def test_the_world_can_be_joined_again_after_a_with_block():
+    for _ in range(2):
+        with gradbus.world() as group:
+            assert group.barrier().result().nonfinite_count == 0
 
 
 def test_an_orderly_exit_waits_for_its_operations():

@@ -96,6 +96,8 @@ def test_a_stop_signal_stops_all_until_they_are_continued(launch, number, option
 def test_ctrl_z_fg_and_ctrl_c_in_a_shell(daemon, folder):
     shell, terminal = pty.fork()
     if shell == 0:
+        # Tests that run in the background inherit an ignored SIGINT.
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
         os.execvp("bash", ["bash", "--norc", "-i"])
     rank = "trap 'touch $TMPDIR/int$$' INT; touch $TMPDIR/pid$$; while :; do sleep 1; done"
     (folder / "rank").write_text(rank)

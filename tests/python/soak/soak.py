@@ -220,10 +220,10 @@ class Node:
         yield from self.limit(resource.RLIMIT_NOFILE, self.held()["descriptors"] + 16, seconds)
 
     def idle(self):
-        """Whether it has no socket but the two that it listens at."""
+        """Whether it has no socket but the three that it listens at, and the one last deleted."""
         with contextlib.suppress(FileNotFoundError):
             files = {str(fd.readlink()) for fd in Path(f"/proc/{self.daemon.pid}/fd").iterdir()}
-            return sum(name.startswith("socket:") for name in files) == 2
+            return sum(name.startswith("socket:") for name in files) == 4
         return False
 
     def held(self):
@@ -320,6 +320,7 @@ class Soak:
     def run(self, seconds, least_faults):
         # What a daemon loads and grows for its first jobs is no leak.
         self.run_jobs(lambda jobs: [job.progress() for job in jobs * 3])
+        self.run_jobs(lambda _: [node.delete_the_socket(0) for node in self.nodes])
         if len(self.nodes) > 1:
             # gRPC's and UCX's pools fill only as streams come and go.
             warm = collections.Counter()
