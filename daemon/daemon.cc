@@ -38,7 +38,7 @@ void ExitAfter(std::chrono::seconds timeout) try {
 // How often the clients are checked for deaths while any rank waits.
 constexpr Milliseconds kReapInterval{10};
 
-// When no operation has advanced for this long, the loop polls what it must only this often.
+// When no operation has advanced for this long, the loop polls less often, down to this interval.
 constexpr Milliseconds kStalledTime{2000};
 constexpr Milliseconds kStalledPollInterval{50};
 
@@ -143,11 +143,7 @@ void Daemon::Run() {
     } else if (now - last_work < kYieldTime) {
       sched_yield();
     } else if (cuda_->busy() || queue_.WaitsForGpu()) {
-      if (Stalled(now)) {
-        WaitForEvents(std::min(now + kStalledPollInterval, cluster_.next_tick()));
-      } else {
-        PauseForGpu(now - last_progress_);
-      }
+      WaitForGpu(now);
     } else {
       Sleep();
       last_work = last_poll = Clock::now();
@@ -185,6 +181,12 @@ void Daemon::Sleep() {
 }
 
 bool Daemon::Stalled(Time now) const { return now - last_progress_ > kStalledTime; }
+
+void Daemon::WaitForGpu(Time now) {
+  if (!Stalled(now)) return PauseForGpu(now - last_progress_);
+  const auto pause = std::min<Clock::duration>((now - last_progress_) / 100, kStalledPollInterval);
+  WaitForEvents(std::min(now + pause, cluster_.next_tick()));
+}
 
 bool Daemon::WaitForEvents(Time deadline) {
   const Time now = Clock::now();

@@ -65,6 +65,7 @@ class Daemon {
   ClientCheck ReapDeadClients(Time now);
   bool FindOwnCore(Time now);
   bool Stalled(Time now) const;
+  void WaitForGpu(Time now);
   void Sleep();
   // Returns whether an event came before the deadline.
   bool WaitForEvents(Time deadline);

@@ -69,10 +69,10 @@ void Cluster::Abort(GroupMember& member, std::string_view reason, Time now) {
 }
 
 template <class Role, class... Arguments>
-std::unique_ptr<Role> Cluster::CreateRendezvous(Arguments... arguments) {
+std::unique_ptr<Role> Cluster::CreateRendezvous(Arguments&&... arguments) {
   return std::make_unique<Role>(
       Rendezvous::Dependencies{deps_, *reports_, [this] { RequestTick(); }},
-      std::move(arguments)...);
+      std::forward<Arguments>(arguments)...);
 }
 
 NetAddress Cluster::RegisterTicket(const std::string& secret, uint32_t user,

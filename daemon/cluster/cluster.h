@@ -114,7 +114,7 @@ class Cluster final : public GroupRegistry, public JobRegistry {
   void RequestTick() { next_tick_ = Time(); }
   std::shared_ptr<PeerListener> ListenerAt(const NetAddress& address);
   template <class Role, class... Arguments>
-  std::unique_ptr<Role> CreateRendezvous(Arguments... arguments);
+  std::unique_ptr<Role> CreateRendezvous(Arguments&&... arguments);
   // Makes this daemon the job's server or a client of it, as the job's first join says.
   void ChooseRole(Job& job, const JoinRequest& join);
   // Applies the fixed port to the address, and throws if its port may not be used.

@@ -101,11 +101,13 @@ class FakeNetwork final : public PeerNetwork {
   struct Port final : PeerListener {
     Port(FakeNetwork& owner, NetAddress bound) : network(owner), at(std::move(bound)) {}
     const NetAddress& address() const override { return at; }
-    void Listen() override { network.world_.listening[at] = &network.on_accept_; }
-    void StopListening() override { network.world_.listening.erase(at); }
 
     FakeNetwork& network;
     const NetAddress at;
+
+   private:
+    void Listen() override { network.world_.listening[at] = &network.on_accept_; }
+    void StopListening() override { network.world_.listening.erase(at); }
   };
 
   FakeWorld& world_;

@@ -101,9 +101,8 @@ class Call : public std::enable_shared_from_this<Call> {
 // The reactions that the server's and the client's end of a call have in common. It keeps itself
 // alive until gRPC is done with it.
 template <class Reactor>
-class CallReactor
-    : public Call,
-      public Reactor {  // NOLINT(misc-multiple-inheritance): gRPC's reactor is a base class.
+// NOLINTNEXTLINE(misc-multiple-inheritance): gRPC's reactor is a base class.
+class CallReactor : public Call, public Reactor {
  public:
   CallReactor(TaskQueue& loop, CallCounter& calls) : Call(loop), calls_(calls) {}
 

@@ -33,7 +33,7 @@ Milliseconds ReadTimeout(uint64_t milliseconds);
 peer::PeerMessage RefusalMessage(uint64_t member, const Error& error);
 Error Read(const peer::Failure& failure);
 
-peer::PeerMessage JoinMessage(uint64_t member, uint64_t earlier_member, const JoinRequest& join);
+peer::PeerMessage JoinMessage(uint64_t member, uint64_t earlier_member, const JoinRequest& request);
 // Leaves out the secret, the user and the node, which the server knows from the stream.
 JoinRequest Read(const peer::Join& join);
 

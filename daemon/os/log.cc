@@ -33,6 +33,7 @@ constexpr Milliseconds kFlushTimeout{500};
 
 // Formats lines for the writer, and says how many it has dropped once it takes lines again.
 class WriterSink final : public spdlog::sinks::base_sink<std::mutex> {
+ protected:
   void sink_it_(const spdlog::details::log_msg& message) override {
     if (dropped_ != 0) {
       const std::string notice =
@@ -43,6 +44,7 @@ class WriterSink final : public spdlog::sinks::base_sink<std::mutex> {
   }
   void flush_() override { writer_.Flush(kFlushTimeout); }
 
+ private:
   bool Write(const spdlog::details::log_msg& message) {
     spdlog::memory_buf_t line;
     formatter_->format(message, line);

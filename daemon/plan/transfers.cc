@@ -7,7 +7,7 @@ namespace {
 
 void AddOnce(std::vector<int>& locations, int location) {
   // Searching from the back is quick, since neighbouring ranks tend to share a location.
-  if (std::find(locations.rbegin(), locations.rend(), location) == locations.rend())
+  if (std::ranges::find(locations.rbegin(), locations.rend(), location) == locations.rend())
     locations.push_back(location);
 }
 

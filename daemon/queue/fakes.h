@@ -68,6 +68,10 @@ struct FakeRank : RankEndpoint {
 struct FakeEngine final : engine::Engine {
   struct Executor final : engine::SlicedExecutor {
     explicit Executor(FakeEngine& engine) : owner(engine) {}
+    FakeEngine& owner;
+    std::vector<const Request*> held;
+
+   private:
     uint64_t MaxSliceSteps() const override { return 256; }
     void StartSlice(Range steps) override {
       owner.slices.push_back(steps);
@@ -86,9 +90,6 @@ struct FakeEngine final : engine::Engine {
     void Release() {
       for (const Request* request : std::exchange(held, {})) std::erase(owner.writing, request);
     }
-
-    FakeEngine& owner;
-    std::vector<const Request*> held;
   };
   std::unique_ptr<engine::GroupExecutor> CreateExecutor() override {
     return std::make_unique<Executor>(*this);

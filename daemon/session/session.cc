@@ -334,7 +334,10 @@ void Session::RememberJob(const JoinRequest& request) {
       !is_whole_job_ && (request.world_size > 1 ||
                          request.rendezvous.node_span != RendezvousAddress::NodeSpan::kUnknown);
   if (keeps) services_.jobs.AttachSession(request.secret);
-  if (job_ && (keeps || is_whole_job_)) services_.jobs.DetachSession(*std::exchange(job_, {}));
+  if (job_ && (keeps || is_whole_job_)) {
+    services_.jobs.DetachSession(*job_);
+    job_.reset();
+  }
   if (keeps) job_ = request.secret;
 }
 

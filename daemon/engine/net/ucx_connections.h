@@ -94,7 +94,7 @@ class UcxConnections final : public Connections {
   bool Progress();
   void Probe(Time now);
   void Dispatch(int node, std::unique_ptr<OutgoingMessage> message);
-  void Track(ucs_status_ptr_t request, PendingRequest pending);
+  void Track(ucs_status_ptr_t request, PendingRequest entry);
   void OnDone(void* request, ucs_status_t status);
   void OnMessage(const Header& header, std::string_view bytes);
   ucp_request_param_t SendParameters();

@@ -87,7 +87,7 @@ std::unique_ptr<InterNodeExecutor> UcxTransport::Open(const plan::Topology& topo
           kMaxGroups);
   }
   // UCX aborts the process on some failures, and opens its connections only later.
-  uint64_t descriptors = kDescriptorsPerGroup + (2 * topology.nodes());
+  uint64_t descriptors = kDescriptorsPerGroup + (2 * topology.names.size());
   for (const net::UcxConnections* each : connections_) descriptors += each->unopened_descriptors();
   RequireDescriptors(descriptors);
   RequireMemory(0, kBytesPerGroup, "connect a group");

@@ -86,8 +86,9 @@ def test_the_same_program_from_another_launcher_is_refused(daemon):
     launcher = f"""
 import os, subprocess, sys
 code = "import os, sys; os.environ['RANK'] == os.environ['ONLY'] or sys.exit(input())\\n" + {RANK!r}
+os.environ.update({BY_HAND})
 ranks = [
-    subprocess.Popen([sys.executable, "-c", code, "7"], env=os.environ | {BY_HAND} | dict(RANK=rank))
+    subprocess.Popen([sys.executable, "-c", code, "7"], env=os.environ | dict(RANK=rank))
     for rank in sorted("01", key=os.environ["ONLY"].__eq__)
 ]
 ranks[1].wait()
