@@ -29,6 +29,20 @@ def test_an_asynchronous_collective_that_failed_is_raised(run_ranks):
     run_ranks(2, body)
 
 
+def test_a_future_counts_only_once_it_is_read(run_ranks):
+    def body(rank):
+        future = dist.all_reduce(torch.ones(2 + rank), async_op=True).get_future()
+        eventually(future.done)
+        if rank == 0:
+            destroy_and_expect(gradbus.MismatchError)
+        else:
+            with pytest.raises(RuntimeError, match="disagree"):
+                future.wait()
+            dist.destroy_process_group()
+
+    run_ranks(2, body)
+
+
 @pytest.mark.parametrize("tag", [0, 100])
 def test_a_message_that_failed_is_raised(run_ranks, tag):
     def body(rank):

@@ -1,4 +1,4 @@
-"""Every change that gradbus makes to PyTorch itself, where PyTorch offers no hook.
+"""The changes that gradbus makes to PyTorch, apart from the one in `_backend/future_errors.py`.
 
 `patch_pytorch` runs when `gradbus.torch` is imported, and `patch_fsdp` at the first collective that
 FSDP2 could have made. Models on other backends behave as before.

@@ -1,6 +1,7 @@
 """c10d's handle on an operation, and the thread that completes its futures."""
 
 import queue
+import sys
 import threading
 from datetime import timedelta
 from typing import Any
@@ -11,6 +12,7 @@ import torch.distributed as dist
 from gradbus._errors import GradbusError
 from gradbus._fence import Fence
 from gradbus._threads import reset_after_fork, start_thread
+from gradbus.torch._backend.future_errors import wait_for_future, watch_futures
 
 Future = torch.futures.Future[Any]
 
@@ -100,9 +102,15 @@ class Work(dist.Work):
     def get_future(self) -> Future:
         if self._future is None:
             fence, outputs = self.fence, self._outputs
+            # PyTorch's own C++ always reads its futures, but a program may not.
+            caller = sys._getframe().f_back
+            asked_by_python = caller is not None and "get_future" in caller.f_code.co_names
+            wait = wait_for_future if asked_by_python else Fence.wait
+            if asked_by_python:
+                watch_futures()
 
             def finish(_: Future) -> list[torch.Tensor]:
-                fence.wait()
+                wait(fence)
                 return outputs
 
             # Only an exception raised in a callback reaches C++ callers, such as DDP, as an error.
