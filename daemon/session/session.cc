@@ -76,7 +76,7 @@ Session::~Session() {
     services_.groups.Remove(*channel, departure, Clock::now());
   }
   for (const std::string& secret : tickets_) services_.jobs.ReleaseTicket(secret);
-  if (job_) services_.jobs.DetachSession(*job_);
+  if (!job_.empty()) services_.jobs.DetachSession(job_);
 }
 
 bool Session::Serve() {
@@ -325,19 +325,17 @@ void Session::Join(const shm::Join& message, int file) {
 // A process is a job's rank until it exits, even while it is in no group. That does not hold for
 // one that is a whole job by itself, such as a notebook, which may stay connected long after.
 void Session::RememberJob(const JoinRequest& request) {
-  const bool is_several_ranks = last_join_ && last_join_->secret == request.secret &&
-                                last_join_->group_name == request.group_name &&
-                                last_join_->rank != request.rank && !request.rejoin;
+  const bool is_several_ranks = last_join_.secret == request.secret &&
+                                last_join_.group_name == request.group_name &&
+                                last_join_.rank != request.rank && !request.rejoin;
   is_whole_job_ |= is_several_ranks;
   last_join_ = request;
   const bool keeps =
       !is_whole_job_ && (request.world_size > 1 ||
                          request.rendezvous.node_span != RendezvousAddress::NodeSpan::kUnknown);
   if (keeps) services_.jobs.AttachSession(request.secret);
-  if (job_ && (keeps || is_whole_job_)) {
-    services_.jobs.DetachSession(*job_);
-    job_.reset();
-  }
+  if (!job_.empty() && (keeps || is_whole_job_))
+    services_.jobs.DetachSession(std::exchange(job_, {}));
   if (keeps) job_ = request.secret;
 }
 

@@ -103,9 +103,9 @@ class Session {
   std::vector<GpuShare::Part> parts_;                   // The parts of the import in progress.
   QuotaTracker::Charge parts_charge_;
   std::deque<std::string> tickets_;  // The secrets of its latest tickets.
-  std::optional<JoinRequest> last_join_;
+  JoinRequest last_join_;
   bool is_whole_job_ = false;
-  std::optional<std::string> job_;  // The secret of the job to which it is attached.
+  std::string job_;  // The secret of the job to which it is attached, if any.
   Buffers buffers_;
   std::map<uint64_t, std::unique_ptr<RankChannel>> channels_;
 };
