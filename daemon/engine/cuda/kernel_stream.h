@@ -30,12 +30,15 @@ struct KernelPiece {
 };
 
 // A stream of the daemon's, which runs one batch of pieces at a time in as few launches as it
-// can. It never waits for anything that a client does. Its CUDA objects last as long as the
-// process.
+// can. It never waits for anything that a client does. Its stream and its pinned memory last
+// as long as the process, since freeing them may block.
 class KernelStream {
  public:
   // Borrows `context` and `module`, which must outlive it.
   KernelStream(const gpu::Context& context, const Module& module, Milliseconds timeout);
+  KernelStream(const KernelStream&) = delete;
+  KernelStream& operator=(const KernelStream&) = delete;
+  ~KernelStream() { context_.driver->cuEventDestroy(ended_); }
 
   CUstream stream() const { return stream_; }
   // Whether a batch has outrun the timeout, and may yet touch its memory.
