@@ -67,6 +67,13 @@ class Job:
         process.start()
         return process
 
+    def __str__(self):
+        ranks = zip(self.ranks, self.states, strict=True)
+        lines = [
+            f"pid {rank.pid}, {each.refusals} refusals: {each.last_refusal}" for rank, each in ranks
+        ]
+        return "\n".join([self.name, *lines])
+
     def check_alive(self):
         assert all(rank.exitcode is None for rank in self.ranks), f"a rank of {self.name} gave up"
 
@@ -75,7 +82,7 @@ class Job:
         goals = [state.rounds + 2 for state in self.states]
         yield from until(
             lambda: all(each.rounds >= goal for each, goal in zip(self.states, goals, strict=True)),
-            self.name,
+            self,
         )
 
     def kill(self, rank):

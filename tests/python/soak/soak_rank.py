@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import os
 import random
 import signal
@@ -34,6 +35,7 @@ class RankState(ctypes.Structure):
         ("failures", ctypes.c_uint64),
         ("joining", ctypes.c_bool),
         ("refusals", ctypes.c_uint64),
+        ("last_refusal", ctypes.c_char * 512),
         ("interrupts", ctypes.c_uint64),
         ("deviate", ctypes.c_bool),
         ("fork", ctypes.c_bool),
@@ -119,8 +121,20 @@ def persist(attempt, state):
     while True:
         try:
             return attempt()
-        except EXPECTED:
+        except EXPECTED as error:
             state.refusals += 1
+            state.last_refusal = str(error).encode()[:511]
+
+
+def rejoin(group):
+    """Returns False if another process has taken this rank's place, so that it must start anew."""
+    try:
+        group.rejoin()
+    except gradbus.RankLostError as error:
+        if "end this process" not in str(error):
+            raise
+        return False
+    return True
 
 
 def run_generation(client, group, name, state, earlier):
@@ -169,14 +183,18 @@ def run_rank(name, socket, ticket, rank, world_size, state):
     if ticket is None:
         use_launcher_variables(rank, world_size)
     client = persist(lambda: gradbus.Client(socket), state)
-    group = persist(lambda: client.join(ticket, rank, world_size, job_name=name), state)
+    join = functools.partial(client.join, ticket, rank, world_size, job_name=name)
+    group = persist(join, state)
     failed = []
     while True:
         state.joining = False
         failed = run_generation(client, group, name, state, failed)
         state.failures += 1
         state.joining = True
-        persist(group.rejoin, state)
+        if not persist(functools.partial(rejoin, group), state):
+            state.refusals += 1
+            group.leave(wait=False)
+            group, failed = persist(join, state), []
         for operation in failed:
             try:
                 check(operation, state)
