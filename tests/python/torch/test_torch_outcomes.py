@@ -38,7 +38,6 @@ def test_a_future_counts_only_once_it_is_read(run_ranks):
         else:
             with pytest.raises(RuntimeError, match="disagree"):
                 future.wait()
-            dist.destroy_process_group()
 
     run_ranks(2, body)
 
