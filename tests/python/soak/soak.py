@@ -75,7 +75,8 @@ class Job:
         return "\n".join([self.name, *lines])
 
     def check_alive(self):
-        assert all(rank.exitcode is None for rank in self.ranks), f"a rank of {self.name} gave up"
+        codes = [rank.exitcode for rank in self.ranks]
+        assert set(codes) == {None}, f"a rank has exited: {codes}, {self}"
 
     def progress(self):
         """Until every rank has had a whole round right that began after now."""
