@@ -134,7 +134,8 @@ void Daemon::Run() {
     }
     if (now >= cluster_.next_tick()) cluster_.Tick(now);
     bool advanced = cuda_->Advance();
-    advanced |= transport_.Advance(now);
+    // Messages alone are no progress, since a group that waits keeps pinging its peers.
+    if (transport_.Advance(now)) last_work = now;
     advanced |= queue_.Advance(now);
     if (host_.Help() || advanced) {
       last_work = last_progress_ = now;

@@ -15,7 +15,7 @@ usage: ./dev test [SUITE...] [PATH...] [-k NAME] [OPTION...]
 
 With no arguments, every test runs: the suites cpp, asan, tsan and python.
 
-SUITE    quick    the C++ unit and end-to-end tests, and the core Python tests
+SUITE    quick    the C++ unit tests, the short end-to-end tests, and the core Python tests
          cpp      the C++ tests
          asan     the C++ tests under AddressSanitizer and UndefinedBehaviorSanitizer
          tsan     the C++ tests under ThreadSanitizer
@@ -35,7 +35,10 @@ OPTION   goes to pytest or Bazel, whichever runs. If both do, Bazel gets --test_
 _CONFIGS = ("cpp", "asan", "tsan")
 _SUITES = (*_CONFIGS, "python")
 _PYTHON_TESTS = Path("tests/python")
-_QUICK_TARGETS = "tests(//...) except (//tests/fuzz/... + //tests/gpu/...)"
+_QUICK_TARGETS = (
+    "tests(//...) except (//tests/fuzz/... + //tests/gpu/..."
+    " + //tests/e2e:operations_test + //tests/e2e:overflow_test + //tests/e2e:nodes_test)"
+)
 _QUICK_FOLDERS = ("core", "tools")
 _BAZEL_OPTIONS = ("--test_", "--runs_per_test", "--nocache_test_results")
 
