@@ -20,4 +20,6 @@ dependencies:
   - transformers=5.17.0
   - pip:
       - jax==0.10.2
+      - lightning==2.6.6
       - mindspore==2.10.0
+      - peft==0.22.0
