@@ -5,6 +5,7 @@ cc_library(
     name = "headers",
     hdrs = glob(["include/*"]),
     includes = ["include"],
+    visibility = ["//client:__subpackages__"],
 )
 
 # The client as a static library.

@@ -31,6 +31,9 @@ flags=(
   -I. -Iclient/include -isystem "$(readlink -f build/bazel-bin)" -isystem "$build_env/include"
   -isystem "$build_env/targets/x86_64-linux/include" -idirafter "$mpi_env/include" -DNDEBUG
 )
+for folder in build/bazel-bin/../../../external/conda_headers/include/*; do
+  flags+=(-isystem "$folder")
+done
 cxx_flags=(-std=c++20 -DSPDLOG_COMPILED_LIB -DSPDLOG_FMT_EXTERNAL -DHWY_COMPILE_ONLY_STATIC)
 
 # Runs clang-tidy on the files that standard input lists; the arguments are compiler flags.

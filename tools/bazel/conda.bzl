@@ -1,8 +1,8 @@
 """Offers the libraries and tools of the conda environments as @conda//:NAME.
 
 Most come from environment.yml, and their headers need no rule: ./dev makes that environment's
-include folders part of the toolchain. Clang and Open MPI have environments of their own, which
-are installed when a target first needs them.
+include folders part of the toolchain. Clang, Open MPI and the headers of Python's modules have
+environments of their own, which are installed when a target first needs them.
 """
 
 # Target name to pkg-config modules.
@@ -45,19 +45,37 @@ _MPI = """cc_library(
 )
 """
 
+# Target name to the folder of its headers in environment-headers.yml's environment.
+_HEADERS = {
+    "dlpack": "include/dlpack",
+    "python": "include/python3.11",
+    "xla_ffi": "lib/python3.11/site-packages/jaxlib/include/xla/ffi/api",
+}
+
+# What a source writes before the name of one of those headers.
+_INCLUDE_PREFIXES = {"dlpack": "/dlpack", "python": "", "xla_ffi": "/xla/ffi/api"}
+
+_HEADER_LIBRARY = """cc_library(
+    name = "{0}",
+    hdrs = glob(["include/{0}/**/*.h"]),
+    includes = ["include/{0}"],
+    visibility = ["//visibility:public"],
+)
+"""
+
 def _toolchain(ctx):
     prefix = ctx.getenv("GRADBUS_BUILD_ENV")
     if not prefix:
         fail("no conda environment is set; run Bazel as ./dev bazel ...")
     return prefix
 
-def _install(ctx, file):
+def _install(ctx, file, **variables):
     """Returns the folder of the environment that `file` describes, installing it if need be."""
     ctx.watch(file)
     result = ctx.execute(
         [ctx.path(Label("//:tools/dev/environment.sh")), ctx.path(file)],
         # Bazel's own PATH is fixed, and may lack the user's micromamba or Python.
-        environment = {"PATH": ctx.os.environ["GRADBUS_USER_PATH"]},
+        environment = {"PATH": ctx.os.environ["GRADBUS_USER_PATH"]} | variables,
         timeout = 3600,
     )
     if result.return_code:
@@ -95,7 +113,15 @@ def _conda_libraries(ctx):
     build.append("exports_files(%r)" % (_TOOLS + ["nvcc"] + _VENDOR_LIBRARIES.keys()))
     build.append('alias(name = "clang++", actual = "@conda_clang//:clang++")')
     build.append('alias(name = "mpi", actual = "@conda_mpi//:mpi")')
+    for name in _HEADERS:
+        build.append('alias(name = "{0}", actual = "@conda_headers//:{0}")'.format(name))
     ctx.file("BUILD", "\n".join(build))
+
+def _conda_headers(ctx):
+    prefix = _install(ctx, Label("//:environment-headers.yml"), PIP_NO_DEPS = "1")
+    for name, folder in _HEADERS.items():
+        ctx.symlink(prefix + "/" + folder, "include/" + name + _INCLUDE_PREFIXES[name])
+    ctx.file("BUILD", "\n".join([_HEADER_LIBRARY.format(name) for name in _HEADERS]))
 
 def _conda_clang(ctx):
     ctx.file("clang++", _CLANG.format(_toolchain(ctx), _install(ctx, Label("//:environment-lint.yml"))))
@@ -108,4 +134,5 @@ def _conda_mpi(ctx):
 
 conda_libraries = repository_rule(implementation = _conda_libraries)
 conda_clang = repository_rule(implementation = _conda_clang)
+conda_headers = repository_rule(implementation = _conda_headers)
 conda_mpi = repository_rule(implementation = _conda_mpi)
