@@ -52,6 +52,8 @@ class TensorView(View):
     _stream: torch.cuda.Stream | None  # The stream that made it, if it is a packed copy.
 
     def __init__(self, tensor: torch.Tensor, *, rows: bool = False) -> None:
+        if hasattr(tensor, "trigger_wait"):  # The result of a functional collective.
+            tensor = tensor.trigger_wait()
         self.on_gpu = tensor.is_cuda
         if not (self.on_gpu or tensor.is_cpu) or tensor.layout is not torch.strided:
             raise UnsupportedError(
@@ -59,6 +61,11 @@ class TensorView(View):
                 "dense CPU and CUDA tensors only; convert it, or use another backend for it"
             )
         self.address = tensor.data_ptr()
+        if tensor.numel() and self.address == tensor.storage_offset() * tensor.itemsize:
+            raise UnsupportedError(
+                f"a {type(tensor).__name__} has no memory of its own; pass a plain tensor, such as "
+                "a DTensor's to_local() or full_tensor()"
+            )
         self.contiguous = is_plain(tensor)
         # The caller may rebind `tensor.data` while the operation runs.
         self._storage = tensor.untyped_storage()
