@@ -13,6 +13,13 @@ environment() {
 
 build_env=$("$root/tools/dev/environment.sh" "$root/environment.yml")
 
+# Prints the folder of the packages that tools/dev/layers/$1.txt adds to the Python environment,
+# installing them if need be.
+layer() {
+  "$root/tools/dev/layer.sh" "$root/tools/dev/layers/$1.txt" "$(environment python)" \
+    "$build_env/bin/x86_64-conda-linux-gnu-gcc"
+}
+
 # Runs Bazel with the toolchain of environment.yml.
 bazel() {
   local command=$1
@@ -38,6 +45,19 @@ bazel() {
     --max_idle_secs=900 "$command" "${flags[@]}" "$@")
 }
 
+# Makes build/python an installed distribution, so that PyTorch finds the wheel's entry points there.
+write_dist_info() {
+  local folder=$out/python/gradbus.dist-info version
+  version=$(sed -n 's/.*kVersion = "\(.*\)".*/\1/p' "$root/base/version.h")
+  mkdir -p "$folder"
+  # Other commands may be reading these files, so each is replaced in one step.
+  printf 'Metadata-Version: 2.1\nName: gradbus\nVersion: %s\n' "$version" >"$folder/new"
+  mv "$folder"/{new,METADATA}
+  sed -n '/^\[project.entry-points/,/^$/{s/project.entry-points.//; s/"//g; p}' \
+    "$root/pyproject.toml" >"$folder/new"
+  mv "$folder"/{new,entry_points.txt}
+}
+
 # Builds the product and any further targets, and lays the product out under build/.
 build() {
   local -a quiet=(--show_result=0 "--ui_event_filters=-info,-warning")
@@ -49,8 +69,11 @@ build() {
     install -C "$out"/bazel-bin/{daemon/gradbusd,cli/gradbus} "$out/bin"
     install -C "$out/bazel-bin/client/libgradbus.so" "$out/lib"
     install -C -m 644 "$root"/client/include/gradbus.h{,pp} "$out/include"
-    cp -rsf "$root/client/python/gradbus" "$out/python"
+    cp -rsf "$root"/client/python/{gradbus,_gradbus_autoload} "$out/python"
+    find "$out/bazel-bin/client/" -maxdepth 3 -name '*.abi3.so' -type f \
+      -exec install -C -t "$out/python/gradbus" {} +
     ln -sf -t "$out/python/gradbus" ../../bin ../../lib
+    write_dist_info
     ln -sfT "$build_env" "$out/toolchain"
     find "$out/python" -xtype l -delete
   ) 9>"$out/.lock"
@@ -71,6 +94,15 @@ build_and_activate() {
   export CPATH=$out/include${CPATH:+:$CPATH}
   export LIBRARY_PATH=$out/lib${LIBRARY_PATH:+:$LIBRARY_PATH}
   export LD_LIBRARY_PATH=$out/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
+}
+
+# Puts the layer $1 in reach of later commands.
+activate_layer() {
+  local folder
+  folder=$(layer "$1")
+  export PYTHONPATH=$PYTHONPATH:$folder PATH=$PATH:$folder/bin
+  # These layers have only stubs of NVIDIA's libraries.
+  if [[ $1 == torch-* ]]; then export CUDA_VISIBLE_DEVICES=; fi
 }
 
 # The tests and the benchmark inspect the library, also on machines without a compiler.

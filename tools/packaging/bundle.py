@@ -5,7 +5,7 @@ import tarfile
 import tempfile
 from pathlib import Path
 
-from relocate import BUILT, ROOT, lay_out
+from relocate import BUILT, ROOT, add_modules, lay_out
 
 _PROGRAMS = ("tests/gpu/gpu_test", "bench/gpu/gpu_worker")
 _SCRIPTS = {
@@ -24,11 +24,13 @@ _MAX_BYTES = 50 * 2**20
 
 def _fill(folder: Path) -> None:
     lay_out(folder, [BUILT / "bazel-bin" / name for name in _PROGRAMS])
-    package = folder / "python/gradbus"
     ignored = shutil.ignore_patterns("__pycache__")
-    shutil.copytree(ROOT / "client/python/gradbus", package, ignore=ignored)
+    for name in ("gradbus", "_gradbus_autoload"):
+        shutil.copytree(ROOT / "client/python" / name, folder / "python" / name, ignore=ignored)
+    shutil.copytree(BUILT / "python/gradbus.dist-info", folder / "python/gradbus.dist-info")
+    add_modules(folder / "python/gradbus", folder)
     for name in ("bin", "lib"):
-        (package / name).symlink_to(f"../../{name}")
+        (folder / "python/gradbus" / name).symlink_to(f"../../{name}")
     for source, name in _SCRIPTS.items():
         (folder / name).parent.mkdir(exist_ok=True)
         shutil.copy(ROOT / source, folder / name)

@@ -55,6 +55,16 @@ class _Toolchain:
                 shutil.copytree(texts, folder, dirs_exist_ok=True)
 
 
+def add_modules(package: Path, folder: Path) -> None:
+    """Puts the compiled modules in the Python package, whose `lay_out` went to `folder`."""
+    toolchain = _Toolchain()
+    for module in BUILT.glob("python/gradbus/*.abi3.so"):
+        toolchain.install(module, package / module.name, "$ORIGIN/lib")
+    (folder / "share/licenses/gradbus/HEADERS").write_text(
+        "The compiled modules include headers of DLPack and of OpenXLA: Apache-2.0, as in LICENSE\n"
+    )
+
+
 def lay_out(folder: Path, more_programs: Sequence[Path] = ()) -> None:
     """Fills bin, lib, include and share. Others' libraries go where no linker finds them."""
     toolchain, private = _Toolchain(), folder / "lib/gradbus"

@@ -20,12 +20,14 @@ class NativeParts(BuildHookInterface):  # type: ignore[type-arg]  # Its versions
         self._folder = Path(tempfile.mkdtemp())
         subprocess.run([root / "dev", "build"], check=True)
         # Hatchling loads this file by its path, so its neighbours cannot be imported.
-        runpy.run_path(str(root / "tools/packaging/relocate.py"))["lay_out"](self._folder)
+        relocate = runpy.run_path(str(root / "tools/packaging/relocate.py"))
+        relocate["lay_out"](self._folder)
+        relocate["add_modules"](self._folder, self._folder)
         if throwaway:
             subprocess.run([root / "dev", "bazel", "clean", "--expunge"], check=True)
         build_data["force_include"][str(self._folder)] = "gradbus"
         build_data["pure_python"] = False
-        build_data["tag"] = "py3-none-manylinux_2_28_x86_64"
+        build_data["tag"] = "cp310-abi3-manylinux_2_28_x86_64"
 
     def finalize(self, version: str, build_data: dict[str, Any], artifact_path: str) -> None:
         shutil.rmtree(self._folder)
