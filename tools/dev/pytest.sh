@@ -35,6 +35,14 @@ if [[ $needs == *,operations,* ]]; then
   command -v promtool >/dev/null ||
     "$root/tools/dev/unpack_debian_package.sh" prometheus "$GRADBUS_CACHE/debian" || true
 fi
+if [[ $needs == *,trainers,* ]]; then
+  # It stays off the path, since Accelerate and others would import DeepSpeed in every test.
+  GRADBUS_TEST_TRAINERS=$(layer trainers)
+  export GRADBUS_TEST_TRAINERS
+fi
+if [[ $needs =~ ,(torch-[a-z]+), ]]; then
+  activate_layer "${BASH_REMATCH[1]}"
+fi
 
 cd "$root"
 exec pytest "$@"

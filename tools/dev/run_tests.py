@@ -78,6 +78,9 @@ def main(arguments: list[str]) -> int:
     if selection.pytest:
         print("== python", flush=True)
         counts += _run_pytest(selection.pytest, REPORTS / "python.xml")
+    for suite, tests in selection.torch_versions.items():
+        print(f"== {suite}", flush=True)
+        counts += _run_pytest(tests, REPORTS / f"{suite}.xml")
 
     if not counts["passed"] and not counts["failed"]:
         print("dev: no test ran, which is an error; check the name and the path", file=sys.stderr)

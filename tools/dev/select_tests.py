@@ -13,13 +13,16 @@ from pathlib import Path
 USAGE = """\
 usage: ./dev test [SUITE...] [PATH...] [-k NAME] [OPTION...]
 
-With no arguments, every test runs: the suites cpp, asan, tsan and python.
+With no arguments, every test runs: all the suites but quick.
 
 SUITE    quick    the C++ unit tests, the short end-to-end tests, and the core Python tests
          cpp      the C++ tests
          asan     the C++ tests under AddressSanitizer and UndefinedBehaviorSanitizer
          tsan     the C++ tests under ThreadSanitizer
          python   the Python tests
+         torch-oldest, torch-newest
+                  the Python tests that are marked every_torch, on the oldest supported PyTorch or
+                  the newest. With a path or -k, any Python tests.
 PATH     a test file, a folder, a C++ source or header whose unit test is in its folder,
          a pytest node id, or a Bazel label. With a suite, its tests run in that suite.
 -k NAME  only the tests whose names contain NAME, in upper or lower case. Only the files that
@@ -33,7 +36,10 @@ OPTION   goes to pytest or Bazel, whichever runs. If both do, Bazel gets --test_
 """
 
 _CONFIGS = ("cpp", "asan", "tsan")
-_SUITES = (*_CONFIGS, "python")
+# Each of these suites runs on the layer of its name.
+_TORCH_VERSIONS = ("torch-oldest", "torch-newest")
+_TORCH_MARKER = "every_torch"
+_SUITES = (*_CONFIGS, "python", *_TORCH_VERSIONS)
 _PYTHON_TESTS = Path("tests/python")
 _QUICK_TARGETS = (
     "tests(//...) except (//tests/fuzz/... + //tests/gpu/..."
@@ -43,8 +49,9 @@ _QUICK_FOLDERS = ("core", "tools")
 _BAZEL_OPTIONS = ("--test_", "--runs_per_test", "--nocache_test_results")
 
 # What the Python tests of a folder need besides the product; pytest.sh provides it. "driver" is the
-# simulated CUDA driver, and "operations" is environment-operations.yml. Other folders get it all.
-_EVERY_NEED = ("driver", "gpu-programs", "mpi", "operations")
+# simulated CUDA driver, "operations" is environment-operations.yml, and "trainers" is the layer
+# with DeepSpeed and Ray. Other folders get it all.
+_EVERY_NEED = ("driver", "gpu-programs", "mpi", "operations", "trainers")
 _NEEDS = {
     "core": ("driver", "operations"),
     "deploy": ("operations",),
@@ -52,6 +59,7 @@ _NEEDS = {
     "gpu": ("driver", "gpu-programs", "operations"),
     "nodes": (),
     "packaging": ("driver", "gpu-programs", "operations"),
+    "recipes": ("trainers",),
     "tools": (),
     "torch": (),
 }
@@ -84,6 +92,7 @@ class PytestRun:
 class Selection:
     bazel: list[BazelRun]
     pytest: PytestRun | None
+    torch_versions: dict[str, PytestRun]  # By suite.
 
 
 @dataclass
@@ -222,7 +231,7 @@ class _Repository:
 
 def _find(request: _Request, suites: list[str], repository: _Repository, cwd: Path) -> _Tests:
     """Returns the tests of `suites` that the request's paths choose."""
-    has_cpp, has_python = bool(set(suites) & set(_CONFIGS)), "python" in suites
+    has_cpp, has_python = bool(set(suites) & set(_CONFIGS)), bool(set(suites) - set(_CONFIGS))
     tests = repository.quick_tests() if "quick" in request.suites else _Tests()
     if not request.paths and "quick" not in request.suites:
         tests = _Tests(targets=["//..."], python=repository.python_tests(_PYTHON_TESTS))
@@ -272,6 +281,13 @@ def _needs(paths: Iterable[str]) -> list[str]:
     return sorted({need for folder in folders for need in _NEEDS.get(folder, _EVERY_NEED)})
 
 
+def _on_torch_versions(
+    suites: list[str], paths: list[str], options: list[str]
+) -> dict[str, PytestRun]:
+    versions = [suite for suite in suites if suite in _TORCH_VERSIONS]
+    return {suite: PytestRun(paths, [*_needs(paths), suite], options) for suite in versions}
+
+
 def select(arguments: Sequence[str], root: Path, cwd: Path, query: Query) -> Selection:
     """Returns at least one run, or raises SelectionError."""
     request, repository = _parse(arguments), _Repository(root, query)
@@ -305,6 +321,13 @@ def select(arguments: Sequence[str], root: Path, cwd: Path, query: Query) -> Sel
             for_pytest.append(option)
     if for_bazel and not groups:
         raise SelectionError("--gtest_* options are for C++ tests, and none is chosen")
+    on_versions, marker = tests.python, []
+    if not request.paths and not name:
+        on_versions = [
+            p for p in tests.python if repository.mentions(Path(p), f"mark.{_TORCH_MARKER}")
+        ]
+        marker = ["-m", _TORCH_MARKER]
+    has_python = tests.python and "python" in suites
     return Selection(
         bazel=[
             BazelRun(config, targets, options + for_bazel)
@@ -312,5 +335,8 @@ def select(arguments: Sequence[str], root: Path, cwd: Path, query: Query) -> Sel
             if config in _CONFIGS
             for targets, options in groups
         ],
-        pytest=PytestRun(tests.python, _needs(tests.python), for_pytest) if tests.python else None,
+        pytest=PytestRun(tests.python, _needs(tests.python), for_pytest) if has_python else None,
+        torch_versions=_on_torch_versions(
+            suites if on_versions else [], on_versions, marker + for_pytest
+        ),
     )

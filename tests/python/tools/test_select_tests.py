@@ -24,7 +24,7 @@ FILES = {
     "tests/python/core/test_client.py": "def test_wraps(): ...",
     "tests/python/new/test_new.py": "def test_new(): ...",
     "tests/python/tools/test_tool.py": "def test_tool(): ...",
-    "tests/python/torch/test_ddp.py": "def test_buckets(): ...",
+    "tests/python/torch/test_ddp.py": "@pytest.mark." + "every_torch\ndef test_buckets(): ...",
 }
 QUEUE, GPU = "//queue:queue_test", "//tests/gpu:gpu_test"
 CLIENT, NEW, TOOL, DDP = (name for name in FILES if name.startswith("tests/python"))
@@ -62,8 +62,19 @@ def cases_of(run):
 def test_no_argument_is_every_suite(choose):
     selection = choose("")
     assert selection.bazel == [BazelRun(c, ["//..."], []) for c in ("cpp", "asan", "tsan")]
-    needs = ["driver", "gpu-programs", "mpi", "operations"]
+    needs = ["driver", "gpu-programs", "mpi", "operations", "trainers"]
     assert selection.pytest == PytestRun([CLIENT, NEW, TOOL, DDP], needs, [])
+    assert selection.torch_versions == {
+        suite: PytestRun([DDP], [suite], ["-m", "every_torch"])
+        for suite in ("torch-oldest", "torch-newest")
+    }
+
+
+def test_any_test_runs_on_another_pytorch_only_when_asked(choose):
+    selection = choose(f"torch-newest {TOOL}")
+    assert (selection.bazel, selection.pytest) == ([], None)
+    assert selection.torch_versions == {"torch-newest": PytestRun([TOOL], ["torch-newest"], [])}
+    assert choose("python").torch_versions == choose(DDP).torch_versions == {}
 
 
 def test_a_suite_runs_alone(choose):
