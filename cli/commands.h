@@ -8,6 +8,7 @@
 
 #include "base/clock.h"
 #include "cli/exit_code.h"
+#include "cli/run_options.h"
 #include "config/settings.h"
 
 namespace gradbus::cli {
@@ -40,10 +41,9 @@ ExitCode UnsetConfig(const CommonOptions& common, const std::vector<std::string>
 ExitCode ReloadConfig(const CommonOptions& common);
 ExitCode CheckConfig(const CommonOptions& common, const std::string& path);
 
-// Runs `command` once for each rank, and stops the rest when one fails. Returns the exit code of
+// Runs the command once for each rank, and stops the rest when one fails. Returns the exit code of
 // the first that did, as a shell would give it, or 0.
-int RunRanks(int ranks, std::vector<std::string> command, Milliseconds grace_period,
-             const std::optional<std::string>& socket);
+int RunRanks(RunOptions options);
 
 // Lists the jobs for shell completion, with a short timeout. It is empty if no daemon answers.
 std::vector<std::string> JobNumbers(const CommonOptions& common);

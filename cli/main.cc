@@ -167,20 +167,44 @@ class CommandLine {
   void DefineRun() {
     CLI::App* run =
         app_.add_subcommand("run", "Run a command once for each rank; stop all if one fails");
-    run->fallthrough(false)->prefix_command()->usage(
-        "gradbus [--socket PATH] run -n RANKS [--grace-period DURATION] COMMAND...");
-    run->add_option("-n,--ranks", ranks_, "How many")
+    run->fallthrough(false)->prefix_command();
+    run->usage("gradbus [--socket PATH] run -n RANKS [OPTIONS] COMMAND...");
+    run->footer(
+        "It sets torchrun's variables too, and runs PyTorch's NCCL and Gloo groups on gradbus.");
+    run->add_option("-n,--ranks,--nproc-per-node,--nproc_per_node", run_.ranks,
+                    "How many on this node")
         ->required()
         ->check(CLI::Range(1, kMaxWorldSize));
-    AddDuration(run, "--grace-period", grace_period_, {},
+    run->add_option("--nnodes", run_.nodes, "How many nodes; by default 1")
+        ->check(CLI::Range(1, kMaxWorldSize));
+    run->add_option("--node-rank,--node_rank", run_.node_rank, "This node's number, from 0")
+        ->check(CLI::Range(0, kMaxWorldSize - 1));
+    run->add_option("--master-addr,--master_addr", run_.master_address,
+                    "The address of node 0; on several nodes, by default $MASTER_ADDR")
+        ->type_name("HOST");
+    run->add_option(
+           "--master-port,--master_port", run_.master_port,
+           "A port there; by default a free one, or on several nodes $MASTER_PORT or 29500")
+        ->check(CLI::Range(1, 65'535));
+    run->add_option("--rdzv-id,--rdzv_id", run_.run_id,
+                    "A name for this run, the same on all nodes");
+    const CLI::Option* standalone = run->add_flag("--standalone", "Use one node, as by default");
+    const CLI::Option* no_redirect =
+        run->add_flag("--no-redirect", "Leave PyTorch's backend alone, as GRADBUS_REDIRECT=0 does");
+    AddDuration(run, "--grace-period", run_.grace_period, {},
                 "How long ranks may take to end before they are killed; by default 30s")
         ->envname("GRADBUS_GRACE_PERIOD");
-    run->callback([this, run] {
-      std::vector<std::string> command = run->remaining();
-      if (!command.empty() && command[0] == "--") command.erase(command.begin());
-      if (command.empty() || command[0].starts_with('-')) throw CLI::RequiredError("A command");
+    run->callback([this, run, standalone, no_redirect] {
       if (!common_.address.empty()) throw CLI::ExcludesError("--address", "run");
-      exit_code_ = RunRanks(ranks_, command, grace_period_, common_.socket);
+      if (standalone->count() != 0 && run_.nodes > 1)
+        throw CLI::ExcludesError("--standalone", "--nnodes");
+      run_.command = run->remaining();
+      if (!run_.command.empty() && run_.command[0] == "--")
+        run_.command.erase(run_.command.begin());
+      if (run_.command.empty()) throw CLI::RequiredError("A command");
+      run_.redirect = no_redirect->count() == 0;
+      run_.socket = common_.socket;
+      exit_code_ = RunRanks(CompleteRunOptions(run_));
     });
   }
 
@@ -204,6 +228,7 @@ class CommandLine {
   int exit_code_ = kDone;
 
   CommonOptions common_ = {shm::SocketFromEnvironment(), "", {}};
+  RunOptions run_;
   std::string job_;
   std::string group_;
   std::string reason_;
@@ -214,10 +239,8 @@ class CommandLine {
   std::vector<std::string> words_;
   Milliseconds interval_{1'000};
   Milliseconds duration_{10'000};
-  Milliseconds grace_period_{30'000};
   std::optional<Milliseconds> timeout_;
   uint64_t count_ = 0;
-  int ranks_ = 0;
   bool ready_ = false;
   bool undo_ = false;
 };

@@ -58,7 +58,9 @@ void RankProcesses::Start(int rank, const std::vector<char*>& arguments) {
     pthread_sigmask(SIG_SETMASK, &inherited_mask_, nullptr);
     execvp(arguments[0], arguments.data());
     const int error = errno;
-    Say(fmt::format("cannot run {:?}: {}", std::string_view(arguments[0]), DescribeErrno(error)));
+    const std::string_view program = arguments[0];
+    Say(fmt::format("cannot run {:?}: {}{}", program, DescribeErrno(error),
+                    program.ends_with(".py") ? "; put python before a script's name" : ""));
     _exit(kCannotRun);
   }
   running_[pid] = rank;

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -146,6 +147,7 @@ def test_run_passes_a_signal_on_and_kills_those_that_ignore_it(daemon, folder, m
         (["-n", "2", "echo", "--json", "-n", "status"], 0, "--json -n status\n" * 2),
         (["--ranks=1", "--", "echo", "hello"], 0, "hello"),
         (["-n", "2", "no-such-program"], 127, 'cannot run "no-such-program"'),
+        (["-n", "1", "train.py"], 127, "put python before a script's name"),
         (["-n", "0", "true"], 2, "not in range"),
         (["-n", "2"], 2, "A command is required"),
         (["true"], 2, "--ranks is required"),
@@ -155,3 +157,117 @@ def test_runs_command_line(arguments, code, text, daemon):
     done = run("gradbus", "run", *arguments)
     assert done.returncode == code
     assert text in done.stdout + done.stderr
+
+
+@pytest.mark.parametrize(
+    ("line", "text"),
+    [
+        ("-n 2 --max-restarts 3 true", 'run has no option "--max-restarts"'),
+        ("-n 2 --nnodes 2 true", "pass --master-addr"),
+        ("-n 2 --nnodes 1:4 true", "--nnodes"),
+        ("-n 2 --node-rank 1 true", "--node-rank is 1, but must be less than --nnodes, which is 1"),
+        ("-n 2 --nnodes 2 --standalone true", "--standalone excludes --nnodes"),
+        ("-n 2 --master-port 0 true", "not in range"),
+        (
+            "MASTER_PORT=70000 -n 2 --nnodes 2 --master-addr 127.0.0.1 true",
+            'MASTER_PORT is "70000"',
+        ),
+        ("GRADBUS_REDIRECT=yes -n 2 true", 'GRADBUS_REDIRECT is "yes"; set it to 1 or 0'),
+    ],
+)
+def test_run_refuses_bad_options(line, text, daemon):
+    variables, _, flags = line.partition("-n ")
+    done = run("env", *variables.split(), "gradbus", "run", "-n", *flags.split())
+    assert done.returncode == 2
+    assert text in done.stderr
+
+
+def test_run_says_when_pytorch_will_not_load_gradbus(daemon, monkeypatch):
+    monkeypatch.setenv("TORCH_DEVICE_BACKEND_AUTOLOAD", "0")
+    assert "keeps PyTorch from loading gradbus" in run("gradbus", "run", "-n", "1", "true").stderr
+    assert run("gradbus", "run", "-n", "1", "--no-redirect", "true").stderr == ""
+
+
+def environments(folder, *launcher):
+    """Returns the variables that a launcher gives to each of its ranks."""
+    done = run(*launcher, "sh", "-c", 'env -0 > "$TMPDIR/env$RANK"')
+    assert done.returncode == 0, done.stderr
+    return [
+        dict(entry.split("=", 1) for entry in path.read_text().split("\0")[:-1])
+        for path in sorted(folder.glob("env*"))
+    ]
+
+
+def test_run_sets_what_torchrun_sets(daemon, folder, monkeypatch):
+    monkeypatch.delenv("OMP_NUM_THREADS")
+    flags = ["--standalone", "--nproc_per_node=2"]
+    theirs = environments(folder, "torchrun", *flags, "--local-addr=127.0.0.1", "--no-python")
+    ours = environments(folder, "gradbus", "run", *flags)
+    own_values = {"MASTER_PORT", "OMP_NUM_THREADS", "TORCHELASTIC_RUN_ID"}
+    own_values |= {"TORCHELASTIC_ERROR_FILE", "TORCHELASTIC_USE_AGENT_STORE"}
+    assert len(ours) == 2
+    for expected, seen in zip(theirs, ours, strict=True):
+        # Importing torch sets some, and the last is only for torchrun itself.
+        names = {name for name in expected.keys() - os.environ if not name.startswith(("KMP", "_"))}
+        names -= {"TORCHELASTIC_SIGNALS_TO_HANDLE"}
+        assert {"RANK", *own_values} <= names <= seen.keys()
+        assert {n: seen[n] for n in names - own_values} == {
+            n: expected[n] for n in names - own_values
+        }
+        assert int(seen["OMP_NUM_THREADS"]) == max(1, len(os.sched_getaffinity(0)) // 2)
+    assert ours[0]["MASTER_PORT"] == ours[1]["MASTER_PORT"]
+
+
+def test_a_run_inside_another_has_its_own_port_and_keeps_the_switch(daemon, folder):
+    (outer,) = environments(folder, "gradbus", "run", "-n", "1", "--master-port", "1")
+    outside = ["gradbus", "run", "-n", "1", "--master-port", "1", "--no-redirect"]
+    (inner,) = environments(folder, *outside, "gradbus", "run", "-n", "1")
+    assert (outer["MASTER_PORT"], outer["GRADBUS_REDIRECT"]) == ("1", "1")
+    assert (int(inner["MASTER_PORT"]) > 1, inner["GRADBUS_REDIRECT"]) == (True, "0")
+
+
+@pytest.fixture
+def on_nodes(start_daemon, folder):
+    """Runs a command under one `gradbus run` for each list of flags, each with its own daemon."""
+    launchers = []
+
+    def start(flags_of_nodes, *command):
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            master = ["--master-addr=127.0.0.1", f"--master-port={free.getsockname()[1]}"]
+        for node, flags in enumerate(flags_of_nodes):
+            start_daemon("--socket", path := folder / f"node{node}.sock")
+            line = ["gradbus", "--socket", path, "run", *master, *flags.split(), *command]
+            launchers.append(subprocess.Popen(line, stderr=subprocess.PIPE, text=True))
+        return launchers
+
+    yield start
+    for launcher in launchers:
+        with launcher:
+            launcher.kill()
+
+
+def test_run_spans_nodes_with_different_numbers_of_ranks(on_nodes, folder):
+    script = f"""{SUM_OF_RANKS}
+import torch, torch.distributed as dist
+dist.init_process_group("gloo")
+names = "LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_RANK", "GROUP_WORLD_SIZE"
+own = torch.tensor([int(os.environ[name]) for name in names])
+seen = [torch.empty_like(own) for _ in range(3)]
+dist.all_gather(seen, own)
+assert [each.tolist() for each in seen] == [[0, 1, 0, 2], [0, 2, 1, 2], [1, 2, 1, 2]], seen
+assert (dist.group.WORLD.name(), dist.get_rank()) == ("gradbus", group.rank)
+dist.barrier()
+"""
+    nodes = ["--nnodes 2 --node-rank 0 -n 1", "--nnodes 2 --node-rank 1 --nproc-per-node 2"]
+    for launcher in on_nodes(nodes, sys.executable, "-c", script):
+        assert launcher.wait() == 0, launcher.stderr.read()
+    assert sorted(path.name for path in folder.glob("rank *")) == EXPECTED
+
+
+@pytest.mark.parametrize("second", ["--nnodes 2 --node-rank 0", "--nnodes 3 --node-rank 1"])
+def test_nodes_that_disagree_start_no_rank(on_nodes, folder, second):
+    launchers = on_nodes(["-n 1 --nnodes 2", f"-n 1 {second}"], "touch", folder / "started")
+    refused = eventually(lambda: [each for each in launchers if each.poll() is not None])[0]
+    assert refused.returncode == 2
+    assert "give each its own --node-rank, and all the same --nnodes" in refused.stderr.read()
+    assert not (folder / "started").exists()

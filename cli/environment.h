@@ -1,0 +1,24 @@
+// Changes this process's environment, which its client reads and its ranks inherit.
+#pragma once
+
+#include <fmt/format.h>
+
+#include <cstdlib>
+
+namespace gradbus::cli {
+
+// NOLINTBEGIN(concurrency-mt-unsafe): the client's threads read no environment.
+template <class Value>
+void Export(const char* name, const Value& value) {
+  setenv(name, fmt::to_string(value).c_str(), /*replace=*/1);
+}
+
+template <class Value>
+void ExportIfUnset(const char* name, const Value& value) {
+  setenv(name, fmt::to_string(value).c_str(), /*replace=*/0);
+}
+
+inline void Unset(const char* name) { unsetenv(name); }
+// NOLINTEND(concurrency-mt-unsafe)
+
+}  // namespace gradbus::cli
