@@ -55,11 +55,11 @@ _EVERY_NEED = ("driver", "gpu-programs", "mpi", "operations", "trainers")
 _NEEDS = {
     "core": ("driver", "operations"),
     "deploy": ("operations",),
-    "frameworks": ("mpi",),
+    "frameworks": ("driver", "mpi"),
     "gpu": ("driver", "gpu-programs", "operations"),
     "nodes": (),
     "packaging": ("driver", "gpu-programs", "operations"),
-    "recipes": ("trainers",),
+    "recipes": ("operations", "trainers"),
     "tools": (),
     "torch": (),
 }
