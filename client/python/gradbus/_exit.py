@@ -69,13 +69,15 @@ def _has_crashed() -> bool:
 
 
 def _leave_collected(handle: GroupHandle) -> None:
-    if not _leave_if_finished(handle, 0):
+    if handle.is_lent or not _leave_if_finished(handle, 0):
         start_thread(_leave_if_finished, handle, None)
 
 
 def _leave_if_finished(handle: GroupHandle, timeout: float | None) -> bool:
     try:
         with unreported:
+            if timeout is None and handle.is_lent:
+                handle.flush()
             if handle.owner is None and not handle.drain(timeout) and not handle.given_up:
                 return False
     except RuntimeError as error:

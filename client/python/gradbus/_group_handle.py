@@ -79,11 +79,17 @@ class GroupHandle:
         # Adapters whose framework runs ahead of Python add a callback here. It takes a timeout,
         # waits until what the framework has queued has run, and raises its unreported failures.
         self.flush_callbacks: set[Callable[[float | None], None]] = set()
+        self._finish: Callable[[], object] = functools.partial(lib.gradbus_finish, pointer, 0)
+        self._before_submit: Callable[[], None] | None = None
         reset_after_fork(self, GroupHandle._renew_lock)
 
     @property
     def is_open(self) -> bool:
         return not self._closed and os.getpid() == self._pid
+
+    @property
+    def is_lent(self) -> bool:
+        return self._before_submit is not None and self.is_open
 
     @property
     def failure_reported(self) -> bool:
@@ -146,6 +152,17 @@ class GroupHandle:
         finally:
             self._unref()
 
+    def lend(self, finish: Callable[[], None], before_submit: Callable[[], None]) -> int:
+        """Returns the gradbus_group's address, for compiled code that submits to it.
+
+        From now on `finish` takes the place of gradbus_finish, and `before_submit` precedes each
+        operation from Python.
+        """
+        with self._lock:
+            self.call(lambda _: OK)
+            self._finish, self._before_submit = finish, before_submit
+            return self._pointer.value or 0
+
     def close(self) -> None:
         """Leaves once no call is in progress. It never waits, so a signal handler can use it."""
         if os.getpid() != self._pid:
@@ -168,6 +185,8 @@ class GroupHandle:
     def submit(
         self, request: Request, input_type: int, output_type: int, args: Sequence[TensorArg]
     ) -> int:
+        if self._before_submit:
+            self._before_submit()
         if self._in_flight:
             self._wait_for_conflicts(args, request.stream)
         entry = InFlight(0, args, [], [], request.stream)
@@ -344,7 +363,7 @@ class GroupHandle:
         with self._lock:
             self._users -= 1
             if self._users == 0:
-                lib.gradbus_finish(self._pointer, 0)  # The caller has dealt with the outcome.
+                self._finish()  # The caller has dealt with the outcome.
                 self._in_flight.clear()
                 self._write_backs_due.clear()
 
