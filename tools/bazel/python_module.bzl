@@ -23,12 +23,13 @@ def python_module(name, deps = [], **attributes):
     )
     cc_binary(
         name = name + ".abi3.so",
-        additional_linker_inputs = ["//client:libgradbus.so"],
+        additional_linker_inputs = ["//client:libgradbus.so", "//tools/bazel:python_module.map"],
         linkopts = [
             "$(location //client:libgradbus.so)",
-            "-static-libgcc",
+            # The C library unwinds a thread that Python ends, and does so with the shared libgcc.
+            "-shared-libgcc",
             "-l:libstdc++.a",
-            "-Wl,--exclude-libs,ALL",
+            "-Wl,--version-script=$(location //tools/bazel:python_module.map)",
             "-Wl,-rpath,$$ORIGIN/lib",
         ],
         linkshared = True,
