@@ -26,6 +26,4 @@ def register() -> None:
     )
     hugging_face.accept_backend()
     if os.environ.get("GRADBUS_REDIRECT", "") not in ("", "0"):
-        from gradbus.torch._redirect import redirect_if_asked  # noqa: PLC0415
-
-        redirect_if_asked()
+        import gradbus.torch  # noqa: F401, PLC0415 - it redirects

@@ -222,7 +222,7 @@ class _AnyMessage(Fence):
 class PointToPoint:
     """Sends and receives one rank's messages, and owns its pairs. Any thread may call it."""
 
-    def __init__(self, client: Client, ticket: str, group: Group, timeout: float) -> None:
+    def __init__(self, client: Client, ticket: str | None, group: Group, timeout: float) -> None:
         self._client, self._ticket, self._group = client, ticket, group
         self.timeout = timeout
         self._request = Request(SCATTER, to_milliseconds(timeout))

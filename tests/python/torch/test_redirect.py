@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
 from gradbus import InvalidArgumentError
-from gradbus.torch._redirect import redirect_if_asked
+from gradbus.torch._patches.redirect import redirect_if_asked
 from harness import run, run_processes, status
 
 SCRIPT = """

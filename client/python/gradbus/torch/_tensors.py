@@ -9,6 +9,7 @@ import torch
 from gradbus._client import connect, shape_of
 from gradbus._dtypes import DTYPES
 from gradbus._errors import UnsupportedError
+from gradbus._native import lib
 from gradbus._overlap import Footprint
 from gradbus._views import View
 
@@ -23,6 +24,12 @@ def empty(shape: int | Sequence[int], dtype: torch.dtype | None = None) -> torch
         return torch.empty(sizes, dtype=dtype, device="cpu")
     memory = connect().allocate(math.prod(sizes) * dtype.itemsize)
     # Unlike view(), this gives a tensor that autograd does not take for a view of another.
+    return torch.frombuffer(memory, dtype=dtype).resize_(sizes)
+
+
+def pooled_empty(sizes: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    """Like `empty`, for a buffer with elements that is allocated and freed in every step."""
+    memory = connect()._allocate(math.prod(sizes) * dtype.itemsize, lib.gradbus_alloc_pooled)
     return torch.frombuffer(memory, dtype=dtype).resize_(sizes)
 
 

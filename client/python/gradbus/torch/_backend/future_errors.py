@@ -1,11 +1,6 @@
 """Tells whether the program has read the error of a future that it asked for."""
 
-import functools
 import weakref
-from collections.abc import Callable
-from typing import Any
-
-import torch
 
 from gradbus._errors import GradbusError
 from gradbus._fence import Fence
@@ -25,22 +20,8 @@ def wait_for_future(fence: Fence) -> None:
         raise
 
 
-@functools.cache
-def watch_futures() -> None:
-    """Patches PyTorch's futures, which have no hook for being read."""
-    for name in ("wait", "value"):
-        setattr(torch._C.Future, name, _noting_errors(getattr(torch._C.Future, name)))
-
-
-def _noting_errors(read: Callable[[Any], object]) -> Callable[[Any], object]:
-    def noting(future: Any) -> object:
-        try:
-            return read(future)
-        except RuntimeError as error:
-            for handle, messages in list(_unread.items()):
-                if any(message in str(error) for message in messages):
-                    del _unread[handle]
-                    handle.note_failure_reported()
-            raise
-
-    return noting
+def note_error_read(error: RuntimeError) -> None:
+    for handle, messages in list(_unread.items()):
+        if any(message in str(error) for message in messages):
+            del _unread[handle]
+            handle.note_failure_reported()

@@ -53,8 +53,8 @@ class ProcessGroup(dist.ProcessGroup):
         self.ticket = ticket
         self.timeout = timeout
         client, seconds = connect(), timeout.total_seconds()
-        self.group = client.join(ticket, rank, world_size, name=name, timeout=seconds)
-        self._p2p = PointToPoint(client, ticket, self.group, seconds)
+        self.group = client.join(ticket or None, rank, world_size, name=name, timeout=seconds)
+        self._p2p = PointToPoint(client, ticket or None, self.group, seconds)
         self._uneven_all_to_all: AllToAll | None = None
         self._coalesced: list[Work] | None = None
         self._completer = Completer()

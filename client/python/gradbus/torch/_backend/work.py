@@ -12,7 +12,8 @@ import torch.distributed as dist
 from gradbus._errors import GradbusError
 from gradbus._fence import Fence
 from gradbus._threads import reset_after_fork, start_thread
-from gradbus.torch._backend.future_errors import wait_for_future, watch_futures
+from gradbus.torch._backend.future_errors import note_error_read, wait_for_future
+from gradbus.torch._patches.futures import watch_futures
 
 Future = torch.futures.Future[Any]
 
@@ -107,7 +108,7 @@ class Work(dist.Work):
             asked_by_python = caller is not None and "get_future" in caller.f_code.co_names
             wait = wait_for_future if asked_by_python else Fence.wait
             if asked_by_python:
-                watch_futures()
+                watch_futures(note_error_read)
 
             def finish(_: Future) -> list[torch.Tensor]:
                 wait(fence)

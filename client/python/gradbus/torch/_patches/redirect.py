@@ -8,7 +8,6 @@ choose devices and code paths by it. `get_backend_config()` says what really run
 """
 
 import functools
-import inspect
 import os
 import sys
 import weakref
@@ -19,6 +18,7 @@ import torch
 import torch.distributed as dist
 
 from gradbus._errors import InvalidArgumentError, UnsupportedError
+from gradbus.torch._patches.target import wrap
 
 _BACKEND = "gradbus"
 _UNDEFINED = "undefined"
@@ -33,39 +33,22 @@ def redirect_if_asked() -> None:
     value = os.environ.get("GRADBUS_REDIRECT", "")
     if value not in ("", "0", "1"):
         raise InvalidArgumentError(f"GRADBUS_REDIRECT is {value!r}; set it to 1 or 0")
-    if value == "1":
+    if value != "1":
+        return
+    try:
         _redirect()
+    except UnsupportedError as error:
+        raise UnsupportedError(
+            f'{error}, or set GRADBUS_REDIRECT=0 and pass "gradbus" as the backend'
+        ) from None
 
 
 @functools.cache
 def _redirect() -> None:
-    _wrap("init_process_group", _init_process_group, "backend", "pg_options", "device_id")
-    _wrap("new_group", _new_group, "backend", "pg_options")
-    _wrap("split_group", _split_group, "parent_pg", "pg_options")
-    _wrap("get_backend", _get_backend, "group")
-
-
-def _wrap(name: str, replacement: Callable[..., Any], *needed: str) -> None:
-    """Has calls of c10d's function go to `replacement(original, **arguments)`."""
-    original = getattr(dist, name)
-    parameters = list(inspect.signature(original).parameters)
-    if not set(needed) <= set(parameters):
-        raise UnsupportedError(
-            f"gradbus cannot redirect {name}() of PyTorch {torch.__version__}; upgrade gradbus, or "
-            'set GRADBUS_REDIRECT=0 and pass "gradbus" as the backend'
-        )
-
-    @functools.wraps(original)
-    def wrapper(*args: object, **kwargs: object) -> Any:
-        positional = dict(zip(parameters, args, strict=False))
-        if len(positional) < len(args):
-            return original(*args, **kwargs)  # It raises Python's own TypeError.
-        return replacement(original, **positional, **kwargs)
-
-    # Some of PyTorch's modules, such as device_mesh, have imported the function by its name.
-    for module_name, module in list(sys.modules.items()):
-        if module_name.startswith("torch.distributed") and vars(module).get(name) is original:
-            setattr(module, name, wrapper)
+    wrap(dist, "init_process_group", _init_process_group, "backend", "pg_options", "device_id")
+    wrap(dist, "new_group", _new_group, "backend", "pg_options")
+    wrap(dist, "split_group", _split_group, "parent_pg", "pg_options")
+    wrap(dist, "get_backend", _get_backend, "group")
 
 
 def _backends_in(name: str) -> set[str]:

@@ -1,0 +1,26 @@
+"""Every change that gradbus makes to PyTorch, and every use of c10d's internal state.
+
+Each patch stands in for a hook that PyTorch lacks, and first checks its target with `target.py`.
+Models and groups on other backends behave as before.
+"""
+
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from gradbus._confirmation import confirm, once_recovery_is_enabled
+from gradbus.torch._patches.c10d import patch_c10d
+from gradbus.torch._patches.cuda_allocator import watch_allocator
+from gradbus.torch._patches.ddp import patch_ddp
+from gradbus.torch._patches.fsdp import patch_fsdp
+from gradbus.torch._patches.redirect import redirect_if_asked
+
+__all__ = ["patch_fsdp", "patch_pytorch", "watch_allocator"]
+
+
+def patch_pytorch(backend: str, group_class: type) -> None:
+    """Applies the patches that `gradbus.torch` needs from its import on."""
+    patch_c10d(backend, group_class)
+    patch_ddp(group_class)
+    watch_allocator()
+    # A program that has enabled recovery must never step on a failed reduction.
+    once_recovery_is_enabled(lambda: register_optimizer_step_pre_hook(lambda *_: confirm()))
+    redirect_if_asked()
