@@ -6,6 +6,8 @@
 #include <algorithm>
 #include <array>
 #include <cerrno>
+#include <chrono>
+#include <future>
 #include <numeric>
 #include <vector>
 
@@ -20,6 +22,8 @@ namespace gradbus::cli {
 namespace {
 
 constexpr size_t kRunIdSize = 64;
+// How long a node waits for the others before it says so.
+constexpr std::chrono::seconds kQuietWait{3};
 
 // Binds a free port without listening. PyTorch's store can still listen there, since it too sets
 // SO_REUSEADDR, but the kernel gives the port to nobody who asks for a free one.
@@ -53,8 +57,17 @@ JobSetup SetUpOneNode(const RunOptions& options) {
 }
 
 // Joins the group of the nodes' launchers, which meet at the master address as torchrun's ranks do.
-Group JoinLaunchers(const Client& client) try {
-  return client.Join({.name = "launchers", .job_name = "gradbus run"});
+Group JoinLaunchers(const Client& client, const RunOptions& options) try {
+  std::future<Group> joined = std::async(std::launch::async, [&client] {
+    return client.Join({.name = "launchers", .job_name = "gradbus run"});
+  });
+  if (joined.wait_for(kQuietWait) == std::future_status::timeout) {
+    fmt::println(
+        stderr,
+        "gradbus: waiting until {} nodes have run with --master-addr {:?} and --master-port {}",
+        options.nodes, options.master_address, options.master_port);
+  }
+  return joined.get();
 } catch (const Exception& error) {
   const bool bad = error.status() == GRADBUS_INVALID_ARGUMENT || error.status() == GRADBUS_MISMATCH;
   throw Failure(
@@ -78,7 +91,7 @@ JobSetup SetUpSeveralNodes(const RunOptions& options) {
   JobSetup job;
   job.master_address = options.master_address;
   job.master_port = options.master_port;
-  Group launchers = JoinLaunchers(job.client);
+  Group launchers = JoinLaunchers(job.client, options);
   std::array<uint8_t, GRADBUS_TICKET_SIZE> ticket{};
   std::array<uint8_t, kRunIdSize> run_id{};
   if (options.node_rank == 0) {

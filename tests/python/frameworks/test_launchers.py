@@ -271,3 +271,28 @@ def test_nodes_that_disagree_start_no_rank(on_nodes, folder, second):
     assert refused.returncode == 2
     assert "give each its own --node-rank, and all the same --nnodes" in refused.stderr.read()
     assert not (folder / "started").exists()
+
+
+def test_a_node_says_what_it_waits_for_and_can_be_stopped(on_nodes):
+    (launcher,) = on_nodes(["-n 1 --nnodes 2 --node-rank 1"], "true")
+    assert (
+        'waiting until 2 nodes have run with --master-addr "127.0.0.1"'
+        in launcher.stderr.readline()
+    )
+    launcher.terminate()
+    assert launcher.wait() == -signal.SIGTERM
+
+
+def test_a_failure_on_one_node_ends_the_other(on_nodes):
+    script = """
+import os, gradbus
+group = gradbus.world()
+group.barrier().wait()
+if group.rank == 1:
+    os._exit(7)
+group.barrier().wait()
+"""
+    nodes = [f"-n 1 --nnodes 2 --node-rank {node}" for node in range(2)]
+    first, second = on_nodes(nodes, sys.executable, "-c", script)
+    assert (first.wait(), second.wait()) == (1, 7)
+    assert "RankLostError" in first.stderr.read()

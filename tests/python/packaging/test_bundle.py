@@ -36,6 +36,17 @@ def test_takes_nothing_from_outside_but_the_c_library(bundle):
     assert names <= {"libc", "libm", "libdl", "libpthread", "librt", "libresolv"}
 
 
+def test_pytorch_finds_its_backend(bundle, no_daemon):
+    script = """
+import sys, torch.distributed as dist
+dist.init_process_group("gradbus", store=dist.HashStore(), rank=0, world_size=1)
+print(sys.modules["gradbus"].__file__)
+"""
+    variables = {"PYTHONPATH": bundle / "python", "TMPDIR": no_daemon, "GRADBUS_INTERFACE": "lo"}
+    done = run(sys.executable, "-c", script, env=variables)
+    assert done.stdout == f"{bundle}/python/gradbus/__init__.py\n", done.stderr
+
+
 def test_starts_and_says_when_there_is_no_gpu(bundle):
     if run(bundle / "bin/gpu_worker", "count", env={}).returncode == 0:
         pytest.skip("this machine has a GPU; run the bundle by hand")

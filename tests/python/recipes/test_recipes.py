@@ -45,6 +45,8 @@ def test_ray_train(daemon, folder):
         pytest.skip("cannot make namespaces")
     variables = environment(with_layer=True) | {"HOME": str(folder), "RAY_USAGE_STATS_ENABLED": "0"}
     variables["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # It then listens on loopback.
+    # Without a dashboard, it would wait 20 s to learn the dashboard's address.
+    variables["RAY_API_SERVER_ADDRESS"] = "http://127.0.0.1:1"
     done = run(*sandbox, sys.executable, HERE / "train_with_ray.py", cwd=folder, env=variables)
     assert done.returncode == 0, done.stdout + done.stderr
     check_runs(folder, "ray", ["gloo", "gradbus"])
