@@ -5,11 +5,13 @@ import signal
 import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
 import gradbus
+import namespaces
 from harness import eventually, is_running, run, run_processes
 
 SUM_OF_RANKS = """
@@ -261,6 +263,25 @@ dist.barrier()
     nodes = ["--nnodes 2 --node-rank 0 -n 1", "--nnodes 2 --node-rank 1 --nproc-per-node 2"]
     for launcher in on_nodes(nodes, sys.executable, "-c", script):
         assert launcher.wait() == 0, launcher.stderr.read()
+    assert sorted(path.name for path in folder.glob("rank *")) == EXPECTED
+
+
+def test_run_spans_network_namespaces(start_daemon, folder, monkeypatch):
+    if reason := namespaces.why_unavailable():
+        pytest.skip(f"cannot make network namespaces: {reason}")
+    monkeypatch.delenv("GRADBUS_INTERFACE")
+    with namespaces.Network(3) as network:
+        monkeypatch.setenv("MASTER_ADDR", network.nodes[0].address)
+        lines = []
+        for number, node in enumerate(network.nodes):
+            start_daemon("--socket", path := folder / f"{number}.sock", prefix=node.prefix)
+            flags = ["-n", "1", "--nnodes", "3", "--node_rank", str(number)]
+            lines.append([*node.prefix, "gradbus", "--socket", path, "run", *flags])
+        with ThreadPoolExecutor(3) as pool:
+            for done in pool.map(
+                lambda line: run(*line, sys.executable, "-c", SUM_OF_RANKS, timeout=60), lines
+            ):
+                assert done.returncode == 0, done.stderr
     assert sorted(path.name for path in folder.glob("rank *")) == EXPECTED
 
 
