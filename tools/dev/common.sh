@@ -101,6 +101,8 @@ activate_layer() {
   local folder
   folder=$(layer "$1")
   export PYTHONPATH=$PYTHONPATH:$folder PATH=$PATH:$folder/bin
+  # A layer is compiled as it is imported, which must happen only once.
+  unset PYTHONDONTWRITEBYTECODE
   # These layers have only stubs of NVIDIA's libraries.
   if [[ $1 == torch-* ]]; then export CUDA_VISIBLE_DEVICES=; fi
 }

@@ -15,7 +15,12 @@ HERE = Path(__file__).parent
 def environment(*, with_layer):
     paths = [os.environ["PYTHONPATH"], str(HERE.parent)]
     paths += [os.environ["GRADBUS_TEST_TRAINERS"]] * with_layer
-    return os.environ | {"PYTHONPATH": ":".join(paths), "HF_HUB_OFFLINE": "1"}
+    # The layer is compiled as it is imported, which must happen only once.
+    return os.environ | {
+        "PYTHONPATH": ":".join(paths),
+        "PYTHONDONTWRITEBYTECODE": "",
+        "HF_HUB_OFFLINE": "1",
+    }
 
 
 def check_runs(folder, library, backends):
@@ -45,8 +50,6 @@ def test_ray_train(daemon, folder):
         pytest.skip("cannot make namespaces")
     variables = environment(with_layer=True) | {"HOME": str(folder), "RAY_USAGE_STATS_ENABLED": "0"}
     variables["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # It then listens on loopback.
-    # Without a dashboard, it would wait 20 s to learn the dashboard's address.
-    variables["RAY_API_SERVER_ADDRESS"] = "http://127.0.0.1:1"
     done = run(*sandbox, sys.executable, HERE / "train_with_ray.py", cwd=folder, env=variables)
     assert done.returncode == 0, done.stdout + done.stderr
     check_runs(folder, "ray", ["gloo", "gradbus"])
