@@ -12,6 +12,8 @@ inline constexpr size_t kMaxNameBytes = 255;
 inline constexpr uint32_t kMaxTensorsPerOp = 8192;
 // Keeps every byte count and offset far from overflowing 64 bits.
 inline constexpr uint64_t kMaxElementsPerOp = uint64_t{1} << 48;
+// Of one rank in one group.
+inline constexpr uint32_t kMaxOpenMessages = 16384;
 inline constexpr size_t kMaxGroupsPerSession = 1024;
 inline constexpr size_t kMaxBuffersPerSession = 16384;
 // Of a virtual-memory range on a GPU. A tensor that spans more is staged.

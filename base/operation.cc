@@ -18,6 +18,10 @@ void CheckKnown(Enum value, const char* field, const char* allowed) {
 }
 
 void CheckCast(const OpSpec& spec, DataType to) {
+  if (to != spec.input_type && (IsFloat8(spec.input_type) || IsFloat8(to))) {
+    Throw(kInvalid, "{} cannot cast {} to {}; float8 types cast to no other, so cast it first",
+          spec.kind, spec.input_type, to);
+  }
   if (to != spec.input_type && !(IsFloat(spec.input_type) && IsFloat(to))) {
     Throw(kInvalid, "{} cannot cast {} to {}; only floating-point types cast to each other",
           spec.kind, spec.input_type, to);
@@ -36,6 +40,9 @@ void CheckSchedule(const OpSpec& spec) {
   if (!IsFloat(spec.input_type) || !Adds(spec.reduction)) {
     Throw(kInvalid, "gradients are floating-point and are summed or averaged, but got {} of {}",
           spec.reduction, spec.input_type);
+  }
+  if (schedule.accumulates && IsFloat8(spec.input_type)) {
+    Throw(kInvalid, "{} is too coarse to accumulate in; cast the gradient first", spec.input_type);
   }
   if (!schedule.accumulates && !schedule.syncs) {
     Throw(kInvalid, "a gradient that is neither accumulated nor synced would be lost; do either");
@@ -112,7 +119,24 @@ void CheckSpec(const OpSpec& spec) {
   }
 }
 
+void CheckEnvelope(const Envelope& envelope, int world_size) {
+  if (!IsMessage(envelope.kind)) Throw(kInvalid, "a message must be a send or a receive");
+  CheckKnown(envelope.type, "type", "gradbus_dtype");
+  const bool any = envelope.kind == OpKind::kReceive && envelope.peer == kAnySource;
+  if (!any && (envelope.peer < 0 || envelope.peer >= world_size)) {
+    Throw(kInvalid, "the peer is {}, but the group has ranks 0 to {}", envelope.peer,
+          world_size - 1);
+  }
+  if (envelope.count > kMaxElementsPerOp) {
+    Throw(kInvalid, "the message has {} elements, but one operation holds at most {}",
+          envelope.count, kMaxElementsPerOp);
+  }
+}
+
 void CheckTensorCount(OpKind kind, uint64_t tensor_count) {
+  if (IsMessage(kind) && tensor_count != 1) {
+    Throw(kInvalid, "a {} takes one tensor, but got {}", kind, tensor_count);
+  }
   if (kind == OpKind::kBarrier && tensor_count != 0) {
     Throw(kInvalid, "a barrier takes no tensors, but got {}", tensor_count);
   }

@@ -95,6 +95,19 @@ inline Range OutputRange(const OpSpec& spec, const TensorShape& shape, int rank)
   return scatters ? shape.ChunkOf(rank) : Range{0, shape.count};
 }
 
+inline constexpr int kAnySource = -1;
+
+// One rank's side of a message.
+struct Envelope {
+  uint64_t bytes() const { return count * SizeOf(type); }
+
+  OpKind kind = OpKind::kSend;
+  DataType type = DataType::kFloat32;
+  int32_t peer = 0;  // That of a receive may be kAnySource.
+  int32_t tag = 0;
+  uint64_t count = 0;
+};
+
 // What an operation reports about its full result. Every rank gets the same.
 struct OpStats {
   double sum_of_squares = 0;
@@ -112,6 +125,7 @@ struct OpStats {
 // These throw unless the operation is one that gradbus can run. The client calls them to refuse
 // early; the daemon calls them again because it trusts no client.
 void CheckSpec(const OpSpec& spec);
+void CheckEnvelope(const Envelope& envelope, int world_size);
 void CheckTensorCount(OpKind kind, uint64_t tensor_count);
 // Returns the number of elements in all the full tensors.
 uint64_t CheckShapes(OpKind kind, std::span<const TensorShape> shapes, int world_size);

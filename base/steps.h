@@ -14,6 +14,9 @@
 namespace gradbus {
 
 struct StagingGeometry {
+  // Returns the size of the slots that messages pass through.
+  size_t message_slot_bytes() const { return std::min<size_t>(slot_bytes, size_t{256} << 10); }
+
   uint32_t slots = 0;
   uint32_t slot_bytes = 0;  // A multiple of 4096.
 };

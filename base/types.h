@@ -20,6 +20,8 @@ enum class DataType : uint32_t {
   kUint32,
   kInt64,
   kUint64,
+  kFloat8E4M3,
+  kFloat8E5M2,
 };
 
 enum class OpKind : uint32_t {
@@ -30,19 +32,24 @@ enum class OpKind : uint32_t {
   kBarrier,
   kGradient,
   kScatter,
+  kSend,
+  kReceive,
 };
 
 enum class Reduction : uint32_t { kSum = 0, kAverage, kMin, kMax, kProduct, kAnd, kOr, kXor };
 
 constexpr bool IsKnown(DataType type) {
-  return type >= DataType::kFloat32 && type <= DataType::kUint64;
+  return type >= DataType::kFloat32 && type <= DataType::kFloat8E5M2;
 }
 constexpr bool IsKnown(OpKind kind) {
-  return kind >= OpKind::kAllReduce && kind <= OpKind::kScatter;
+  return kind >= OpKind::kAllReduce && kind <= OpKind::kReceive;
 }
 constexpr bool IsKnown(Reduction reduction) { return reduction <= Reduction::kXor; }
 
-constexpr bool IsFloat(DataType type) { return type <= DataType::kFloat64; }
+constexpr bool IsFloat8(DataType type) { return type >= DataType::kFloat8E4M3; }
+constexpr bool IsFloat(DataType type) { return type <= DataType::kFloat64 || IsFloat8(type); }
+
+constexpr bool IsMessage(OpKind kind) { return kind == OpKind::kSend || kind == OpKind::kReceive; }
 
 constexpr bool Adds(Reduction reduction) {
   return reduction == Reduction::kSum || reduction == Reduction::kAverage;
@@ -58,6 +65,8 @@ constexpr size_t SizeOf(DataType type) {
   switch (type) {
     case DataType::kInt8:
     case DataType::kUint8:
+    case DataType::kFloat8E4M3:
+    case DataType::kFloat8E5M2:
       return 1;
     case DataType::kBFloat16:
     case DataType::kFloat16:

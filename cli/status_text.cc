@@ -18,6 +18,10 @@ std::string GroupText(const v1::Group& group) {
                   absl::AsciiStrToLower(v1::Group::State_Name(group.state())), group.ranks_size(),
                   Counted(group.world_size(), "rank"), Counts(group.counts()));
   if (group.state() == v1::Group::FAILED) text += fmt::format("    {}\n", group.error());
+  if (group.messages().operations() != 0 || group.open_messages() != 0) {
+    text += fmt::format("    {}, {}; {} open\n", Counted(group.messages().operations(), "message"),
+                        Bytes(group.messages().bytes()), group.open_messages());
+  }
   if (group.has_first_nonfinite())
     text += fmt::format("    {}\n", NonFiniteText(group.first_nonfinite()));
   for (const v1::Rank& rank : group.ranks()) {

@@ -45,6 +45,7 @@ class TraceWriter {
     }
     ++operations;
     const double complete = opened + operation.arriving_seconds();
+    if (operation.has_message()) return AddMessage(event, complete);
     WriteSpan(
         TrackOf(event, kGroup), operation.kind(), complete,
         complete + operation.staging_seconds() + operation.engine_seconds(),
@@ -93,17 +94,28 @@ class TraceWriter {
           track.ids, start, track.busy_until - start, args);
   }
 
-  Track& TrackOf(const v1::TraceEvent& event, int rank) {
+  // Draws a message from when its two sides had come, on the track of its side on this node.
+  void AddMessage(const v1::TraceEvent& event, double matched) {
+    const v1::Operation& operation = event.operation();
+    const v1::Operation::Message& message = operation.message();
+    const int rank = operation.kind() == "send" ? message.sender() : message.receiver();
+    WriteSpan(TrackOf(event, rank, " (messages)"), operation.kind(), matched,
+              matched + operation.engine_seconds(),
+              fmt::format(R"("sender": {}, "receiver": {}, "tag": {}, "bytes": {})",
+                          message.sender(), message.receiver(), message.tag(), operation.bytes()));
+  }
+
+  Track& TrackOf(const v1::TraceEvent& event, int rank, std::string_view note = "") {
+    const std::string suffix = rank == kGroup ? "" : fmt::format(", rank {}{}", rank, note);
     const uint64_t job = event.job_id();
     if (jobs_.insert(job).second) {
       Write(R"("ph": "M", "name": "process_name", "pid": {}, "args": {{"name": {}}})", job,
             JsonString(Printable(event.job_name())));
     }
-    const auto [entry, fresh] = tracks_.try_emplace({job, event.group(), rank});
+    const auto [entry, fresh] = tracks_.try_emplace({job, event.group(), suffix});
     if (fresh) {
       // Viewers take a thread with its process's number for that process's main one.
       entry->second.ids = fmt::format(R"("pid": {}, "tid": {})", job, (1 << 30) + tracks_.size());
-      const std::string suffix = rank == kGroup ? "" : fmt::format(", rank {}", rank);
       Write(R"("ph": "M", "name": "thread_name", {}, "args": {{"name": {}}})", entry->second.ids,
             JsonString("group " + Printable(event.group()) + suffix));
     }
@@ -120,7 +132,7 @@ class TraceWriter {
   std::ofstream file_;
   bool first_ = true;
   std::set<uint64_t> jobs_;
-  std::map<std::tuple<uint64_t, std::string, int>, Track> tracks_;
+  std::map<std::tuple<uint64_t, std::string, std::string>, Track> tracks_;
 };
 
 }  // namespace

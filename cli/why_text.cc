@@ -13,6 +13,7 @@ namespace {
 constexpr double kStallSeconds = 1;
 constexpr size_t kScreenLines = 22;
 constexpr size_t kMaxSuspectLines = 6;
+constexpr size_t kMaxMessageLines = 6;
 constexpr int kMaxStragglerLines = 3;
 
 using Lines = std::vector<std::string>;
@@ -26,10 +27,18 @@ bool IsStalled(const v1::Diagnosis& found) {
          found.stall().seconds() >= kStallSeconds;
 }
 
+// Returns how long the group's longest wait for a collective or a message has lasted.
+double LongestWait(const v1::Diagnosis& found) {
+  double seconds = IsStalled(found) ? found.stall().seconds() : 0;
+  for (const v1::AwaitedMessage& message : found.awaited_messages())
+    seconds = std::max(seconds, message.seconds());
+  return seconds;
+}
+
 std::optional<Condition> ConditionOf(const v1::Diagnosis& found) {
   if (found.ended()) return Condition::kEnded;
   if (found.group().state() == v1::Group::FAILED) return Condition::kFailed;
-  if (IsStalled(found)) return Condition::kStalled;
+  if (LongestWait(found) >= kStallSeconds) return Condition::kStalled;
   if (found.stragglers_size() != 0 || found.group().has_first_nonfinite())
     return Condition::kDegraded;
   return std::nullopt;
@@ -46,6 +55,17 @@ std::string StallText(const v1::Stall& stall) {
     return fmt::format("{} began {} ago, and is on the engine", operation, time);
   return fmt::format("{} has waited {} for {}{}", operation, time, awaited,
                      stall.stage() == v1::Stall::HANDING_OVER ? " to hand over data" : "");
+}
+
+void AddMessages(const v1::Diagnosis& found, Lines& lines) {
+  size_t shown = 0;
+  for (const v1::AwaitedMessage& message : found.awaited_messages()) {
+    if (message.seconds() < kStallSeconds || shown++ >= kMaxMessageLines) continue;
+    lines.push_back(fmt::format(
+        "  rank {} has waited {} for its {} {} {} with tag {}", message.rank(),
+        Duration(message.seconds()), message.kind(), message.kind() == "send" ? "to" : "from",
+        message.peer() < 0 ? "any rank" : fmt::format("rank {}", message.peer()), message.tag()));
+  }
 }
 
 const char* ProcessText(v1::Suspect::Process process) {
@@ -124,8 +144,9 @@ Lines GroupLines(const v1::Diagnosis& found) {
     lines.push_back(
         fmt::format("  failed {} ago: {}", Duration(found.failed_seconds_ago()), group.error()));
     AddSuspects(found, lines);
-  } else if (IsStalled(found)) {
-    lines.push_back("  " + StallText(found.stall()));
+  } else if (LongestWait(found) >= kStallSeconds) {
+    if (IsStalled(found)) lines.push_back("  " + StallText(found.stall()));
+    AddMessages(found, lines);
     AddSuspects(found, lines);
   }
   for (int i = 0; i < std::min(found.stragglers_size(), kMaxStragglerLines); ++i) {
@@ -149,7 +170,8 @@ std::string WhyText(const v1::DiagnoseResponse& diagnosis) {
     const v1::Diagnosis& found = diagnosis.groups(i);
     if (!found.ended()) ++present;
     // Sorts the longest stall and the latest failure first.
-    const double age = IsStalled(found) ? -found.stall().seconds() : found.failed_seconds_ago();
+    const double age =
+        LongestWait(found) >= kStallSeconds ? -LongestWait(found) : found.failed_seconds_ago();
     if (const auto condition = ConditionOf(found)) order.emplace_back(*condition, age, i);
   }
   std::ranges::sort(order);

@@ -23,9 +23,10 @@ namespace {
 constexpr bool Same(auto internal, int exported) { return static_cast<int>(internal) == exported; }
 static_assert(Same(ErrorCode::kInvalidArgument, GRADBUS_INVALID_ARGUMENT) &&
               Same(ErrorCode::kGpuFailed, GRADBUS_GPU_FAILED));
-static_assert(Same(DataType::kFloat32, GRADBUS_FLOAT32) && Same(DataType::kUint64, GRADBUS_UINT64));
+static_assert(Same(DataType::kFloat32, GRADBUS_FLOAT32) &&
+              Same(DataType::kFloat8E5M2, GRADBUS_FLOAT8_E5M2));
 static_assert(Same(OpKind::kAllReduce, GRADBUS_ALL_REDUCE) &&
-              Same(OpKind::kScatter, GRADBUS_SCATTER));
+              Same(OpKind::kReceive, GRADBUS_RECV) && kAnySource == GRADBUS_ANY_SOURCE);
 static_assert(Same(Reduction::kXor, GRADBUS_XOR));
 static_assert(Same(kTouchedOutputs, GRADBUS_TOUCHED_OUTPUTS) &&
               Same(kTouchedAccumulators, GRADBUS_TOUCHED_ACCUMULATORS) &&
@@ -114,6 +115,18 @@ gradbus_status SubmitOne(gradbus_group* group, gradbus_kind kind, const void* in
   op.root = root;
   op.tensors = &tensor;
   op.tensor_count = 1;
+  return gradbus_submit(group, &op, fence);
+}
+
+gradbus_status SubmitMessage(gradbus_group* group, gradbus_kind kind, const gradbus_tensor& tensor,
+                             uint32_t type, int peer, int tag, gradbus_fence* fence) {
+  gradbus_op op = GRADBUS_OP_INIT;
+  op.kind = kind;
+  op.input_type = type;
+  op.tensors = &tensor;
+  op.tensor_count = 1;
+  op.peer = peer;
+  op.tag = tag;
   return gradbus_submit(group, &op, fence);
 }
 
@@ -247,6 +260,10 @@ uint32_t gradbus_generation(const gradbus_group* group) {
   return group != nullptr ? group->assignment().generation : 0;
 }
 
+gradbus_status gradbus_set_timeout(gradbus_group* group, uint64_t timeout_ms) {
+  return ReturnStatus([&] { Checked(group).SetTimeout(timeout_ms); });
+}
+
 gradbus_status gradbus_rejoin(gradbus_group* group, const gradbus_rejoin_options* options,
                               uint64_t wait_ms) {
   return ReturnStatus([&] {
@@ -329,6 +346,26 @@ gradbus_status gradbus_barrier(gradbus_group* group, gradbus_fence* fence) {
   return gradbus_submit(group, &op, fence);
 }
 
+gradbus_status gradbus_send(gradbus_group* group, const void* input, uint64_t count,
+                            gradbus_dtype type, int peer, int tag, gradbus_fence* fence) {
+  gradbus_tensor tensor = GRADBUS_TENSOR_INIT;
+  tensor.input = input;
+  tensor.count = count;
+  return SubmitMessage(group, GRADBUS_SEND, tensor, type, peer, tag, fence);
+}
+
+gradbus_status gradbus_recv(gradbus_group* group, void* output, uint64_t count, gradbus_dtype type,
+                            int peer, int tag, gradbus_fence* fence) {
+  gradbus_tensor tensor = GRADBUS_TENSOR_INIT;
+  tensor.output = output;
+  tensor.count = count;
+  return SubmitMessage(group, GRADBUS_RECV, tensor, type, peer, tag, fence);
+}
+
+gradbus_status gradbus_test_matched(gradbus_group* group, gradbus_fence fence) {
+  return ReturnStatus([&] { return Checked(group).IsMatched(fence); });
+}
+
 gradbus_range gradbus_generation_fences(gradbus_fence fence) {
   return gradbus_group::GenerationFences(fence);
 }
@@ -364,6 +401,7 @@ gradbus_status gradbus_get_result(gradbus_group* group, gradbus_fence fence,
     result->nonfinite_count = found->nonfinite_count;
     result->nonfinite_rank_count = found->nonfinite_ranks.count;
     ListRanks(found->nonfinite_ranks, result->nonfinite_ranks);
+    result->source = group->SourceOf(fence);
     return true;
   });
 }

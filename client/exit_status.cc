@@ -26,11 +26,9 @@ std::optional<std::string> FindUnreportedFailure() {
   const std::scoped_lock lock(checks.mutex);
   try {
     for (const auto& [group, waits] : checks.groups) {
-      if (waits) {
-        group->Wait(group->last_fence(), BoundedTimeout(GRADBUS_FOREVER));
-      } else if (const auto failure = group->UnreportedFailure(/*or_unfinished=*/true)) {
+      if (waits) group->WaitAtExit();
+      if (const auto failure = group->UnreportedFailure(/*or_unfinished=*/true))
         throw Error(*failure);
-      }
     }
   } catch (const Error& error) {
     return checks.failure.value_or(error.what());

@@ -12,6 +12,16 @@ const char* Describe(uint32_t touched) {
 
 }  // namespace
 
+void MessageFailures::Check(uint64_t number) const {
+  if (!HasFailed(number)) return;
+  const bool written = number <= last_posted && touched.at(number);
+  throw Error(failure.code(),
+              fmt::format("{} ({})", failure.what(),
+                          written ? "this receive's output may be partly written"
+                                  : "this message has written nothing on this rank"),
+              failure.ranks(), written ? kTouchedOutputs : 0);
+}
+
 Error FailureRecord::ErrorOf(uint64_t sequence) const {
   const auto with = [this](const std::string& note, uint32_t flags) {
     return Error(failure.code(), fmt::format("{} ({})", failure.what(), note), failure.ranks(),

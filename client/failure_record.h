@@ -1,10 +1,26 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
+#include <optional>
+#include <utility>
 
 #include "base/error.h"
 
 namespace gradbus::client {
+
+// Records which sends and receives of a generation have failed.
+struct MessageFailures {
+  MessageFailures(Error cause, uint64_t posted) : failure(std::move(cause)), last_posted(posted) {}
+
+  bool HasFailed(uint64_t number) const { return number > last_posted || touched.contains(number); }
+  // Throws the message's error, if it has failed.
+  void Check(uint64_t number) const;
+
+  Error failure;
+  uint64_t last_posted = 0;
+  std::map<uint64_t, bool> touched;  // For each, whether it may have written its output.
+};
 
 // Records which operations of a failed generation succeeded, and what the others may have written.
 struct FailureRecord {
@@ -17,6 +33,7 @@ struct FailureRecord {
   // have written nothing.
   uint32_t touched = 0;
   uint64_t last_submitted = 0;
+  std::optional<MessageFailures> messages = std::nullopt;
 };
 
 }  // namespace gradbus::client

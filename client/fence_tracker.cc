@@ -8,28 +8,11 @@
 #include <utility>
 
 #include "base/spin.h"
+#include "client/await_signal.h"
 #include "client/background_thread.h"
 #include "client/liveness_futex.h"
 
 namespace gradbus::client {
-namespace {
-
-constexpr std::chrono::microseconds kStreamPollInterval{50};
-
-// Yields, then sleeps, until `signal` differs from `seen` or `deadline` passes. May wake early.
-void AwaitSignal(shm::Signal& signal, uint32_t seen, Time now, Time deadline, int world_size) {
-  // Where many ranks share a core, one yield outlasts kYieldTime, yet costs this thread no more.
-  const int min_yields = world_size > 8 ? 10 : 1;
-  for (int yields = 1;; ++yields) {
-    sched_yield();
-    if (signal.Read() != seen) return;
-    const auto yield_time = yields < min_yields ? min_yields * kYieldTime : kYieldTime;
-    if (Clock::now() >= std::min(now + yield_time, deadline)) break;
-  }
-  signal.Sleep(seen, deadline);
-}
-
-}  // namespace
 
 FenceTracker::FenceTracker(const shm::Channel& channel, Stager& stager, int world_size)
     : header_(channel.header()),

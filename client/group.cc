@@ -22,10 +22,11 @@ constexpr Milliseconds kLeaveReplyTimeout{1000};
 // streams wait for, since failing those would end the process.
 constexpr Milliseconds kLeaveGrace{5000};
 
-Milliseconds DaemonTimeoutOf(const Connection& connection, const shm::Join& join) {
-  if (join.timeout_ms == 0) return connection.timeout();
-  return std::min(connection.timeout(),
-                  std::max(kMinDaemonTimeout, BoundedTimeout(join.timeout_ms)));
+// Finishing waits this long for a send to match a receive, since the peer may be finishing as well.
+constexpr Milliseconds kMatchGrace{5000};
+
+Milliseconds Remaining(Time deadline) {
+  return std::max(Milliseconds(0), std::chrono::ceil<Milliseconds>(deadline - Clock::now()));
 }
 
 // Returns whether the submitting thread stages the operation itself, which is quicker than waking
@@ -47,8 +48,6 @@ Group::Group(Connection& connection, Allocator& allocator, DeviceContexts& devic
       rank_(join.rank),
       requested_world_size_(join.world_size),
       rejoining_(join.generation != 0),
-      daemon_timeout_(DaemonTimeoutOf(connection, join)),
-      op_timeout_(join.timeout_ms != 0 ? BoundedTimeout(join.timeout_ms) : kDefaultTimeout),
       file_(shm::Segment::CreateSparseFile("gradbus-channel",
                                            shm::Channel::Bytes(connection.daemon().geometry))),
       channel_(std::make_shared<shm::Channel>(file_.get(), connection.daemon().geometry)),
@@ -56,6 +55,7 @@ Group::Group(Connection& connection, Allocator& allocator, DeviceContexts& devic
       fences_(*channel_, stager_, join.world_size),
       op_(join.rank, join.world_size),
       recent_(channel_->geometry().max_ops + 1) {
+  SetTimeout(join.timeout_ms);
   shm::Prefault(&channel_->header(), shm::kHeaderBytes);
   shm::Prefault(&channel_->result(shm::kJoinSequence), sizeof(shm::Result));
   connection_.Call(join, daemon_timeout_, file_.get());
@@ -69,23 +69,43 @@ Group::~Group() {
   try {
     if (const uint64_t last_awaited = fences_.gate().last_awaited())
       fences_.Wait(last_awaited, kLeaveGrace);
+    const Time deadline = Clock::now() + kLeaveGrace;
+    for (const auto& message : messenger_owner_ ? messenger_owner_->ListUnfinished()
+                                                : std::vector<Messenger::Unfinished>()) {
+      if (message.holds_stream)
+        messenger_owner_->Wait(message.number, Remaining(deadline), op_timeout_);
+    }
   } catch (const Error&) {  // NOLINT(bugprone-empty-catch): it has failed, and may leave at once.
   }
   try {
     const auto idle = [this] {
       const uint64_t completed = channel_->header().completed.load();
-      return fences_.Revoke() <= completed;
+      return fences_.Revoke() <= completed &&
+             !(messenger_owner_ && messenger_owner_->waits_for_daemon());
     };
     connection_.CallOrSkipReply(leave, kLeaveReplyTimeout, idle, daemon_timeout_);
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): without a daemon, it has left.
   }
-  fences_.FailLocally(
-      {ErrorCode::kRankLost, fmt::format("rank {} has left group {:?}", rank_.load(), name_)});
+  const Error left(ErrorCode::kRankLost,
+                   fmt::format("rank {} has left group {:?}", rank_.load(), name_));
+  fences_.FailLocally(left);
   fences_.OpenGate();
+  if (messenger_owner_) {
+    messenger_owner_->FailLocally(left);
+    messenger_owner_->Stop(daemon_timeout_);
+  }
   stager_.Stop();  // It must not outlast staged_allocations_.
   TryToWithdrawBuffers();
   streams_.reset();
   fences_.AwaitQueuedCopies(daemon_timeout_);
+}
+
+void Group::SetTimeout(uint64_t timeout_ms) {
+  const Milliseconds timeout = timeout_ms != 0 ? BoundedTimeout(timeout_ms) : kDefaultTimeout;
+  op_timeout_ = timeout;
+  daemon_timeout_ = timeout_ms == 0
+                        ? connection_.timeout()
+                        : std::min(connection_.timeout(), std::max(kMinDaemonTimeout, timeout));
 }
 
 template <class Body>
@@ -110,6 +130,23 @@ auto Group::WithFailureDetails(uint64_t sequence, Body body) {
   }
 }
 
+template <class Body>
+auto Group::WithMessage(uint64_t fence, Body body) {
+  Messenger* messenger = messenger_;
+  const uint64_t number = fence - kMessageFence;
+  if (messenger == nullptr || number == 0 || number > messenger->last_posted())
+    ThrowBadFence(fence);
+  try {
+    return body(*messenger, number);
+  } catch (const Error&) {
+    if (messenger->failed()) {
+      failure_reported_ = true;
+      TryToWithdrawBuffers();
+    }
+    throw;
+  }
+}
+
 FailureRecord Group::RecordOf(const Error& failure) {
   FailureRecord record = {failure, fences_.LastSuccess(), 0,
                           submitted_.load(std::memory_order_acquire)};
@@ -129,6 +166,17 @@ std::optional<Error> Group::Failure() {
 }
 
 std::optional<Error> Group::UnreportedFailure(bool or_unfinished) const {
+  if (const Messenger* messenger = messenger_; messenger != nullptr && !failure_reported_) {
+    const bool failed = messenger->failed();
+    const std::vector<Messenger::Unfinished> unfinished = messenger->ListUnfinished();
+    if (!unfinished.empty() && failed) return messenger->Cause();
+    if (!unfinished.empty() && or_unfinished) {
+      const Envelope& first = unfinished.front().envelope;
+      return Error(ErrorCode::kRankLost,
+                   fmt::format("rank {} of group {:?} exits before its {} with tag {} has finished",
+                               rank_.load(), name_, first.kind, first.tag));
+    }
+  }
   // The failure is read first, since nothing completes after it.
   const bool failed = fences_.failed();
   const uint64_t completed = std::max(channel_->header().completed.load(), shm::kJoinSequence);
@@ -149,10 +197,14 @@ uint64_t Group::FrozenOperation() {
 }
 
 void Group::WithdrawBuffers() {
-  const uint64_t sequence = buffers_withdrawn_ ? 0 : FrozenOperation();
-  if (sequence == 0) return;
+  if (buffers_withdrawn_ || !connection_.frozen()) return;
+  const uint64_t sequence = FrozenOperation();
   std::set<uint64_t> written;
-  for (uint64_t at = Recent(sequence - 1).ring_end; at < Recent(sequence).ring_end; ++at) {
+  if (const Messenger* messenger = messenger_)
+    written = messenger->MatchedBuffers(/*on_gpu=*/false);
+  const Range slots =
+      sequence == 0 ? Range() : Range{Recent(sequence - 1).ring_end, Recent(sequence).ring_end};
+  for (uint64_t at = slots.begin; at < slots.end; ++at) {
     const auto slot = channel_->ReadSlot<shm::TensorDescriptor>(at);
     if (slot.tag == shm::SlotTag::kTensor) {
       written.insert(slot.output.buffer);
@@ -173,12 +225,14 @@ void Group::TryToWithdrawBuffers() {
 
 void Group::CheckGpuMemoryIsSafe() {
   const uint64_t sequence = FrozenOperation();
-  if (sequence == 0 || Recent(sequence).memory != Memory::kOnGpu || !connection_.StillFrozen())
-    return;
+  const bool collective = sequence != 0 && Recent(sequence).memory == Memory::kOnGpu;
+  const Messenger* messenger = messenger_;
+  const bool receives = messenger != nullptr && !messenger->MatchedBuffers(/*on_gpu=*/true).empty();
+  if (!(collective || receives) || !connection_.StillFrozen()) return;
   Throw(ErrorCode::kDaemonLost,
-        "rank {} of group {:?}: the frozen gradbusd would write GPU memory of operation {} if it "
+        "rank {} of group {:?}: the frozen gradbusd would write GPU memory of {} if it "
         "resumed; kill or continue that process, then rejoin",
-        rank_.load(), name_, sequence - 1);
+        rank_.load(), name_, collective ? fmt::format("operation {}", sequence - 1) : "a receive");
 }
 
 std::optional<FailureRecord> Group::FinalRecord() {
@@ -186,7 +240,10 @@ std::optional<FailureRecord> Group::FinalRecord() {
   if (!failure || fences_.CopiesOutstanding()) return std::nullopt;
   // Waits for a submission that has not seen the failure.
   const std::scoped_lock lock(submit_mutex_);
-  return RecordOf(*failure);
+  FailureRecord record = RecordOf(*failure);
+  if (messenger_owner_) record.messages = messenger_owner_->FinalRecord();
+  if (messenger_owner_ && !record.messages) return std::nullopt;
+  return record;
 }
 
 RankAssignment Group::assignment() const {
@@ -205,25 +262,53 @@ void Group::ApplyAssignment() {
 
 uint64_t Group::Submit(const gradbus_op* op) {
   const std::scoped_lock lock(submit_mutex_);
+  if (op != nullptr && IsMessage(static_cast<OpKind>(op->kind))) return SubmitMessage(op);
   const uint64_t sequence = submitted_.load(std::memory_order_relaxed) + 1;
   // Throws if the group has failed, and finishes a small operation that nobody waited for.
   WithFailureDetails(sequence, [&] { fences_.Poll(sequence); });
   AsThisRank([&] {
     op_.Read(op);
-    const int gpu = BeginDescribing(sequence);
+    BeginDescribing(sequence);
+    const int gpu = FindDevice();
     gpu == kHost ? SubmitOnHost(sequence) : SubmitOnGpu(sequence, gpu);
   });
   return sequence;
 }
 
-int Group::BeginDescribing(uint64_t sequence) {
+uint64_t Group::SubmitMessage(const gradbus_op* op) {
+  const int gpu = AsThisRank([&] {
+    op_.Read(op);
+    return FindDevice();
+  });
+  if (!messenger_owner_) {
+    // Throws if the group has failed, since there may be no daemon to ask.
+    if (const auto failure = closing() ? std::nullopt : Failure()) throw Error(*failure);
+    AsThisRank([&] {
+      messenger_owner_ = std::make_unique<Messenger>(
+          Messenger::Dependencies{connection_, allocator_, devices_, *channel_}, number_,
+          daemon_timeout_);
+    });
+    messenger_ = messenger_owner_.get();
+    // The watchdog may have failed the group just before it could see the messenger.
+    if (const auto loss = connection_.AwaitLoss({})) OnDaemonLost(*loss);
+  }
+  if (messenger_owner_->failed()) {
+    failure_reported_ = true;
+    throw messenger_owner_->Cause();
+  }
+  return kMessageFence | AsThisRank([&] { return messenger_owner_->Post(op_, gpu); });
+}
+
+void Group::BeginDescribing(uint64_t sequence) {
   CheckQueueSpace(sequence, shm::SlotsOf(op_.spec(), op_.tensors().size()));
   shm::OpDescriptor head;
   head.tensor_count = op_.tensors().size();
   head.spec = op_.spec();
-  head.timeout_ms = op_.timeout_ms();
+  head.timeout_ms = op_.timeout_ms() != 0 ? op_.timeout_ms() : op_timeout_.load().count();
   channel_->WriteSlot(position_, head);
+}
 
+int Group::FindDevice() const {
   const void* memory = op_.AnyMemory();
   if (memory == nullptr) return kHost;
   if (const auto pointer = GpuPointer::At(reinterpret_cast<uintptr_t>(memory))) {
@@ -352,20 +437,57 @@ void Group::Abort(std::string_view reason) {
   connection_.Call(abort, daemon_timeout_);
 }
 
+void Group::ThrowBadFence(uint64_t fence) const {
+  Throw(ErrorCode::kInvalidArgument,
+        "{} is no fence of group {:?}; pass one that submitting to this group returned", fence,
+        name_);
+}
+
 void Group::CheckFence(uint64_t fence) const {
-  if (fence == 0 || fence > submitted_.load(std::memory_order_acquire)) {
-    Throw(ErrorCode::kInvalidArgument,
-          "{} is no fence of group {:?}; pass one that submitting to this group returned", fence,
-          name_);
+  if (fence == 0 || fence > submitted_.load(std::memory_order_acquire)) ThrowBadFence(fence);
+}
+
+bool Group::WaitForMessages(Time deadline) {
+  const Messenger* messenger = messenger_;
+  if (messenger == nullptr) return true;
+  const Time grace = std::min(deadline, Clock::now() + kMatchGrace);
+  for (const Messenger::Unfinished& message : messenger->ListUnfinished()) {
+    const uint64_t fence = kMessageFence | message.number;
+    const bool optional = message.envelope.kind == OpKind::kReceive && !message.holds_stream;
+    if (optional && !Wait(fence, Remaining(grace)) && !IsMatched(fence)) return false;
   }
+  return std::ranges::all_of(messenger->ListUnsettled(), [&](uint64_t number) {
+    return Wait(kMessageFence | number, Remaining(deadline));
+  });
+}
+
+bool Group::IsMatched(uint64_t fence) {
+  if (fence < kMessageFence)
+    Throw(ErrorCode::kInvalidArgument, "{} is not the fence of a send or a receive", fence);
+  return WithMessage(
+      fence, [](Messenger& messenger, uint64_t number) { return messenger.IsMatched(number); });
+}
+
+int Group::SourceOf(uint64_t fence) const {
+  return fence < kMessageFence ? kAnySource : messenger_.load()->SourceOf(fence - kMessageFence);
 }
 
 bool Group::Wait(uint64_t fence, Milliseconds timeout) {
+  if (fence >= kMessageFence) {
+    return WithMessage(fence, [&](Messenger& messenger, uint64_t number) {
+      return messenger.Wait(number, timeout, op_timeout_);
+    });
+  }
   CheckFence(fence);
   return WithFailureDetails(fence, [&] { return fences_.Wait(fence, timeout); });
 }
 
 void Group::StreamWait(uint64_t fence, void* stream) {
+  if (fence >= kMessageFence) {
+    return WithMessage(fence, [&](Messenger& messenger, uint64_t number) {
+      messenger.StreamWait(number, stream, op_timeout_);
+    });
+  }
   CheckFence(fence);
   const std::scoped_lock lock(submit_mutex_);
   const auto poll = [&] { return WithFailureDetails(fence, [&] { return fences_.Poll(fence); }); };
@@ -385,12 +507,18 @@ void Group::StreamWait(uint64_t fence, void* stream) {
 }
 
 UniqueFd Group::OpenDescriptor(uint64_t fence) {
+  if (fence >= kMessageFence) {
+    return WithMessage(fence, [](Messenger& messenger, uint64_t number) {
+      return messenger.OpenDescriptor(number);
+    });
+  }
   CheckFence(fence);
   return fences_.OpenDescriptor(fence);
 }
 
 std::optional<shm::Result> Group::ResultOf(uint64_t fence) {
   if (!Wait(fence, Milliseconds(0))) return std::nullopt;
+  if (fence >= kMessageFence) return shm::Result();
   // Holds back the submission that would reuse the slot.
   const std::scoped_lock lock(submit_mutex_);
   if (submitted_ - fence >= channel_->geometry().max_ops) {
@@ -405,11 +533,13 @@ std::optional<shm::Result> Group::ResultOf(uint64_t fence) {
 void Group::CheckDaemon(Milliseconds interval) {
   const shm::ChannelHeader& header = channel_->header();
   const uint64_t heartbeat = header.heartbeat.load(std::memory_order_relaxed);
-  const bool waiting = header.completed.load() < submitted_.load() && !fences_.failed();
+  const Messenger* messenger = messenger_;
+  const bool waiting = (header.completed.load() < submitted_.load() && !fences_.failed()) ||
+                       (messenger != nullptr && messenger->waits_for_daemon());
   // Counting checks rather than time keeps a pause of this process from being blamed on the daemon.
   silence_ = waiting && heartbeat == last_heartbeat_ ? silence_ + interval : Milliseconds(0);
   last_heartbeat_ = heartbeat;
-  if (silence_ > daemon_timeout_) {
+  if (silence_ > daemon_timeout_.load()) {
     connection_.MarkFrozen(daemon_timeout_);
   } else if (waiting) {
     connection_.RingDoorbell();
@@ -428,18 +558,20 @@ void Group::CheckDaemon(Milliseconds interval) {
   copying_back_ = stuck ? copying_back_ + interval : Milliseconds(0);
   last_finished_ = finished;
   // The copies may share a hardware queue with any of the trainer's work, however long that takes.
-  if (copying_back_ <= op_timeout_) return;
+  if (copying_back_ <= op_timeout_.load()) return;
   fences_.FailStagingStream(
       {ErrorCode::kGpuFailed,
        fmt::format("rank {} of group {:?}: its stream has not copied staged results back in {} s; "
                    "look for an earlier CUDA error in this process",
-                   rank_.load(), name_, Seconds(op_timeout_)),
+                   rank_.load(), name_, Seconds(op_timeout_.load())),
        RankList::Of(OnlyRank(rank_))});
 }
 
 void Group::OnDaemonLost(const Error& cause) {
-  fences_.FailLocally(
-      {cause.code(), fmt::format("rank {} of group {:?}: {}", rank_.load(), name_, cause.what())});
+  const Error error(cause.code(),
+                    fmt::format("rank {} of group {:?}: {}", rank_.load(), name_, cause.what()));
+  fences_.FailLocally(error);
+  if (Messenger* messenger = messenger_) messenger->FailLocally(error);
 }
 
 }  // namespace gradbus::client

@@ -19,10 +19,14 @@
 #include "client/gpu/stream_sync.h"
 #include "client/include/gradbus.h"
 #include "client/local_op.h"
+#include "client/messenger.h"
 #include "client/stager.h"
 #include "shm/channel.h"
 
 namespace gradbus::client {
+
+// The bit that marks the fence of a message. The bits below it are the message's number.
+inline constexpr uint64_t kMessageFence = uint64_t{1} << 43;
 
 // One rank's membership of one generation of a group: the client's end of a channel. Any thread may
 // call it.
@@ -54,14 +58,21 @@ class Group {
   // memory, and never allocates for host memory.
   uint64_t Submit(const gradbus_op* op);
   void Abort(std::string_view reason);
+  // 0 means the default.
+  void SetTimeout(uint64_t timeout_ms);
 
   bool Wait(uint64_t fence, Milliseconds timeout);
+  // Waits for every message so far, as gradbus_finish does.
+  bool WaitForMessages(Time deadline);
+  bool IsMatched(uint64_t fence);
   void StreamWait(uint64_t fence, void* stream);
   UniqueFd OpenDescriptor(uint64_t fence);
   // Returns the operation's statistics, or nothing while it is pending.
   std::optional<shm::Result> ResultOf(uint64_t fence);
+  // Returns the sender of a finished receive from any rank, or else kAnySource.
+  int SourceOf(uint64_t fence) const;
 
-  // Returns the last fence that Submit() has returned, or that of the join.
+  // Returns the fence of the last collective, or that of the join.
   uint64_t last_fence() const { return submitted_.load(std::memory_order_acquire); }
   // Returns whether the program knows that the group has failed, from an error or its own Abort().
   bool failure_reported() const { return failure_reported_; }
@@ -100,15 +111,22 @@ class Group {
   uint64_t FrozenOperation();
   // Calls WithdrawBuffers(). If memory is short, a rejoin tries again and reports it.
   void TryToWithdrawBuffers();
+  uint64_t SubmitMessage(const gradbus_op* op);
+  // Checks a message's fence, and calls `body` with the messenger and the message's number.
+  template <class Body>
+  auto WithMessage(uint64_t fence, Body body);
+  // Returns the GPU that the memory of the operation just read lies on.
+  int FindDevice() const;
   void CheckQueueSpace(uint64_t sequence, uint64_t slots);
-  // Writes the operation's own descriptor, and returns the GPU that its memory lies on.
-  int BeginDescribing(uint64_t sequence);
+  // Writes the operation's own descriptor.
+  void BeginDescribing(uint64_t sequence);
   void SubmitOnHost(uint64_t sequence);
   // Writes the tensors' descriptors, and returns whether any tensor is staged.
   bool DescribeHostTensors(uint64_t sequence);
   void SubmitOnGpu(uint64_t sequence, int ordinal);
   void Record(uint64_t sequence, Memory memory);
   void Publish();
+  [[noreturn]] void ThrowBadFence(uint64_t fence) const;
   void CheckFence(uint64_t fence) const;
   RecentOp& Recent(uint64_t sequence) { return recent_[sequence % recent_.size()]; }
 
@@ -120,8 +138,8 @@ class Group {
   std::atomic<int> rank_;  // The watchdog may read it while ApplyAssignment() runs.
   const int requested_world_size_;
   const bool rejoining_;
-  const Milliseconds daemon_timeout_;  // How long the daemon may stay silent.
-  const Milliseconds op_timeout_;
+  std::atomic<Milliseconds> daemon_timeout_;  // How long the daemon may stay silent.
+  std::atomic<Milliseconds> op_timeout_;
   UniqueFd file_;  // The channel's memfd, until the daemon has it.
   // The channel is shared, because streams may use it after the group has gone.
   const std::shared_ptr<const shm::Channel> channel_;
@@ -136,6 +154,9 @@ class Group {
   std::atomic<uint64_t> submitted_ = shm::kJoinSequence;
   // The allocations that operations stage, which the program may free before they have finished.
   std::deque<std::pair<uint64_t, std::shared_ptr<const HostBuffer>>> staged_allocations_;
+
+  std::unique_ptr<Messenger> messenger_owner_;  // Created by the first message.
+  std::atomic<Messenger*> messenger_ = nullptr;
 
   std::atomic<bool> failure_reported_ = false;
   std::atomic<bool> buffers_withdrawn_ = false;

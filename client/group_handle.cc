@@ -24,6 +24,11 @@ constexpr Milliseconds kMinHelloTimeout{1000};
 
 uint64_t SequenceOf(gradbus_fence fence) { return fence & ((uint64_t{1} << kSequenceBits) - 1); }
 
+bool WasSubmitted(const FailureRecord& record, uint64_t sequence) {
+  if (sequence <= kMessageFence) return sequence != 0 && sequence <= record.last_submitted;
+  return record.messages && sequence - kMessageFence <= record.messages->last_posted;
+}
+
 Milliseconds Until(Time time) {
   return std::max(Milliseconds(0), std::chrono::ceil<Milliseconds>(time - Clock::now()));
 }
@@ -31,15 +36,19 @@ Milliseconds Until(Time time) {
 }  // namespace
 
 gradbus_group::gradbus_group(gradbus_client& client, const shm::Join& join)
-    : client_(client), join_(join), current_{client.OpenGroup(join, nullptr)} {
+    : client_(client),
+      join_(join),
+      timeout_ms_(join.timeout_ms),
+      current_{client.OpenGroup(join, nullptr)} {
   CheckAtExit(*this);
 }
 
 gradbus_group::~gradbus_group() { ForgetAtExit(*this); }
 
 gradbus_range gradbus_group::GenerationFences(gradbus_fence fence) {
+  if (SequenceOf(fence) >= kMessageFence) return {fence, fence + 1};
   const uint64_t first = fence - SequenceOf(fence);
-  return {first, first + (uint64_t{1} << kSequenceBits)};
+  return {first, first + kMessageFence};
 }
 
 gradbus_group::Generation gradbus_group::Current() const {
@@ -63,15 +72,19 @@ std::shared_ptr<Group> gradbus_group::GroupOf(gradbus_fence fence) const {
   const uint64_t sequence = SequenceOf(fence);
   if (rejoins == current_.rejoins) return current_.group;
   const uint64_t age = current_.rejoins - rejoins;
-  if (age > earlier_failures_.size() || sequence == 0 ||
-      sequence > earlier_failures_[earlier_failures_.size() - age].last_submitted) {
+  if (age > earlier_failures_.size() ||
+      !WasSubmitted(earlier_failures_[earlier_failures_.size() - age], sequence)) {
     Throw(ErrorCode::kInvalidArgument,
           "{} is no fence of the last {} generations of group {:?}; pass one that submitting to "
           "this group returned",
           fence, kRememberedGenerations, join_.group_name.str());
   }
   const FailureRecord& record = earlier_failures_[earlier_failures_.size() - age];
-  if (sequence > record.last_success) throw record.ErrorOf(sequence);
+  if (sequence >= kMessageFence) {
+    record.messages->Check(sequence - kMessageFence);  // NOLINT(bugprone-unchecked-optional-access)
+  } else if (sequence > record.last_success) {
+    throw record.ErrorOf(sequence);
+  }
   return nullptr;
 }
 
@@ -80,15 +93,34 @@ bool gradbus_group::Wait(gradbus_fence fence, Milliseconds timeout) {
   return !group || group->Wait(SequenceOf(fence), timeout);
 }
 
-gradbus_fence gradbus_group::last_fence() const {
-  const Generation now = Current();
-  return (now.rejoins << kSequenceBits) | now.group->last_fence();
+bool gradbus_group::IsMatched(gradbus_fence fence) {
+  const auto group = GroupOf(fence);
+  return !group || group->IsMatched(SequenceOf(fence));
+}
+
+int gradbus_group::SourceOf(gradbus_fence fence) const {
+  const auto group = GroupOf(fence);
+  return group ? group->SourceOf(SequenceOf(fence)) : kAnySource;
+}
+
+void gradbus_group::SetTimeout(uint64_t timeout_ms) {
+  const std::scoped_lock lock(mutex_);
+  timeout_ms_ = timeout_ms;
+  current_.group->SetTimeout(timeout_ms);
 }
 
 bool gradbus_group::WaitForAll(Milliseconds timeout) {
   const std::shared_ptr<Group> group = Current().group;
-  return group->failure_reported() || group->last_fence() == shm::kJoinSequence ||
-         group->Wait(group->last_fence(), timeout);
+  if (group->failure_reported()) return true;
+  const Time deadline = Clock::now() + timeout;
+  return (group->last_fence() == shm::kJoinSequence || group->Wait(group->last_fence(), timeout)) &&
+         group->WaitForMessages(deadline);
+}
+
+void gradbus_group::WaitAtExit() {
+  const std::shared_ptr<Group> group = Current().group;
+  group->Wait(group->last_fence(), kMaxTimeout);
+  group->WaitForMessages(Clock::now() + kMaxTimeout);
 }
 
 void gradbus_group::StreamWait(gradbus_fence fence, void* stream) {
@@ -120,7 +152,7 @@ bool gradbus_group::Rejoin(const gradbus_rejoin_options& options, Milliseconds w
   const std::scoped_lock lock(rejoin_mutex_);
   const bool shrink = options.flags == GRADBUS_SHRINK;
   if (!attempt_ || attempt_->shrink != shrink) {
-    const uint64_t timeout_ms = options.timeout_ms != 0 ? options.timeout_ms : join_.timeout_ms;
+    const uint64_t timeout_ms = options.timeout_ms != 0 ? options.timeout_ms : timeout_ms_.load();
     attempt_ = {shrink,
                 Clock::now() + (timeout_ms != 0 ? BoundedTimeout(timeout_ms) : kDefaultTimeout),
                 nullptr};
@@ -160,6 +192,7 @@ bool gradbus_group::AdvanceRejoin(Attempt& attempt, Time until) {
   const std::scoped_lock lock(mutex_);
   if (earlier_failures_.size() == kRememberedGenerations) earlier_failures_.pop_front();
   earlier_failures_.push_back(std::move(*record));
+  attempt.next->SetTimeout(timeout_ms_);
   current_ = {std::move(attempt.next), current_.rejoins + 1};
   return true;
 }
@@ -167,6 +200,7 @@ bool gradbus_group::AdvanceRejoin(Attempt& attempt, Time until) {
 shm::Join gradbus_group::RejoinMessage(Group& earlier, const Attempt& attempt) const {
   const RankAssignment assignment = earlier.assignment();
   shm::Join join = join_;
+  join.timeout_ms = timeout_ms_;
   join.rank = assignment.rank;
   join.world_size = assignment.world_size;
   join.generation = assignment.generation;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <deque>
 #include <memory>
@@ -28,10 +29,13 @@ struct gradbus_group {
   std::optional<gradbus::Error> Failure() { return Current().group->Failure(); }
   bool closing() const { return Current().group->closing(); }
   void Abort(std::string_view reason) { Current().group->Abort(reason); }
+  void SetTimeout(uint64_t timeout_ms);
+  bool IsMatched(gradbus_fence fence);
   bool Wait(gradbus_fence fence, gradbus::Milliseconds timeout);
   void StreamWait(gradbus_fence fence, void* stream);
   gradbus::UniqueFd OpenDescriptor(gradbus_fence fence);
   std::optional<gradbus::shm::Result> ResultOf(gradbus_fence fence);
+  int SourceOf(gradbus_fence fence) const;
 
   // Waits for every operation so far, and returns false if one is unfinished after `timeout`.
   // Throws if one has failed and the program did not know.
@@ -39,7 +43,8 @@ struct gradbus_group {
   std::optional<gradbus::Error> UnreportedFailure(bool or_unfinished) const {
     return Current().group->UnreportedFailure(or_unfinished);
   }
-  gradbus_fence last_fence() const;
+  // Does the same without a timeout, even if the program knows of a failure.
+  void WaitAtExit();
 
   // Begins or continues an attempt to rejoin. Returns false if it is still going on after `wait`.
   bool Rejoin(const gradbus_rejoin_options& options, gradbus::Milliseconds wait);
@@ -64,6 +69,7 @@ struct gradbus_group {
 
   gradbus_client& client_;
   const gradbus::shm::Join join_;
+  std::atomic<uint64_t> timeout_ms_;  // It replaces that of `join_`.
 
   mutable std::mutex mutex_;
   Generation current_;

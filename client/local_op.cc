@@ -79,6 +79,10 @@ void LocalOp::Read(const gradbus_op* from) {
 
   shapes_.clear();
   tensors_.clear();
+  if (IsMessage(spec_.kind)) return ReadMessage(op);
+  if (op.peer != 0 || op.tag != 0) {
+    Throw(ErrorCode::kInvalidArgument, "{} has no peer and no tag; leave them at 0", spec_.kind);
+  }
   // The caller's header decides how far apart the array's entries are.
   const auto* entry = reinterpret_cast<const std::byte*>(op.tensors);
   for (size_t i = 0; i < op.tensor_count; ++i) {
@@ -95,6 +99,25 @@ void LocalOp::Read(const gradbus_op* from) {
   }
   total_elements_ = CheckShapes(spec_.kind, shapes_, world_size_);
   for (size_t i = 0; i < tensors_.size(); ++i) MeasureTensor(i);
+}
+
+void LocalOp::ReadMessage(const gradbus_op& op) {
+  const auto tensor = ReadStruct<gradbus_tensor>(op.tensors, "gradbus_tensor");
+  if (spec_.output_type != spec_.input_type || tensor.chunk != 0 || tensor.first_rank != 0 ||
+      tensor.accumulator != nullptr || tensor.shard_size != 0) {
+    Throw(ErrorCode::kInvalidArgument,
+          "a {} has no cast, no chunks and no accumulator; leave those fields at 0", spec_.kind);
+  }
+  envelope_ = {spec_.kind, spec_.input_type, op.peer, op.tag, tensor.count};
+  CheckEnvelope(envelope_, world_size_);
+  LocalTensor& local = tensors_.emplace_back();
+  if (spec_.kind == OpKind::kSend) {
+    local.input.data = static_cast<const std::byte*>(tensor.input);
+    Measure(local.input, envelope_.bytes(), "input", 0);
+  } else {
+    local.output.data = static_cast<std::byte*>(tensor.output);
+    Measure(local.output, envelope_.bytes(), "output", 0);
+  }
 }
 
 const void* LocalOp::AnyMemory() const {

@@ -48,6 +48,8 @@ class LocalOp {
   void CheckOverlap();
 
   const OpSpec& spec() const { return spec_; }
+  // Returns the envelope of a send or a receive.
+  const Envelope& envelope() const { return envelope_; }
   uint64_t timeout_ms() const { return timeout_ms_; }
   void* stream() const { return stream_; }
   // Returns the address of some input or output, or null if this rank has no elements.
@@ -65,11 +67,13 @@ class LocalOp {
   };
 
   TensorShape ShapeOf(const gradbus_tensor& tensor, int root) const;
+  void ReadMessage(const gradbus_op& op);
   void MeasureTensor(size_t index);
 
   int rank_;
   int world_size_;
   OpSpec spec_;
+  Envelope envelope_;
   uint64_t timeout_ms_ = 0;
   void* stream_ = nullptr;
   uint64_t total_elements_ = 0;

@@ -10,9 +10,9 @@
 
 #include "base/spin.h"
 #include "daemon/cluster/grpc_peer_network.h"
-#include "daemon/engine/host/kernel.h"
 #include "daemon/os/log.h"
 #include "daemon/session/refusal.h"
+#include "kernel/kernel.h"
 #include "shm/endpoint.h"
 
 namespace gradbus {
@@ -270,7 +270,7 @@ DaemonStatus Daemon::Status(queue::Detail detail) const {
   return {.now = now,
           .uptime = now - started_,
           .threads = options_.threads,
-          .simd = engine::KernelTarget(),
+          .simd = KernelTarget(),
           .sessions = clients_.size(),
           .mapped_bytes = quotas_.total()[session::Resource::kMappedBytes],
           .draining = lifecycle_.draining(),

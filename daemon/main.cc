@@ -11,11 +11,11 @@
 #include "base/version.h"
 #include "daemon/daemon.h"
 #include "daemon/dry_run.h"
-#include "daemon/engine/host/kernel.h"
 #include "daemon/flags.h"
 #include "daemon/os/log.h"
 #include "daemon/os/process.h"
 #include "daemon/socket_restorer.h"
+#include "kernel/kernel.h"
 #include "shm/endpoint.h"
 
 namespace gradbus {
@@ -90,7 +90,7 @@ void Serve(config::Store& store, bool is_private) {
   }
   starter.Reset();
   LogInfo("gradbusd {} is listening at {:?} (threads: {}, {}, chunks of {} bytes)", kVersion,
-          socket, options.threads, engine::KernelTarget(), settings.chunk_bytes);
+          socket, options.threads, KernelTarget(), settings.chunk_bytes);
   notifier.Send("READY=1\nSTATUS=serving");
   try {
     daemon->Run();

@@ -33,6 +33,7 @@ enum class MessageType : uint32_t {
   kPoll,
   kWarn,
   kRankExited,
+  kOpenMailbox,
 };
 
 template <class Message, MessageType Type>
@@ -144,6 +145,11 @@ struct RankExited : MessageHeader<RankExited, MessageType::kRankExited> {
   Text<32> secret;
   int32_t rank = 0;
   int32_t world_size = 0;
+};
+
+// Adds a mailbox to a channel, and carries its memfd.
+struct OpenMailbox : MessageHeader<OpenMailbox, MessageType::kOpenMailbox> {
+  uint64_t channel = 0;
 };
 
 // Fails the group for every rank.

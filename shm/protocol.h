@@ -5,8 +5,8 @@
 
 namespace gradbus::shm {
 
-// Raise this with any change to shm/messages.h or shm/channel.h. A library and a daemon that differ
-// in it refuse each other. Hello and Reply never change, so that any two versions can do so.
-inline constexpr uint64_t kProtocol = 33;
+// Raise this with any change to shm/messages.h or to a layout in shm/. A library and a daemon that
+// differ in it refuse each other. Hello and Reply never change, so that any two versions can do so.
+inline constexpr uint64_t kProtocol = 34;
 
 }  // namespace gradbus::shm

@@ -13,8 +13,9 @@ namespace {
 
 std::atomic<bool> recovery_enabled = false;
 
-// Prints the cause and exits, without the exit handlers: those of CUDA would wait for the streams.
-[[noreturn]] void EndProcess(const Error& cause) {
+}  // namespace
+
+void StreamGate::EndProcess(const Error& cause) {
   // Several groups often fail together. The first prints its cause, and the others block here.
   static std::mutex first;
   first.lock();
@@ -27,9 +28,9 @@ std::atomic<bool> recovery_enabled = false;
   _exit(GRADBUS_EXIT_STREAM_FAILED);
 }
 
-}  // namespace
-
 void StreamGate::EnableRecovery() { recovery_enabled = true; }
+
+bool StreamGate::recovers() { return recovery_enabled; }
 
 bool StreamGate::NoteWait(uint64_t sequence) {
   const std::scoped_lock lock(mutex_);

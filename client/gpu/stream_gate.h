@@ -20,6 +20,10 @@ class StreamGate {
 
   // Makes failures release streams rather than end the process. It holds for all later waits.
   static void EnableRecovery();
+  static bool recovers();
+  // Prints the cause and exits, without the exit handlers: those of CUDA would wait for the
+  // streams.
+  [[noreturn]] static void EndProcess(const Error& cause);
 
   // Records that a stream of the trainer's is about to wait for `sequence`. Returns false if the
   // gate is open already, and so would not hold it.

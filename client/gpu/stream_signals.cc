@@ -5,22 +5,27 @@
 
 namespace gradbus::client {
 
+CUdeviceptr RegisterWithCuda(const gpu::Context& context, std::span<std::byte> area) {
+  const gpu::ContextScope scope(context);
+  const gpu::Driver& cu = *context.driver;
+  constexpr const char* kAction = "register the group's fences with CUDA";
+  cu.Check(cu.cuMemHostRegister(area.data(), area.size(), CU_MEMHOSTREGISTER_DEVICEMAP), kAction);
+  CUdeviceptr address = 0;
+  const CUresult mapped = cu.cuMemHostGetDevicePointer(&address, area.data(), 0);
+  if (mapped != CUDA_SUCCESS) cu.cuMemHostUnregister(area.data());
+  cu.Check(mapped, kAction);
+  return address;
+}
+
 StreamSignals::StreamSignals(std::shared_ptr<const shm::Channel> channel, DeviceContexts& devices,
                              const gpu::Context& context)
     : channel_(std::move(channel)),
       devices_(devices),
       context_(context),
       cu_(*context.driver),
+      registered_(RegisterWithCuda(context, channel_->stream_area())),
       ready_writes_(cu_),
-      other_uses_(cu_) {
-  const gpu::ContextScope scope(context_);
-  const std::span<std::byte> area = channel_->stream_area();
-  constexpr const char* kAction = "register the group's fences with CUDA";
-  cu_.Check(cu_.cuMemHostRegister(area.data(), area.size(), CU_MEMHOSTREGISTER_DEVICEMAP), kAction);
-  const CUresult mapped = cu_.cuMemHostGetDevicePointer(&registered_, area.data(), 0);
-  if (mapped != CUDA_SUCCESS) cu_.cuMemHostUnregister(area.data());
-  cu_.Check(mapped, kAction);
-}
+      other_uses_(cu_) {}
 
 StreamSignals::~StreamSignals() {
   std::vector<CUevent> uses;

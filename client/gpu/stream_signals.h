@@ -10,6 +10,9 @@
 
 namespace gradbus::client {
 
+// Lets streams reach `area`, and returns its device address.
+CUdeviceptr RegisterWithCuda(const gpu::Context& context, std::span<std::byte> area);
+
 // Makes streams write, and wait on, the words of a channel, which it registers with CUDA.
 //
 // CUDA cannot see that a wait for the gate depends on the writes of `ready`, and may schedule the

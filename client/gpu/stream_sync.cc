@@ -5,25 +5,16 @@
 
 namespace gradbus::client {
 
-StreamSync::StreamSync(std::shared_ptr<const shm::Channel> channel, Connection& connection,
-                       FenceTracker& fences, DeviceContexts& devices, int ordinal)
-    : channel_(std::move(channel)),
-      connection_(connection),
-      fences_(fences),
-      devices_(devices),
-      context_(devices.ContextOf(ordinal)),
-      signals_(channel_, devices, context_) {}
-
-void StreamSync::CheckStream(void* stream) const {
-  const gpu::ContextScope scope(context_);
-  const gpu::Driver& cu = *context_.driver;
+void CheckStreamOf(const gpu::Context& context, void* stream) {
+  const gpu::ContextScope scope(context);
+  const gpu::Driver& cu = *context.driver;
   CUcontext owner = nullptr;
   cu.Check(cu.cuStreamGetCtx(static_cast<CUstream>(stream), &owner), "use the stream");
-  if (owner != context_.handle) {
+  if (owner != context.handle) {
     Throw(ErrorCode::kInvalidArgument,
           "the stream is not of the primary context of GPU {}, where the memory lies; pass one "
           "that is",
-          context_.ordinal);
+          context.ordinal);
   }
   CUstreamCaptureStatus capture = CU_STREAM_CAPTURE_STATUS_NONE;
   cu.Check(cu.cuStreamIsCapturing(static_cast<CUstream>(stream), &capture), "use the stream");
@@ -33,6 +24,27 @@ void StreamSync::CheckStream(void* stream) const {
           "gradbus outside the capture");
   }
 }
+
+GpuPointer PointerOn(const gpu::Context& context, uintptr_t address) {
+  const std::optional<GpuPointer> pointer = GpuPointer::At(address);
+  if (!pointer) ThrowMixedMemory();
+  if (pointer->ordinal != context.ordinal) {
+    Throw(ErrorCode::kInvalidArgument,
+          "it uses GPU {}, but got memory of GPU {}; join as another rank, or another group, for "
+          "each",
+          context.ordinal, pointer->ordinal);
+  }
+  return *pointer;
+}
+
+StreamSync::StreamSync(std::shared_ptr<const shm::Channel> channel, Connection& connection,
+                       FenceTracker& fences, DeviceContexts& devices, int ordinal)
+    : channel_(std::move(channel)),
+      connection_(connection),
+      fences_(fences),
+      devices_(devices),
+      context_(devices.ContextOf(ordinal)),
+      signals_(channel_, devices, context_) {}
 
 void StreamSync::Describe(LocalOp& op, uint64_t first) {
   const gpu::ContextScope scope(context_);
@@ -65,17 +77,10 @@ void StreamSync::Describe(LocalOp& op, uint64_t first) {
 shm::BufferRef StreamSync::Locate(const void* data, uint64_t bytes, DataType type, Access access) {
   if (bytes == 0) return {};
   const auto address = reinterpret_cast<uintptr_t>(data);
-  const std::optional<GpuPointer> pointer = GpuPointer::At(address);
-  if (!pointer) ThrowMixedMemory();
-  if (pointer->ordinal != context_.ordinal) {
-    Throw(ErrorCode::kInvalidArgument,
-          "it uses GPU {}, but got memory of GPU {}; join as another rank, or another group, for "
-          "each",
-          context_.ordinal, pointer->ordinal);
-  }
+  const GpuPointer pointer = PointerOn(context_, address);
   const Range addresses = {address, address + bytes};
   const Exports::Location location =
-      devices_.exports().Locate(context_, *pointer, addresses, SizeOf(type));
+      devices_.exports().Locate(context_, pointer, addresses, SizeOf(type));
   if (location.ref.buffer == shm::kOverrunBuffer) {
     info_.fits = false;
     return location.ref;

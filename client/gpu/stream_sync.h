@@ -15,7 +15,12 @@
 
 namespace gradbus::client {
 
-// Synchronizes a group's operations with the streams of the rank's GPU. Streams write and wait on
+// Throws if the stream belongs to another context, or is capturing a CUDA graph.
+void CheckStreamOf(const gpu::Context& context, void* stream);
+// Looks up an address that must lie on the context's GPU, and throws if it does not.
+GpuPointer PointerOn(const gpu::Context& context, uintptr_t address);
+
+// Synchronizes a group's collectives with the streams of the rank's GPU. Streams write and wait on
 // words of the channel, so no CPU thread waits for them. The group's submit lock guards it.
 //
 //   caller's stream:  ... gradients | write ready |   ... goes on ...   | wait for gate | optimizer
@@ -28,8 +33,7 @@ class StreamSync {
   StreamSync(std::shared_ptr<const shm::Channel> channel, Connection& connection,
              FenceTracker& fences, DeviceContexts& devices, int ordinal);
 
-  // Throws if the stream belongs to another context, or is capturing a CUDA graph.
-  void CheckStream(void* stream) const;
+  void CheckStream(void* stream) const { CheckStreamOf(context_, stream); }
 
   // Writes the descriptors of `op`'s tensors from ring position `first` on. If that throws, nothing
   // was queued. Hold the exports until the operation is published.

@@ -178,6 +178,11 @@ int gradbus_world_size(const gradbus_group* group);
  * re-forms. It is 0 until the join is done, and for NULL. */
 uint32_t gradbus_generation(const gradbus_group* group);
 
+/* Changes this rank's timeout for the group, to a longer or a shorter one. It holds for operations
+ * that are submitted later, for messages that nobody has waited for yet, and for rejoins. 0 means
+ * 30 minutes. */
+gradbus_status gradbus_set_timeout(gradbus_group* group, uint64_t timeout_ms);
+
 typedef enum gradbus_rejoin_flag {
   /* Goes on without the ranks that died, left or missed the deadline. The others keep their order,
    * and are numbered from 0. */
@@ -219,9 +224,10 @@ gradbus_status gradbus_abort(gradbus_group* group, const char* reason);
  * seconds to finish. NULL is allowed. See also GRADBUS_EXIT_UNREPORTED_FAILURE. */
 void gradbus_leave(gradbus_group* group);
 
-/* Waits up to `timeout_ms` for the group's operations. It then leaves the group and frees the
- * handle, whatever it returns. It returns the error of a failed operation, unless a call has
- * reported the group's failure before, or GRADBUS_PENDING if it has given up unfinished ones. */
+/* Waits up to `timeout_ms` for the group's operations, but only five seconds for a send to match a
+ * receive. It then leaves the group and frees the handle, whatever it returns. It returns the error
+ * of a failed operation, unless a call has reported the group's failure before, or GRADBUS_PENDING
+ * if it has given up unfinished ones. */
 gradbus_status gradbus_finish(gradbus_group* group, uint64_t timeout_ms);
 
 /* The exit code that replaces 0 if an operation has failed and no call has reported its group's
@@ -253,7 +259,10 @@ typedef enum gradbus_dtype {
   GRADBUS_INT32 = 9,
   GRADBUS_UINT32 = 10,
   GRADBUS_INT64 = 11,
-  GRADBUS_UINT64 = 12
+  GRADBUS_UINT64 = 12,
+  /* These two are reduced in float32 and rounded once. They cast to no other type. */
+  GRADBUS_FLOAT8_E4M3FN = 13,
+  GRADBUS_FLOAT8_E5M2 = 14
 } gradbus_dtype;
 
 typedef enum gradbus_kind {
@@ -266,8 +275,22 @@ typedef enum gradbus_kind {
   GRADBUS_REDUCE_GRADIENT = 6,
   /* Whole tensor in on its source, own chunk out. A list of them makes a gather or an all-to-all.
    * On GPUs every rank needs an element in it, if only one that it copies to itself. */
-  GRADBUS_SCATTER = 7
+  GRADBUS_SCATTER = 7,
+  /* A message is one tensor that goes from the input of a send to the output of a receive. Only
+   * those two ranks take part, and they must agree on the count, the type and the kind of memory.
+   * A send matches the receiver's earliest open receive that has its tag, and names its sender or
+   * GRADBUS_ANY_SOURCE. It finishes only once it is matched.
+   *
+   * Messages wait neither for collectives nor for unmatched messages, and a rank may have 16,384
+   * open in a group. A message's deadline runs from the first gradbus_wait or gradbus_stream_wait
+   * for it. A mismatch or a missed deadline fails the group. When a rank has left, the others can
+   * still exchange messages. */
+  GRADBUS_SEND = 8,
+  GRADBUS_RECV = 9
 } gradbus_kind;
+
+/* As the peer of a receive: whichever rank sends first. gradbus_get_result says which did. */
+#define GRADBUS_ANY_SOURCE (-1)
 
 typedef enum gradbus_gradient_flag {
   /* Adds the gradient to its accumulator, and reduces that. Only the caller ever zeroes it. */
@@ -337,14 +360,16 @@ typedef struct gradbus_op {
   void* stream;
   uint32_t level; /* Of a gradient: 1, 2 or 3. 0 means 1. */
   uint32_t flags; /* Of a gradient: gradbus_gradient_flag values, or-ed. */
+  int32_t peer;   /* Of a message: the other rank, which may be this one. */
+  int32_t tag;    /* Of a message: any number. */
 } gradbus_op;
-#define GRADBUS_OP_INIT {sizeof(gradbus_op), 0, 0, 0, 0, 0, 0, 1.0, NULL, 0, 0, NULL, 0, 0}
+#define GRADBUS_OP_INIT {sizeof(gradbus_op), 0, 0, 0, 0, 0, 0, 1.0, NULL, 0, 0, NULL, 0, 0, 0, 0}
 
-/* Queues an operation and returns at once. For host memory it allocates nothing. A group's
- * operations run in the order of submission, so one may read what an earlier one writes. `op` and
- * its array are copied. The buffers belong to gradbus until the fence is done or has failed. GPU
- * memory that no operation has named before is first shared with the daemon, which takes a round
- * trip. */
+/* Queues an operation and returns at once. A group's collectives run in the order of submission, so
+ * one may read what an earlier one writes, and on host memory they allocate nothing. `op` and its
+ * array are copied. The buffers belong to gradbus until the fence is done or has failed. A group's
+ * first message takes a round trip to the daemon, as does GPU memory that no operation has named
+ * before. */
 gradbus_status gradbus_submit(gradbus_group* group, const gradbus_op* op, gradbus_fence* fence);
 
 /* Shorthands for gradbus_submit, with one tensor of `count` elements in all. */
@@ -359,6 +384,10 @@ gradbus_status gradbus_all_gather(gradbus_group* group, const void* input, void*
 gradbus_status gradbus_broadcast(gradbus_group* group, void* buffer, uint64_t count,
                                  gradbus_dtype type, int root, gradbus_fence* fence);
 gradbus_status gradbus_barrier(gradbus_group* group, gradbus_fence* fence);
+gradbus_status gradbus_send(gradbus_group* group, const void* input, uint64_t count,
+                            gradbus_dtype type, int peer, int tag, gradbus_fence* fence);
+gradbus_status gradbus_recv(gradbus_group* group, void* output, uint64_t count, gradbus_dtype type,
+                            int peer, int tag, gradbus_fence* fence);
 
 /* ---- Fences ---- */
 
@@ -366,8 +395,13 @@ gradbus_status gradbus_barrier(gradbus_group* group, gradbus_fence* fence);
  * failure the group's later operations fail too, until gradbus_rejoin. */
 gradbus_status gradbus_test(gradbus_group* group, gradbus_fence fence);
 
-/* Returns the range that holds all fences of `fence`'s generation. Fences grow in the order of
- * submission, and when one has succeeded, so have the lower ones in its range. */
+/* Like gradbus_test for a message, but returns GRADBUS_OK as soon as the peer's side has matched.
+ */
+gradbus_status gradbus_test_matched(gradbus_group* group, gradbus_fence fence);
+
+/* Returns the range that holds the fences of all collectives of `fence`'s generation. They grow in
+ * the order of submission, and when one has succeeded, so have the lower ones in its range.
+ * Messages finish in any order, so the range of a message holds only its own fence. */
 gradbus_range gradbus_generation_fences(gradbus_fence fence);
 
 /* A timeout that never expires. The wait still ends at the operation's own deadline. */
@@ -394,15 +428,17 @@ void gradbus_enable_recovery(void);
  * says which. The caller closes it. */
 gradbus_status gradbus_fence_fd(gradbus_group* group, gradbus_fence fence, int* fd);
 
-/* Statistics of an operation's whole result, as stored. Every rank gets the same. */
+/* Statistics of a collective's whole result, as stored. Every rank gets the same. Those of a
+ * message are zero. */
 typedef struct gradbus_result {
   size_t size;
   double sum_of_squares;
   uint64_t nonfinite_count;      /* NaNs and infinities in the result. */
   uint32_t nonfinite_rank_count; /* How many ranks handed one in. */
   int32_t nonfinite_ranks[GRADBUS_MAX_LISTED_RANKS];
+  int32_t source; /* Of a receive from GRADBUS_ANY_SOURCE: the sender. Otherwise it is -1. */
 } gradbus_result;
-#define GRADBUS_RESULT_INIT {sizeof(gradbus_result), 0.0, 0, 0, {0}}
+#define GRADBUS_RESULT_INIT {sizeof(gradbus_result), 0.0, 0, 0, {0}, 0}
 
 /* Like gradbus_test, and fills `result` on success. A group keeps its last 16,384 results. */
 gradbus_status gradbus_get_result(gradbus_group* group, gradbus_fence fence,

@@ -6,6 +6,10 @@
 #ifndef GRADBUS_HPP_
 #define GRADBUS_HPP_
 
+#if __cplusplus < 202002L
+#error "gradbus.hpp needs C++20; compile with -std=c++20, or include gradbus.h"
+#else
+
 #include <algorithm>
 #include <array>
 #include <chrono>
@@ -52,7 +56,7 @@ inline bool Check(gradbus_status status) {
   return status == GRADBUS_OK;
 }
 
-// The gradbus_dtype of T. Specialize it for your own 16-bit floating-point types.
+// The gradbus_dtype of T. Specialize it for your own 8-bit and 16-bit floating-point types.
 template <class T>
 inline constexpr gradbus_dtype kTypeOf = [] {
   if constexpr (std::is_same_v<T, float>) {
@@ -186,6 +190,17 @@ class Group {
     op.kind = GRADBUS_BARRIER;
     return Submit(op);
   }
+  // These post the two sides of a message. A receive's peer may be GRADBUS_ANY_SOURCE.
+  template <Tensor Data>
+  Fence Send(Data&& data, int peer, int tag = 0, void* stream = nullptr) {
+    return SubmitMessage<Data>(GRADBUS_SEND, std::ranges::data(data), nullptr,
+                               std::ranges::size(data), peer, tag, stream);
+  }
+  template <Tensor Data>
+  Fence Receive(Data&& data, int peer, int tag = 0, void* stream = nullptr) {
+    return SubmitMessage<Data>(GRADBUS_RECV, nullptr, std::ranges::data(data),
+                               std::ranges::size(data), peer, tag, stream);
+  }
 
   // These return where this rank's chunk of `count` elements begins, and how many elements it has.
   size_t ChunkBegin(size_t count, int shard_size = 0) const {
@@ -196,6 +211,9 @@ class Group {
     return chunk.end - chunk.begin;
   }
 
+  void SetTimeout(std::chrono::milliseconds timeout) {
+    Check(gradbus_set_timeout(get(), timeout.count()));
+  }
   void Abort(const std::string& reason) { Check(gradbus_abort(group_.get(), reason.c_str())); }
 
   // Re-forms the group after a failure. Shrinking changes rank() and world_size().
@@ -236,12 +254,30 @@ class Group {
     gradbus_op op = GRADBUS_OP_INIT;
     op.kind = kind;
     op.reduction = reduction;
-    op.input_type = kTypeOf<std::ranges::range_value_t<In>>;
-    op.output_type = kTypeOf<std::ranges::range_value_t<Out>>;
+    op.input_type = kTypeOf<std::ranges::range_value_t<In> >;
+    op.output_type = kTypeOf<std::ranges::range_value_t<Out> >;
     op.root = root;
     op.tensors = &tensor;
     op.tensor_count = 1;
     op.stream = stream;
+    return Submit(op);
+  }
+
+  template <class Data>
+  Fence SubmitMessage(gradbus_kind kind, const void* input, void* output, size_t count, int peer,
+                      int tag, void* stream) {
+    gradbus_tensor tensor = GRADBUS_TENSOR_INIT;
+    tensor.input = input;
+    tensor.output = output;
+    tensor.count = count;
+    gradbus_op op = GRADBUS_OP_INIT;
+    op.kind = kind;
+    op.input_type = kTypeOf<std::ranges::range_value_t<Data> >;
+    op.tensors = &tensor;
+    op.tensor_count = 1;
+    op.stream = stream;
+    op.peer = peer;
+    op.tag = tag;
     return Submit(op);
   }
 
@@ -320,4 +356,5 @@ class Client {
 
 }  // namespace gradbus::inline api
 
+#endif  // C++20
 #endif  // GRADBUS_HPP_

@@ -40,6 +40,9 @@ class GroupConnector final : public queue::RemoteLink,
   void Detach() override { listener_ = nullptr; }
   const plan::Topology& topology() const override { return topology_; }
   engine::GroupExecutor* executor() override { return executor_.get(); }
+  engine::MessageLink* message_link() override {
+    return executor_ ? executor_->message_link() : nullptr;
+  }
   void ReportFailure(const queue::GroupFailure& failure) override;
   const std::optional<queue::GroupFailure>& remote_failure() const override { return failure_; }
   void QueryLateRanks(uint64_t operation) override;

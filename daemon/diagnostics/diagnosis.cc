@@ -74,6 +74,10 @@ class Diagnoser {
       Fill(*stall, *report.mutable_stall());
       if (!over) suspects = stall->awaited;
     }
+    for (const queue::AwaitedMessage& message : group_.awaited_messages) {
+      Fill(message, *report.add_awaited_messages());
+      if (message.envelope.peer != kAnySource) suspects.set(message.envelope.peer);
+    }
     for (const int rank : Members(suspects)) FillSuspect(rank, *report.add_suspects());
     for (const queue::Straggler& straggler : queue::FindStragglers(group_.history)) {
       Fill(straggler, *report.add_stragglers());
@@ -96,6 +100,15 @@ class Diagnoser {
     if (stall.operation != 0) report.set_kind(fmt::to_string(stall.kind));
     report.set_seconds(Seconds(std::min(now_, group_.failed_at) - stall.since));
     for (const int rank : Members(stall.awaited)) report.add_awaited_ranks(rank);
+  }
+
+  void Fill(const queue::AwaitedMessage& message, v1::AwaitedMessage& report) const {
+    report.set_rank(message.rank);
+    report.set_kind(fmt::to_string(message.envelope.kind));
+    report.set_peer(message.envelope.peer);
+    report.set_tag(message.envelope.tag);
+    report.set_bytes(message.envelope.bytes());
+    report.set_seconds(Seconds(now_ - message.since));
   }
 
   void Fill(const queue::Straggler& straggler, v1::Straggler& report) const {

@@ -24,6 +24,8 @@ void MakePrintable(v1::Diagnosis& found) {
   const auto tame = [](std::string* text) { *text = Printable(*text); };
   tame(found.mutable_group()->mutable_error());
   if (found.has_stall()) tame(found.mutable_stall()->mutable_kind());
+  for (v1::AwaitedMessage& message : *found.mutable_awaited_messages())
+    tame(message.mutable_kind());
   for (v1::Straggler& straggler : *found.mutable_stragglers()) tame(straggler.mutable_node());
   for (auto* suspects : {found.mutable_suspects(), found.mutable_residents()}) {
     for (v1::Suspect& suspect : *suspects) {
@@ -78,6 +80,20 @@ void MergeStalls(const Views& views, v1::Diagnosis& merged) {
   }
 }
 
+// Each node knows the messages that its own ranks wait for. Their peers are suspects.
+void MergeMessages(const Views& views, v1::Diagnosis& merged) {
+  merged.clear_awaited_messages();
+  for (const v1::Diagnosis* view : views) {
+    for (const v1::AwaitedMessage& message : view->awaited_messages()) {
+      *merged.add_awaited_messages() = message;
+      const auto is_peer = [&](const v1::Suspect& each) { return each.rank() == message.peer(); };
+      const auto peer = std::ranges::find_if(view->suspects(), is_peer);
+      if (peer != view->suspects().end() && std::ranges::none_of(merged.suspects(), is_peer))
+        *merged.add_suspects() = *peer;
+    }
+  }
+}
+
 void Identify(const Views& views, v1::Diagnosis& merged) {
   for (v1::Suspect& suspect : *merged.mutable_suspects()) {
     for (const v1::Diagnosis* view : views) {
@@ -113,6 +129,7 @@ void MergeReports(const JobReports& job_reports, const v1::DiagnoseRequest& requ
     merged.set_job_id(job_reports.job);
     merged.clear_residents();
     if (merged.group().state() == v1::Group::READY) MergeStalls(of_group, merged);
+    MergeMessages(of_group, merged);
     // A rank that the next generation waits for is known from the one before.
     const auto earlier = views.find({key.first, key.second - 1});
     if (merged.group().state() == v1::Group::FORMING && earlier != views.end())

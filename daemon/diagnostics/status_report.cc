@@ -44,6 +44,8 @@ void FillGroupReport(const queue::GroupStatus& group, Time now, v1::Group& repor
   report.set_error(group.error);
   report.set_waiting_seconds(WaitingSeconds(group, now));
   Fill(group.counts, *report.mutable_counts());
+  Fill(group.messages, *report.mutable_messages());
+  report.set_open_messages(group.open_messages);
   for (const queue::RankStatus& rank : group.ranks) {
     if (rank.departure) continue;
     v1::Rank& entry = *report.add_ranks();
@@ -72,6 +74,11 @@ void FillOperationReport(const queue::OpRecord& record, Time now, v1::Operation&
   report.set_seconds_ago(Seconds(now - record.opened));
   for (const Time arrival : record.arrivals) {
     report.add_arrival_seconds(arrival == kNever ? -1 : Seconds(arrival - record.opened));
+  }
+  if (const auto& message = record.message) {
+    report.mutable_message()->set_sender(message->sender);
+    report.mutable_message()->set_receiver(message->receiver);
+    report.mutable_message()->set_tag(message->tag);
   }
   if (record.finished == kNever) return;
   const Time complete = std::ranges::max(record.arrivals);

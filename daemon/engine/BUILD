@@ -3,10 +3,7 @@ load("@rules_cc//cc:defs.bzl", "cc_library")
 # The interfaces that the engines implement.
 cc_library(
     name = "engine",
-    hdrs = glob(
-        ["*.h"],
-        exclude = ["numerics.h"],
-    ),
+    hdrs = glob(["*.h"]),
     visibility = [
         ":__subpackages__",
         "//daemon/cluster:__pkg__",
@@ -14,15 +11,8 @@ cc_library(
     ],
     deps = [
         "//base",
-        "//daemon/plan",
+        "//plan",
     ],
-)
-
-cc_library(
-    name = "numerics",
-    hdrs = ["numerics.h"],
-    visibility = [":__subpackages__"],
-    deps = ["//base"],
 )
 
 exports_files(glob(["*.h"]))

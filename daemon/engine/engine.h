@@ -6,8 +6,8 @@
 #include <span>
 
 #include "base/clock.h"
-#include "daemon/plan/fair_share.h"
-#include "daemon/plan/plan.h"
+#include "plan/fair_share.h"
+#include "plan/plan.h"
 
 namespace gradbus::engine {
 

@@ -9,10 +9,34 @@
 #include <string_view>
 #include <vector>
 
+#include "base/error.h"
 #include "daemon/engine/engine.h"
-#include "daemon/plan/topology.h"
+#include "plan/topology.h"
 
 namespace gradbus::engine {
+
+class Connections;
+
+// Carries the packets of a group's point-to-point messages between its nodes, in order.
+class MessageLink {
+ public:
+  struct Received {
+    int node = 0;
+    std::string bytes;
+  };
+
+  virtual ~MessageLink() = default;
+
+  virtual const plan::Topology& topology() const = 0;
+  virtual void SendPacket(int node, std::string bytes) = 0;
+  virtual std::optional<Received> TakePacket() = 0;
+  // Turns on or off the pinging of silent nodes, which LossOf() needs.
+  virtual void MonitorForMessages(bool monitor) = 0;
+  // Returns why that node cannot be reached, or null.
+  virtual const Error* LossOf(int node) const = 0;
+  // See InterNodeEngine.
+  virtual std::unique_ptr<GroupExecutor> CreateGpuExecutor(Connections& connections) = 0;
+};
 
 // The executor of a group that spans nodes. Operations wait until it is connected.
 class InterNodeExecutor : public GroupExecutor {
@@ -21,6 +45,8 @@ class InterNodeExecutor : public GroupExecutor {
   virtual std::string TransportAddress() const = 0;
   // Takes the transport address of every node.
   virtual void Connect(const std::vector<std::string>& addresses) = 0;
+  // Returns the link for the group's messages, which lives as long as this, or null.
+  virtual MessageLink* message_link() { return nullptr; }
 };
 
 // Carries data between nodes. The cluster opens an executor on it for each group that spans them.
@@ -51,7 +77,8 @@ class Connections {
     kStats,
     kLaunchOrder,
     kNcclId,
-    kOverflow
+    kOverflow,
+    kPacket
   };
   struct Message {
     std::string bytes;

@@ -7,7 +7,7 @@ unity(
     deps = [
         "//base",
         "//daemon/engine",
-        "//daemon/plan",
+        "//plan",
     ],
 )
 

@@ -57,6 +57,16 @@ void Group::Start(std::shared_ptr<RemoteLink> link) {
         counts_ += {1, record.bytes};
         deps_.on_success(record);
       }});
+  engine::MessageLink* message_link = link_ ? link_->message_link() : nullptr;
+  if (message_link != nullptr || std::ranges::none_of(members_.entries(), &RankStatus::remote)) {
+    router_.emplace(
+        Router::Dependencies{members_,
+                             {deps_.staging, deps_.tenant, deps_.engines.gpu, message_link},
+                             [this](const OpRecord& record) {
+                               message_counts_ += {1, record.bytes};
+                               deps_.on_success(record);
+                             }});
+  }
   for (int rank = 0; rank < members_.world_size(); ++rank) {
     MemberTable::Entry& entry = members_[rank];
     if (link_) entry.node = link_->topology().names[link_->topology().node_of[rank]];
@@ -68,19 +78,25 @@ void Group::Start(std::shared_ptr<RemoteLink> link) {
 void Group::Remove(int rank, const Departure& departure, Time now) {
   // Once a group has formed, each node reports its own ranks.
   const bool reported_elsewhere = members_.formed() && members_[rank].remote;
-  if (!members_.reforming() && !reported_elsewhere && !ApplyRemoteFailure(now)) {
+  if (!members_.reforming() && !reported_elsewhere) {
     const bool orderly = departure.kind == Departure::Kind::kLeft && BetweenOperations();
     const bool gave_up = departure.kind == Departure::Kind::kGaveUp;
-    End(orderly ? GroupState::kClosing : GroupState::kFailed,
-        members_.Blame(gave_up ? ErrorCode::kDaemonLost : ErrorCode::kRankLost, rank,
-                       departure.cause),
-        now);
+    const Error cause = members_.Blame(gave_up ? ErrorCode::kDaemonLost : ErrorCode::kRankLost,
+                                       rank, departure.cause);
+    if (!ended() && !ApplyRemoteFailure(now))
+      End(orderly ? GroupState::kClosing : GroupState::kFailed, cause, now);
+    try {
+      if (router_) router_->Remove(rank, cause);
+    } catch (const Error& error) {
+      FailMessages(error, now);
+    }
   }
   members_.Remove(rank, departure);
 }
 
 void Group::Abort(int rank, std::string_view cause, Time now) {
-  if ((members_.formed() && members_[rank].remote) || ApplyRemoteFailure(now)) return;
+  if (members_.formed() && members_[rank].remote) return;
+  ApplyRemoteFailure(now);
   Fail(members_.Blame(ErrorCode::kAborted, rank, cause), now);
 }
 
@@ -93,12 +109,27 @@ void Group::SetAsleep(bool asleep) const {
 bool Group::Advance(Time now) {
   if (state_ == GroupState::kForming) return AdvanceJoin(now);
   try {
-    return ApplyRemoteFailure(now) || (operation_ && operation_->Advance(now));
+    // Messages come first, since the last packets of a node may arrive with its failure.
+    const bool advanced = router_ && AdvanceMessages(now);
+    return ApplyRemoteFailure(now) || (operation_ && operation_->Advance(now)) || advanced;
   } catch (const Error& error) {
     Fail(error, now);
   } catch (const std::bad_alloc&) {
     Fail({ErrorCode::kResourceExhausted, "gradbusd ran out of memory; raise its limit"}, now);
   }
+  return true;
+}
+
+bool Group::AdvanceMessages(Time now) try {
+  // NOLINTBEGIN(bugprone-unchecked-optional-access): the caller has checked.
+  const bool advanced = router_->Advance(now);
+  // While the group is ready, the link reports the same failure, and knows when it may apply.
+  if (state_ != GroupState::kClosing || !router_->remote_failure()) return advanced;
+  Fail(Error(*router_->remote_failure()), now);
+  // NOLINTEND(bugprone-unchecked-optional-access)
+  return true;
+} catch (const Error& error) {
+  FailMessages(error, now);
   return true;
 }
 
@@ -137,24 +168,45 @@ bool Group::ApplyRemoteFailure(Time now) {
 }
 
 void Group::End(GroupState state, const Error& cause, Time now) {
-  if (ended()) return;
-  const Error error(cause.code(), fmt::format("{}: {}", DescribeProgress(), cause.what()),
-                    cause.ranks());
-  outcome_ = {error, now, CurrentStall()};
+  if (!ended()) return Conclude(state, cause, DescribeProgress(), now);
+  if (!router_) return;
+  router_->open_messages() != 0 ? FailMessages(cause, now) : CloseMessages(cause);
+}
+
+void Group::FailMessages(const Error& cause, Time now) {
+  Conclude(GroupState::kFailed, cause, DescribeGroup(), now);
+}
+
+void Group::Conclude(GroupState state, const Error& cause, const std::string& context, Time now) {
+  const Error error(cause.code(), fmt::format("{}: {}", context, cause.what()), cause.ranks());
+  const bool orderly = state == GroupState::kClosing;
+  if (link_ && !ended()) link_->ReportFailure({cause, counts_.operations, orderly});
+  outcome_ = {error, now, ended() ? std::nullopt : CurrentStall()};
   state_ = state;
   join_deadline_ = kNever;
-  const bool orderly = state == GroupState::kClosing;
-  if (link_) link_->ReportFailure({cause, counts_.operations, orderly});
-  // A rank may reuse its buffers as soon as it sees the failure, so the executor stops first.
-  Stop();
+  // A rank may reuse its buffers as soon as it sees the failure, so the executors stop first.
+  operation_.reset();
+  if (router_ && !orderly) router_->ReportFailure(cause);
+  if (!router_ || !orderly) Stop();
   for (const MemberTable::Entry& entry : members_.entries()) {
     if (entry.member != nullptr) orderly ? entry.member->Close(error) : entry.member->Fail(error);
   }
   if (!orderly) deps_.on_failure(error);
 }
 
+void Group::CloseMessages(const Error& cause) {
+  router_->ReportFailure(cause);  // NOLINT(bugprone-unchecked-optional-access)
+  Stop();
+  const Error error(cause.code(), fmt::format("{}: {}", DescribeGroup(), cause.what()),
+                    cause.ranks());
+  for (const MemberTable::Entry& entry : members_.entries()) {
+    if (entry.endpoint != nullptr) entry.endpoint->Fail(error);
+  }
+}
+
 void Group::Stop() {
   operation_.reset();
+  router_.reset();
   if (link_) std::exchange(link_, nullptr)->Detach();
 }
 
@@ -163,14 +215,17 @@ std::optional<Stall> Group::CurrentStall() const {
   return Stall{.since = created_, .awaited = members_.awaited()};
 }
 
+std::string Group::DescribeGroup() const {
+  return fmt::format(
+      "group {:?}{}", name_,
+      members_.generation() == 1 ? "" : fmt::format(", generation {}", members_.generation()));
+}
+
 std::string Group::DescribeProgress() const {
-  const std::string generation =
-      members_.generation() == 1 ? "" : fmt::format(", generation {}", members_.generation());
-  if (!members_.formed()) return fmt::format("joining group {:?}{}", name_, generation);
+  if (!members_.formed()) return "joining " + DescribeGroup();
   const std::string kind =
       BetweenOperations() ? "" : fmt::format(" ({})", recorder_.current().kind);
-  return fmt::format("operation {}{} of group {:?}{}", counts_.operations + 1, kind, name_,
-                     generation);
+  return fmt::format("operation {}{} of {}", counts_.operations + 1, kind, DescribeGroup());
 }
 
 GroupStatus Group::Status(Detail detail) const {
@@ -179,6 +234,11 @@ GroupStatus Group::Status(Detail detail) const {
   status.generation = members_.generation();
   status.world_size = members_.world_size();
   status.counts = counts_;
+  status.messages = message_counts_;
+  if (router_) {
+    status.open_messages = router_->open_messages();
+    status.awaited_messages = router_->Awaited();
+  }
   status.state = state_;
   status.stall = outcome_ ? outcome_->stall : CurrentStall();
   status.first_nonfinite = recorder_.first_nonfinite();

@@ -8,6 +8,7 @@
 #include <string>
 #include <string_view>
 
+#include "daemon/queue/messages/router.h"
 #include "daemon/queue/operation.h"
 
 namespace gradbus::queue {
@@ -19,8 +20,8 @@ struct FormedRank {
 };
 
 // One generation of a group of ranks. It forms once its ranks have joined, and then runs their
-// operations one at a time, in order. The first failure is final: it ends every wait, and the next
-// generation is another object.
+// collectives one at a time, in order, and their messages beside those. The first failure is final:
+// it ends every wait, and the next generation is another object.
 //
 // A group that spans nodes forms at its rendezvous server. Each node then has a Group for its own
 // ranks, and a RemoteLink connects them.
@@ -61,9 +62,13 @@ class Group final : private RemoteLink::Listener {
 
   const std::string& name() const { return name_; }
   const MemberTable& members() const { return members_; }
-  const Counts& counts() const { return counts_; }
+  // Returns the counts of its collectives and its messages together.
+  Counts counts() const { return Counts(counts_) += message_counts_; }
   Time created() const { return created_; }
-  Time deadline() const { return operation_ ? operation_->deadline() : join_deadline_; }
+  Time deadline() const {
+    return std::min(operation_ ? operation_->deadline() : join_deadline_,
+                    router_ ? router_->deadline() : kNever);
+  }
   bool ended() const { return state_ == GroupState::kClosing || state_ == GroupState::kFailed; }
   // Whether it is forming or running, with all its ranks and no failure on any node.
   bool live() const {
@@ -72,7 +77,9 @@ class Group final : private RemoteLink::Listener {
   // Whether it has failed or seen a non-finite gradient, so that its status is worth keeping.
   bool had_fault() const { return state_ == GroupState::kFailed || recorder_.first_nonfinite(); }
   // Streams and kernels ring no doorbell, so a group that waits for them has to be polled.
-  bool waits_for_gpu() const { return operation_ && operation_->waits_for_gpu(); }
+  bool waits_for_gpu() const {
+    return (operation_ && operation_->waits_for_gpu()) || (router_ && router_->waits_for_gpu());
+  }
   // Whether nothing can happen to it until a rank or a node acts, or the deadline passes.
   bool waits_for_ranks() const { return !waits_for_gpu() && !(operation_ && operation_->busy()); }
   GroupStatus Status(Detail detail) const;
@@ -96,9 +103,16 @@ class Group final : private RemoteLink::Listener {
   void Start(std::shared_ptr<RemoteLink> link);
   // Ends the group if it has failed on another node, and returns whether it did.
   bool ApplyRemoteFailure(Time now);
+  bool AdvanceMessages(Time now);
   void End(GroupState state, const Error& cause, Time now);
+  // Fails the group for a cause that concerns its messages, and no collective.
+  void FailMessages(const Error& cause, Time now);
+  void Conclude(GroupState state, const Error& cause, const std::string& context, Time now);
+  // Ends the messages of a closing group in which there are none.
+  void CloseMessages(const Error& cause);
   void Stop();
   std::optional<Stall> CurrentStall() const;
+  std::string DescribeGroup() const;
   std::string DescribeProgress() const;
 
   const std::string name_;
@@ -107,17 +121,20 @@ class Group final : private RemoteLink::Listener {
   GroupState state_ = GroupState::kForming;
   MemberTable members_;
   Counts counts_;
+  Counts message_counts_;
   FlightRecorder recorder_;
 
   // These are set while it is forming.
   Time join_deadline_ = kNever;
   Milliseconds join_timeout_{};  // The one that set the deadline.
 
-  // These are set while it is ready, and the executors stay afterwards.
+  // These are set while it is ready, and the executors stay afterwards. The link and the router
+  // stay while it is closing.
   std::shared_ptr<RemoteLink> link_;
   std::unique_ptr<engine::GroupExecutor> host_executor_;
   std::unique_ptr<engine::GroupExecutor> gpu_executor_;
   std::optional<Operation> operation_;
+  std::optional<Router> router_;
 
   std::optional<Outcome> outcome_;  // It is set once the group has ended.
 };

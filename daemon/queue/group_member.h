@@ -24,6 +24,7 @@ class GroupMember {
   // Ends every present and future wait of the rank. The daemon touches its buffers no more.
   virtual void Fail(const Error& error) = 0;
   // Does the same as Fail(), when the only cause is that another rank has left in good order.
+  // Its messages go on, until Fail() is called as well.
   virtual void Close(const Error& error) { Fail(error); }
 
   // Returns for how long the rank's process has been stopped, since the last call, in the wait that

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "daemon/plan/mismatch.h"
+#include "plan/mismatch.h"
 
 namespace gradbus::queue {
 namespace {

@@ -218,9 +218,9 @@ std::vector<std::string> Queue::AbortJob(uint64_t id, std::string_view group, co
   for (Job& job : jobs_) {
     for (Entry& entry : job.groups) {
       const bool named = group.empty() || group == entry.group.name();
-      if (job.tenant.job != id || !named || entry.group.ended()) continue;
+      if (job.tenant.job != id || !named) continue;
+      if (!entry.group.ended()) aborted.push_back(entry.group.name());
       entry.group.Fail(cause, now);
-      aborted.push_back(entry.group.name());
     }
   }
   return aborted;

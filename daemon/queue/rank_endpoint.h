@@ -2,8 +2,9 @@
 
 #include <cstdint>
 
-#include "daemon/plan/request.h"
 #include "daemon/queue/group_member.h"
+#include "daemon/queue/message_endpoint.h"
+#include "plan/request.h"
 
 namespace gradbus {
 
@@ -29,6 +30,9 @@ class RankEndpoint : public GroupMember {
   virtual void FinishSteps(uint64_t steps) = 0;
   // Signals the current operation's fence.
   virtual void Complete(const OpStats& stats) = 0;
+
+  // Returns the rank's mailbox, or null until it has posted a message. Close() leaves it open.
+  virtual MessageEndpoint* mailbox() { return nullptr; }
 
   // Tells the rank whether the queue has stopped polling it. If so, it rings its doorbell for
   // whatever it submits or stages.

@@ -4,8 +4,8 @@
 #include <optional>
 
 #include "base/error.h"
-#include "daemon/engine/engine.h"
-#include "daemon/plan/topology.h"
+#include "daemon/engine/transport.h"
+#include "plan/topology.h"
 
 namespace gradbus::queue {
 
@@ -41,6 +41,7 @@ class RemoteLink {
   virtual const plan::Topology& topology() const = 0;
   // Returns null unless this node has some of the ranks but not all.
   virtual engine::GroupExecutor* executor() = 0;
+  virtual engine::MessageLink* message_link() { return nullptr; }
 
   // Tells the other nodes that the group has failed here.
   virtual void ReportFailure(const GroupFailure& failure) = 0;

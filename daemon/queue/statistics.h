@@ -34,7 +34,7 @@ struct Statistics {
     Histogram running;  // From then to the fence.
   };
 
-  std::array<OfKind, static_cast<size_t>(OpKind::kScatter) + 1> kinds{};
+  std::array<OfKind, static_cast<size_t>(OpKind::kReceive) + 1> kinds{};
   std::array<uint64_t, static_cast<size_t>(ErrorCode::kGpuFailed) + 1> failures{};
   uint64_t nonfinite_gradients = 0;
 };

@@ -9,6 +9,7 @@
 
 #include "base/clock.h"
 #include "base/gpu.h"
+#include "base/operation.h"
 #include "base/ranks.h"
 #include "base/types.h"
 #include "daemon/queue/group_member.h"
@@ -55,6 +56,12 @@ struct RankStatus {
 // A rank arrives when its operation is at the head of its queue and, on a GPU, its stream has come
 // to it. So a rank's lateness is the time for which it could have held the others up.
 struct OpRecord {
+  struct Message {
+    int sender = 0;
+    int receiver = 0;
+    int32_t tag = 0;
+  };
+
   uint64_t number = 0;  // In its generation, from 1.
   OpKind kind = OpKind::kBarrier;
   uint64_t bytes = 0;
@@ -64,6 +71,8 @@ struct OpRecord {
   Time finished = kNever;
   RankSet nonfinite_ranks;
   bool nonfinite_gradient = false;  // Whether those ranks' non-finite values were to be added up.
+  // Set for a message. Those are numbered apart, and their arrivals are those of their two sides.
+  std::optional<Message> message;
 };
 
 // What a group waits for, or did when it failed.
@@ -75,6 +84,13 @@ struct Stall {
   OpKind kind = OpKind::kBarrier;
   Time since;
   RankSet awaited;
+};
+
+// A send or a receive that a rank on this node waits for.
+struct AwaitedMessage {
+  int rank = 0;
+  Envelope envelope;
+  Time since;
 };
 
 struct NonFinite {
@@ -92,7 +108,10 @@ struct GroupStatus {
   RankSet culprits;
   Time failed_at = kNever;
   Counts counts;
-  std::vector<RankStatus> ranks;  // Those that are present, or were.
+  Counts messages;  // They are not among `counts`.
+  uint64_t open_messages = 0;
+  std::vector<AwaitedMessage> awaited_messages;  // Those that have waited longest.
+  std::vector<RankStatus> ranks;                 // Those that are present, or were.
   std::optional<Stall> stall;
   std::optional<NonFinite> first_nonfinite;
   std::vector<OpRecord> history;  // Oldest first. The last may be unfinished.

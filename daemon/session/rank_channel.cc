@@ -29,7 +29,9 @@ RankChannel::RankChannel(int file, const shm::ChannelGeometry& geometry, const B
       bytes_charge_(tracker, user, Resource::kMappedBytes, shm::Channel::Bytes(geometry)),
       tensors_charge_(tracker, user, Resource::kQueuedTensors, 0),
       channel_(file, geometry),
-      buffers_(buffers) {}
+      buffers_(buffers),
+      tracker_(tracker),
+      user_(user) {}
 
 void RankChannel::Admit(const RankAssignment& assignment) {
   channel_.header().assignment = assignment_ = assignment;
@@ -48,6 +50,7 @@ const Request* RankChannel::Next() {
   }
   op_position_ = position_++;
   CheckSpec(op.spec);
+  if (IsMessage(op.spec.kind)) ThrowCorruptRing(op_position_);
   CheckTensorCount(op.spec.kind, op.tensor_count);
   if (op.tensor_count > tensors_charge_.amount()) {
     tensors_charge_.Add(op.tensor_count - tensors_charge_.amount());
@@ -176,8 +179,8 @@ bool RankChannel::dead() const {
 
 bool RankChannel::WantsWaking() const {
   const shm::ChannelHeader& header = channel_.header();
-  return asleep_ && !failed_ &&
-         (header.daemon_asleep.load() == 0 || header.published.load() != position_);
+  return asleep_ && !failure_ &&
+         (header.daemon_asleep.load() == 0 || (!failed_ && header.published.load() != position_));
 }
 
 uint64_t RankChannel::StagedSteps() const {
@@ -226,8 +229,20 @@ void RankChannel::Complete(const OpStats& stats) {
   }
 }
 
+void RankChannel::OpenMailbox(int file) {
+  if (mailbox_) Throw(ErrorCode::kInvalidArgument, "the channel has a mailbox already");
+  RankMailbox& mailbox = mailbox_.emplace(file, channel_, buffers_, tracker_, user_);
+  if (failure_) mailbox.Fail(*failure_);
+}
+
+void RankChannel::Fail(const Error& error) {
+  if (!failure_) failure_ = error;
+  if (mailbox_) mailbox_->Fail(error);
+  End(error, shm::kFailed);
+}
+
 void RankChannel::End(const Error& error, uint32_t how) {
-  failed_ = true;
+  if (std::exchange(failed_, true)) return;
   shm::ChannelHeader& header = channel_.header();
   header.failure = shm::WireError::Of(error);
   header.failed.store(how, std::memory_order_release);
@@ -256,6 +271,7 @@ void RankChannel::ScanRing() {
 }
 
 void RankChannel::KeepIfInUse(uint64_t buffer) {
+  if (mailbox_) mailbox_->ReadPosts();
   if (failed_) return;
   ScanRing();
   const auto named = buffer_uses_.find(buffer);

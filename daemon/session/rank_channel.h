@@ -9,6 +9,7 @@
 #include "daemon/queue/rank_endpoint.h"
 #include "daemon/session/buffers.h"
 #include "daemon/session/quotas.h"
+#include "daemon/session/rank_mailbox.h"
 #include "shm/channel.h"
 
 namespace gradbus::session {
@@ -29,12 +30,14 @@ class RankChannel final : public RankEndpoint {
   uint64_t StagedSteps() const override;
   void FinishSteps(uint64_t steps) override;
   void Complete(const OpStats& stats) override;
-  void Fail(const Error& error) override { End(error, shm::kFailed); }
+  void Fail(const Error& error) override;
   void Close(const Error& error) override { End(error, shm::kClosing); }
+  MessageEndpoint* mailbox() override { return mailbox_ ? &*mailbox_ : nullptr; }
   void SetAsleep(bool asleep) override;
   int cpu() const override { return channel_.header().cpu.load(std::memory_order_relaxed); }
   uint64_t Backlog() const override;
 
+  void OpenMailbox(int file);
   // The session is about to drop this buffer. Keeps it for the operations on the ring that name it.
   void KeepIfInUse(uint64_t buffer);
 
@@ -44,7 +47,10 @@ class RankChannel final : public RankEndpoint {
   }
   bool dead() const;
   // Whether its rank has a join or an operation that the queue has seen and not finished.
-  bool waiting() const { return !failed_ && (completed_ == 0 || has_request_); }
+  bool waiting() const {
+    return (!failed_ && (completed_ == 0 || has_request_)) ||
+           (mailbox_ && mailbox_->has_open_messages());
+  }
   bool revoked() const { return channel_.header().revoked.load() != 0; }
   // Whether a ring of the session's doorbell may have been for this channel, which is asleep.
   bool WantsWaking() const;
@@ -79,7 +85,11 @@ class RankChannel final : public RankEndpoint {
   QuotaTracker::Charge tensors_charge_;  // The most that request_ has had room for.
   const shm::Channel channel_;
   const Buffers& buffers_;
+  QuotaTracker& tracker_;
+  const uint32_t user_;
   RankAssignment assignment_;
+  std::optional<RankMailbox> mailbox_;
+  std::optional<Error> failure_;  // Set by Fail(), for a mailbox that is opened later.
 
   uint64_t position_ = 0;     // The ring position of the next descriptor to read.
   uint64_t op_position_ = 0;  // That of the current operation's descriptor.

@@ -192,6 +192,9 @@ bool Session::Handle(shm::Packet& packet) {
     case shm::MessageType::kJoin:
       Join(packet.As<shm::Join>(), packet.fd.get());
       return true;
+    case shm::MessageType::kOpenMailbox:
+      FindChannel(packet.As<shm::OpenMailbox>().channel).OpenMailbox(packet.fd.get());
+      return true;
     case shm::MessageType::kLeave:
       Leave(packet.As<shm::Leave>());
       return true;

@@ -12,6 +12,7 @@ load("@rules_cc//cc:defs.bzl", "cc_test")
         "failure_test": [],
         "fence_test": [],
         "isolation_test": ["//tests/support:raw_client"],
+        "messages_test": [],
         "nodes_test": [],
         "operations_test": ["//tests/support:random_ops"],
         "overflow_test": ["//tests/support:overflow_cases"],

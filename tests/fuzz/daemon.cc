@@ -7,7 +7,7 @@
 #include <cstdio>
 #include <cstdlib>
 
-#include "daemon/engine/host/kernel.h"
+#include "kernel/kernel.h"
 
 namespace gradbus::fuzz {
 namespace {
@@ -73,7 +73,7 @@ void Daemon::Turn() {
 
 }  // namespace gradbus::fuzz
 
-void gradbus::engine::RunKernel(const KernelArgs& args, OpStats& /*stats*/) {
+void gradbus::RunKernel(const KernelArgs& args, OpStats& /*stats*/) {
   for (const std::byte* source : args.sources) {
     fuzz::RequireAllowed(source, args.count * SizeOf(args.spec.input_type));
   }

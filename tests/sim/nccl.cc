@@ -18,7 +18,7 @@
 #include <sstream>
 #include <utility>
 
-#include "daemon/engine/numerics.h"
+#include "kernel/numerics.h"
 #include "tests/sim/sim.h"
 
 namespace gradbus::sim {

@@ -143,7 +143,7 @@ std::vector<OpSpec> SpecsFor(int share, int shares, Random& random) {
     if (Draw(random, 1) == 0) spec.kind = OpKind::kReduceScatter;
     if (IsFloat(spec.input_type) && Draw(random, 1) == 0) spec.scale = 0.37;
     specs.push_back(spec);
-    if (!IsFloat(spec.input_type) || !Adds(spec.reduction)) continue;
+    if (!IsFloat(spec.input_type) || IsFloat8(spec.input_type) || !Adds(spec.reduction)) continue;
     spec.kind = OpKind::kGradient;
     const auto level = static_cast<uint8_t>(1 + Draw(random, 2));
     for (const Schedule schedule :

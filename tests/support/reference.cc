@@ -29,6 +29,8 @@ struct Format {
 Format FormatOf(DataType type) {
   if (type == DataType::kBFloat16) return {8, 7};
   if (type == DataType::kFloat16) return {5, 10};
+  if (type == DataType::kFloat8E4M3) return {4, 3};
+  if (type == DataType::kFloat8E5M2) return {5, 2};
   return type == DataType::kFloat32 ? Format{8, 23} : Format{11, 52};
 }
 
@@ -48,7 +50,8 @@ double Decode(DataType type, uint64_t bits) {
   const uint64_t exponent = (bits >> f.fraction_bits) & f.top_exponent();
   const uint64_t fraction = bits & (f.one() - 1);
   double magnitude = fraction == 0 ? INFINITY : NAN;
-  if (exponent != f.top_exponent()) {
+  // This type has numbers in place of the infinity and of all but one NaN.
+  if (exponent != f.top_exponent() || (type == DataType::kFloat8E4M3 && fraction != f.one() - 1)) {
     magnitude = std::ldexp(static_cast<double>(exponent == 0 ? fraction : f.one() + fraction),
                            std::max(static_cast<int>(exponent), 1) - f.bias() - f.fraction_bits);
   }
@@ -56,10 +59,13 @@ double Decode(DataType type, uint64_t bits) {
 }
 
 double Round(DataType type, double value) {
+  constexpr double kLargestE4M3 = 448;
+  if (type == DataType::kFloat8E4M3) value = std::clamp(value, -kLargestE4M3, kLargestE4M3);
   if (value == 0 || !std::isfinite(value)) return value;
   const Format f = FormatOf(type);
   const int place = f.LastPlace(value);
   const double rounded = std::ldexp(std::nearbyint(std::ldexp(value, -place)), place);
+  if (type == DataType::kFloat8E4M3) return rounded;
   return rounded != 0 && std::ilogb(rounded) > f.bias() ? std::copysign(INFINITY, value) : rounded;
 }
 
@@ -67,7 +73,7 @@ uint64_t EncodeOne(DataType type, double unrounded) {
   const Format f = FormatOf(type);
   const double value = Round(type, unrounded);
   const uint64_t infinity = f.top_exponent() << f.fraction_bits;
-  if (std::isnan(value)) return infinity | (f.one() / 2);
+  if (std::isnan(value)) return IsFloat8(type) ? 0x7F : infinity | (f.one() / 2);
   const uint64_t sign = std::signbit(value) ? f.sign() : 0;
   if (std::isinf(value)) return sign | infinity;
   if (value == 0) return sign;
@@ -157,7 +163,9 @@ std::vector<std::vector<double>> ValuesByNode(const OpSpec& spec, std::span<cons
   return values;
 }
 
-DataType WithRange(DataType type) { return type == DataType::kFloat16 ? DataType::kFloat32 : type; }
+DataType WithRange(DataType type) {
+  return type == DataType::kFloat16 || IsFloat8(type) ? DataType::kFloat32 : type;
+}
 
 FloatSum SumOf(const OpSpec& spec, const std::vector<std::vector<double>>& by_node) {
   const DataType wire = WithRange(spec.reduce_type);
@@ -267,6 +275,9 @@ std::vector<OpSpec> EveryReduction() {
           specs.push_back({OpKind::kAllReduce, reduction, input, reduce, output});
         }
       }
+    }
+    for (const DataType type : {DataType::kFloat8E4M3, DataType::kFloat8E5M2}) {
+      if (!IsBitwise(reduction)) specs.push_back({OpKind::kAllReduce, reduction, type, type, type});
     }
     for (const DataType type : kIntegerTypes) {
       specs.push_back({OpKind::kAllReduce, reduction, type, type, type});

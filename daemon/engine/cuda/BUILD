@@ -5,7 +5,7 @@ cc_library(
     name = "multi_gpu_plan",
     srcs = ["multi_gpu_plan.cc"],
     hdrs = ["multi_gpu_plan.h"],
-    deps = ["//daemon/plan"],
+    deps = ["//plan"],
 )
 
 unit_test(

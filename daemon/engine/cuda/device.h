@@ -9,8 +9,8 @@
 
 #include "daemon/engine/cuda/kernel_stream.h"
 #include "daemon/engine/cuda/options.h"
-#include "daemon/plan/fair_share.h"
 #include "gpu/driver.h"
+#include "plan/fair_share.h"
 
 namespace gradbus::engine::cuda {
 

@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "daemon/plan/transfers.h"
+#include "plan/transfers.h"
 
 namespace gradbus::engine::cuda {
 

@@ -7,29 +7,6 @@ package(default_visibility = [
 ])
 
 cc_library(
-    name = "kernel",
-    srcs = ["kernel.cc"],
-    hdrs = ["kernel.h"],
-    # These let the general kernel's selects vectorize. Neither changes a result.
-    copts = [
-        "-fno-trapping-math",
-        "-fvect-cost-model=dynamic",
-    ],
-    # The instruction sets left out add nothing that the kernels use.
-    defines = ["HWY_DISABLED_TARGETS=HWY_SSSE3+HWY_AVX3_DL+HWY_AVX3_ZEN4+HWY_AVX3_SPR+HWY_AVX10_2"],
-    textual_hdrs = [
-        "fused_kernel-inl.h",
-        "general_kernel-inl.h",
-        "kernel.cc",
-    ],
-    deps = [
-        "//base",
-        "//daemon/engine:numerics",
-        "@conda//:highway",
-    ],
-)
-
-cc_library(
     name = "cpu_budget",
     srcs = ["cpu_budget.cc"],
     hdrs = ["cpu_budget.h"],
@@ -38,22 +15,11 @@ cc_library(
 
 unity(
     name = "host",
-    exclude = [
-        "*kernel*",
-        "cpu_budget.*",
-    ],
+    exclude = ["cpu_budget.*"],
     deps = [
-        ":kernel",
         "//base",
         "//daemon/engine",
-    ],
-)
-
-unit_test(
-    name = "kernel_test",
-    deps = [
-        ":kernel",
-        "//tests/support:reference",
+        "//kernel",
     ],
 )
 
@@ -65,9 +31,4 @@ unit_test(
 unit_test(
     name = "host_engine_test",
     deps = [":host"],
-)
-
-exports_files(
-    ["kernel.h"],
-    visibility = ["//tests/fuzz:__pkg__"],
 )

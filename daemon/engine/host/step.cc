@@ -4,8 +4,8 @@
 #include <array>
 
 #include "base/limits.h"
-#include "daemon/engine/host/kernel.h"
-#include "daemon/plan/transfers.h"
+#include "kernel/kernel.h"
+#include "plan/transfers.h"
 
 namespace gradbus::engine {
 namespace {

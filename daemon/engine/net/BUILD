@@ -9,9 +9,9 @@ unity(
     deps = [
         "//base",
         "//daemon/engine",
-        "//daemon/engine:numerics",
         "//daemon/engine/host",
-        "//daemon/engine/host:kernel",
         "//daemon/loop",
+        "//kernel",
+        "//kernel:numerics",
     ],
 )

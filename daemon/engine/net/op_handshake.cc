@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "daemon/engine/wire_format.h"
-#include "daemon/plan/mismatch.h"
+#include "plan/mismatch.h"
 
 namespace gradbus::engine::net {
 namespace {

@@ -6,8 +6,8 @@
 #include <numeric>
 #include <utility>
 
-#include "daemon/engine/host/kernel.h"
-#include "daemon/engine/numerics.h"
+#include "kernel/kernel.h"
+#include "kernel/numerics.h"
 
 namespace gradbus::engine::net {
 namespace {

@@ -7,8 +7,8 @@
 #include <vector>
 
 #include "daemon/engine/engine.h"
-#include "daemon/plan/topology.h"
-#include "daemon/plan/transfers.h"
+#include "plan/topology.h"
+#include "plan/transfers.h"
 
 namespace gradbus::engine::net {
 

@@ -104,9 +104,24 @@ void UcxConnections::Connect(const std::vector<std::string_view>& addresses) {
 }
 
 void UcxConnections::Send(int node, Topic topic, uint64_t number, std::string_view bytes) {
+  Enqueue(node, topic, number, std::string(bytes));
+}
+
+void UcxConnections::SendPacket(int node, std::string bytes) {
+  Enqueue(node, Topic::kPacket, peers_[node].packets_sent++, std::move(bytes));
+}
+
+std::optional<MessageLink::Received> UcxConnections::TakePacket() {
+  if (packets_.empty()) return std::nullopt;
+  MessageLink::Received packet = std::move(packets_.front());
+  packets_.pop_front();
+  return packet;
+}
+
+void UcxConnections::Enqueue(int node, Topic topic, uint64_t number, std::string bytes) {
   auto message = std::make_unique<OutgoingMessage>(
       Header{number, static_cast<uint32_t>(topology_.here), static_cast<uint32_t>(topic)},
-      std::string(bytes));
+      std::move(bytes));
   if (connected_) {
     Dispatch(node, std::move(message));
   } else {
@@ -195,6 +210,12 @@ void UcxConnections::OnMessage(const Header& header, std::string_view bytes) {
   peers_[node].heard = peers_[node].reached = true;
   if (topic == Topic::kPing) {
     Send(node, Topic::kPong, 0, {});
+  } else if (topic == Topic::kPacket) {
+    Peer& peer = peers_[node];
+    peer.early_packets.emplace(header.number, bytes);
+    for (; auto next = peer.early_packets.extract(peer.packets_received); ++peer.packets_received)
+      packets_.push_back({node, std::move(next.mapped())});
+    eventful_ = true;
   } else if (inbox_.size() >= kMaxUnreadPerPeer * peers_.size()) {
     peers_[node].fault = UCS_ERR_EXCEEDS_LIMIT;
   } else if (topic != Topic::kPong) {
@@ -245,9 +266,9 @@ void UcxConnections::Probe(Time now) {
     } else if (peer.pinged == kNever) {
       peer.pinged = now;
       Send(node, Topic::kPing, 0, {});
-    } else if (now - peer.pinged >= kProbesUntilSilent * interval && !silence_) {
+    } else if (now - peer.pinged >= kProbesUntilSilent * interval && !peer.silence) {
       const RankSet ranks = topology_.RanksOn(node);
-      silence_.emplace(
+      peer.silence.emplace(
           ErrorCode::kRankLost,
           fmt::format(
               "lost {}: no data from there reaches node {}{}; check that node, the link, "
@@ -261,7 +282,9 @@ void UcxConnections::Probe(Time now) {
 }
 
 void UcxConnections::CheckPeers() const {
-  if (silence_) throw Error(*silence_);
+  for (const Peer& peer : peers_) {
+    if (peer.silence) throw Error(*peer.silence);
+  }
 }
 
 int UcxConnections::descriptor() const {

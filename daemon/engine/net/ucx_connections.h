@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <deque>
 #include <map>
 #include <memory>
 #include <optional>
@@ -44,6 +45,10 @@ class UcxConnections final : public Connections {
   std::optional<Message> Take(int node, Topic topic, uint64_t number) override;
   std::vector<Message> TakeAll(Topic topic, uint64_t number) override;
 
+  // These are as in MessageLink.
+  void SendPacket(int node, std::string bytes);
+  std::optional<MessageLink::Received> TakePacket();
+
   // These send and receive bulk data, which is matched by `number`, below 2^48. They add 1 to
   // `pending`, and subtract it on success. Both it and the memory must last until then, or as long
   // as this object.
@@ -54,6 +59,7 @@ class UcxConnections final : public Connections {
   void MonitorPeers(bool monitor);
   // Throws if a peer has not answered its ping in time.
   void CheckPeers() const;
+  const std::optional<Error>& SilenceOf(int node) const { return peers_[node].silence; }
 
   // Becomes readable when Advance() has something to do, once that has returned false.
   int descriptor() const;
@@ -78,6 +84,10 @@ class UcxConnections final : public Connections {
     ucs_status_t fault = UCS_OK;
     std::vector<std::unique_ptr<OutgoingMessage>> unsent;
     uint64_t data_messages = 0;
+    uint64_t packets_sent = 0;
+    uint64_t packets_received = 0;
+    std::map<uint64_t, std::string> early_packets;  // Those that have overtaken another.
+    std::optional<Error> silence;
     bool reached = false;  // Whether anything has ever arrived.
     bool heard = false;    // Whether anything has arrived since the last probe.
     Time pinged = kNever;  // The time of the ping that it has not answered yet.
@@ -93,6 +103,7 @@ class UcxConnections final : public Connections {
   void Wake() { used_ = true; }
   bool Progress();
   void Probe(Time now);
+  void Enqueue(int node, Topic topic, uint64_t number, std::string bytes);
   void Dispatch(int node, std::unique_ptr<OutgoingMessage> message);
   void Track(ucs_status_ptr_t request, PendingRequest entry);
   void OnDone(void* request, ucs_status_t status);
@@ -108,12 +119,12 @@ class UcxConnections final : public Connections {
   std::vector<Peer> peers_;  // By node.
   std::unordered_map<void*, PendingRequest> requests_;
   std::map<std::tuple<Topic, uint64_t, int>, Message> inbox_;
+  std::deque<MessageLink::Received> packets_;
   bool eventful_ = false;  // Something has arrived or completed that the executor has not seen.
   bool used_ = true;
   bool polling_ = false;
   Time last_use_;
   Time next_probe_ = kNever;
-  std::optional<Error> silence_;
 };
 
 }  // namespace gradbus::engine::net

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <utility>
 
-#include "daemon/engine/host/kernel.h"
 #include "daemon/engine/wire_format.h"
+#include "kernel/kernel.h"
 
 namespace gradbus::engine::net {
 namespace {
@@ -62,6 +62,16 @@ void UcxExecutor::Connect(const std::vector<std::string>& addresses) try {
 void UcxExecutor::CheckHealth() const {
   if (connect_error_) throw Error(*connect_error_);
   connections_.CheckPeers();
+}
+
+void UcxExecutor::MonitorForMessages(bool monitor) {
+  has_messages_ = monitor;
+  connections_.MonitorPeers(has_messages_ || handshake_);
+}
+
+const Error* UcxExecutor::LossOf(int node) const {
+  const std::optional<Error>& loss = connect_error_ ? connect_error_ : connections_.SilenceOf(node);
+  return loss ? &*loss : nullptr;
 }
 
 void UcxExecutor::Start(const Work& work) {
@@ -177,7 +187,7 @@ bool UcxExecutor::ExchangeStats(OpStats& stats) {
 
 void UcxExecutor::EndOperation() {
   handshake_.reset();
-  connections_.MonitorPeers(false);
+  connections_.MonitorPeers(has_messages_);
 }
 
 void UcxExecutor::Cancel() {

@@ -16,7 +16,8 @@ namespace gradbus::engine::net {
 // Runs one group's operations across nodes. An operation is a handshake, then the data, then an
 // exchange of each node's statistics. Host memory goes through the pipeline and GPU memory through
 // the CUDA engine. A small operation on host memory needs only the handshake's messages.
-class UcxExecutor : public InterNodeExecutor {
+// NOLINTNEXTLINE(misc-multiple-inheritance): both are interfaces.
+class UcxExecutor : public InterNodeExecutor, MessageLink {
  public:
   // The executor borrows these.
   struct Dependencies {
@@ -33,6 +34,7 @@ class UcxExecutor : public InterNodeExecutor {
 
   std::string TransportAddress() const override;
   void Connect(const std::vector<std::string>& addresses) override;
+  MessageLink* message_link() override { return this; }
   void Start(const Work& work) override;
   bool Agree() override;
   Progress Run(uint64_t ready_steps, OpStats& stats) override;
@@ -46,7 +48,17 @@ class UcxExecutor : public InterNodeExecutor {
   // How an operation's data travels.
   enum class DataPath : uint8_t { kNone, kInHandshake, kPipeline, kGpus };
 
-  const plan::Topology& topology() const { return connections_.topology(); }
+  const plan::Topology& topology() const override { return connections_.topology(); }
+  void SendPacket(int node, std::string bytes) override {
+    connections_.SendPacket(node, std::move(bytes));
+  }
+  std::optional<Received> TakePacket() override { return connections_.TakePacket(); }
+  void MonitorForMessages(bool monitor) override;
+  const Error* LossOf(int node) const override;
+  std::unique_ptr<GroupExecutor> CreateGpuExecutor(Connections& connections) override {
+    return dependencies_.gpus.CreateExecutor(connections);
+  }
+
   void CheckHealth() const;
   DataPath ChooseDataPath(const OpHandshake& handshake) const;
   void SendHandshake(const OpHandshake& handshake);
@@ -60,6 +72,7 @@ class UcxExecutor : public InterNodeExecutor {
   UcxConnections connections_;
   std::unique_ptr<GroupExecutor> gpu_executor_;
   bool connected_ = false;
+  bool has_messages_ = false;
   // Whether all nodes use one instruction set, and so would measure the same sum of squares.
   bool same_kernels_ = true;
   std::optional<Error> connect_error_;

@@ -10,7 +10,7 @@ cc_library(
     ],
     deps = [
         "//base",
-        "//daemon/engine:numerics",
+        "//kernel:numerics",
     ],
 )
 
@@ -20,7 +20,7 @@ genrule(
     srcs = glob(["*.h"]) + [
         "kernels.cu",
         "//base:types.h",
-        "//daemon/engine:numerics.h",
+        "//kernel:numerics.h",
     ],
     outs = ["compiled.fatbin"],
     cmd = " ".join([

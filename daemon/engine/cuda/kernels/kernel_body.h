@@ -10,18 +10,25 @@
 
 #include "daemon/engine/cuda/kernels/launch.h"
 #include "daemon/engine/cuda/kernels/tile_access.h"
-#include "daemon/engine/numerics.h"
+#include "kernel/numerics.h"
 
 namespace gradbus::engine::cuda {
 
 // Stands for whichever floating-point type the launch names.
 struct AnyFloat {};
+// The same for the float8 types, and their partial sums in float32.
+struct AnyFloat8 {};
 
-// Calls `visit` with a value of T, or of the type that `type` names if T is AnyFloat.
+template <class T>
+inline constexpr bool kIsAny = std::is_same_v<T, AnyFloat> || std::is_same_v<T, AnyFloat8>;
+
+// Calls `visit` with a value of T, or of the type that `type` names if T stands for several.
 template <class T, class Visitor>
 GRADBUS_KERNEL_CODE void VisitType(DataType type, Visitor visit) {
   if constexpr (std::is_same_v<T, AnyFloat>) {
     VisitFloat(type, visit);
+  } else if constexpr (std::is_same_v<T, AnyFloat8>) {
+    VisitFloat8(type, visit);
   } else {
     visit(T{});
   }
@@ -136,7 +143,7 @@ class FloatTile {
 
   // Only the kernels for every type bother with the other reductions.
   GRADBUS_KERNEL_CODE Reduction reduction() const {
-    return std::is_same_v<In, AnyFloat> ? math_.reduction : Reduction::kSum;
+    return kIsAny<In> ? math_.reduction : Reduction::kSum;
   }
 
   // Folding into these changes nothing, not even the sign of a zero.
@@ -239,7 +246,7 @@ class FloatTile {
 // what it does with them.
 template <class In, class Sum, class Out, bool Accumulates>
 struct FloatKernel {
-  static constexpr bool kGeneral = std::is_same_v<In, AnyFloat>;
+  static constexpr bool kGeneral = kIsAny<In>;
   // A GPU needs more than 32 KiB in flight on each multiprocessor to reach its bandwidth. This
   // gives it 48 to 64, which is as much as the registers hold.
   static constexpr size_t kUsualElements = Accumulates || sizeof(In) == 4 ? 16 : 24;

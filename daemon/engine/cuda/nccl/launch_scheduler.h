@@ -4,7 +4,7 @@
 #include <list>
 
 #include "daemon/engine/cuda/nccl/communicator_pool.h"
-#include "daemon/plan/fair_share.h"
+#include "plan/fair_share.h"
 
 namespace gradbus::engine::cuda {
 

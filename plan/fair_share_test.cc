@@ -1,4 +1,4 @@
-#include "daemon/plan/fair_share.h"
+#include "plan/fair_share.h"
 
 #include <gtest/gtest.h>
 

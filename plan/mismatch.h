@@ -1,6 +1,6 @@
 #pragma once
 
-#include "daemon/plan/request.h"
+#include "plan/request.h"
 
 namespace gradbus::plan {
 

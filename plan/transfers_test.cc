@@ -1,5 +1,5 @@
 // Runs plans on symbols in place of numbers, and checks which terms end up in each output.
-#include "daemon/plan/transfers.h"
+#include "plan/transfers.h"
 
 #include <fmt/format.h>
 #include <gmock/gmock.h>

@@ -8,7 +8,7 @@
 
 #include "base/operation.h"
 #include "base/steps.h"
-#include "daemon/plan/request.h"
+#include "plan/request.h"
 
 namespace gradbus::plan {
 

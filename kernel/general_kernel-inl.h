@@ -17,17 +17,26 @@
 #include <type_traits>
 
 #include "base/limits.h"
-#include "daemon/engine/host/kernel.h"
-#include "daemon/engine/numerics.h"
+#include "kernel/kernel.h"
+#include "kernel/numerics.h"
 
 HWY_BEFORE_NAMESPACE();
-namespace gradbus::engine::HWY_NAMESPACE {
+namespace gradbus::HWY_NAMESPACE {
 
 inline constexpr size_t kTile = 512;
 static_assert(kMaxWorldSize <= kHeadroom);
 
 template <class T>
 using Tile = std::array<T, kTile>;
+
+// Calls `visit` with a value of the type that stores `type`, in a kernel that reduces in Reduce.
+template <class Reduce, class Visitor>
+HWY_INLINE void VisitStored(DataType type, Visitor visit) {
+  if constexpr (std::is_same_v<Reduce, float>) {
+    if (IsFloat8(type)) return VisitFloat8(type, visit);
+  }
+  VisitFloat(type, visit);
+}
 
 template <class T>
 HWY_INLINE T LoadElement(const std::byte* array, size_t index) {
@@ -110,7 +119,7 @@ void SumScaledDown(const KernelArgs& args, size_t begin, size_t count, Tile<Sum>
   std::fill_n(sums.begin(), count, -Sum{0});
   for (size_t s = 0; s < args.sources.size(); ++s) {
     bool finite = true;
-    VisitFloat(args.spec.input_type, [&]<class In>(In) HWY_ATTR {
+    VisitStored<Reduce>(args.spec.input_type, [&]<class In>(In) HWY_ATTR {
       finite = LoadRounded<In, Reduce>(args.sources[s] + (begin * sizeof(In)), count, next.data());
     });
     for (size_t i = 0; i < count; ++i) next[i] = ScaleDown(next[i]);
@@ -188,7 +197,7 @@ void FloatTile(const KernelArgs& args, size_t begin, size_t count, OpStats& stat
   using Sum = decltype(Widen(Reduce{}));
   alignas(64) Tile<Sum> sums;
   alignas(64) Tile<Sum> next;
-  VisitFloat(args.spec.input_type, [&]<class In>(In) HWY_ATTR {
+  VisitStored<Reduce>(args.spec.input_type, [&]<class In>(In) HWY_ATTR {
     for (size_t s = 0; s < args.sources.size(); ++s) {
       const std::byte* source = args.sources[s] + (begin * sizeof(In));
       if (!LoadRounded<In, Reduce>(source, count, s == 0 ? sums.data() : next.data())) {
@@ -201,7 +210,7 @@ void FloatTile(const KernelArgs& args, size_t begin, size_t count, OpStats& stat
   });
   if (args.accumulates) return AccumulateTile<Reduce>(args, begin, count, sums);
   ScaleTile<Reduce>(args, begin, count, sums);
-  VisitFloat(args.spec.output_type, [&]<class Out>(Out) HWY_ATTR {
+  VisitStored<Reduce>(args.spec.output_type, [&]<class Out>(Out) HWY_ATTR {
     FinishFloatTile<Out>(args, begin, count, sums, stats);
   });
 }
@@ -259,7 +268,7 @@ inline void GeneralTile(const KernelArgs& args, size_t begin, size_t count, OpSt
   }
 }
 
-}  // namespace gradbus::engine::HWY_NAMESPACE
+}  // namespace gradbus::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
 #endif

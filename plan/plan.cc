@@ -1,4 +1,4 @@
-#include "daemon/plan/plan.h"
+#include "plan/plan.h"
 
 #include <algorithm>
 

@@ -1,4 +1,4 @@
-#include "daemon/plan/mismatch.h"
+#include "plan/mismatch.h"
 
 #include <fmt/format.h>
 

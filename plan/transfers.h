@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "base/limits.h"
-#include "daemon/plan/plan.h"
+#include "plan/plan.h"
 
 namespace gradbus::plan {
 
@@ -80,8 +80,8 @@ SplitTransfer Split(const Transfer& transfer, std::span<const int> location_of);
 // sources. That is so of a floating-point product, since a part of it may overflow or vanish.
 bool NeedsEverySource(const OpSpec& spec);
 
-// Returns the type of the partial results of a reduction. A sum of float16 would soon overflow in
-// that type, and so is kept in float32.
+// Returns the type of the partial results of a reduction. A sum of float16 or float8 would soon
+// overflow in that type, and so is kept in float32.
 DataType PartialType(const OpSpec& spec);
 
 // Whether partial results can overflow that type although the whole result fits.

@@ -2,7 +2,10 @@ load("//tools/bazel:unity.bzl", "unit_test", "unity")
 
 unity(
     name = "plan",
-    visibility = ["//daemon:__subpackages__"],
+    visibility = [
+        "//client:__pkg__",
+        "//daemon:__subpackages__",
+    ],
     deps = ["//base"],
 )
 

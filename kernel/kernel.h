@@ -3,10 +3,13 @@
 
 #include <cstddef>
 #include <span>
+#include <string>
+#include <string_view>
+#include <vector>
 
 #include "base/operation.h"
 
-namespace gradbus::engine {
+namespace gradbus {
 
 struct KernelArgs {
   OpSpec spec;
@@ -37,4 +40,8 @@ void RunKernel(const KernelArgs& args, OpStats& stats);
 // Returns the instruction set that RunKernel() uses on this processor.
 const char* KernelTarget();
 
-}  // namespace gradbus::engine
+// For tests: returns the instruction sets that this processor has, and makes RunKernel() use one.
+std::vector<std::string> KernelTargets();
+void UseKernelTarget(std::string_view name);
+
+}  // namespace gradbus

@@ -15,11 +15,11 @@
 #include <algorithm>
 #include <type_traits>
 
-#include "daemon/engine/host/kernel.h"
-#include "daemon/engine/numerics.h"
+#include "kernel/kernel.h"
+#include "kernel/numerics.h"
 
 HWY_BEFORE_NAMESPACE();
-namespace gradbus::engine::HWY_NAMESPACE {
+namespace gradbus::HWY_NAMESPACE {
 
 namespace hn = hwy::HWY_NAMESPACE;
 
@@ -241,8 +241,8 @@ using FusedKernel = size_t (*)(const KernelArgs&, size_t, OpStats&);
 // Null if only the general kernel can run `spec`.
 inline FusedKernel FindFusedKernel(const OpSpec& spec, bool accumulates) {
   FusedKernel kernel = nullptr;
-  if (!Adds(spec.reduction) || !IsFloat(spec.input_type) ||
-      spec.reduce_type == DataType::kFloat64) {
+  if (!Adds(spec.reduction) || !IsFloat(spec.input_type) || IsFloat8(spec.input_type) ||
+      IsFloat8(spec.output_type) || spec.reduce_type == DataType::kFloat64) {
     return kernel;
   }
   // Without F16C, Highway emulates float16 in a way that turns infinities and NaNs into numbers.
@@ -261,7 +261,7 @@ inline FusedKernel FindFusedKernel(const OpSpec& spec, bool accumulates) {
   return kernel;
 }
 
-}  // namespace gradbus::engine::HWY_NAMESPACE
+}  // namespace gradbus::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
 #endif

@@ -1,4 +1,4 @@
-#include "daemon/plan/topology.h"
+#include "plan/topology.h"
 
 #include <fmt/format.h>
 

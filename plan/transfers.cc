@@ -1,4 +1,4 @@
-#include "daemon/plan/transfers.h"
+#include "plan/transfers.h"
 
 #include <algorithm>
 
@@ -42,7 +42,8 @@ bool NeedsEverySource(const OpSpec& spec) {
 }
 
 DataType PartialType(const OpSpec& spec) {
-  const bool widens = spec.reduce_type == DataType::kFloat16 && Adds(spec.reduction);
+  const bool narrow = spec.reduce_type == DataType::kFloat16 || IsFloat8(spec.reduce_type);
+  const bool widens = narrow && Adds(spec.reduction);
   return widens ? DataType::kFloat32 : spec.reduce_type;
 }
 

@@ -1,9 +1,7 @@
-#include "daemon/engine/host/kernel.h"
+#include "kernel/kernel.h"
 
 #include <fmt/format.h>
 #include <gtest/gtest.h>
-#include <hwy/highway.h>
-#include <hwy/targets.h>
 
 #include <algorithm>
 #include <bit>
@@ -12,7 +10,7 @@
 
 #include "tests/support/reference.h"
 
-namespace gradbus::engine {
+namespace gradbus {
 namespace {
 
 using test::Bytes;
@@ -20,13 +18,12 @@ using test::Draw;
 using enum DataType;
 
 // Runs on each instruction set that both the build and the processor have.
-class KernelTest : public testing::TestWithParam<int64_t> {
+class KernelTest : public testing::TestWithParam<std::string> {
  protected:
   void SetUp() override {
-    hwy::SetSupportedTargetsForTest(GetParam());
-    ASSERT_STREQ(KernelTarget(), hwy::TargetName(GetParam()));
+    UseKernelTarget(GetParam());
+    ASSERT_EQ(KernelTarget(), GetParam());
   }
-  void TearDown() override { hwy::SetSupportedTargetsForTest(0); }
 
   // Gives each array an odd address and an allocation that ends with it, where ASan stands guard.
   // In every other run they are aligned instead, so that the results can stream.
@@ -154,6 +151,19 @@ TEST_P(KernelTest, ScalesBeforeItRounds) {
   EXPECT_EQ(BitsOf(Sum(kFloat16, kFloat16, kFloat16), {65504, 65504}), 0x7C00);
 }
 
+TEST_P(KernelTest, AddsEveryPairOfFloat8ValuesAndOverflowsAsPyTorchDoes) {
+  std::vector<Bytes> inputs(2);
+  for (int pair = 0; pair < 1 << 16; ++pair) {
+    inputs[0].push_back(static_cast<std::byte>(pair));
+    inputs[1].push_back(static_cast<std::byte>(pair >> 8));
+  }
+  for (const DataType type : {kFloat8E4M3, kFloat8E5M2})
+    ExpectReference(Sum(type, type, type, 0.37), inputs);
+  EXPECT_EQ(BitsOf(Sum(kFloat8E4M3, kFloat8E4M3, kFloat8E4M3), {1, 0.5}), 0x3C);
+  EXPECT_EQ(BitsOf(Sum(kFloat8E4M3, kFloat8E4M3, kFloat8E4M3), {-448, -448}), 0xFE);
+  EXPECT_EQ(BitsOf(Sum(kFloat8E5M2, kFloat8E5M2, kFloat8E5M2), {57344, 57344}), 0x7C);
+}
+
 TEST_P(KernelTest, RoundsADoubleOnlyOnce) {
   // By way of float32 this would become a tie, and then 1.
   EXPECT_EQ(BitsOf(Sum(kFloat64, kFloat64, kBFloat16), {1 + 0x1p-8 + 0x1p-40}), 0x3F81);
@@ -173,8 +183,8 @@ TEST_P(KernelTest, AveragesSmallIntegersOverManyRanks) {
   }
 }
 
-INSTANTIATE_TEST_SUITE_P(Simd, KernelTest, testing::ValuesIn(hwy::SupportedAndGeneratedTargets()),
-                         [](const auto& info) { return hwy::TargetName(info.param); });
+INSTANTIATE_TEST_SUITE_P(Simd, KernelTest, testing::ValuesIn(KernelTargets()),
+                         [](const auto& info) { return info.param; });
 
 }  // namespace
-}  // namespace gradbus::engine
+}  // namespace gradbus

@@ -9,7 +9,7 @@
 
 #include "base/types.h"
 
-namespace gradbus::engine {
+namespace gradbus {
 
 struct BFloat16 {
   uint16_t bits;
@@ -18,7 +18,22 @@ struct Float16 {
   uint16_t bits;
 };
 
-// Calls `visit` with a value of the C++ type that stores `type`, which must be a floating one.
+// An 8-bit float with a sign, and that many bits of mantissa. With 3 it has no infinities.
+template <uint32_t MantissaBits>
+struct Float8 {
+  static constexpr uint32_t kShift = 23 - MantissaBits;  // From its mantissa to a float's.
+  static constexpr uint32_t kBias = (1U << (6 - MantissaBits)) - 1;
+  static constexpr bool kHasInfinity = MantissaBits == 2;
+  static constexpr uint32_t kNan = 0x7F;
+  static constexpr uint32_t kOverflow = kHasInfinity ? 0x7C : 0x7E;  // Infinity, or the largest.
+
+  uint8_t bits;
+};
+using Float8E4M3 = Float8<3>;
+using Float8E5M2 = Float8<2>;
+
+// Calls `visit` with a value of the C++ type that stores `type`, which must be a floating one. A
+// float8 type counts as float32 here, which is what it is reduced in.
 template <class Visitor>
 constexpr void VisitFloat(DataType type, Visitor visit) {
   switch (type) {
@@ -31,6 +46,14 @@ constexpr void VisitFloat(DataType type, Visitor visit) {
     default:
       return visit(float{});
   }
+}
+
+// The same for float8 types, and for float32, in which their partial sums are kept.
+template <class Visitor>
+constexpr void VisitFloat8(DataType type, Visitor visit) {
+  if (type == DataType::kFloat8E4M3) return visit(Float8E4M3{});
+  if (type == DataType::kFloat8E5M2) return visit(Float8E5M2{});
+  visit(float{});
 }
 
 // The same for integer types.
@@ -68,6 +91,18 @@ constexpr float Widen(Float16 value) {
   return std::bit_cast<float>(sign | finite | (magnitude >= 0x0F800000U ? 0x7F800000U : 0U));
 }
 
+template <uint32_t MantissaBits>
+constexpr float Widen(Float8<MantissaBits> value) {
+  using T = Float8<MantissaBits>;
+  constexpr auto kRebias = std::bit_cast<float>((254U - T::kBias) << 23);
+  const uint32_t sign = (value.bits & 0x80U) << 24;
+  const uint32_t magnitude = value.bits & 0x7FU;
+  const auto finite =
+      std::bit_cast<uint32_t>(std::bit_cast<float>(magnitude << T::kShift) * kRebias);
+  const bool special = magnitude >= (T::kHasInfinity ? T::kOverflow : T::kNan);
+  return std::bit_cast<float>(sign | finite | (special ? 0x7F800000U : 0U));
+}
+
 template <class T>
 constexpr bool IsFinite(T value) {
   return (value < 0 ? -value : value) <= std::numeric_limits<T>::max();
@@ -82,6 +117,23 @@ constexpr float RoundToOdd(double value) {
   return std::bit_cast<float>(truncated | (nearest != value ? 1U : 0U));
 }
 
+// Rounds a value that is no NaN. A type without infinities saturates, as it does in PyTorch.
+template <class T>
+constexpr uint32_t RoundToFloat8(float value) {
+  constexpr uint32_t kRebias = (127U - T::kBias) << 23;
+  // Floats near this one are as far apart as the type's subnormals.
+  constexpr uint32_t kSubnormalBase = kRebias + ((T::kShift + 1) << 23);
+  const auto bits = std::bit_cast<uint32_t>(value);
+  const uint32_t magnitude = bits & 0x7FFFFFFFU;
+  const uint32_t half = (1U << (T::kShift - 1)) - 1 + ((magnitude >> T::kShift) & 1);
+  const uint32_t normal = (magnitude - kRebias + half) >> T::kShift;
+  const uint32_t subnormal = std::bit_cast<uint32_t>(std::bit_cast<float>(magnitude) +
+                                                     std::bit_cast<float>(kSubnormalBase)) -
+                             kSubnormalBase;
+  const uint32_t rounded = magnitude < kRebias + (1U << 23) ? subnormal : normal;
+  return ((bits >> 24) & 0x80U) | (rounded < T::kOverflow ? rounded : T::kOverflow);
+}
+
 // Rounds to nearest, ties to even. Every NaN becomes the positive quiet one, because processors
 // differ in which payload they pass on.
 template <class To, class From>
@@ -91,6 +143,8 @@ constexpr To Narrow(From value) {
     return nan ? std::numeric_limits<To>::quiet_NaN() : static_cast<To>(value);
   } else if constexpr (std::is_same_v<From, double>) {
     return Narrow<To>(RoundToOdd(value));
+  } else if constexpr (sizeof(To) == 1) {
+    return {static_cast<uint8_t>(nan ? To::kNan : RoundToFloat8<To>(value))};
   } else if constexpr (std::is_same_v<To, BFloat16>) {
     const auto bits = std::bit_cast<uint32_t>(value);
     return {static_cast<uint16_t>(nan ? 0x7FC0U : (bits + 0x7FFFU + ((bits >> 16) & 1)) >> 16)};
@@ -203,4 +257,4 @@ struct ExactSum {
   uint32_t low = 0;
 };
 
-}  // namespace gradbus::engine
+}  // namespace gradbus
