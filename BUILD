@@ -4,6 +4,7 @@ filegroup(
     srcs = [
         "//cli:gradbus",
         "//client:libgradbus.so",
+        "//client/xla:_xla.abi3.so",
         "//daemon:gradbusd",
     ],
 )

@@ -55,8 +55,9 @@ def test_mindspore():
     assert launch(2, sys.executable, RANKS / "mindspore_checks.py").count("checked") == 2
 
 
-def test_jax():
-    assert launch(3, sys.executable, RANKS / "jax_checks.py").count("checked") == 3
+@pytest.mark.parametrize(("name", "ranks"), [("checks", 3), ("transformations", 3), ("devices", 2)])
+def test_jax(name, ranks):
+    assert launch(ranks, sys.executable, RANKS / f"jax_{name}.py").count("checked") == ranks
 
 
 @needs_compilers
