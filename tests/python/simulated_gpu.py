@@ -6,10 +6,18 @@ from ctypes import byref, c_size_t, c_uint64, c_void_p
 import numpy as np
 
 import gradbus
-from gradbus import _views
 from harness import ROOT
 
 DRIVER = ROOT / "build/test/libcuda.so.1"
+
+
+def capsule_pointer(capsule, name):
+    prototype = ctypes.PYFUNCTYPE(c_void_p, ctypes.py_object, ctypes.c_char_p)
+    return prototype(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, name)
+
+
+class DLTensorHead(ctypes.Structure):
+    _fields_ = (("data", c_void_p), ("device_type", ctypes.c_int32))
 
 
 class Gpu:
@@ -95,6 +103,6 @@ class GpuArray:
     def __dlpack__(self, *, stream):
         self.asked_streams.append(stream)
         capsule = self.like.__dlpack__()
-        tensor = _views._DLTensor.from_address(_views._capsule_pointer(capsule, b"dltensor"))
+        tensor = DLTensorHead.from_address(capsule_pointer(capsule, b"dltensor"))
         tensor.data, tensor.device_type = self.address, 2
         return capsule

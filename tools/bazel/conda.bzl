@@ -14,7 +14,6 @@ _LIBRARIES = {
     "fmt": ["fmt"],
     "grpc": ["grpc++", "protobuf"],
     "gtest": ["gmock_main"],
-    "highway": ["libhwy"],
     "prometheus": ["prometheus-cpp-pull"],
     "protobuf": ["protobuf"],
     "spdlog": ["spdlog"],

@@ -10,6 +10,7 @@ It takes any DLPack or buffer-protocol array and imports no framework. For PyTor
 `torch.distributed`, import `gradbus.torch`.
 """
 
+from gradbus import _C
 from gradbus._client import Client, connect, world
 from gradbus._confirmation import confirm, enable_recovery
 from gradbus._errors import (
@@ -28,10 +29,10 @@ from gradbus._errors import (
     UnsupportedError,
 )
 from gradbus._fence import Fence, Result
-from gradbus._group import Group
-from gradbus._native import __version__
+from gradbus._group import Group, Move
 from gradbus._recovery import rejoin
-from gradbus._tensor_args import Move
+
+__version__: str = _C.VERSION
 
 __all__ = [
     "AbortedError",

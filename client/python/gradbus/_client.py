@@ -1,22 +1,21 @@
 """The client: its session with the daemon, its memory, and joining groups."""
 
-import ctypes
 import functools
 import math
 import operator
 import os
 import sys
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from gradbus import _native
+from gradbus import _C
+from gradbus._arguments import to_int32, to_milliseconds, to_text
 from gradbus._dtypes import dtype_of
 from gradbus._errors import InvalidArgumentError
 from gradbus._group import Group
 from gradbus._group_handle import GroupHandle
-from gradbus._native import check, lib, to_int32, to_milliseconds, to_text
 from gradbus._recovery import track
 from gradbus._views import view_of
 
@@ -28,8 +27,12 @@ def _finalize_before_exit(owner: object, function: Any, *arguments: object) -> N
     weakref.finalize(owner, function, *arguments).atexit = False  # type: ignore[misc]
 
 
+class _Allocation(_C.Memory):
+    __slots__ = ("__weakref__",)
+
+
 def _free(client: "Client", address: int) -> None:
-    lib.gradbus_free(client._handle, address)
+    _C.free(client._handle, address)
 
 
 def shape_of(shape: int | Sequence[int]) -> tuple[int, ...]:
@@ -48,25 +51,18 @@ class Client:
     """
 
     def __init__(self, socket: Socket = None, *, timeout: float | None = None) -> None:
-        options = _native.ClientOptions(
-            ctypes.sizeof(_native.ClientOptions),
-            None if socket is None else to_text(socket, "socket"),
-            to_milliseconds(timeout),
-        )
-        self._handle = ctypes.c_void_p()
-        check(lib.gradbus_connect(options, self._handle))
-        _finalize_before_exit(self, lib.gradbus_disconnect, self._handle)
+        path = None if socket is None else to_text(socket, "socket")
+        self._handle = _C.connect(path, to_milliseconds(timeout))
+        _finalize_before_exit(self, _C.disconnect, self._handle)
 
     @property
     def connected(self) -> bool:
         """Whether the session works. False once the daemon is lost, and in a forked child."""
-        return bool(lib.gradbus_client_check(self._handle) == _native.OK)
+        return _C.is_connected(self._handle)
 
     def ticket(self) -> str:
         """Makes the secret that admits ranks to a job. One rank makes it for all."""
-        text = ctypes.create_string_buffer(_native.TICKET_SIZE)
-        check(lib.gradbus_ticket_create(self._handle, text))
-        return text.value.decode()
+        return _C.create_ticket(self._handle)
 
     def join(
         self,
@@ -112,8 +108,8 @@ class Client:
             )
         if rank is None and os.environ.get("MS_ROLE") == "MS_SCHED":
             raise SystemExit  # msrun runs the script once more, as a scheduler that nobody needs.
-        options = _native.GroupOptions(
-            ctypes.sizeof(_native.GroupOptions),
+        group, fence = _C.begin_join(
+            self._handle,
             None if ticket is None else to_text(ticket, "ticket"),
             to_int32(rank or 0, "rank"),
             to_int32(world_size or 0, "world_size"),
@@ -122,24 +118,21 @@ class Client:
             to_milliseconds(timeout),
             weight or 0,
         )
-        pointer, fence = ctypes.c_void_p(), ctypes.c_uint64()
-        check(lib.gradbus_join_async(self._handle, options, pointer, fence))
-        return GroupHandle(self, pointer, name), fence.value
+        return GroupHandle(self, group, name), fence
 
     def allocate(self, nbytes: int) -> memoryview:
         """Returns zeroed bytes that the daemon reduces with no copy. They are freed when unused."""
-        return self._allocate(nbytes, lib.gradbus_alloc)
+        return self._allocate(nbytes, pooled=False)
 
-    def _allocate(self, nbytes: int, function: Callable[..., int]) -> memoryview:
+    def _allocate(self, nbytes: int, *, pooled: bool) -> memoryview:
         if not 0 <= operator.index(nbytes) <= sys.maxsize:
             raise InvalidArgumentError(
                 f"cannot allocate {nbytes} bytes; ask for 0 or more that fit"
             )
-        address = ctypes.c_void_p()
-        check(function(self._handle, nbytes, address))
-        memory = (ctypes.c_ubyte * nbytes).from_address(address.value or 0)
-        _finalize_before_exit(memory, _free, self, address.value)
-        return memoryview(memory).cast("B")
+        address = _C.allocate(self._handle, operator.index(nbytes), pooled)
+        memory = _Allocation(address, nbytes)
+        _finalize_before_exit(memory, _free, self, address)
+        return memoryview(memory)
 
     def empty(self, shape: int | Sequence[int], dtype: Any = "float32") -> Any:
         """Returns a NumPy array in memory from `allocate`."""
@@ -155,11 +148,11 @@ class Client:
         In return, call `unshare` before its allocator gives it back to CUDA. PyTorch's tensors need
         neither call once `gradbus.torch` is imported.
         """
-        check(lib.gradbus_share(self._handle, view_of(array).address))
+        _C.share(self._handle, view_of(array).address)
 
     def unshare(self, array: Any = None) -> None:
         """Undoes `share` for the GPU allocation under `array`, or for all, before a free."""
-        check(lib.gradbus_unshare(self._handle, None if array is None else view_of(array).address))
+        _C.unshare(self._handle, 0 if array is None else view_of(array).address)
 
 
 _shared: dict[str | None, Client] = {}
@@ -173,7 +166,7 @@ def connect(socket: Socket = None) -> Client:
     key = os.environ.get("GRADBUS_SOCKET") if socket is None else os.fspath(socket)
     client = _shared.get(key)
     # Only the old client can share its memory with the new daemon. In a fork this fails.
-    if client is None or lib.gradbus_reconnect(client._handle) != _native.OK:
+    if client is None or not _C.reconnect(client._handle):
         client = _shared[key] = Client(socket)
     return client
 

@@ -3,13 +3,13 @@
 import os
 from collections.abc import Callable
 
-from gradbus._native import lib
+from gradbus import _C
 
 _enabled = False
 _on_enabling: list[Callable[[], object]] = []
-# Holds the last fence that a stream was told to wait for, and how a thread waits for it. The key is
-# the group and the fence's own handle, which differ for point-to-point messages.
-_unconfirmed: dict[tuple[object, object], tuple[int, Callable[[], object]]] = {}
+# The fences that streams were told to wait for, with how a thread waits for each. The key is the
+# group and, for a message, its fence. Of a group's collectives only the last is kept.
+_unconfirmed: dict[tuple[object, int], tuple[int, Callable[[], object]]] = {}
 os.register_at_fork(after_in_child=_unconfirmed.clear)
 
 
@@ -20,7 +20,7 @@ def enable_recovery() -> None:
     """
     global _enabled
     _enabled = True
-    lib.gradbus_enable_recovery()
+    _C.enable_recovery()
     while _on_enabling:
         _on_enabling.pop()()
 
@@ -44,9 +44,10 @@ def confirm() -> None:
             _unconfirmed.pop(key, None)
 
 
-def note_stream_wait(group: object, handle: object, fence: int, wait: Callable[[], object]) -> None:
-    if _enabled and fence > _unconfirmed.get((group, handle), (0,))[0]:
-        _unconfirmed[group, handle] = fence, wait
+def note_stream_wait(group: object, fence: int, wait: Callable[[], object], message: bool) -> None:
+    key = group, fence if message else 0
+    if _enabled and fence > _unconfirmed.get(key, (0,))[0]:
+        _unconfirmed[key] = fence, wait
 
 
 def forget_stream_waits(group: object) -> None:

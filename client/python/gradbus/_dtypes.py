@@ -1,8 +1,8 @@
 """The element types, by the names that NumPy and the frameworks share."""
 
-from string import ascii_lowercase
 from typing import NamedTuple
 
+from gradbus import _C
 from gradbus._errors import InvalidArgumentError
 
 
@@ -16,12 +16,8 @@ class DType(NamedTuple):
         return "float" in self.name
 
 
-# The names are in the order of gradbus_dtype.
-_NAMES = "float32 bfloat16 float16 float64 int8 uint8 int16 uint16 int32 uint32 int64 uint64"
-DTYPES = {
-    name: DType(name, code, int(name.lstrip(ascii_lowercase)) // 8)
-    for code, name in enumerate(_NAMES.split(), start=1)
-}
+DTYPES = {name: DType(name, code, size) for code, (name, size) in enumerate(_C.DTYPES, start=1)}
+ITEM_SIZES = {dtype.code: dtype.size for dtype in DTYPES.values()}
 
 
 def dtype_of(kind: object) -> DType:

@@ -67,7 +67,7 @@ class GpuFailedError(GradbusError):
     """CUDA or NCCL reported an error."""
 
 
-BY_STATUS: dict[int, type[GradbusError]] = {
+_BY_STATUS: dict[int, type[GradbusError]] = {
     2: InvalidArgumentError,
     3: OutOfRangeError,
     4: MismatchError,
@@ -80,3 +80,8 @@ BY_STATUS: dict[int, type[GradbusError]] = {
     11: UnsupportedError,
     13: GpuFailedError,
 }
+
+
+def error_of(status: int, message: str, ranks: tuple[int, ...], touched: int) -> GradbusError:
+    """Returns the exception for a gradbus_status. The compiled module calls this."""
+    return _BY_STATUS.get(status, GradbusError)(message, ranks, Touched(touched))

@@ -12,8 +12,8 @@ import threading
 import traceback
 import weakref
 
+from gradbus import _C
 from gradbus._group_handle import GroupHandle
-from gradbus._native import EXIT_UNREPORTED_FAILURE, lib
 from gradbus._threads import start_thread, unreported
 
 # Python's exit handlers cannot see the exit code, and must not hold up a process that has failed.
@@ -39,8 +39,7 @@ def leave_at_exit(
     crashed = _has_crashed()
     try:
         with unreported:
-            # The group that owns a pair answers for its messages.
-            if not handle.is_open or handle.owner is not None:
+            if not handle.is_open:
                 return
             if not crashed:
                 handle.flush(timeout)
@@ -78,7 +77,7 @@ def _leave_if_finished(handle: GroupHandle, timeout: float | None) -> bool:
         with unreported:
             if timeout is None and handle.is_lent:
                 handle.flush()
-            if handle.owner is None and not handle.drain(timeout) and not handle.given_up:
+            if not handle.drain(timeout) and not handle.given_up:
                 return False
     except RuntimeError as error:
         _failures.append(str(error))
@@ -97,7 +96,7 @@ def _leave_all() -> None:
     for handle in _open_handles():
         leave_at_exit(handle)
     if _failures:
-        lib.gradbus_fail_at_exit(_failures[0].encode(errors="replace"))
+        _C.fail_at_exit(_failures[0].encode(errors="replace"))
 
 
 @functools.cache
@@ -127,4 +126,4 @@ def _end_forked_process() -> None:
             print(f"gradbus: nobody has heard of this failure: {_failures[0]}", file=sys.stderr)
             sys.stderr.flush()
             sys.stdout.flush()
-        os._exit(EXIT_UNREPORTED_FAILURE)
+        os._exit(_C.EXIT_UNREPORTED_FAILURE)

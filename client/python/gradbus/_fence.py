@@ -1,14 +1,12 @@
 """The fence that each operation returns, and the statistics of its result."""
 
-import ctypes
 import os
 import weakref
 from typing import NamedTuple
 
-from gradbus import _native
+from gradbus._arguments import to_stream
 from gradbus._errors import GradbusError
 from gradbus._group_handle import GroupHandle
-from gradbus._native import lib, to_stream
 from gradbus._threads import unreported
 
 
@@ -23,12 +21,11 @@ class Result(NamedTuple):
 class Fence:
     """The completion of one operation. Leave its arrays alone until it is done or has failed."""
 
-    _source = -1  # The sender, if the operation is a receive.
-
-    def __init__(self, group: object, handle: GroupHandle, number: int) -> None:
+    def __init__(self, group: object, handle: GroupHandle, number: int, source: int = -1) -> None:
         self._group = group  # Keeps the group alive, since one that is collected leaves.
         self._handle = handle
         self._number = number
+        self._source = source  # The sender, if the operation is a receive that names it.
         self._fd: int | None = None
 
     def done(self) -> bool:
@@ -62,16 +59,18 @@ class Fence:
     def result(self, timeout: float | None = None) -> Result:
         """Waits like `wait`, and returns the statistics of the result."""
         self.wait(timeout)
-        raw = _native.Result(ctypes.sizeof(_native.Result))
-        self._handle.call(lib.gradbus_get_result, self._number, raw)
-        ranks = tuple(raw.nonfinite_ranks[: raw.nonfinite_rank_count])
-        return Result(raw.sum_of_squares, raw.nonfinite_count, ranks)
+        return Result(*self._handle.result(self._number)[:3])
+
+    def source(self, timeout: float | None = None) -> int:
+        """Waits like `wait`, and returns the rank that sent what `recv` has received, or -1."""
+        self.wait(timeout)
+        if self._source < 0:
+            self._source = self._handle.result(self._number)[3]
+        return self._source
 
     def fileno(self) -> int:
         """Returns the fence's own descriptor, which is readable once `wait` would not block."""
         if self._fd is None:
-            fd = ctypes.c_int()
-            self._handle.call(lib.gradbus_fence_fd, self._number, fd)
-            weakref.finalize(self, os.close, fd.value)
-            self._fd = fd.value
+            self._fd = self._handle.open_descriptor(self._number)
+            weakref.finalize(self, os.close, self._fd)
         return self._fd

@@ -1,30 +1,57 @@
-"""The public `Group`, with a method for each collective operation."""
+"""The public `Group`, with a method for each operation."""
 
 import contextlib
-import ctypes
 from collections.abc import Callable, Sequence
 from types import TracebackType
+from typing import Any, NamedTuple
 
-from gradbus import _native
+from gradbus import _C
+from gradbus._arguments import to_int32, to_milliseconds, to_stream, to_text
 from gradbus._dtypes import dtype_of
 from gradbus._errors import GradbusError, RankLostError
 from gradbus._exit import leave_when_dropped, leave_without_raising
 from gradbus._fence import Fence
-from gradbus._group_handle import GroupHandle, Request
-from gradbus._in_flight import TensorArg
-from gradbus._native import chunk_of, lib, to_int32, to_milliseconds, to_stream, to_text
-from gradbus._tensor_args import Arrays, Move, ShardSizes, TensorArgBuilder
+from gradbus._group_handle import GroupHandle
 
+# An array that supports DLPack or the buffer protocol, or a list or tuple of them.
+Arrays = Any
+# A shard size for all arrays, or one for each. None is the world size.
+ShardSizes = int | Sequence[int] | None
+
+MAX_TENSORS = 8192  # In one operation.
 _REDUCTIONS = {
     name: code
     for code, name in enumerate(("sum", "average", "min", "max", "product", "and", "or", "xor"))
 }
 
 
+class Move(NamedTuple):
+    """An array that goes from one rank to another, or without `destination` in chunks to all.
+
+    Only those ranks pass an `input` or an `output`. A rank with no part in any move of an operation
+    passes an empty one, for its type, or on GPUs moves an element to itself.
+    """
+
+    source: int
+    destination: int | None
+    elements: int
+    input: Any = None
+    output: Any = None
+
+
+def chunk_of(rows: int, shard_size: int, rank: int) -> range:
+    """Returns the rows that `rank` owns."""
+    return range(*_C.chunk(max(rows, 0), to_int32(shard_size, "shard_size"), rank))
+
+
+def _listed(numbers: ShardSizes) -> int | list[int] | None:
+    return list(numbers) if isinstance(numbers, Sequence) else numbers
+
+
 class Group:
     """One rank's membership of a group. Get one from `Client.join`.
 
-    Operations return at once and run in the order they were submitted. Each takes one array or a
+    Collectives return at once and run in the order they were submitted. Each takes one array or a
     list of them. `out` may have another floating-point type than the input. Arrays on a GPU are
     read once the work now queued on `stream` has run; None is the default stream.
 
@@ -56,8 +83,8 @@ class Group:
 
         `op` is "sum", "average", "min", "max", "product", or the bitwise "and", "or" or "xor".
         """
-        request = self._reducing(_native.ALL_REDUCE, timeout, stream, op, scale, reduce_dtype)
-        return self._submit(request, self._args.whole(arrays, out, request.stream))
+        settings = self._reducing(timeout, stream, op, scale, reduce_dtype)
+        return Fence(self, self._handle, self._handle.all_reduce(arrays, out, *settings))
 
     def reduce_scatter(
         self,
@@ -75,10 +102,11 @@ class Group:
 
         With `owners`, all of array i goes to rank `owners[i]`; the others pass None in `out`.
         """
-        request = self._reducing(_native.REDUCE_SCATTER, timeout, stream, op, scale, reduce_dtype)
-        return self._submit(
-            request, self._args.chunked(arrays, out, owners, request.stream, gather=False)
+        settings = self._reducing(timeout, stream, op, scale, reduce_dtype)
+        number = self._handle.reduce_scatter(
+            arrays, out, *settings, None if owners is None else list(owners)
         )
+        return Fence(self, self._handle, number)
 
     def all_gather(
         self,
@@ -95,13 +123,15 @@ class Group:
         With `owners`, all of `out[i]` comes from rank `owners[i]`; the others pass None as input.
         With `shard_size`, each run of so many ranks gathers among itself.
         """
-        request = Request(_native.ALL_GATHER, to_milliseconds(timeout), to_stream(stream))
-        return self._submit(
-            request,
-            self._args.chunked(
-                out, arrays, owners, request.stream, gather=True, shard_size=shard_size
-            ),
+        number = self._handle.all_gather(
+            arrays,
+            out,
+            to_milliseconds(timeout),
+            to_stream(stream),
+            None if owners is None else list(owners),
+            _listed(shard_size),
         )
+        return Fence(self, self._handle, number)
 
     def reduce_gradients(
         self,
@@ -123,19 +153,13 @@ class Group:
         They are of the reduce type, and whole at level 1, but this rank's rows at levels 2 and 3.
         """
         if level not in (1, 2, 3):
-            raise self._args.invalid_argument(f"level is {level!r}; it must be 1, 2 or 3")
-        request = self._reducing(_native.REDUCE_GRADIENT, timeout, stream, op, scale, reduce_dtype)
-        flags = (0 if accumulators is None else _native.ACCUMULATE) | (
-            _native.NO_SYNC if out is None else 0
+            raise self._handle.invalid_argument(f"level is {level!r}; it must be 1, 2 or 3")
+        settings = self._reducing(timeout, stream, op, scale, reduce_dtype)
+        sizes = self.world_size if shard_size is None else _listed(shard_size)
+        number = self._handle.reduce_gradients(
+            gradients, out, *settings, sizes, level, accumulators
         )
-        request = request._replace(level=level, flags=flags)
-        shard_size = self.world_size if shard_size is None else shard_size
-        args = self._args.chunked(
-            gradients, out, None, request.stream, gather=False, shard_size=shard_size
-        )
-        if accumulators is not None:
-            self._args.add_accumulators(args, accumulators, level, reduce_dtype, request.stream)
-        return self._submit(request, args)
+        return Fence(self, self._handle, number)
 
     def broadcast(
         self,
@@ -147,23 +171,69 @@ class Group:
         stream: object = None,
     ) -> Fence:
         """Copies the root's arrays to every rank, in place unless there is an `out`."""
-        request = Request(
-            _native.BROADCAST,
-            to_milliseconds(timeout),
-            to_stream(stream),
-            root=to_int32(root, "root"),
+        number = self._handle.broadcast(
+            arrays, out, to_milliseconds(timeout), to_stream(stream), to_int32(root, "root")
         )
-        return self._submit(request, self._args.whole(arrays, out, request.stream))
+        return Fence(self, self._handle, number)
 
     def scatter(
         self, moves: Sequence[Move], *, timeout: float | None = None, stream: object = None
     ) -> Fence:
         """Copies arrays between ranks, which all list the same moves. See `Move`."""
-        request = Request(_native.SCATTER, to_milliseconds(timeout), to_stream(stream))
-        return self._submit(request, self._args.moved(moves, request.stream))
+        routes = [Move(*move) for move in moves]
+        inputs, outputs = [move.input for move in routes], [move.output for move in routes]
+        number = self._handle.scatter(
+            inputs, outputs, to_milliseconds(timeout), to_stream(stream), routes
+        )
+        return Fence(self, self._handle, number)
 
     def barrier(self, *, timeout: float | None = None) -> Fence:
-        return self._submit(Request(_native.BARRIER, to_milliseconds(timeout)), ())
+        return Fence(self, self._handle, self._handle.barrier(to_milliseconds(timeout)))
+
+    def send(
+        self,
+        array: Any,
+        destination: int,
+        *,
+        tag: int = 0,
+        timeout: float | None = None,
+        stream: object = None,
+    ) -> Fence:
+        """Sends one array to a rank. It finishes once that rank's `recv` has matched it.
+
+        Messages with one tag arrive in the order they were sent. They wait neither for collectives
+        nor for other messages, and their `timeout` runs from the first wait for their fence.
+        """
+        peer = to_int32(destination, "destination")
+        number = self._handle.send(
+            array, to_milliseconds(timeout), to_stream(stream), peer, to_int32(tag, "tag")
+        )
+        return Fence(self, self._handle, number)
+
+    def recv(
+        self,
+        out: Any,
+        source: int | None = None,
+        *,
+        tag: int = 0,
+        timeout: float | None = None,
+        stream: object = None,
+    ) -> Fence:
+        """Receives an array of the size and type of `out`. See `send`.
+
+        Without `source` it takes any rank's message, and the fence's `source()` says whose.
+        """
+        if source is not None and source < 0:
+            raise self._handle.invalid_argument(f"source is {source}; pass a rank, or None for any")
+        peer = _C.ANY_SOURCE if source is None else to_int32(source, "source")
+        number = self._handle.recv(
+            out, to_milliseconds(timeout), to_stream(stream), peer, to_int32(tag, "tag")
+        )
+        return Fence(self, self._handle, number, peer)
+
+    def set_timeout(self, timeout: float) -> None:
+        """Changes this rank's timeout for what it submits or begins to wait for from now on."""
+        self._handle.set_timeout(to_milliseconds(timeout))
 
     def chunk(self, rows: int, shard_size: int | None = None) -> slice:
         """Returns this rank's share of `rows` rows. The last shares may be short or empty."""
@@ -172,7 +242,7 @@ class Group:
 
     def abort(self, reason: str) -> None:
         """Ends every rank's present and future waits with an error that quotes `reason`."""
-        self._handle.call(lib.gradbus_abort, to_text(reason, "reason"))
+        self._handle.abort(to_text(reason, "reason"))
         self._handle.note_failure_reported()
 
     def rejoin(self, *, shrink: bool = False, timeout: float | None = None) -> None:
@@ -185,11 +255,10 @@ class Group:
         Once it returns, nothing of the old generation writes any more. Fences of the previous 64
         generations still say whether their operations succeeded, but have no `result`.
         """
-        size, flags = ctypes.sizeof(_native.RejoinOptions), _native.SHRINK if shrink else 0
         self._handle.note_failure_reported()
         self._drain_frameworks()
         try:
-            self._handle.rejoin(_native.RejoinOptions(size, flags, to_milliseconds(timeout)))
+            self._handle.rejoin(shrink, to_milliseconds(timeout))
         finally:
             self._read_assignment()
 
@@ -232,32 +301,21 @@ class Group:
         """Finishes the frameworks' queued work, so that none of it enters the next generation."""
         if self._drain_callbacks:
             with contextlib.suppress(GradbusError):  # It has failed already.
-                self._handle.call(lib.gradbus_group_check, ctypes.c_int())
+                self._handle.check()
                 self.abort("it is rejoining; call rejoin on every rank")
         for drain in list(self._drain_callbacks):
             drain()
 
     def _read_assignment(self) -> None:
         self.rank, self.world_size, self.generation = self._handle.assignment()
-        self._args = TensorArgBuilder(self.name, self.rank, self.world_size)
 
     def _reducing(
-        self,
-        kind: int,
-        timeout: float | None,
-        stream: object,
-        op: str,
-        scale: float,
-        reduce_dtype: object,
-    ) -> Request:
+        self, timeout: float | None, stream: object, op: str, scale: float, reduce_dtype: object
+    ) -> tuple[int, int, int, int, float]:
         reduction = _REDUCTIONS.get(str(op).lower())
         if reduction is None:
-            raise self._args.invalid_argument(f"op is {op!r}; use one of {', '.join(_REDUCTIONS)}")
+            raise self._handle.invalid_argument(
+                f"op is {op!r}; use one of {', '.join(_REDUCTIONS)}"
+            )
         reduce_type = 0 if reduce_dtype is None else dtype_of(reduce_dtype).code
-        return Request(
-            kind, to_milliseconds(timeout), to_stream(stream), reduction, reduce_type, float(scale)
-        )
-
-    def _submit(self, request: Request, args: Sequence[TensorArg]) -> Fence:
-        codes = self._args.type_codes(args)
-        return Fence(self, self._handle, self._handle.submit(request, *codes, args))
+        return to_milliseconds(timeout), to_stream(stream), reduction, reduce_type, float(scale)

@@ -1,76 +1,51 @@
-"""Wraps a gradbus_group, and keeps the arrays of its unfinished operations alive."""
+"""Adds to the compiled handle of a group what is off the hot path: copies, and leaving."""
 
 import contextlib
-import ctypes
 import functools
 import math
 import os
 import threading
 import time
-from array import array
-from collections import deque
 from collections.abc import Callable, Sequence
-from itertools import takewhile
-from typing import NamedTuple
 
+from gradbus import _C
 from gradbus._confirmation import forget_stream_waits, note_stream_wait
-from gradbus._errors import GradbusError, InvalidArgumentError
-from gradbus._in_flight import InFlight, PendingWrites, TensorArg, describe_overlap
-from gradbus._native import BARRIER, OK, OP, TENSOR, RejoinOptions, check, lib
+from gradbus._copies import (
+    PendingWrites,
+    TensorViews,
+    Unfinished,
+    WriteBack,
+    describe_overlap,
+    pack,
+)
+from gradbus._errors import AbortedError, GradbusError, InvalidArgumentError
 from gradbus._threads import reset_after_fork, unreported
 
 # A wait returns to Python this often, since signal handlers, and so Ctrl-C, run only between calls.
 _POLL_MS = 100
+# How long a rank that leaves waits for a receive's send, whose rank may be leaving as well.
+_MATCH_SECONDS = 5.0
 
 
-class Request(NamedTuple):
-    """The fields of a gradbus_op, other than its tensors and their types."""
-
-    kind: int
-    timeout_ms: int
-    stream: int = 0
-    reduction: int = 0
-    reduce_type: int = 0
-    scale: float = 1.0
-    root: int = 0
-    level: int = 0
-    flags: int = 0
-
-
-def poll_for(seconds: float, wait: Callable[[int], bool], interval_ms: int) -> bool:
-    """Calls `wait` with at most `interval_ms` until it returns True, or the time has run out."""
+def _poll_for(seconds: float, wait: Callable[[int], bool]) -> bool:
+    """Calls `wait` with a few milliseconds until it returns True, or the time has run out."""
     deadline = time.monotonic() + seconds
     while (left := 1000 * (deadline - time.monotonic())) > 0:
-        if wait(math.ceil(min(left, interval_ms))):
+        if wait(math.ceil(min(left, _POLL_MS))):
             return True
     return wait(0)
 
 
-@functools.lru_cache(maxsize=16)
-def _barrier_op(timeout_ms: int) -> bytes:
-    return OP.pack(OP.size, BARRIER, 0, 0, 0, 0, 0, 1.0, 0, 0, timeout_ms, 0, 0, 0)
-
-
-class GroupHandle:
+class GroupHandle(_C.Handle):
     """Owns one gradbus_group. Any thread may call it, and may close it while others wait."""
 
-    def __init__(self, client: object, pointer: ctypes.c_void_p, name: str) -> None:
+    def __init__(self, client: object, group: int, name: str) -> None:
+        self._open(group)
         self._client = client  # Must outlive the handle.
-        self._pointer = pointer
         self.name = name
-        self.owner: GroupHandle | None = None  # For a pair of ranks in _p2p.py: their whole group.
         self._pid = os.getpid()
-        self._lock = threading.RLock()
-        self._users = 1  # The calls in progress, and one more until close().
-        self._closed = False
-        self._assignment: tuple[int, ...] = ()
-        self._generation_fences = range(0)
-        self._finished = range(0)  # Fences known to have succeeded. Those before may have failed.
-        self._in_flight: deque[InFlight] = deque()
-        self._write_backs_due: deque[InFlight] = deque()  # Those of them that have write-backs.
-        self._pending_writes: PendingWrites | None = None
-        self._rejoined = False  # Whether operations of an earlier generation may still be listed.
-        self._last_interrupted = 0  # The last fence whose wait has timed out or was interrupted.
+        self._lock = threading.RLock()  # Of `_pending_writes`.
+        self._pending_writes = PendingWrites()
         self._failure_reported = False
         # Groups that serve the same purpose. A failure of one that is reported counts for this too.
         self.reported_with: list[GroupHandle] = []
@@ -79,17 +54,15 @@ class GroupHandle:
         # Adapters whose framework runs ahead of Python add a callback here. It takes a timeout,
         # waits until what the framework has queued has run, and raises its unreported failures.
         self.flush_callbacks: set[Callable[[float | None], None]] = set()
-        self._finish: Callable[[], object] = functools.partial(lib.gradbus_finish, pointer, 0)
-        self._before_submit: Callable[[], None] | None = None
         reset_after_fork(self, GroupHandle._renew_lock)
 
     @property
     def is_open(self) -> bool:
-        return not self._closed and os.getpid() == self._pid
+        return not self._is_closed() and os.getpid() == self._pid
 
     @property
     def is_lent(self) -> bool:
-        return self._before_submit is not None and self.is_open
+        return self._is_lent() and self.is_open
 
     @property
     def failure_reported(self) -> bool:
@@ -98,31 +71,26 @@ class GroupHandle:
 
     @property
     def given_up(self) -> bool:
-        """Whether the program has stopped waiting for its last operation, which is unfinished."""
-        with self._lock:
-            return bool(self._in_flight) and self._in_flight[-1].fence <= self._last_interrupted
+        """Whether the program has stopped waiting for its last collective, which is unfinished."""
+        return any(Unfinished(*last).given_up for last in self._collectives(0)[-1:])
 
     @property
     def may_outlive_python(self) -> bool:
         """Whether the library can wait for the unfinished operations alone, and without a limit."""
-        with self._lock:
-            interrupted = (
-                bool(self._in_flight) and self._in_flight[0].fence <= self._last_interrupted
-            )
-            return not (interrupted or self._write_backs_due or self.uses_gpu)
-
-    @property
-    def uses_gpu(self) -> bool:
-        """Whether an unfinished operation lies on a GPU."""
-        return any(
-            entry.released
-            or any((view := arg.input or arg.output) and view.on_gpu for arg in entry.args)
-            for entry in self._snapshot()
-        )
+        return not any(op.given_up or op.write_back or op.on_gpu for op in self._unfinished())
 
     def is_busy(self) -> bool:
         """Returns whether it has an operation that nobody has seen finish."""
-        return bool(self._in_flight)
+        return bool(self._unfinished())
+
+    def writes_back(self, fence: int) -> bool:
+        """Returns whether an unfinished operation has outputs that go through a copy."""
+        found = self._messages(fence) if _C.is_message(fence) else self._collectives(fence - 1)[:1]
+        return any(Unfinished._make(operation).write_back for operation in found)
+
+    def invalid_argument(self, cause: str) -> InvalidArgumentError:
+        rank = self.assignment()[0]
+        return InvalidArgumentError(f"rank {rank} of group {self.name!r}: {cause}", (rank,))
 
     def note_failure_reported(self) -> None:
         if not unreported.depth:
@@ -133,155 +101,30 @@ class GroupHandle:
         if not unreported.depth:
             self.undelivered = None
             with contextlib.suppress(GradbusError):
-                self.call(lib.gradbus_group_check, None)
-
-    def call(self, function: Callable[..., int], *arguments: object) -> bool:
-        """Calls a function of gradbus.h on the group, and returns whether it is done."""
-        with self._lock:
-            if self._closed:
-                raise InvalidArgumentError(f"this rank has left group {self.name!r}; join again")
-            self._users += 1
-        try:
-            status = function(self._pointer, *arguments)
-            return status == OK or check(status)
-        except GradbusError:
-            # Any other error has only refused this call.
-            if lib.gradbus_group_check(self._pointer, None) == status:
-                self.note_failure_reported()
-            raise
-        finally:
-            self._unref()
-
-    def lend(self, finish: Callable[[], None], before_submit: Callable[[], None]) -> int:
-        """Returns the gradbus_group's address, for compiled code that submits to it.
-
-        From now on `finish` takes the place of gradbus_finish, and `before_submit` precedes each
-        operation from Python.
-        """
-        with self._lock:
-            self.call(lambda _: OK)
-            self._finish, self._before_submit = finish, before_submit
-            return self._pointer.value or 0
+                self.check()
 
     def close(self) -> None:
         """Leaves once no call is in progress. It never waits, so a signal handler can use it."""
-        if os.getpid() != self._pid:
-            return
-        with self._lock:
-            if not self._closed:
-                self._closed = True
-                forget_stream_waits(self)
-                self._unref()
+        if os.getpid() == self._pid:
+            forget_stream_waits(self)
+            self._close()
 
-    def close_at_exit(self) -> None:
-        """Has the library wait for the operations once the process's exit code is known."""
-        with self._lock:
-            if not self._closed:
-                self._closed = True
-                check(lib.gradbus_finish_at_exit(self._pointer))
-                # The arrays must outlive the interpreter.
-                ctypes.pythonapi.Py_IncRef(ctypes.py_object((self, self._snapshot())))
-
-    def submit(
-        self, request: Request, input_type: int, output_type: int, args: Sequence[TensorArg]
-    ) -> int:
-        if self._before_submit:
-            self._before_submit()
-        if self._in_flight:
-            self._wait_for_conflicts(args, request.stream)
-        entry = InFlight(0, args, [], [], request.stream)
-        tensors = array("B")
-        for source, target, elements, chunk, first, shard_size, accumulator, source_rank in args:
-            in_place = source is target
-            if source and not source.contiguous:
-                source = source.packed()
-                entry.copies.append(source)
-            if target and not target.contiguous:
-                copy = source if in_place and source else target.packed()
-                entry.write_backs.append((target, copy))
-                target = copy
-            tensor = TENSOR.pack(
-                TENSOR.size,
-                source.address if source else 0,
-                target.address if target else 0,
-                elements,
-                chunk,
-                first,
-                accumulator.address if accumulator else 0,
-                shard_size,
-                source_rank,
-            )
-            tensors.frombytes(tensor)
-        if entry.write_backs and (overlap := describe_overlap(args)):
-            rank = self.assignment()[0]
-            raise InvalidArgumentError(
-                f"rank {rank} of group {self.name!r}: {overlap}; use separate memory", (rank,)
-            )
-        kind, timeout_ms, stream, reduction, reduce_type, scale, root, level, flags = request
-        op = OP.pack(
-            OP.size,
-            kind,
-            reduction,
-            input_type,
-            reduce_type,
-            output_type,
-            root,
-            scale,
-            tensors.buffer_info()[0],
-            len(args),
-            timeout_ms,
-            stream,
-            level,
-            flags,
-        )
-        fence = ctypes.c_uint64()
-        with self._lock:
-            try:
-                self.call(lib.gradbus_submit, op, fence)
-            finally:  # Even after Ctrl-C, a queued operation's arrays must stay alive.
-                entry.fence = fence.value
-                if entry.fence:
-                    self._in_flight.append(entry)
-                    if entry.write_backs:
-                        self._write_backs_due.append(entry)
-        return entry.fence
-
-    def stream_wait(
-        self, fence: int, stream: int, wait: Callable[[], object] | None = None
-    ) -> None:
+    def stream_wait(self, fence: int, stream: int, wait: Callable[[], object]) -> None:
         """Holds the stream until the operation is done. `wait` does the same for a thread.
 
         Outputs on a GPU that are not contiguous are copied back only now, on the streams that
         their operations came from. Holding those any sooner could keep a peer waiting for good.
         """
-        self.call(lib.gradbus_stream_wait, fence, stream)
-        note_stream_wait(
-            self.owner or self, self, fence, wait or functools.partial(self.wait, fence)
-        )
-        if not self._write_backs_due:
+        self._stream_wait(fence, stream)
+        message = _C.is_message(fence)
+        note_stream_wait(self, fence, wait, message)
+        if not message and not self._has_write_backs():
             return
-        with self._lock:
-            first = self._first_of_generation(fence)
-            for entry in list(takewhile(lambda due: due.fence <= fence, self._write_backs_due)):
-                if entry.write_backs and entry.write_backs[0][0].on_gpu and first <= entry.fence:
-                    self.call(lib.gradbus_stream_wait, entry.fence, entry.stream)
-                    entry.copies += [copy for _, copy in entry.write_backs]
-                    self._write_back(entry)
-
-    def submit_barrier(self, timeout_ms: int) -> int:
-        """Submits a barrier with no bookkeeping, so `drain` does not wait for it."""
-        fence = ctypes.c_uint64()
-        self.call(lib.gradbus_submit, _barrier_op(timeout_ms), fence)
-        return fence.value
-
-    def release_arrays(self, fence: int) -> None:
-        """Releases an operation's arrays early, for an allocator that works in stream order."""
-        with self._lock:
-            for entry in reversed(self._in_flight):
-                if entry.fence == fence:
-                    entry.args, entry.copies, entry.released = (), [], True
-                if entry.fence <= fence:
-                    return
+        due = self._messages(fence) if message else self._collectives(0)
+        for op in map(Unfinished._make, due):
+            if op.fence <= fence and op.on_gpu and op.write_back and op.write_back.pairs:
+                self._stream_wait(op.fence, op.write_back.stream)
+                op.write_back()
 
     def wait(self, fence: int, timeout: float | None = None) -> bool:
         """Waits up to `timeout`, and returns whether the operation is done. Raises if it failed."""
@@ -291,41 +134,23 @@ class GroupHandle:
                 while not (done := self.wait_briefly(fence, _POLL_MS)):
                     pass
             else:
-                done = poll_for(timeout, functools.partial(self.wait_briefly, fence), _POLL_MS)
+                done = _poll_for(timeout, functools.partial(self.wait_briefly, fence))
             return done
         finally:
             if not done and timeout != 0 and not unreported.depth:
-                self._last_interrupted = fence
+                self._give_up(fence)
 
-    def wait_briefly(self, fence: int, milliseconds: int) -> bool:
-        """Waits in a single call into C, which Ctrl-C does not interrupt."""
-        if fence in self._finished:
-            return True
-        if not self.call(lib.gradbus_wait, fence, milliseconds):
-            return False
-        self._retire(fence)
-        return True
-
-    def assignment(self) -> tuple[int, ...]:
-        """Returns the rank, the world size and the generation."""
-        with self._lock:
-            if not self._closed:
-                calls = lib.gradbus_rank, lib.gradbus_world_size, lib.gradbus_generation
-                self._assignment = tuple(call(self._pointer) for call in calls)
-            return self._assignment
-
-    def rejoin(self, options: RejoinOptions) -> None:
+    def rejoin(self, shrink: bool, timeout_ms: int) -> None:
         generation = self.assignment()[2]
         self._failure_reported = True
         try:
-            while not self.call(lib.gradbus_rejoin, options, _POLL_MS):
+            while not self._rejoin(shrink, timeout_ms, _POLL_MS):
                 pass
         finally:  # Ctrl-C may come just as it succeeds.
             if self.assignment()[2] != generation:
-                self._rejoined = True
                 self._failure_reported, self.undelivered = False, None
+                self._pending_writes = PendingWrites()
                 forget_stream_waits(self)
-                self._drop_finished()
 
     def drain(self, timeout: float | None = None) -> bool:
         """Waits for every operation so far, and returns False if one is still unfinished.
@@ -334,18 +159,14 @@ class GroupHandle:
         """
         if not self.is_open:
             return True
-        deadline = math.inf if timeout is None else time.monotonic() + timeout
         try:
             with unreported:
-                if self._rejoined:
-                    self._drop_finished()
-                for operation in self._snapshot():
-                    if not self.wait(operation.fence, deadline - time.monotonic()):
-                        return False
+                if not self._wait_for_all(math.inf if timeout is None else timeout):
+                    return False
             if self.undelivered is not None:
                 raise self.undelivered
         except GradbusError:
-            if not self._closed and not self.failure_reported:
+            if not self._is_closed() and not self.failure_reported:
                 self.note_failure_reported()
                 raise
         return True
@@ -359,80 +180,62 @@ class GroupHandle:
     def _renew_lock(self) -> None:
         self._lock = threading.RLock()
 
-    def _unref(self) -> None:
+    def _unfinished(self) -> list[Unfinished]:
+        return list(map(Unfinished._make, self._collectives(0) + self._messages(0)))
+
+    def _wait_for_all(self, timeout: float) -> bool:
+        deadline = time.monotonic() + timeout
+        for collective in map(Unfinished._make, self._collectives(0)):
+            if not self.wait(collective.fence, deadline - time.monotonic()):
+                return False
+        matched_by = time.monotonic() + _MATCH_SECONDS
+        for message in map(Unfinished._make, self._messages(0)):
+            if message.given_up:
+                continue
+            if message.kind == _C.RECV and not message.awaited and matched_by <= deadline:
+                self._wait_for_match(message.fence, matched_by - time.monotonic())
+            if not self.wait(message.fence, deadline - time.monotonic()):
+                return False
+        return True
+
+    def _wait_for_match(self, fence: int, timeout: float) -> None:
+        if not _poll_for(
+            timeout, lambda ms: self.wait_briefly(fence, ms) or self._is_matched(fence)
+        ):
+            rank = self.assignment()[0]
+            raise AbortedError(
+                f"rank {rank} leaves group {self.name!r} with a receive that no send has matched; "
+                "post its other side, and wait for it first",
+                (rank,),
+            )
+
+    def _submit_with_copies(
+        self, operation: object, tensors: Sequence[TensorViews], stream: int, message: bool
+    ) -> int:
+        """Submits what the compiled module hands over: see `_copies.py`."""
+        if overlap := describe_overlap(tensors):
+            raise self.invalid_argument(f"{overlap}; use separate memory")
+        if not message and self._collective_count():
+            self._wait_for_conflicts(tensors, stream)
+        write_back = WriteBack(stream)
+        inputs, outputs = pack(tensors, write_back)
+        return self._submit_copies(
+            operation, inputs, outputs, write_back if write_back.pairs else None
+        )
+
+    def _wait_for_conflicts(self, tensors: Sequence[TensorViews], stream: int) -> None:
+        """Waits for the collectives that a copy must not overtake."""
         with self._lock:
-            self._users -= 1
-            if self._users == 0:
-                self._finish()  # The caller has dealt with the outcome.
-                self._in_flight.clear()
-                self._write_backs_due.clear()
-
-    def _snapshot(self) -> list[InFlight]:
-        with self._lock:
-            return list(self._in_flight)
-
-    def _first_of_generation(self, fence: int) -> int:
-        if fence not in self._generation_fences:  # The library is asked once for each generation.
-            fences = lib.gradbus_generation_fences(fence)
-            self._generation_fences = range(fences.begin, fences.end)
-        return self._generation_fences.start
-
-    def _retire(self, fence: int) -> None:
-        """Finishes a fence that has succeeded, and with it the earlier ones of its generation."""
-        with self._lock:
-            first = self._first_of_generation(fence)
-            while self._in_flight and first <= (oldest := self._in_flight[0]).fence <= fence:
-                # It stays listed until its results are back, so an interrupted copy is made again.
-                if oldest.write_backs:
-                    self._write_back(oldest)
-                if self._in_flight and self._in_flight[0] is oldest:  # A signal handler may wait.
-                    self._in_flight.popleft()
-            if fence >= self._finished.stop:
-                self._finished = range(first, fence + 1)
-
-    def _drop_finished(self) -> None:
-        """Releases the arrays of earlier generations, whose operations have all ended."""
-        with self._lock, unreported:
-            self._pending_writes = None
-            while self._in_flight:
-                oldest = self._in_flight[0]
-                try:
-                    if not self.wait_briefly(oldest.fence, 0):
-                        break
-                except GradbusError:
-                    self._forget_write_backs(oldest)
-                    self._in_flight.popleft()
-            self._rejoined = False
-
-    def _write_back(self, entry: InFlight) -> None:
-        for original, copy in entry.write_backs:
-            original.unpack(copy)
-        self._forget_write_backs(entry)
-
-    def _forget_write_backs(self, entry: InFlight) -> None:
-        entry.write_backs = []
-        while self._write_backs_due and not self._write_backs_due[0].write_backs:
-            self._write_backs_due.popleft()
-
-    def _wait_for_conflicts(self, args: Sequence[TensorArg], stream: int) -> None:
-        """Releases finished operations, and waits for those that a copy must not overtake."""
-        with self._lock:
-            if self._rejoined:
-                self._drop_finished()
-            while self._in_flight and self.wait_briefly(self._in_flight[0].fence, 0):
-                pass
-            if not self._write_backs_due and all(
-                arg.input is None or arg.input.contiguous for arg in args
-            ):
-                return
             # Starting afresh once most of the index is stale costs a constant for each operation.
+            if self._pending_writes.operations > 2 * self._collective_count():
+                self._pending_writes = PendingWrites()
             writes = self._pending_writes
-            if writes is None or writes.operations > 2 * len(self._in_flight):
-                writes = self._pending_writes = PendingWrites()
-            fence = writes.last_conflict(self._in_flight, args)
-            if not self._in_flight or fence < self._in_flight[0].fence:
-                return
-        if any((view := arg.input or arg.output) and view.on_gpu for arg in args):
-            self.stream_wait(fence, stream)
+            for collective in self._collectives(writes.last_fence):
+                writes.add(Unfinished._make(collective))
+            fence = writes.last_conflict(tensors)
+        if not fence or self.wait_briefly(fence, 0):
+            return
+        if any(view and view.on_gpu for views in tensors for view in views):
+            self.stream_wait(fence, stream, functools.partial(self.wait, fence))
         else:
             self.wait(fence)

@@ -12,7 +12,7 @@ import pytest
 from numpy.lib.stride_tricks import as_strided
 
 import gradbus
-from gradbus._native import lib
+from gradbus import _C
 from gradbus._overlap import FootprintIndex
 from gradbus._views import view_of
 from harness import eventually, join_here, run, run_processes
@@ -91,20 +91,19 @@ def test_submitting_strided_arrays_is_linear(daemon, make):
 
 def test_memory_that_a_restarted_daemon_lacks_may_be_freed_in_flight(start_daemon):
     first, client = start_daemon(), gradbus.Client()
-    addresses = [ctypes.c_void_p() for _ in range(513)]  # The last keeps no descriptor.
-    for address in addresses:
-        assert lib.gradbus_alloc(client._handle, 4000, address) == 0
-    freed = np.ctypeslib.as_array((ctypes.c_float * 1000).from_address(addresses[-1].value))
+    # The last keeps no descriptor.
+    addresses = [_C.allocate(client._handle, 4000, False) for _ in range(513)]
+    freed = np.ctypeslib.as_array((ctypes.c_float * 1000).from_address(addresses[-1]))
     freed[:] = 1
     first.process.kill()
     first.stop()
     start_daemon()
-    assert lib.gradbus_reconnect(client._handle) == 0
+    assert _C.reconnect(client._handle)
     ticket = client.ticket()
     handles = [client._begin_join(ticket, rank, 2, "world")[0] for rank in range(2)]
     early, late = (gradbus.Group(handle, "world") for handle in handles)
     fence = early.all_reduce(freed)
-    assert lib.gradbus_free(client._handle, addresses[-1]) == 0
+    assert _C.free(client._handle, addresses[-1])
     fresh, other = client.empty(1000), np.ones(1000, "f")
     late.all_reduce(other).wait()
     fence.wait()
@@ -202,6 +201,8 @@ def test_a_forked_child_does_not_wait_for_a_lock_of_its_parents(daemon):
         signal.alarm(60)
         with pytest.raises(gradbus.InvalidArgumentError, match="forked"):
             group.barrier()
+        with pytest.raises(gradbus.InvalidArgumentError, match="forked"):
+            group.all_reduce(np.ones(4)[::2])
         group.leave()
 
     thread = threading.Thread(target=hold)

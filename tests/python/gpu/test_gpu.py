@@ -11,9 +11,8 @@ import pytest
 import torch
 
 import gradbus
-from gradbus import _views
 from harness import ROOT, eventually, operations_beside, run, run_group, run_processes, status
-from simulated_gpu import DRIVER, Gpu
+from simulated_gpu import DRIVER, Gpu, capsule_pointer
 
 
 def ranks_in_status():
@@ -203,7 +202,7 @@ def test_refuses_a_capsule_of_another_major_version_of_dlpack(daemon):
 
         def __dlpack__(self, **options):
             capsule = np.ones(2).__dlpack__(**options)
-            address = _views._capsule_pointer(capsule, b"dltensor_versioned")
+            address = capsule_pointer(capsule, b"dltensor_versioned")
             ctypes.c_uint32.from_address(address).value = 2
             return capsule
 

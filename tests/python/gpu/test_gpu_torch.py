@@ -410,10 +410,8 @@ def test_the_backends_other_operations_take_cuda_tensors(run_cuda_ranks):
             group.scatter([scattered], [[cuda(5, 6), cuda(7, 8)]] if rank == 1 else [], 1),
             *(group.send([own], other, tag) for tag in (0, 1)),
             group.recv([received], other, 0),
-            group.recv([found], other, 1),
+            group.recv_anysource([found], 1),
         ]
-        with pytest.raises(gradbus.UnsupportedError, match="needs its source"):
-            group.recv_anysource([found], 0)
         gpu.resume()
         works.append(group.alltoall(swapped, [own, own]))
         for work in works:

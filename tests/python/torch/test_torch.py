@@ -20,6 +20,7 @@ from torch_ranks import staged_bytes
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 
 
+@pytest.mark.every_torch
 def test_does_what_gloo_does_not(run_ranks):
     def body(rank):
         average = torch.tensor([1.0 + rank], requires_grad=True)
@@ -37,6 +38,7 @@ def test_does_what_gloo_does_not(run_ranks):
     run_ranks(2, body)
 
 
+@pytest.mark.every_torch
 def test_tensors_that_are_not_contiguous(run_ranks):
     def body(rank):
         base = torch.arange(24.0).view(4, 6)
@@ -92,6 +94,7 @@ def test_the_trainer_computes_while_an_operation_is_pending(run_ranks):
     run_ranks(2, body)
 
 
+@pytest.mark.every_torch
 def test_a_callback_may_wait_for_another_operation(run_ranks):
     def body(_):
         def reduce(tensor):
@@ -120,7 +123,12 @@ def train(model, steps):
 
 @pytest.mark.parametrize(
     "options",
-    [{}, {"gradient_as_bucket_view": True}, {"static_graph": True}, {"bucket_cap_mb": 0.1}],
+    [
+        pytest.param({}, marks=pytest.mark.every_torch),
+        {"gradient_as_bucket_view": True},
+        {"static_graph": True},
+        {"bucket_cap_mb": 0.1},
+    ],
     ids=str,
 )
 def test_ddp_trains_as_on_gloo_and_its_buckets_are_never_staged(run_ranks, options):
@@ -166,6 +174,7 @@ def test_empty_gives_an_ordinary_tensor_that_needs_no_staging(run_ranks):
     run_ranks(2, body)
 
 
+@pytest.mark.every_torch
 def test_backward_names_a_rank_that_died(run_ranks):
     def body(rank):
         model = DistributedDataParallel(make_model(), broadcast_buffers=False)
@@ -206,18 +215,18 @@ def test_a_timeout_names_the_missing_rank(run_ranks):
 
 def test_names_what_it_cannot_do(run_ranks):
     def body(_):
-        data = torch.ones(2)
+        data, premultiplied = torch.ones(2), dist._make_nccl_premul_sum(2.0)
         for call, text in (
             (lambda: dist.all_reduce(data, dist.ReduceOp.BXOR), "is bitwise, but got float32"),
-            (lambda: dist.all_reduce(data, dist._make_nccl_premul_sum(2.0)), "no PREMUL_SUM"),
-            (lambda: dist.all_reduce(data.to(torch.float8_e5m2)), "no SUM of torch.float8_e5m2"),
+            (lambda: dist.all_reduce(data.int(), premultiplied), "no PREMUL_SUM of torch.int32"),
+            (lambda: dist.all_reduce(data.to(torch.float8_e5m2fnuz)), "no SUM of torch.float8"),
             (lambda: dist.broadcast(data.to_sparse(), 0), "dense CPU and CUDA tensors only"),
             (lambda: dist.all_reduce(data.to("meta")), "dense CPU and CUDA tensors only"),
             (lambda: dist.all_reduce(data.expand(2, 2)), "read-only or expanded"),
             (lambda: dist.all_reduce(data.to_sparse(), dist.ReduceOp.MAX), "have no max"),
             (lambda: dist.all_to_all_single(data, data, [1], [1]), "cannot split 2 rows"),
             (lambda: dist.gather(data, [torch.ones(3)]), "has 3 elements, but must have 2"),
-            (lambda: dist.group.WORLD.send([data], 1, 0), "the peer is 1"),
+            (lambda: dist.group.WORLD.send([data], 1, 0), "peer is 1"),
             (lambda: dist.all_gather([data, data], data), "one for each of 1 ranks"),
             (lambda: dist.all_gather_into_tensor(torch.ones(3), data), "has 3 elements"),
         ):

@@ -11,7 +11,9 @@ from torch.distributed import ReduceOp
 import gradbus
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
-on_one_node_and_two = pytest.mark.parametrize("nodes", [1, 2])
+on_one_node_and_two = pytest.mark.parametrize(
+    "nodes", [pytest.param(1, marks=pytest.mark.every_torch), 2]
+)
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 INTEGERS = (torch.int8, torch.uint8, torch.int32, torch.int64, torch.bool)
@@ -132,6 +134,7 @@ def test_tensors_that_are_not_contiguous_give_what_their_copies_do(run_ranks):
     run_ranks(RANKS, body)
 
 
+@pytest.mark.every_torch
 def test_sparse_sums(run_ranks):
     def body(rank):
         gloo = dist.new_group(backend="gloo")
@@ -147,6 +150,7 @@ def test_sparse_sums(run_ranks):
     run_ranks(RANKS, body)
 
 
+@pytest.mark.every_torch
 def test_objects_and_coalescing(run_ranks):
     def body(rank):
         outcomes = []
@@ -172,5 +176,89 @@ def test_objects_and_coalescing(run_ranks):
             dist.all_reduce(sums[1])
             dist.broadcast(wholes[0].fill_(rank), 2)
         assert (sums[1][0], wholes[0][0]) == (9, 2)
+
+    run_ranks(RANKS, body)
+
+
+@pytest.mark.every_torch
+def test_each_rank_multiplies_by_its_own_factor_before_the_sum(run_ranks):
+    def body(rank):
+        for factor in (0.5 + rank, torch.tensor([0.5 + rank])):
+            op = dist._make_nccl_premul_sum(factor)
+            whole, chunk = torch.arange(6.0), torch.zeros(2)
+            dist.reduce_scatter_tensor(chunk, whole, op)
+            assert chunk.tolist() == [9 * rank, 9 * rank + 4.5]
+            dist.reduce(whole, 1, op)
+            assert whole[2] == (9 if rank == 1 else 2)
+            # The second must multiply what the first has written.
+            data = torch.ones(2, 3).t()
+            works = [dist.all_reduce(data, each, async_op=True) for each in (ReduceOp.SUM, op)]
+            works[1].wait()
+            assert data.tolist() == [[13.5] * 2] * 3
+        large = torch.full((4,), 60_000, dtype=torch.float16)
+        dist.all_reduce(large, dist._make_nccl_premul_sum(0.25))
+        assert large.tolist() == [44_992] * 4
+
+    run_ranks(RANKS, body)
+
+
+@on_one_node_and_two
+def test_float8_is_summed_in_float32_and_rounded_once(run_ranks, nodes):
+    def body(rank):
+        for dtype in (torch.float8_e4m3fn, torch.float8_e5m2):
+            every = torch.randn(RANKS, 300, generator=torch.Generator().manual_seed(0)).to(dtype)
+            total, own = every.float().sum(0).to(dtype).float(), every[rank].clone()
+            chunk = own.new_empty(100)
+            dist.reduce_scatter_tensor(chunk, own)
+            dist.all_reduce(own)
+            assert torch.equal(own.float(), total)
+            assert torch.equal(chunk.float(), total.chunk(RANKS)[rank])
+
+    run_ranks(RANKS, body, nodes=nodes)
+
+
+@pytest.mark.every_torch
+def test_tensors_may_share_memory_as_on_gloo(run_ranks):
+    def one_output_for_all(data, group):
+        dist.all_gather([data[0]] * RANKS, data[1], group)
+
+    def input_in_the_first_place(data, group):
+        dist.all_gather(list(data), data[0], group)
+
+    def input_in_the_first_chunk(data, group):
+        dist.all_gather_into_tensor(data.view(-1), data[0], group)
+
+    def output_in_the_first_chunk(data, group):
+        dist.reduce_scatter_tensor(data[0], data.view(-1), group=group)
+
+    def one_input_for_all(data, group):
+        dist.reduce_scatter(data[0], [data[0]] * RANKS, group=group)
+
+    def listed_twice(data, group):
+        dist.all_reduce_coalesced([data, data[1], data], group=group)
+
+    def root_keeps_another_part(data, group):
+        dist.scatter(data[0], [data[0]] * RANKS if dist.get_rank() == 1 else None, 1, group)
+
+    def body(rank):
+        gloo = dist.new_group(backend="gloo")
+        for call in (
+            one_output_for_all,
+            input_in_the_first_place,
+            input_in_the_first_chunk,
+            output_in_the_first_chunk,
+            one_input_for_all,
+            listed_twice,
+            root_keeps_another_part,
+        ):
+            ours = torch.randint(99, (RANKS, 5)).float()
+            theirs = ours.clone()
+            call(ours, None)
+            call(theirs, gloo)
+            assert torch.equal(ours, theirs), call
+        for sizes in (None, [1] * RANKS):
+            data = torch.arange(3.0) + 10 * rank
+            dist.all_to_all_single(data, data, sizes, sizes)
+            assert data.tolist() == [rank, 10 + rank, 20 + rank]
 
     run_ranks(RANKS, body)

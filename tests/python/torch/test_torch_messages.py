@@ -57,7 +57,7 @@ def objects(rank, group):
     return things
 
 
-@pytest.mark.parametrize("nodes", [1, 2])
+@pytest.mark.parametrize("nodes", [pytest.param(1, marks=pytest.mark.every_torch), 2])
 def test_messages_arrive_as_on_gloo(run_ranks, nodes):
     def body(rank):
         gloo = dist.new_group(backend="gloo")
@@ -82,16 +82,43 @@ def test_a_receive_from_any_rank_goes_on_while_the_trainer_is_elsewhere(run_rank
     run_ranks(2, body)
 
 
-def test_a_tag_for_each_message_leaves_nothing_behind(run_ranks):
+def test_ten_thousand_messages_may_be_open_and_leave_nothing_behind(run_ranks):
     def body(rank):
-        for tag in range(100, 150):
-            (dist.recv if rank else dist.send)(torch.ones(1), 1 - rank, tag=tag)
+        data = torch.arange(10_000) * rank
+        if rank == 0:
+            works = [dist.irecv(data[tag : tag + 1], 1, tag=tag) for tag in range(10_000)]
         dist.barrier()
-        groups = len(status()["jobs"][0]["groups"])
+        if rank == 1:
+            works = [dist.isend(data[tag : tag + 1], 0, tag=tag) for tag in range(9_999, -1, -1)]
+        for work in works:
+            work.wait()
+        assert torch.equal(data, torch.arange(10_000))
         dist.barrier()
-        return groups
+        groups = status()["jobs"][0]["groups"]
+        dist.barrier()
+        return [int(group["open_messages"]) for group in groups]
 
-    assert run_ranks(2, body) == [1, 1]
+    assert run_ranks(2, body) == [[0], [0]]
+
+
+def test_an_early_receive_outlasts_the_timeout_and_holds_up_no_future(run_ranks):
+    def body(rank):
+        patient, data = dist.new_group(), torch.full((1,), 7.0 * rank)
+        future = dist.irecv(data, 1).get_future() if rank == 0 else None
+        dist.all_reduce(torch.ones(1), async_op=True).get_future().wait()
+        if rank == 0:
+            dist.group.WORLD.set_timeout(timedelta(milliseconds=100))
+            late = dist.irecv(torch.zeros(1), 1, tag=1)
+            with pytest.raises(RuntimeError, match="still running"):
+                dist.irecv(torch.zeros(1), 1, patient).wait(timedelta(milliseconds=400))
+            dist.group.WORLD.set_timeout(timedelta(seconds=60))
+        dist.barrier(patient)
+        if rank == 1:
+            return [dist.send(data, 0, tag=tag) for tag in (0, 1)]
+        late.wait()
+        return future.wait()[0].item(), late.result()[0].item()
+
+    assert run_ranks(2, body)[0] == (7, 7)
 
 
 @pytest.mark.parametrize("has_sent", [False, True])
@@ -148,7 +175,7 @@ def test_a_receive_from_before_a_rejoin_fails_and_takes_no_later_message(run_ran
     def body(rank):
         old, new = torch.zeros(1), torch.full((1,), 7.0 * rank)
         earlier = dist.irecv(old, source) if rank == 0 else None
-        eventually(lambda: len(status()["jobs"][0]["groups"]) == 2)
+        eventually(lambda: int(status()["jobs"][0]["groups"][0]["open_messages"]) == 1)
         dist.barrier()
         gradbus.rejoin()
         if rank == 1:

@@ -29,6 +29,7 @@ def test_an_asynchronous_collective_that_failed_is_raised(run_ranks):
     run_ranks(2, body)
 
 
+@pytest.mark.every_torch
 def test_a_future_counts_only_once_it_is_read(run_ranks):
     def body(rank):
         future = dist.all_reduce(torch.ones(2 + rank), async_op=True).get_future()

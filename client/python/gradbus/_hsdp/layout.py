@@ -6,9 +6,8 @@ from dataclasses import dataclass
 
 from gradbus._dtypes import DTYPES, DType
 from gradbus._errors import UnsupportedError
-from gradbus._group import Group
+from gradbus._group import MAX_TENSORS, Group, chunk_of
 from gradbus._hsdp.options import Options, checked_shard_size
-from gradbus._native import MAX_TENSORS, chunk_of
 
 
 @dataclass(frozen=True)

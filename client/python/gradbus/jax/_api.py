@@ -10,8 +10,7 @@ import jax.numpy as jnp
 from gradbus._client import world
 from gradbus._dtypes import dtype_of
 from gradbus._errors import InvalidArgumentError
-from gradbus._group import _REDUCTIONS, Group
-from gradbus._native import chunk_of
+from gradbus._group import _REDUCTIONS, Group, chunk_of
 from gradbus.jax._collective import Collective, Kind
 from gradbus.jax._lent_group import lend
 from gradbus.jax._primitive import bind

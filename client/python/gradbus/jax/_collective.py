@@ -3,7 +3,7 @@
 import enum
 from dataclasses import dataclass
 
-from gradbus import _native
+from gradbus import _C
 from gradbus._dtypes import DType
 from gradbus.jax._lent_group import LentGroup
 
@@ -11,10 +11,10 @@ from gradbus.jax._lent_group import LentGroup
 class Kind(enum.IntEnum):
     """Those of gradbus_kind that JAX has."""
 
-    ALL_REDUCE = _native.ALL_REDUCE
-    REDUCE_SCATTER = _native.REDUCE_SCATTER
-    ALL_GATHER = _native.ALL_GATHER
-    BROADCAST = _native.BROADCAST
+    ALL_REDUCE = _C.ALL_REDUCE
+    REDUCE_SCATTER = _C.REDUCE_SCATTER
+    ALL_GATHER = _C.ALL_GATHER
+    BROADCAST = _C.BROADCAST
 
 
 @dataclass(frozen=True)

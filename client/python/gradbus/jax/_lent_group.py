@@ -10,10 +10,10 @@ from typing import Any
 import jax
 
 from gradbus import _xla
+from gradbus._C import check
 from gradbus._errors import GradbusError, InvalidArgumentError
 from gradbus._exit import leave_at_exit
 from gradbus._group import Group
-from gradbus._native import check, lib
 from gradbus.jax._effects import ORDER, CollectiveEffect
 
 _lending = threading.Lock()
@@ -51,7 +51,7 @@ class LentGroup:
         except (KeyboardInterrupt, SystemExit):
             # It may still be waiting on a thread of XLA's, which would hold up the exit.
             with contextlib.suppress(GradbusError):
-                self.handle.call(lib.gradbus_abort, b"it was interrupted")
+                self.handle.abort(b"it was interrupted")
             self.handle.note_failure_reported()
             raise
 
@@ -71,7 +71,7 @@ class LentGroup:
         try:
             self.effect.wait_in_this_thread()
         except jax.errors.JaxRuntimeError:
-            self.handle.call(lib.gradbus_group_check, None)  # Its error has the right class.
+            self.handle.check()  # Its error has the right class.
             raise
 
     def _leave(self) -> None:

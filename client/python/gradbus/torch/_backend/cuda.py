@@ -1,37 +1,40 @@
 """Gives operations on CUDA tensors the stream and allocator behaviour of the NCCL backend."""
 
 from datetime import timedelta
+from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves
 
-from gradbus._fence import Fence
-from gradbus.torch._backend.fence_poller import FencePoller
-from gradbus.torch._backend.work import Completer, Future, Work
-from gradbus.torch._tensors import current_stream, is_plain
+from gradbus._group import Group
+from gradbus.torch._backend.completer import Completer
+from gradbus.torch._backend.profiling import Event
+from gradbus.torch._backend.releaser import Releaser
+from gradbus.torch._backend.work import Future, Work
+from gradbus.torch._tensors import current_stream
 
 
 class CudaStreams:
-    """The side stream and the fence poller that a process group keeps for its GPU."""
+    """The side stream and the releasing thread that a process group keeps for its GPU."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, group: Group, device: torch.device) -> None:
         self.device = device
         # Futures wait here, so that no stream of the trainer's is held until it asks to be.
         self.waiting = torch.cuda.Stream(device, priority=-1)
-        self.poller = FencePoller()
+        self.releaser = Releaser(group._handle)
 
 
 class CudaWork(Work):
     """An operation on CUDA tensors. Waiting holds the current stream, not the thread."""
 
     def __init__(
-        self, fence: Fence, outputs: list[torch.Tensor], completer: Completer, streams: CudaStreams
+        self, group: Group, number: int, outputs: Any, completer: Completer, streams: CudaStreams
     ) -> None:
-        super().__init__(fence, outputs, completer)
+        super().__init__(group, number, outputs, completer)
         self._streams = streams
-        streams.poller.add(fence)
-        # Outputs that are not contiguous are copied back on this stream.
+        # Outputs that go through a copy are copied back on this stream.
         self._copying: torch.cuda.Stream | None = None
-        if not all(map(is_plain, outputs)):
+        if group._handle.writes_back(number):
             self._copying = torch.cuda.current_stream(streams.device)
 
     def wait(self, timeout: timedelta | None = None) -> bool:
@@ -42,10 +45,6 @@ class CudaWork(Work):
         self.fence._release_arrays()
         return super().wait(timeout) if timeout else True
 
-    def result(self) -> list[torch.Tensor]:
-        self.wait()
-        return self._outputs
-
     def get_future(self) -> Future:
         """Returns a completed future, whose value comes with a CUDA event that its users await."""
         if self._future is None:
@@ -55,9 +54,13 @@ class CudaWork(Work):
                 waiting.wait_stream(self._copying)
             future: Future = torch.futures.Future(devices=[self._streams.device])
             with torch.cuda.stream(waiting):
-                future.set_result(self._outputs)
+                future.set_result(tree_leaves(self._outputs))
             self._future = future
         return self._future
+
+    def record(self, event: Event, asynchronous: bool) -> None:
+        """Ends the event now. As NCCL's does, it stands for the thread's part of the operation."""
+        event.end()
 
     def _hold(self, stream: object) -> None:
         self.fence.wait_on(stream)

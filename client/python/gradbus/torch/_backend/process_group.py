@@ -4,6 +4,8 @@
 # mypy: disable-error-code="override, assignment"
 
 import atexit
+import collections
+import hashlib
 import os
 from collections.abc import Callable, Sequence
 from datetime import timedelta
@@ -11,237 +13,289 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch._C._distributed_c10d import AllreduceOptions, BarrierOptions, PrefixStore
+from torch.autograd import profiler
 
+from gradbus._arguments import to_milliseconds
 from gradbus._client import connect
-from gradbus._errors import InvalidArgumentError, UnsupportedError
+from gradbus._errors import InvalidArgumentError
 from gradbus._exit import leave_at_exit
-from gradbus._fence import Fence
-from gradbus._native import to_milliseconds
-from gradbus._p2p import PointToPoint
-from gradbus.torch._backend import scatter_gather, sparse
-from gradbus.torch._backend.all_to_all import AllToAll
+from gradbus.torch._backend import wrappers
+from gradbus.torch._backend.completer import Completer
 from gradbus.torch._backend.cuda import CudaStreams, CudaWork
-from gradbus.torch._backend.options import keywords_of, reduction_of, root_of, stream_of, timeout_of
-from gradbus.torch._backend.work import AllOf, Completer, Work
-from gradbus.torch._patches import patch_fsdp
-from gradbus.torch._tensors import TensorView
+from gradbus.torch._backend.methods import METHODS, Method, first_tensor, options_of
+from gradbus.torch._backend.other_backends import OtherBackends
+from gradbus.torch._backend.profiling import Event
+from gradbus.torch._backend.reductions import PLAIN_REDUCTIONS
+from gradbus.torch._backend.unsupported import refuse_inherited
+from gradbus.torch._backend.work import FINISHED, AllOf, Work
+from gradbus.torch._patches.c10d import requested_backends, splits_any_backend
+from gradbus.torch._tensors import WrapperTensorError, current_stream, plain_views_of, pooled_empty
 
 BACKEND = "gradbus"
+_EVERY_DEVICE = {"cpu": BACKEND, "cuda": BACKEND}
+_TICKET_KEY = "gradbus/ticket"
+_NO_TIME = timedelta()  # c10d spells the group's timeout as a negative one.
+# These need no backend, or call a method that this one has.
+_USABLE = ("rank", "size", "name", "_get_backend_name", "_id", "_set_group_name", "_set_group_desc")
 
 
-def _views(tensors: Sequence[Tensor]) -> list[TensorView]:
-    return [TensorView(tensor) for tensor in tensors]
+def _operation(name: str, method: Method) -> Callable[..., dist.Work]:
+    """Returns the process group's method for one of c10d's operations."""
+    submit, options = method.submit, method.options
+    arity, last = len(method.parameters) + bool(options), options or int
+    tensor_arguments, names_source = method.tensor_arguments, name == "recv"
+
+    def call(self: "ProcessGroup", *args: Any, **keywords: Any) -> dist.Work:
+        if keywords or len(args) != arity or args[-1].__class__ is not last:
+            args = method.bind(args, keywords)
+        tensor = first_tensor(args)
+        if self._others is not None and tensor.device.type in self._others.names:
+            return self._collect(getattr(self._others.group, name)(*args))
+        timeout = args[-1].timeout if options else _NO_TIME
+        limit = self._limit(timeout) if timeout > _NO_TIME or self._extension else 0
+        event, work = None, None
+        if profiler._is_profiler_enabled:
+            event = Event(method.event, args[tensor_arguments - 1])
+        try:
+            if tensor.is_cuda:
+                number = submit(self.group, limit, current_stream(tensor.device), *args)
+                work = self._cuda_work(number, args[0], tensor.device)
+            else:
+                work = Work(
+                    self.group, submit(self.group, limit, 0, *args), args[0], self._completer
+                )
+        except WrapperTensorError:
+            pass  # Nothing has been submitted.
+        if work is None:
+            if event is not None:
+                event.end()
+            return wrappers.dispatch(self, name, args, tensor_arguments)
+        if names_source:
+            work.source = args[1]
+        if event is not None:
+            work.record(event, bool(options) and getattr(args[-1], "asyncOp", True))
+        return work if self._coalesced is None else self._collect(work)
+
+    call.__name__ = name
+    return call
 
 
-def _listed(tensors: Tensor | list[Tensor]) -> list[Tensor]:
-    """Wraps a bare tensor in a list, which callers of the group's own methods may leave out."""
-    return [tensors] if isinstance(tensors, Tensor) else tensors
+def _with_operations(cls: type["ProcessGroup"]) -> type["ProcessGroup"]:
+    for name, method in METHODS.items():
+        if name not in vars(cls):
+            setattr(cls, name, _operation(name, method))
+    return cls
 
 
-def _inner(lists: list[Any]) -> list[Tensor]:
-    return lists[0] if lists and not isinstance(lists[0], Tensor) else lists
-
-
+@refuse_inherited(dist.ProcessGroup, _USABLE)
+@_with_operations
 class ProcessGroup(dist.ProcessGroup):
-    """The "gradbus" backend. `group` is the `gradbus.Group` beneath, for casts and results."""
+    """The "gradbus" backend. `group` is the `gradbus.Group` beneath, for casts and results.
+
+    `backends` names each device type's backend, if some are not gradbus. Those, and splitting, need
+    a `store`. The operations are listed in `methods.py`.
+    """
 
     def __init__(
-        self, ticket: str, name: str, rank: int, world_size: int, timeout: timedelta
+        self,
+        ticket: str,
+        name: str,
+        rank: int,
+        world_size: int,
+        timeout: timedelta,
+        store: Any = None,
+        backends: dict[str, str] | None = None,
     ) -> None:
         super().__init__(rank, world_size)  # type: ignore[arg-type, call-arg]
-        self.ticket = ticket
+        self.ticket = ticket  # If it is empty, the job is the launcher's.
         self.timeout = timeout
-        client, seconds = connect(), timeout.total_seconds()
-        self.group = client.join(ticket or None, rank, world_size, name=name, timeout=seconds)
-        self._p2p = PointToPoint(client, ticket or None, self.group, seconds)
-        self._uneven_all_to_all: AllToAll | None = None
-        self._coalesced: list[Work] | None = None
+        self._name, self._description, self._store = name, "undefined", store
+        self._backends = backends or _EVERY_DEVICE
+        self._others = None
+        if others := {device: each for device, each in self._backends.items() if each != BACKEND}:
+            self._others = OtherBackends(others, store, name, rank, world_size, timeout)
+        seconds = timeout.total_seconds()
+        self.group = connect().join(ticket or None, rank, world_size, name=name, timeout=seconds)
+        self._extension = _NO_TIME  # Of the next operation's timeout.
+        self._splits: collections.Counter[tuple[int, ...]] = collections.Counter()
+        self._coalesced: list[dist.Work] | None = None
         self._completer = Completer()
         self._streams: CudaStreams | None = None
-        self.group._drain_callbacks.add(self._drain)
+        self.group._drain_callbacks.add(self._completer.drain)
         self.group._handle.flush_callbacks.add(self._flush)
         self._pid = os.getpid()
         # A thread that is inside PyTorch when the interpreter ends would crash the process.
         atexit.register(self._leave_at_exit)
 
-    def allreduce(self, tensors: Tensor | list[Tensor], opts: Any = None) -> Work:
-        tensors = _listed(tensors)
-        op = reduction_of(opts, tensors)
-        if tensors and tensors[0].is_sparse:
-            return self._sum_sparse(tensors, op)
-        fence = self.group.all_reduce(_views(tensors), op=op, **keywords_of(opts, tensors))
-        return self._work(fence, tensors)
+    _allreduce = _operation("allreduce", METHODS["allreduce"])
 
-    allreduce_coalesced = allreduce
+    def allreduce(self, *args: Any, **keywords: Any) -> dist.Work:
+        """Takes a short way for the commonest call, a blocking one on a plain CPU tensor.
 
-    def reduce(self, tensors: Tensor | list[Tensor], opts: Any = 0, op: Any = None) -> Work:
-        tensors, root = _listed(tensors), root_of(opts)
-        views = _views(tensors)
-        fence = self.group.reduce_scatter(
-            views,
-            views if root == self.group.rank else [None] * len(views),
-            op=reduction_of(op if isinstance(opts, int) else opts, tensors),
-            owners=[root] * len(views),
-            **keywords_of(opts, tensors),
-        )
-        return self._work(fence, tensors)
+        A small all-reduce takes less time than reading its arguments and making a `Work` would.
+        """
+        if len(args) == 2 and (opts := args[1]).__class__ is AllreduceOptions and not opts.asyncOp:
+            views = plain_views_of(args[0], False)
+            reduction = PLAIN_REDUCTIONS.get(hash(opts.reduceOp))
+            if (
+                len(views) == 1
+                and (view := views[0]) is not None
+                and reduction is not None
+                and opts.timeout <= _NO_TIME
+                and not (view.on_gpu or self._others or self._extension or keywords)
+                and not profiler._is_profiler_enabled
+            ):
+                handle = self.group._handle
+                handle.wait(handle.all_reduce(view, None, 0, 0, reduction, 0, 1.0))
+                return FINISHED
+        return self._allreduce(*args, **keywords)
 
-    def broadcast(self, tensors: Tensor | list[Tensor], opts: Any = 0) -> Work:
-        tensors = _listed(tensors)
-        root = root_of(opts)
-        fence = self.group.broadcast(_views(tensors), root=root, **keywords_of(opts, tensors))
-        return self._work(fence, tensors)
-
-    def barrier(self, opts: Any = None) -> Work:
+    def barrier(self, *settings: Any, **keywords: Any) -> dist.Work:
+        options = options_of(BarrierOptions, [*settings, *keywords.values()])
+        if self._others is not None and getattr(options.device, "type", "") in self._others.names:
+            return self._collect(self._others.group.barrier(options))
+        event = Event("barrier", []) if profiler._is_profiler_enabled else None
         # As on NCCL, a rank arrives only once its stream has.
         if self._streams is not None:
             torch.cuda.current_stream(self._streams.device).synchronize()
-        return self._work(self.group.barrier(timeout=timeout_of(opts)), [])
-
-    def allgather(
-        self, output_lists: list[list[Tensor]], inputs: list[Tensor], opts: Any = None
-    ) -> Work:
-        wholes, own, owners = self._by_owner(output_lists, inputs)
-        fence = self.group.all_gather(
-            own, _views(wholes), owners=owners, **keywords_of(opts, wholes)
-        )
-        return self._work(fence, wholes)
-
-    def allgather_coalesced(
-        self, output_lists: list[list[Tensor]], inputs: list[Tensor], opts: Any = None
-    ) -> Work:
-        """Gathers like `allgather`, but `output_lists` has one list for each rank."""
-        for tensors in output_lists:
-            if len(tensors) != len(inputs):
-                raise InvalidArgumentError(
-                    f"a rank's list has {len(tensors)} tensors; pass one for each of the "
-                    f"{len(inputs)} inputs"
-                )
-        return self.allgather(
-            [list(each) for each in zip(*output_lists, strict=True)], inputs, opts
-        )
-
-    def reduce_scatter(
-        self, outputs: list[Tensor], input_lists: list[list[Tensor]], opts: Any = None
-    ) -> Work:
-        wholes, own, owners = self._by_owner(input_lists, outputs)
-        fence = self.group.reduce_scatter(
-            _views(wholes),
-            own,
-            op=reduction_of(opts, outputs),
-            owners=owners,
-            **keywords_of(opts, wholes),
-        )
-        return self._work(fence, outputs)
-
-    def all_gather_single_coalesced(
-        self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None
-    ) -> Work:
-        patch_fsdp()
-        self._check_equal_chunks(outputs, inputs)
-        fence = self.group.all_gather(_views(inputs), _views(outputs), **keywords_of(opts, outputs))
-        return self._work(fence, outputs)
-
-    def reduce_scatter_single_coalesced(
-        self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None
-    ) -> Work:
-        patch_fsdp()
-        self._check_equal_chunks(inputs, outputs)
-        fence = self.group.reduce_scatter(
-            _views(inputs),
-            _views(outputs),
-            op=reduction_of(opts, outputs),
-            **keywords_of(opts, outputs),
-        )
-        return self._work(fence, outputs)
-
-    def all_gather_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> Work:
-        return self.all_gather_single_coalesced([output], [tensor], opts)
-
-    def reduce_scatter_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> Work:
-        return self.reduce_scatter_single_coalesced([output], [tensor], opts)
-
-    def gather(self, output_lists: list[Any], inputs: Any, opts: Any = 0) -> Work:
-        outputs, (own,) = _inner(output_lists), _listed(inputs)
-        moves = scatter_gather.rooted(self.group, root_of(opts), own, outputs, gather=True)
-        return self._work(self.group.scatter(moves, **keywords_of(opts, [own])), outputs or [own])
-
-    def scatter(self, outputs: Any, input_lists: list[Any], opts: Any = 0) -> Work:
-        (own,) = outputs = _listed(outputs)
-        moves = scatter_gather.rooted(
-            self.group, root_of(opts), own, _inner(input_lists), gather=False
-        )
-        return self._work(self.group.scatter(moves, **keywords_of(opts, outputs)), outputs)
-
-    def alltoall(self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None) -> Work:
-        for tensors in (outputs, inputs):
-            scatter_gather.check_one_for_each_rank(self.group, tensors)
-        fence = self._all_to_all(_views(inputs), _views(outputs), inputs[0], opts)
-        return self._work(fence, outputs)
-
-    def all_to_all_single(
-        self,
-        output: Tensor,
-        tensor: Tensor,
-        output_sizes: list[int],
-        input_sizes: list[int],
-        opts: Any = None,
-    ) -> Work:
-        if output_sizes or input_sizes:
-            received = scatter_gather.split(self.group, output, output_sizes)
-            sent = scatter_gather.split(self.group, tensor, input_sizes)
-            fence = self._all_to_all(sent, received, tensor, opts)
-        else:
-            moves = scatter_gather.even_all_to_all(self.group, output, tensor)
-            fence = self.group.scatter(moves, **keywords_of(opts, [output]))
-        return self._work(fence, [output])
-
-    def send(self, tensors: list[Tensor], receiver: int, tag: int) -> Work:
-        (tensor,) = tensors
-        fence = self._p2p.send(TensorView(tensor), receiver, tag, stream_of(tensors))
-        return self._work(fence, tensors)
-
-    def recv(self, tensors: list[Tensor], sender: int | None, tag: int) -> Work:
-        (tensor,) = tensors
-        fence = self._p2p.receive(TensorView(tensor), sender, tag, stream_of(tensors))
-        return self._work(fence, tensors)
-
-    def recv_anysource(self, tensors: list[Tensor], tag: int) -> Work:
-        return self.recv(tensors, None, tag)
+        number = self.group._handle.barrier(self._limit(options.timeout))
+        work = Work(self.group, number, [], self._completer)
+        if event is not None:
+            work.record(event, getattr(options, "asyncOp", True))
+        return self._collect(work)
 
     def monitored_barrier(
-        self, timeout: timedelta | None = None, wait_all_ranks: bool = False
+        self, timeout: timedelta | float | None = None, wait_all_ranks: bool = False
     ) -> None:
         """Runs an ordinary barrier, which already names the ranks that miss it."""
-        self.group.barrier(timeout=timeout.total_seconds() if timeout else None).wait()
+        seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
+        # A barrier that may take no time fails unless all ranks are there, as on Gloo.
+        self.group.barrier(timeout=None if seconds is None else max(seconds, 0.001)).wait()
 
-    # The names that PyTorch 2.11 calls.
-    alltoall_base = all_to_all_single
-    _allgather_base = all_gather_single
-    _reduce_scatter_base = reduce_scatter_single
-    allgather_into_tensor_coalesced = all_gather_single_coalesced
-    reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
+    def set_timeout(self, timeout: timedelta) -> None:
+        """Changes the timeout of later operations, also for the groups of `hsdp()`."""
+        milliseconds, handle = to_milliseconds(timeout.total_seconds()), self.group._handle
+        for each in (handle, *filter(lambda other: other.is_open, handle.reported_with)):
+            each.set_timeout(milliseconds)
+        if self._others is not None:
+            self._others.set_timeout(timeout)
+        self.timeout = timeout
+
+    _set_default_timeout = set_timeout
+
+    def _add_ephemeral_timeout(self, timeout: timedelta) -> None:
+        self._extension += timeout
+
+    def split_group(
+        self,
+        ranks: Sequence[int],
+        timeout: timedelta | None = None,
+        opts: object = None,
+        group_name: str | None = None,
+        group_desc: str | None = None,
+        device_types: Sequence[torch.device | str] | None = None,
+    ) -> "ProcessGroup | None":
+        """Forms a group of these of its ranks, or returns None on the others."""
+        members, rank, size = tuple(ranks), self.group.rank, self.group.world_size
+        if not members or len(set(members) & set(range(size))) < len(members):
+            raise InvalidArgumentError(
+                f"cannot split off ranks {list(ranks)}; list some of 0 to {size - 1}, each once"
+            )
+        if rank not in members:
+            return None
+        # c10d's name counts a rank's groups, of which members may have different numbers.
+        self._splits[members] += 1
+        digest = hashlib.sha256(repr((self.group.name, members, self._splits[members])).encode())
+        name = f"split {digest.hexdigest()[:16]}"
+        kept = [torch.device(each).type for each in device_types or self._backends]
+        group = ProcessGroup(
+            self.ticket,
+            name,
+            members.index(rank),
+            len(members),
+            timeout or self.timeout,
+            None if self._store is None else PrefixStore(name, self._store),
+            {device: each for device, each in self._backends.items() if device in kept},
+        )
+        group._name = group_name or name
+        group._description = group_desc or f"{self._description}:split"
+        return group
 
     def shutdown(self) -> None:
-        self._leave(self.group.leave)
+        try:
+            self._leave(self.group.leave)
+        finally:
+            if self._others is not None:
+                self._others.group.shutdown()
 
     def abort(self) -> None:
         self._leave(self.group._handle.close)
+        if self._others is not None:
+            self._others.group.abort()
 
-    def getBackendName(self) -> str:  # noqa: N802 - c10d calls it
+    def get_group_store(self) -> Any:
+        return self._store
+
+    # c10d's C++ calls these by their C++ names.
+
+    def getBackendName(self) -> str:  # noqa: N802
         return BACKEND
 
     def getGroupName(self) -> str:  # noqa: N802
-        return self.group.name
+        return self._name
 
-    # c10d asks this of a group that was given a `device_id`.
-    supports_splitting = False
-    supports_coalescing = False
+    def setGroupName(self, name: str) -> None:  # noqa: N802
+        self._name = name
+
+    def getGroupDesc(self) -> str:  # noqa: N802
+        return self._description
+
+    def setGroupDesc(self, description: str) -> None:  # noqa: N802
+        self._description = description
+
+    # The group is its own backend, of which c10d and FSDP2 ask the following.
+
+    def _get_backend(self, device: torch.device) -> Any:
+        if self._others is not None and device.type in self._others.names:
+            return self._others.group._get_backend(device)
+        return self
+
+    get_backend = _get_backend
+    supports_coalescing = supports_shrinking = False
+    supports_time_estimate = _supports_time_estimate = False
+
+    @property
+    def supports_splitting(self) -> bool:
+        return splits_any_backend()  # Otherwise a patch calls `split_group`.
 
     @property
     def _device_types(self) -> list[torch.device]:
-        return [torch.device("cpu"), torch.device("cuda")]
+        return list(map(torch.device, self._backends))
+
+    def eager_connect_single_device(self, device: torch.device) -> None:
+        """Does nothing, since the group has connected when it was made."""
+
+    def perform_nocolor_split(self, device: torch.device) -> None:
+        """Does nothing, since a group forms without the ranks that are not in it."""
+
+    def _set_sequence_number_for_group(self) -> None:
+        """Does nothing, since the daemon numbers the operations alike for all ranks."""
+
+    def supports_tensor_alloc(self, device: torch.device) -> bool:
+        return device.type == "cpu"
+
+    def allocate_tensor(self, size: int, *, dtype: torch.dtype, device: torch.device) -> Any:
+        if device.type == "cpu":
+            return pooled_empty([size], dtype)
+        return torch.empty(size, dtype=dtype, device=device)
+
+    def _has_hooks(self) -> bool:
+        return False
+
+    def _wait_for_pending_works(self) -> None:
+        self.group._handle.drain()
+        self._completer.drain()
 
     def _start_coalescing(self, device: torch.device) -> None:
         self._coalesced = []
@@ -250,20 +304,31 @@ class ProcessGroup(dist.ProcessGroup):
         works, self._coalesced = self._coalesced or [], None
         return AllOf(works)
 
-    def _get_backend(self, device: torch.device) -> "ProcessGroup":
-        return self
+    def _collect(self, work: dist.Work) -> dist.Work:
+        if self._coalesced is not None:
+            self._coalesced.append(work)
+        return work
 
-    def _drain(self) -> None:
-        self._p2p.abandon()
-        self._completer.drain()
+    def _limit(self, timeout: timedelta) -> int:
+        """Returns the next operation's timeout in milliseconds, or 0 for the group's."""
+        if timeout <= _NO_TIME and not self._extension:
+            return 0
+        total = (timeout if timeout > _NO_TIME else self.timeout) + self._extension
+        self._extension = _NO_TIME
+        return to_milliseconds(total.total_seconds())
+
+    def _cuda_work(self, number: int, outputs: Any, device: torch.device) -> Work:
+        self._streams = self._streams or CudaStreams(self.group, device)
+        return CudaWork(self.group, number, outputs, self._completer, self._streams)
 
     def _flush(self, timeout: float | None) -> None:
-        self._p2p.flush(timeout)
         if timeout is None:
             self._completer.drain()
 
     def _leave_at_exit(self) -> None:
-        self._leave(lambda: leave_at_exit(self.group._handle))
+        # A future's thread can wait for its operation only while Python runs.
+        may_defer = not self._completer.awaits_messages()
+        self._leave(lambda: leave_at_exit(self.group._handle, may_defer=may_defer))
 
     def _leave(self, leave_group: Callable[[], None]) -> None:
         atexit.unregister(self._leave_at_exit)
@@ -272,74 +337,37 @@ class ProcessGroup(dist.ProcessGroup):
         try:
             leave_group()
         finally:
-            self.group._drain_callbacks.discard(self._drain)
+            self.group._drain_callbacks.discard(self._completer.drain)
             self.group._handle.flush_callbacks.clear()
             if self._streams is not None:
-                self._streams.poller.stop()
-            self._p2p.close()
+                self._streams.releaser.stop()
             self._completer.stop()
-
-    def _work(self, fence: Fence, outputs: list[Tensor]) -> Work:
-        if outputs and outputs[0].is_cuda:
-            self._streams = self._streams or CudaStreams(outputs[0].device)
-            work: Work = CudaWork(fence, outputs, self._completer, self._streams)
-        else:
-            work = Work(fence, outputs, self._completer)
-        if self._coalesced is not None:
-            self._coalesced.append(work)
-        return work
-
-    def _all_to_all(
-        self, sent: list[TensorView], received: list[TensorView], like: Tensor, opts: Any
-    ) -> Fence:
-        self._uneven_all_to_all = self._uneven_all_to_all or AllToAll(self.group)
-        timeout_ms, stream = to_milliseconds(timeout_of(opts)), stream_of([like]) or 0
-        return self._uneven_all_to_all.submit(sent, received, like, timeout_ms, stream)
-
-    def _sum_sparse(self, tensors: list[Tensor], op: str) -> Work:
-        if op != "sum":
-            raise UnsupportedError(f"sparse tensors have no {op}; use SUM, or make them dense")
-        for tensor in tensors:
-            sparse.sum_in_place(self, tensor)
-        return Work(self.group.barrier(), tensors, self._completer)
-
-    def _by_owner(
-        self, lists: list[list[Tensor]], own: list[Tensor]
-    ) -> tuple[list[Tensor], list[TensorView | None], list[int]]:
-        """Converts c10d's lists, which hold a tensor for each rank, to tensors with owners."""
-        if isinstance(own, Tensor):  # Callers of the group's methods may leave out the outer lists.
-            lists, own = [lists], [own]
-        ranks = range(self.group.world_size)
-        for tensors in lists:
-            scatter_gather.check_one_for_each_rank(self.group, tensors)
-        return (
-            [tensor for tensors in lists for tensor in tensors],
-            [
-                TensorView(mine) if rank == self.group.rank else None
-                for mine in own
-                for rank in ranks
-            ],
-            [rank for _ in lists for rank in ranks],
-        )
-
-    def _check_equal_chunks(self, wholes: list[Tensor], chunks: list[Tensor]) -> None:
-        for whole, chunk in zip(wholes, chunks, strict=True):
-            if whole.numel() != chunk.numel() * self.group.world_size:
-                raise InvalidArgumentError(
-                    f"the whole tensor has {whole.numel()} elements, but {self.group.world_size} "
-                    f"chunks of {chunk.numel()} make {chunk.numel() * self.group.world_size}"
-                )
 
 
 def agree_on_ticket(store: Any) -> str:
+    """Returns the ticket of the default group's job, whose store this is."""
     if isinstance(world := dist.group.WORLD, ProcessGroup):
-        return world.ticket  # One job, however many subgroups.
+        return world.ticket
+    return _first_ticket(store, connect().ticket())
+
+
+def _first_ticket(store: Any, own: str) -> str:
     # The first ticket in the store wins, even that of an earlier attempt, which is still valid.
-    return str(store.compare_set("gradbus/ticket", "", connect().ticket()).decode())
+    return str(store.compare_set(_TICKET_KEY, "", own).decode())
 
 
 def create_process_group(options: Any, _backend_options: object) -> ProcessGroup:
-    ticket = agree_on_ticket(options.store)
+    # A subgroup belongs to the default group's job. A group that has its own store has no ranks in
+    # that group, and is a job of its own, since it may span several.
+    world = dist.group.WORLD if options.global_ranks_in_group else None
+    own = world.ticket if isinstance(world, ProcessGroup) else connect().ticket()
+    backends = requested_backends()
     return ProcessGroup(
-        ticket, options.group_id, options.group_rank, options.group_size, options.timeout
+        own and _first_ticket(options.store, own),
+        options.group_id,
+        options.group_rank,
+        options.group_size,
+        options.timeout,
+        options.store,
+        backends if set(backends.values()) - {BACKEND} else None,
     )

@@ -1,18 +1,21 @@
 """Sums sparse tensors, as DDP needs for sparse embeddings."""
 
+from collections.abc import Callable
+
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from gradbus._errors import MismatchError
 
 
-def sum_in_place(group: dist.ProcessGroup, tensor: Tensor) -> None:
+def sum_in_place(
+    tensor: Tensor, ranks: int, all_gather: Callable[[list[Tensor], Tensor], None]
+) -> None:
     """Gathers every rank's entries and adds them in rank order. It waits for the other ranks."""
     own = tensor.coalesce()
-    headers = torch.empty(group.size(), 2, dtype=torch.int64, device="cpu")
+    headers = torch.empty(ranks, 2, dtype=torch.int64, device="cpu")
     header = torch.tensor([own._nnz(), hash((own.sparse_dim(), *own.shape))], device="cpu")
-    group.allgather([list(headers)], [header]).wait()
+    all_gather(list(headers), header)
     counts, shapes = headers.t().tolist()
     for rank, shape in enumerate(shapes):
         if shape != shapes[0]:
@@ -24,7 +27,7 @@ def sum_in_place(group: dist.ProcessGroup, tensor: Tensor) -> None:
 
     def gathered(part: Tensor) -> Tensor:
         whole = part.new_empty(sum(counts), *part.shape[1:])
-        group.allgather([list(whole.split_with_sizes(counts))], [part]).wait()
+        all_gather(list(whole.split_with_sizes(counts)), part)
         return whole
 
     indices, values = gathered(own.indices().t()).t(), gathered(own.values())

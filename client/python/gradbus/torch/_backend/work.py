@@ -1,81 +1,65 @@
-"""c10d's handle on an operation, and the thread that completes its futures."""
+"""c10d's handle on an operation."""
 
-import queue
+import contextlib
+import functools
 import sys
-import threading
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.utils._pytree import tree_leaves
 
+from gradbus import _C
 from gradbus._errors import GradbusError
 from gradbus._fence import Fence
-from gradbus._threads import reset_after_fork, start_thread
+from gradbus._group import Group
+from gradbus._threads import unreported
+from gradbus.torch._backend.completer import Completer
 from gradbus.torch._backend.future_errors import note_error_read, wait_for_future
+from gradbus.torch._backend.profiling import Event
+from gradbus.torch._backend.unsupported import refuse_inherited
 from gradbus.torch._patches.futures import watch_futures
 
 Future = torch.futures.Future[Any]
+_init_base = dist.Work.__init__
 
 
-class Completer:
-    """Fires futures in the order they were asked for, on a thread that starts with the first."""
-
-    def __init__(self) -> None:
-        self._triggers: queue.SimpleQueue[Future | None] = queue.SimpleQueue()
-        self._lock = threading.RLock()  # A signal handler may call stop().
-        self._thread: threading.Thread | None = None
-        self._stopped = False
-        reset_after_fork(self, Completer._forget_thread)
-
-    def fire(self, trigger: Future) -> None:
-        with self._lock:
-            # A callback that waits for a further operation would wait for its own thread.
-            if not self._stopped and threading.current_thread() is not self._thread:
-                if self._thread is None:
-                    self._thread = start_thread(self._run)
-                self._triggers.put(trigger)
-                return
-        trigger.set_result(None)
-
-    def drain(self) -> None:
-        """Waits for the callbacks of the futures so far, which may submit further operations."""
-        if self._thread is not None:
-            reached = threading.Event()
-            marker: Future = torch.futures.Future()
-            marker.add_done_callback(lambda _: reached.set())
-            self.fire(marker)
-            reached.wait()
-
-    def stop(self) -> None:
-        """Stops the thread. The group must have been left, so that no callback blocks."""
-        with self._lock:
-            self._stopped = True
-            self._triggers.put(None)
-        if self._thread is not None and self._thread is not threading.current_thread():
-            self._thread.join()
-
-    def _forget_thread(self) -> None:
-        self._lock, self._thread, self._stopped = threading.RLock(), None, True
-
-    def _run(self) -> None:
-        while (trigger := self._triggers.get()) is not None:
-            trigger.set_result(None)
-            del trigger  # It holds the operation's tensors.
+class WaitTimeoutError(TimeoutError, RuntimeError):
+    """A wait has timed out, and the operation goes on. Gloo raises a RuntimeError for that."""
 
 
+@refuse_inherited(dist.Work)
 class Work(dist.Work):
-    def __init__(self, fence: Fence, outputs: list[torch.Tensor], completer: Completer) -> None:
-        super().__init__()
-        self.fence = fence
+    """An operation on host tensors. `outputs` is a tensor, or lists of them."""
+
+    source = _C.ANY_SOURCE  # The sender, if it is a receive that names one.
+    _event: Event | None = None
+    _future: Future | None = None
+
+    def __init__(self, group: Group, number: int, outputs: Any, completer: Completer) -> None:
+        _init_base(self)
+        self._group = group
+        self._number = number
         self._outputs = outputs
         self._completer = completer
-        self._future: Future | None = None
+
+    @functools.cached_property
+    def fence(self) -> Fence:
+        return Fence(self._group, self._group._handle, self._number, self.source)
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        # c10d spells "no limit" as zero.
-        self.fence.wait(timeout.total_seconds() if timeout else None)
+        seconds = timeout.total_seconds() if timeout else None  # c10d spells "no limit" as zero.
+        if not self._group._handle.wait(self._number, seconds):
+            raise WaitTimeoutError(f"the operation is still running after {seconds} s")
+        if self._event is not None:
+            self._event.end()
         return True
+
+    def synchronize(self) -> None:
+        self.wait()
+
+    block_current_stream = synchronize
 
     def exception(self) -> GradbusError | None:
         try:
@@ -91,18 +75,17 @@ class Work(dist.Work):
         return self.exception() is None
 
     def result(self) -> list[torch.Tensor]:
-        self.fence.wait()
-        return self._outputs
+        self.wait()
+        return tree_leaves(self._outputs)
 
     def source_rank(self) -> int:
-        self.fence.wait()
-        return self.fence._source
+        return self.fence.source()
 
     _source_rank = source_rank
 
     def get_future(self) -> Future:
         if self._future is None:
-            fence, outputs = self.fence, self._outputs
+            fence, outputs = self.fence, tree_leaves(self._outputs)
             # PyTorch's own C++ always reads its futures, but a program may not.
             caller = sys._getframe().f_back
             asked_by_python = caller is not None and "get_future" in caller.f_code.co_names
@@ -117,19 +100,61 @@ class Work(dist.Work):
             # Only an exception raised in a callback reaches C++ callers, such as DDP, as an error.
             trigger: Future = torch.futures.Future()
             self._future = trigger.then(finish)
-            self._completer.fire(trigger)
+            if _C.is_message(self._number):
+                self._completer.add_after(fence, lambda: trigger.set_result(None))
+            else:
+                self._completer.add(lambda: trigger.set_result(None))
         return self._future
 
+    def record(self, event: Event, asynchronous: bool) -> None:
+        """Ends the event with the operation, or else with the wait for it, as Gloo does."""
+        self._event, fence = event, self.fence
 
+        def end_in_time() -> None:
+            with unreported, contextlib.suppress(GradbusError):
+                fence.wait()
+            event.end()
+
+        if asynchronous:
+            self._completer.add(end_in_time)
+
+
+@refuse_inherited(dist.Work)
 class AllOf(dist.Work):
-    """One `Work` for all the operations under c10d's coalescing manager."""
+    """One `Work` for several operations, such as those under c10d's coalescing manager."""
 
-    def __init__(self, works: list[Work]) -> None:
+    def __init__(self, works: list[dist.Work]) -> None:
         super().__init__()
         self._works = works
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        return all(work.wait(timeout) for work in self._works)
+        for work in self._works:
+            work.wait(timeout or timedelta())
+        return True
+
+    def synchronize(self) -> None:
+        self.wait()
+
+    block_current_stream = synchronize
+
+    def exception(self) -> Any:
+        return next(filter(None, (work.exception() for work in self._works)), None)
 
     def is_completed(self) -> bool:
         return all(work.is_completed() for work in self._works)
+
+    def is_success(self) -> bool:
+        return self.exception() is None
+
+    def result(self) -> list[torch.Tensor]:
+        return [tensor for work in self._works for tensor in work.result()]
+
+    def get_future(self) -> Future:
+        futures: list[Any] = [work.get_future() for work in self._works]
+        return torch.futures.collect_all(futures).then(
+            lambda _: [tensor for future in futures for tensor in future.wait()]
+        )
+
+
+# Stands for a blocking call that has already returned, of which c10d asks only for a wait.
+FINISHED = AllOf([])

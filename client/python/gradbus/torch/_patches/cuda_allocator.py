@@ -1,10 +1,8 @@
 """Watches the CUDA caching allocator, which has no hook that runs before it frees a block."""
 
-from ctypes import c_void_p
-
 import torch
 
-from gradbus._native import lib
+from gradbus import _C
 
 
 def watch_allocator() -> None:
@@ -22,4 +20,4 @@ def watch_allocator() -> None:
             for segment in torch.cuda.memory_snapshot()
             if tuple(segment["segment_pool_id"]) == (0, 0)
         ]
-    lib.gradbus_watch_allocator(b"libc10_cuda.so", (c_void_p * len(blocks))(*blocks), len(blocks))
+    _C.watch_allocator(b"libc10_cuda.so", blocks)
