@@ -1,5 +1,6 @@
-"""Sharded training on gradbus beside PyTorch's own on Gloo. See docs/performance.md."""
+"""Sharded training on gradbus beside FSDP2. See docs/performance.md."""
 
+import itertools
 import json
 import math
 import os
@@ -16,23 +17,18 @@ _TRAININGS = ((2, 2, 64), (2, 2, 512), (4, 4, 64), (4, 2, 64), (4, 1, 64))
 _STEPS = 4
 
 
-def _run(ranks: int, *arguments: object) -> Any:
-    with tempfile.TemporaryDirectory() as folder:
-        worker = [
-            sys.executable,
-            Path(__file__).with_name("hsdp_worker.py"),
-            *arguments,
-            f"{folder}/store",
-        ]
-        output = subprocess.check_output(
-            ["gradbus", "run", "-n", str(ranks), *map(str, worker)],
-            env={**os.environ, "GLOO_SOCKET_IFNAME": "lo", "PYTHONWARNINGS": "ignore"},
-        )
+def _run(ranks: int, kind: str, **options: object) -> Any:
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
+    worker = [sys.executable, str(Path(__file__).with_name("hsdp_worker.py")), kind, *flags]
+    output = subprocess.check_output(
+        ["gradbus", "run", "--no-redirect", "-n", str(ranks), *worker],
+        env={**os.environ, "GLOO_SOCKET_IFNAME": "lo", "PYTHONWARNINGS": "ignore"},
+    )
     return json.loads(output.splitlines()[-1])
 
 
 def _gradient_table() -> Iterator[str]:
-    times = _run(4, "gradient", "all", 2, 0, 15)
+    times = _run(4, "gradient", samples=15)
     steps, best = times.pop("Gloo"), times.pop("Gloo, all-reducing in place of reduce-scatter")
     yield "| 25 MiB of bfloat16, 2 x 2 | ms | against the same steps | against Gloo's best |"
     yield "|---|---|---|---|"
@@ -42,35 +38,47 @@ def _gradient_table() -> Iterator[str]:
         yield f"| {name} | {time:.1f} | {steps / time:.1f}x | {min(steps, best) / time:.1f}x |"
 
 
-def _training_table(rounds: int) -> Iterator[str]:
-    yield (
-        "| ranks | shard size | tokens | FSDP2, ms | of which communication | gradbus, ms | ratio "
-        "| FSDP2's peak, MiB | gradbus's |"
-    )
-    yield "|---" * 9 + "|"
+def _training_tables(rounds: int, checkpoint: str) -> Iterator[str]:
+    _run(1, "save", checkpoint=checkpoint)
+    yield "| ranks | shard size | tokens | FSDP2 on Gloo, ms | FSDP2 on gradbus | hsdp() | ratios |"
+    yield "|---" * 7 + "|"
+    peaks = []
     for ranks, shard_size, tokens in _TRAININGS:
         print(f"{ranks} ranks, shard size {shard_size}, {tokens} tokens", file=sys.stderr)
-        runs: dict[str, list[Any]] = {"fsdp2": [], "gradbus": [], "silent": []}
-        # The contenders take turns, so that a slow spell of the machine hits them all.
-        for contender in list(runs) * rounds:
-            runs[contender].append(_run(ranks, "training", contender, shard_size, tokens, _STEPS))
-        curves = zip(runs["fsdp2"][0]["losses"], runs["gradbus"][0]["losses"], strict=True)
-        if not all(math.isclose(theirs, ours, rel_tol=1e-4) for theirs, ours in curves):
-            raise SystemExit("gradbus and FSDP2 trained to different losses")
-        theirs, ours, silent = (
-            statistics.median(run["ms"] for run in row) for row in runs.values()
+        runs: dict[str, list[Any]] = {"gloo": [], "gradbus": [], "hsdp": []}
+        # The contenders take turns, so that a slow spell of the machine hits them all. Every other
+        # round starts from the meta device.
+        for number, contender in itertools.product(range(max(rounds, 2)), runs):
+            options = {"shard_size": shard_size, "tokens": tokens, "samples": _STEPS}
+            start = {"checkpoint": checkpoint} if number % 2 else {}
+            runs[contender].append(_run(ranks, "training", contender=contender, **options, **start))
+        for run in itertools.chain(*runs.values()):
+            curves = zip(runs["gloo"][0]["losses"], run["losses"], strict=True)
+            if not all(math.isclose(theirs, ours, rel_tol=1e-4) for theirs, ours in curves):
+                raise SystemExit("the contenders trained to different losses")
+        gloo, backend, ours = (
+            statistics.median(time for run in row for time in run["ms"]) for row in runs.values()
         )
-        peaks = (
-            statistics.median(run["peak_mib"] for run in runs[name])
-            for name in ("fsdp2", "gradbus")
+        case = f"| {ranks} | {shard_size} | {tokens} |"
+        ratios = f"{gloo / ours:.2f}x, {backend / ours:.2f}x"
+        yield f"{case} {gloo:.0f} | {backend:.0f} | {ours:.0f} | {ratios} |"
+        columns = (
+            " / ".join(f"{max(run[key] for run in row[which]):.0f}" for row in runs.values())
+            for key, which in (
+                ("start_up", slice(0, None, 2)),
+                ("start_up", slice(1, None, 2)),
+                ("peak", slice(None)),
+            )
         )
-        yield (
-            f"| {ranks} | {shard_size} | {tokens} | {theirs:.0f} | {1 - silent / theirs:.0%} "
-            f"| {ours:.0f} | {theirs / ours:.2f}x | {' | '.join(f'{peak:.0f}' for peak in peaks)} |"
-        )
+        peaks.append(f"{case} {' | '.join(columns)} |")
+    yield "\nPeaks in MiB, for FSDP2 on Gloo / FSDP2 on gradbus / hsdp():\n"
+    yield "| ranks | shard size | tokens | start from whole weights | from meta | training |"
+    yield "|---" * 6 + "|"
+    yield from peaks
 
 
 def tables(rounds: int) -> Iterator[str]:
     yield from _gradient_table()
     yield ""
-    yield from _training_table(rounds)
+    with tempfile.TemporaryDirectory() as folder:
+        yield from _training_tables(rounds, folder)

@@ -1,18 +1,16 @@
-"""One rank of the sharded-training benchmark: KIND CONTENDER SHARD_SIZE TOKENS SAMPLES STORE.
+"""One rank of the sharded-training benchmark. Rank 0 prints a JSON object."""
 
-Rank 0 prints a JSON object.
-"""
-
+import argparse
 import json
 import resource
 import statistics
-import sys
 import time
 from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -117,29 +115,43 @@ class _Block(nn.Module):
         return hidden + self.mlp(self.norms[1](hidden))
 
 
-def _training(contender: str, shard_size: int, tokens: int, samples: int) -> dict[str, Any]:
-    group = gradbus.world()
+def _model() -> nn.Sequential:
     torch.manual_seed(0)
     blocks = [_Block() for _ in range(_LAYERS)]
     ends = nn.Embedding(_VOCABULARY, _WIDTH), nn.LayerNorm(_WIDTH), nn.Linear(_WIDTH, _VOCABULARY)
-    model = nn.Sequential(ends[0], *blocks, *ends[1:])
-    if contender == "gradbus":
-        for module in (*blocks, model):
-            gradbus.torch.hsdp(
-                module,
-                shard_size,
-                optimizer_level="level3",
-                grad_scale=1 / group.world_size,
-                comm_fusion=True,
-            )
-    else:
-        sizes = (group.world_size // shard_size, shard_size)
-        mesh = init_device_mesh("cpu", sizes, mesh_dim_names=("replicate", "shard"))
-        for module in (*blocks, model):
-            fully_shard(module, mesh=mesh["shard"] if sizes[0] == 1 else mesh)
+    return nn.Sequential(ends[0], *blocks, *ends[1:])
+
+
+def _shard(model: nn.Sequential, contender: str, shard_size: int) -> None:
+    ranks = dist.get_world_size()
+    if contender == "hsdp":
+        gradbus.torch.hsdp(
+            model, shard_size, optimizer_level="level3", grad_scale=1 / ranks, blocks=_Block
+        )
+        return
+    sizes = (ranks // shard_size, shard_size)
+    mesh = init_device_mesh("cpu", sizes, mesh_dim_names=("replicate", "shard"))
+    for module in (*(each for each in model if isinstance(each, _Block)), model):
+        fully_shard(module, mesh=mesh["shard"] if sizes[0] == 1 else mesh)
+
+
+def _peak_mib() -> float:
+    """Returns the largest resident size that any rank has had."""
+    peak = torch.tensor(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024)
+    gradbus.world().all_reduce(peak, op="max").wait()
+    return peak.item()
+
+
+def _training(options: argparse.Namespace) -> dict[str, Any]:
+    with torch.device("meta" if options.checkpoint else "cpu"):
+        model = _model()
+    _shard(model, options.contender, options.shard_size)
+    if options.checkpoint:
+        dcp.load(model.to_empty(device="cpu").state_dict(), checkpoint_id=options.checkpoint)
     optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
-    torch.manual_seed(group.rank)
-    data, losses = torch.randint(_VOCABULARY, (1, tokens)), []
+    start_up = _peak_mib()
+    torch.manual_seed(dist.get_rank())
+    data, losses = torch.randint(_VOCABULARY, (1, options.tokens)), []
 
     def step() -> None:
         loss = nn.functional.cross_entropy(model(data)[0], data[0].roll(-1))
@@ -148,42 +160,26 @@ def _training(contender: str, shard_size: int, tokens: int, samples: int) -> dic
         optimizer.zero_grad()
         losses.append(loss.item())
 
-    times = [_timed(step) for _ in range(samples + 2)]
-    peak = torch.tensor(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024)
-    group.all_reduce(peak, op="max").wait()
-    return {"ms": statistics.median(times[2:]), "peak_mib": peak.item(), "losses": losses}
-
-
-def _stub_out_communication() -> None:
-    """Leaves FSDP2 its copies and its hooks. Its results then mean nothing."""
-
-    def gather(output_tensor: Tensor, *_: object, **__: object) -> None:
-        output_tensor.zero_()
-
-    def scatter(output: Tensor, *_: object, **__: object) -> None:
-        output.zero_()
-
-    for name in ("all_gather_into_tensor", "all_gather_single"):
-        setattr(dist, name, gather)
-    for name in ("reduce_scatter_tensor", "reduce_scatter_single"):
-        setattr(dist, name, scatter)
-    dist.all_reduce = lambda *_, **__: None
+    times = [_timed(step) for _ in range(options.samples + 2)]
+    return {"ms": times[2:], "start_up": start_up, "peak": _peak_mib(), "losses": losses}
 
 
 def main() -> None:
-    kind, contender, store = sys.argv[1], sys.argv[2], sys.argv[6]
-    shard_size, tokens, samples = map(int, sys.argv[3:6])
-    group = gradbus.world()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("kind", choices=["gradient", "save", "training"])
+    parser.add_argument("--contender", choices=["gloo", "gradbus", "hsdp"], default="gloo")
+    parser.add_argument("--checkpoint", help="training starts from it, on the meta device")
+    for name in ("--shard-size", "--tokens", "--samples"):
+        parser.add_argument(name, type=int)
+    options = parser.parse_args()
     torch.set_num_threads(1)
-    dist.init_process_group("gloo", f"file://{store}", rank=group.rank, world_size=group.world_size)
-    if contender == "silent":
-        _stub_out_communication()
-    report = (
-        _gradient(samples)
-        if kind == "gradient"
-        else _training(contender, shard_size, tokens, samples)
-    )
-    if group.rank == 0:
+    dist.init_process_group("gloo" if options.contender == "gloo" else "gradbus")
+    report: object = None
+    if options.kind == "save":
+        dcp.save(_model().state_dict(), checkpoint_id=options.checkpoint)
+    else:
+        report = _gradient(options.samples) if options.kind == "gradient" else _training(options)
+    if dist.get_rank() == 0:
         print(json.dumps(report))
     dist.destroy_process_group()
 

@@ -39,7 +39,7 @@ Workload = tuple[nn.Module, list[nn.Module], dict[str, torch.Tensor]]
 
 def _distilgpt2(rank: int) -> Workload:
     """Returns distilgpt2's architecture with random weights, its blocks, and a batch."""
-    model: Any = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=6))  # type: ignore[no-untyped-call]
+    model: Any = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=6))
     torch.manual_seed(rank)
     tokens = torch.randint(model.config.vocab_size, (1, 32))
     return model, list(model.transformer.h), {"input_ids": tokens, "labels": tokens}
@@ -50,7 +50,7 @@ def _resnet18(rank: int) -> Workload:
         layer_type="basic", depths=[2] * 4, hidden_sizes=[64, 128, 256, 512]
     )
     config.num_labels = 1000
-    model: Any = transformers.ResNetForImageClassification(config)  # type: ignore[no-untyped-call]
+    model: Any = transformers.ResNetForImageClassification(config)
     torch.manual_seed(rank)
     batch = {"pixel_values": torch.randn(2, 3, 224, 224), "labels": torch.randint(1000, (2,))}
     return model, list(model.resnet.encoder.stages), batch
@@ -180,7 +180,7 @@ def _row(rounds: list[list[float]]) -> str:
 
 
 def table(world_sizes: list[int], seconds: int) -> Iterator[str]:
-    transformers.logging.set_verbosity_error()  # type: ignore[no-untyped-call]
+    transformers.logging.set_verbosity_error()
     yield (
         "| model | | ranks | rounds | stubbed step, ms | Gloo adds | gradbus adds "
         "| share (target 20%) | 90% interval |"

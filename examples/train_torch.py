@@ -9,8 +9,7 @@ group = gradbus.world()
 model = nn.Sequential(
     nn.Linear(8, 256), nn.ReLU(), nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, 1)
 )
-for module in (model[2], model):
-    gradbus.torch.hsdp(module, optimizer_level="level3", grad_scale=1 / group.world_size)
+gradbus.torch.hsdp(model, blocks="auto", optimizer_level="level3", grad_scale=1 / group.world_size)
 optimizer = torch.optim.Adam(model.parameters(), lr=1e-3)
 
 torch.manual_seed(group.rank)
@@ -19,7 +18,7 @@ for _ in range(150):
     loss = (model(inputs) - inputs.sum(dim=1, keepdim=True)).square().mean()
     optimizer.zero_grad()
     loss.backward()
-    gradbus.torch.clip_grad_norm_(model, max_norm=10)
+    nn.utils.clip_grad_norm_(model.parameters(), max_norm=10)
     optimizer.step()
 
 if group.rank == 0:

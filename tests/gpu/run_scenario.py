@@ -44,6 +44,7 @@ SCENARIOS = {
     "two-nodes": Scenario("two_nodes", daemons=2),
     "fsdp2": Scenario("fsdp2"),
     "hsdp": Scenario("hsdp"),
+    "fine-tuning": Scenario("fine_tuning"),
     "messages-staged": Scenario("messages", HARDEST, needs_gpu=True),
     "recovery": Scenario("recovery", exit_codes=(0, -signal.SIGKILL)),
     "tensor-parallel": Scenario("tensor_parallel"),

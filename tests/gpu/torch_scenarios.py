@@ -8,7 +8,10 @@ import json
 import os
 import signal
 import subprocess
+import sys
 import time
+import types
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -153,6 +156,59 @@ def hsdp(_rank, device, _folder):
         for module in (model[2], model):
             gradbus.torch.hsdp(module, optimizer_level=level, grad_scale=1 / dist.get_world_size())
         check_against_one_process(train(model, device), device)
+
+
+class SmallLanguageModel(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed = nn.Embedding(256, 128)
+        self.blocks = nn.ModuleList(
+            nn.Sequential(nn.LayerNorm(128), nn.Linear(128, 256), nn.GELU(), nn.Linear(256, 128))
+            for _ in range(2)
+        )
+        self.head = nn.Linear(128, 256)
+
+    def forward(self, tokens):
+        hidden = self.embed(tokens)
+        for block in self.blocks:
+            hidden = hidden + block(hidden)
+        return types.SimpleNamespace(logits=self.head(hidden))
+
+
+def fine_tuning(_rank, device, folder):
+    """The example's loop, from the meta device and with a restart, against one float32 process."""
+    sys.path += [str(parent / "examples") for parent in Path(__file__).parents[1:3]]
+    import fine_tune  # noqa: PLC0415
+
+    def initialized(model):
+        torch.manual_seed(0)
+        for module in model.to_empty(device=device).modules():
+            getattr(module, "reset_parameters", lambda: None)()
+        return model
+
+    def loss_on(model, sequences):
+        logits = model(sequences[:, :-1]).logits.float()
+        return nn.functional.cross_entropy(logits.flatten(0, 1), sequences[:, 1:].flatten())
+
+    tokens = torch.tensor(list(Path(fine_tune.__file__).read_bytes()), device=device)
+    windows = tokens.unfold(0, fine_tune.LENGTH + 1, 1)
+    for shard_size, steps in ((2, 2), (1, 4)):
+        with torch.device("meta"):
+            model = SmallLanguageModel()
+        fine_tune.shard(model, shard_size)
+        fine_tune.train(initialized(model), tokens, steps, folder / "checkpoint", 0.003)
+    gradbus.torch.save_safetensors(model, folder / "model.safetensors")
+
+    alone = initialized(SmallLanguageModel())
+    optimizer, before = torch.optim.AdamW(alone.parameters(), 0.003), loss_on(alone, windows[::9])
+    for step in range(4):
+        optimizer.zero_grad()
+        loss_on(alone, fine_tune.batch_of(windows, step)).backward()
+        nn.utils.clip_grad_norm_(alone.parameters(), 1.0)
+        optimizer.step()
+    after = loss_on(alone, windows[::9])
+    assert after < 0.8 * before
+    torch.testing.assert_close(loss_on(model, windows[::9]), after, rtol=0.01, atol=0)
 
 
 def fully_sharded(device, **options):

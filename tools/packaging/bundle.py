@@ -14,6 +14,7 @@ _SCRIPTS = {
     "tests/gpu/run_scenario.py": "tests/run_scenario.py",
     "tests/gpu/torch_scenarios.py": "tests/torch_scenarios.py",
     "examples/demo.py": "examples/demo.py",
+    "examples/fine_tune.py": "examples/fine_tune.py",
     "examples/recover.py": "examples/recover.py",
     "bench/gpu/gpu_bench.py": "bench/gpu_bench.py",
     "bench/gpu/gpu_step_worker.py": "bench/gpu_step_worker.py",

@@ -17,7 +17,7 @@ import torch.distributed as dist
 import gradbus.torch
 from gradbus._hsdp.job import Job
 from gradbus.torch import _patches
-from gradbus.torch._hsdp.shards import await_fence
+from gradbus.torch._hsdp.memory import await_fence
 from gradbus.torch._tensors import TensorView
 from harness import die, eventually, run_processes, status
 from simulated_gpu import DRIVER, Gpu

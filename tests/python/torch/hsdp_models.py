@@ -6,7 +6,10 @@ from dataclasses import dataclass
 import torch
 import torch._dynamo  # Optimizers import it. Here that takes seconds once, not in every rank.
 from torch import nn
+from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
+
+from gradbus.torch import full_state_dict, hsdp
 
 
 class Mixed(nn.Module):
@@ -81,11 +84,44 @@ def tokens_for(rank, step):
     return torch.randint(11, (2, 5), generator=torch.Generator().manual_seed(100 * rank + step))
 
 
-def own_rows(whole, like, rank, shard_size):
-    if whole.shape == like.shape:
-        return whole
-    size = -(-len(whole) // shard_size)
-    return whole[rank % shard_size * size :][:size]
+def whole(tensor):
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def seeded(make=Language, seed=0):
+    torch.set_num_threads(1)
+    torch.manual_seed(seed)
+    return make()
+
+
+def sharded_pair(world_size, make=Language, **options):
+    """Returns a model under hsdp(), some of it replicated, and the same in one process."""
+    model, reference = seeded(make), seeded(make)
+    for parameter in model.parameters():
+        if parameter.shape == (8,):
+            parameter.hsdp_shard_size = 1
+    defaults = {"threshold": 0, "optimizer_level": "level3", "grad_scale": 1 / world_size}
+    return hsdp(model, **{**defaults, "blocks": "auto", **options}), reference
+
+
+def backward(model, step, rank=None, world_size=None, scale=lambda loss: loss):
+    """Runs one rank's part of a step, or without a rank, all of it."""
+    if rank is not None:
+        scale(model(tokens_for(rank, step))).backward()
+    for other in range(world_size if rank is None else 0):
+        scale(model(tokens_for(other, step)) / world_size).backward()
+
+
+def assert_same(model, reference, **tolerance):
+    """Every rank compares what its own shard group holds, so this covers the replicas too."""
+    torch.testing.assert_close(full_state_dict(model), reference.state_dict(), **tolerance)
+
+
+def assert_same_gradients(model, reference):
+    torch.testing.assert_close(
+        {name: whole(each.grad) for name, each in model.named_parameters()},
+        {name: each.grad for name, each in reference.named_parameters()},
+    )
 
 
 def assert_trains_like_one_process(
@@ -102,14 +138,14 @@ def assert_trains_like_one_process(
         run(model, rank, step).backward()
         for other in range(world_size):
             (run(reference, other, step) / world_size).backward()
-        for (name, mine), whole in zip(
+        for (name, mine), theirs in zip(
             model.named_parameters(), reference.parameters(), strict=True
         ):
-            assert (mine.grad is None) == (whole.grad is None), name
-            if whole.grad is not None:
-                expected = own_rows(whole.grad, mine, rank, shard_size)
+            assert (mine.grad is None) == (theirs.grad is None), name
+            if theirs.grad is not None:
+                assert mine.grad.device_mesh["shard"].size() == shard_size
                 torch.testing.assert_close(
-                    mine.grad, expected, **tolerance, msg=lambda m, n=name: f"{n}: {m}"
+                    whole(mine.grad), theirs.grad, **tolerance, msg=lambda m, n=name: f"{n}: {m}"
                 )
         for optimizer in optimizers:
             optimizer.step()

@@ -6,10 +6,11 @@ import itertools
 import pytest
 import torch
 from torch import nn
+from torch.distributed.tensor import DTensor
 
 from gradbus.torch import hsdp, hsdp_sync_stream
 from harness import eventually, run_job, status
-from hsdp_models import Mixed, gradients_for, own_rows
+from hsdp_models import Mixed, gradients_for
 
 pytestmark = pytest.mark.usefixtures("daemon")
 LEVELS = ("level1", "level2", "level3")
@@ -70,9 +71,11 @@ def test_every_cell_equals_the_reference(world_size):
                 whole = expected_gradient(steps, run, accumulates, dtype or torch.float32, 0.3)
                 count = -(-len(whole) // shards) if shards > 1 else 0
                 rows = slice(rank % shards * count, (rank % shards + 1) * count) if count else ...
-                assert type(chunk) is nn.Parameter
-                assert torch.equal(chunk, getattr(reference, name)[rows])
-                assert torch.equal(chunk.grad, whole[rows]), (name, cells[number])
+                assert isinstance(chunk, nn.Parameter)
+                assert type(chunk) is type(chunk.grad) is DTensor
+                assert chunk.device_mesh.shape == (world_size // size, size)
+                assert torch.equal(chunk.to_local(), getattr(reference, name)[rows])
+                assert torch.equal(chunk.grad.to_local(), whole[rows]), (name, cells[number])
         return len(cells)
 
     assert run_job(world_size, body) == [len(cells)] * world_size
@@ -85,8 +88,8 @@ def test_one_model_holds_all_three_placements():
         hsdp(model, threshold=1, optimizer_level="level2", enable_grad_accumulation=True)
         model.set_requires_grad_sync(True)
         model({name: torch.tensor(1.0) for name, _ in model.named_parameters()}).backward()
-        assert all(value.grad.eq(4).all() for value in model.parameters())
-        return [tuple(value.grad.shape) for value in model.parameters()][:3]
+        assert all(value.grad.full_tensor().eq(4).all() for value in model.parameters())
+        return [tuple(value.grad.to_local().shape) for value in model.parameters()][:3]
 
     first, *others = run_job(4, body)
     assert first == [(6, 40), (7, 50), (1, 300)]
@@ -102,7 +105,7 @@ def test_without_accumulation_backward_passes_add_up_as_in_autograd():
         model = hsdp(Mixed(), threshold=1)
         ones(model).backward()
         ones(model).backward()
-        return model.uneven.grad.unique().tolist()
+        return model.uneven.grad.to_local().unique().tolist()
 
     assert run_job(2, body) == [[4], [4]]
 
@@ -111,7 +114,7 @@ def test_one_rank_scales_once():
     def body(_rank):
         model = hsdp(Mixed(), grad_scale=3)
         ones(model).backward()
-        return model.even.grad.unique().tolist()
+        return model.even.grad.to_local().unique().tolist()
 
     assert run_job(1, body) == [[3]]
 
@@ -125,7 +128,11 @@ def test_a_second_sync_does_not_count_earlier_steps_again(level):
             if step == 2:
                 model.zero_grads()
             ones(model).backward()
-            seen.append(torch.cat([model.even.grad.flatten(), model.small.grad]).unique().item())
+            seen.append(
+                torch.cat([model.even.grad.to_local().flatten(), model.small.grad.to_local()])
+                .unique()
+                .item()
+            )
         return seen
 
     assert run_job(4, body) == [[4, 8, 4]] * 4
@@ -135,7 +142,7 @@ def test_a_half_precision_sum_is_scaled_before_it_is_rounded():
     def body(_rank):
         model = hsdp(Mixed().half(), threshold=0, grad_scale=0.25)
         (ones(model) * 60000).backward()
-        return model.even.grad.unique().tolist()
+        return model.even.grad.to_local().unique().tolist()
 
     assert run_job(4, body) == [[60000]] * 4
 
@@ -150,9 +157,7 @@ def test_the_trainer_is_never_blocked_between_stages(folder):
             eventually((folder / "returned").exists)
         loss.backward()
         (folder / "returned").touch()
-        assert model.even.grad is None
-        torch.optim.SGD(model.parameters()).step()  # It syncs first.
-        return model.even.grad.unique().item()
+        return model.even.grad.to_local().unique().item()
 
     assert run_job(4, body) == [4] * 4
 
@@ -162,8 +167,8 @@ def test_rows_that_the_shard_size_does_not_divide_are_sharded_all_the_same():
         torch.manual_seed(0)
         embedding = nn.Embedding(50257, 2)
         whole = embedding.weight.detach().clone()
-        chunk = hsdp(embedding).weight
-        assert torch.equal(chunk, own_rows(whole, chunk, rank, 4))
+        chunk = hsdp(embedding).weight.to_local()
+        assert torch.equal(chunk, whole.chunk(4)[rank])
         return len(chunk)
 
     assert run_job(4, body) == [12565, 12565, 12565, 12562]

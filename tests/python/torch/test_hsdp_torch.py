@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 import gradbus
 import gradbus.torch
 from gradbus.torch import hsdp
-from harness import ROOT, die, run_job, run_processes, status
+from harness import die, run_job, run_processes, status
 from hsdp_models import Block, Language, Output, assert_trains_like_one_process, tokens_for
 
 pytestmark = pytest.mark.usefixtures("daemon")
@@ -117,8 +117,7 @@ def build(name="plain"):
 
 def whole_bytes(module):
     """What the wholes of a unit's sharded parameters take up now."""
-    shards = module._gradbus_unit.weights.shards
-    return sum(each.whole.untyped_storage().nbytes() for each in shards if each.layout.sharded)
+    return sum(each.untyped_storage().nbytes() for each in module._gradbus_unit.weights._gathered)
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -256,8 +255,8 @@ def test_a_unit_that_the_sync_step_skips_still_delivers_and_frozen_ones_accumula
             model(tokens_for(0, step)).backward()
             (reference(tokens_for(0, step)) * 2).backward()
         expected = reference.blocks[0].up.weight.grad[7 * rank :][:7]
-        torch.testing.assert_close(model.blocks[0].up.weight.grad, expected)
-        assert model.blocks[1].up.weight.shape == (7 - rank, 8)
+        torch.testing.assert_close(model.blocks[0].up.weight.grad.to_local(), expected)
+        assert model.blocks[1].up.weight.to_local().shape == (7 - rank, 8)
         assert all(
             shard.accumulator is None for shard in model.blocks[1]._gradbus_unit.weights.shards
         )
@@ -301,9 +300,7 @@ def test_clipping_and_the_overflow_check_use_what_the_daemon_measured():
         ]
         torch.testing.assert_close(norm, expected)
         gradbus.torch.clip_grad_norm_(model, 0.1)
-        torch.testing.assert_close(
-            model.head.weight.grad, reference.head.weight.grad[rank % 2 * 6 :][:6]
-        )
+        torch.testing.assert_close(model.head.weight.grad.full_tensor(), reference.head.weight.grad)
         # The gradients have changed, so this takes a pass after all.
         assert gradbus.torch.clip_grad_norm_(model, 1).item() == pytest.approx(0.1, rel=1e-4)
 
@@ -341,7 +338,9 @@ def test_a_checkpoint_goes_on_under_another_world_size_and_shard_size(folder):
         with pytest.raises(
             ValueError, match=r"'embed.weight' has shape \[[34], 8\] in the state dict"
         ):
-            gradbus.torch.load_full_state_dict(model, model.state_dict())
+            gradbus.torch.load_full_state_dict(
+                model, {name: each.to_local() for name, each in model.state_dict().items()}
+            )
         gradbus.torch.load_full_state_dict(model, weights)
         gradbus.torch.load_full_optimizer_state_dict(optimizer, state)
         train(model, optimizer, range(2, 4))
@@ -360,7 +359,7 @@ def test_takes_its_ranks_from_torch_distributed_and_its_values_from_rank_0(backe
         dist.init_process_group(backend, f"file://{folder}/store", rank=rank, world_size=2)
         layer = nn.Linear(2, 2, bias=False)
         nn.init.constant_(layer.weight, rank + 1)
-        weight = hsdp(layer, threshold=0).weight.tolist()
+        weight = hsdp(layer, threshold=0).weight.to_local().tolist()
         dist.barrier()
         return weight
 
@@ -383,7 +382,11 @@ def test_takes_its_ranks_from_torch_distributed_and_its_values_from_rank_0(backe
         ({"comm_async": 1}, "comm_async is 1"),
         ({"bucket_size": -2}, "bucket_size is -2"),
         ({"module": [1]}, "module is <class 'list'>; it must be a torch.nn.Module"),
-        ({"module": nn.Linear(1, 1, device="meta")}, "parameter 'weight' has no values"),
+        ({"param_dtype": torch.int8}, "param_dtype is torch.int8; it must be None, bfloat16"),
+        ({"mesh": (1, 1)}, r"mesh is \(1, 1\); it must be the data-parallel DeviceMesh"),
+        ({"blocks": "layers"}, "blocks is 'layers'; it must be 'auto', a class"),
+        ({"blocks": [nn.ReLU()]}, "an element of blocks is .*ReLU"),
+        ({"blocks": nn.Conv2d}, "blocks matches nothing in this Linear"),
         ({"module": nn.LazyLinear(1)}, "parameter 'weight' has no values"),
     ],
 )
@@ -404,7 +407,7 @@ def test_a_modules_methods_refuse_by_name():
             (lambda: layer.set_forward_prefetch_cells([nn.ReLU()]), r"cells\[0\] is .*ReLU"),
             (lambda: layer.set_backward_prefetch_cells(layer), "must be a list of modules"),
             (lambda: gradbus.torch.clip_grad_norm_(nn.Linear(1, 1), 1), "not managed by hsdp"),
-            (lambda: layer.double()(torch.ones(4).double()), "cast the module before hsdp"),
+            (lambda: gradbus.torch.register_forward_method(layer, "bias"), "a method of Linear"),
         ):
             with pytest.raises(gradbus.InvalidArgumentError, match=text):
                 call()
@@ -445,51 +448,3 @@ def test_a_rank_that_dies_is_named_in_backward():
             loss.backward()
 
     run_job(2, body)
-
-
-def test_distilgpt2_fine_tunes_at_level_3_along_the_curve_of_one_process():
-    def load():
-        import transformers  # noqa: PLC0415 - its threads must not precede the forks
-
-        name = "distilbert/distilgpt2"
-        model = transformers.AutoModelForCausalLM.from_pretrained(name).eval()  # No dropout.
-        text = (ROOT / "LICENSE").read_text()
-        tokens = transformers.AutoTokenizer.from_pretrained(name)(
-            " ".join(text.split()[:400])
-        ).input_ids
-        return model, torch.tensor(tokens[: 3 * 2 * 48]).view(3, 2, 48)
-
-    def train(model, batches, clip):
-        optimizer, losses = torch.optim.AdamW(model.parameters(), 1e-4), []
-        for batch in (*batches, *batches):
-            loss = model(batch, labels=batch).loss
-            loss.backward()
-            clip(model.parameters(), 1.0)
-            optimizer.step()
-            optimizer.zero_grad()
-            losses.append(loss.item())
-        return losses
-
-    def alone(_rank):
-        try:
-            loaded = load()
-        except OSError as error:
-            return str(error)
-        return train(*loaded, nn.utils.clip_grad_norm_)
-
-    def sharded(rank):
-        torch.set_num_threads(1)
-        model, batches = load()
-        for module in (*model.transformer.h, model):
-            hsdp(module, optimizer_level="level3", grad_scale=0.5)
-        assert model.lm_head.weight.shape == (25129 - rank, 768)
-        losses = train(model, batches[:, rank : rank + 1], gradbus.torch.clip_grad_norm_)
-        assert whole_bytes(model) == whole_bytes(model.transformer.h[0]) == 0
-        return losses
-
-    (expected,) = run_processes(1, alone)
-    if isinstance(expected, str):
-        pytest.skip(f"cannot download distilgpt2: {expected}")
-    curve = torch.tensor(run_job(2, sharded)).mean(dim=0).tolist()
-    assert curve == pytest.approx(expected, rel=1e-4)
-    assert expected[3] < 0.9 * expected[0]

@@ -16,7 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 import gradbus
 import gradbus.torch
 from harness import ROOT, die, eventually, run, run_group, run_processes, status
-from hsdp_models import Language, tokens_for
+from hsdp_models import Language, tokens_for, whole
 
 
 def test_survivors_shrink(daemon):
@@ -150,7 +150,7 @@ def test_pytorch_repeats_the_step_in_which_the_daemon_died(no_daemon, wrapper, f
                 failures += 1
                 gradbus.rejoin()
         assert failures == disturbed
-        return list(model.parameters())
+        return [whole(each) for each in model.parameters()]
 
     def body(rank):
         torch.set_num_threads(1)
@@ -212,7 +212,7 @@ os.write(1, f"attempt {attempt}: {model.bias.grad.tolist()}\\n".encode())
     launch = ["--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
     launch += ["--local-addr=127.0.0.1", "--max-restarts=1", folder / "train.py"]
     outcome = run(sys.executable, "-m", "torch.distributed.run", *launch)
-    assert outcome.stdout == "attempt 1: [2.0, 2.0]\n" * 2, outcome.stderr
+    assert outcome.stdout == "attempt 1: [2.0, 2.0, 2.0, 2.0]\n" * 2, outcome.stderr
 
 
 @pytest.mark.timeout(600)

@@ -4,7 +4,7 @@ import itertools
 import json
 import weakref
 from array import array
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -26,10 +26,13 @@ _ARGUMENTS = {
 _jobs: "weakref.WeakValueDictionary[tuple[str, str | None], Job]" = weakref.WeakValueDictionary()
 
 
-def allocate_buffers(sizes: Sequence[int]) -> list[memoryview]:
-    """Returns zeroed gradbus buffers of these sizes in bytes, all in one allocation."""
+def allocate_buffers(sizes: Sequence[int], *, pooled: bool = False) -> list[memoryview]:
+    """Returns gradbus buffers of these sizes in bytes, all in one allocation.
+
+    They are zeroed, unless they come from the pool of what is allocated in every step.
+    """
     starts = [0, *itertools.accumulate(-(-size // _CACHE_LINE) * _CACHE_LINE for size in sizes)]
-    memory = connect().allocate(starts[-1])
+    memory = connect()._allocate(starts[-1], pooled=pooled)
     return [memory[start : start + size] for start, size in zip(starts, sizes, strict=False)]
 
 
@@ -80,9 +83,12 @@ class Job:
         world._handle.flush_callbacks.add(self._flush)
 
     def check_ranks_agree(
-        self, options: Options, parameters: Sequence[tuple[Layout, bool]]
+        self,
+        options: Options,
+        parameters: Sequence[tuple[Layout, bool]],
+        extras: Mapping[str, str] | None = None,
     ) -> None:
-        """Raises on every rank unless all have these options and (layout, trainable) pairs."""
+        """Raises on every rank unless all pass the same. `parameters` holds (layout, trainable)."""
         settings = {
             f"parameter {layout.name!r}": f"{layout.dtype.name} {list(layout.shape)}"
             f"{'' if trainable else ', frozen'}"
@@ -91,6 +97,7 @@ class Job:
         for field, value in asdict(options).items():
             shown = value.name if field == "reduce_dtype" and value else value
             settings[_ARGUMENTS.get(field, field)] = str(shown)
+        settings.update(extras or {})
         for layout, _ in parameters:
             settings[f"the shard size of {layout.name!r}"] = str(layout.shard_size)
         first, *others = map(json.loads, self._all_gather_bytes(json.dumps(settings).encode()))

@@ -44,13 +44,17 @@ def lay_out(
     group: Group,
     *,
     empty_chunks: bool = True,
+    count: int | None = None,
 ) -> Layout:
-    """Shards a parameter. Without `empty_chunks`, one that leaves a rank no rows is replicated."""
+    """Shards a parameter. Without `empty_chunks`, one that leaves a rank no rows is replicated.
+
+    `count` is the number of its elements, if `shape` is only the part that this rank has.
+    """
     size = options.shard_size
     if (own := getattr(parameter, "hsdp_shard_size", None)) is not None:
         size = checked_shard_size(f"hsdp_shard_size of {name!r}", own, group.world_size)
     rows = shape[0] if shape else 1
-    if not shape or math.prod(shape) * dtype.size < options.threshold_bytes:
+    if not shape or (count or math.prod(shape)) * dtype.size < options.threshold_bytes:
         size = 1
     if not empty_chunks and not chunk_of(rows, size, size - 1):
         size = 1

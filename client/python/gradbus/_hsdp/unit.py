@@ -41,13 +41,20 @@ def tensors_in(value: Any, tensor: type, module: type, seen: set[int]) -> Iterat
             yield from tensors_in(part, tensor, module, seen)
 
 
+def has_own_attribute(module: object, name: str) -> bool:
+    """Whether it has one that is not a nested unit's, which wrappers such as PEFT's pass on."""
+    return hasattr(module, name) and not isinstance(
+        getattr(getattr(module, name), "__self__", None), Unit
+    )
+
+
 def check_unmanaged(module: object, base: type) -> None:
     """Raises if `hsdp()` was applied already, or would hide an attribute that `base` lacks."""
     kind = type(module).__name__
     if unit_of(module) is not None:
         raise InvalidArgumentError(f"hsdp() was already applied to this {kind}; apply it once")
     for name in _METHODS:
-        if hasattr(module, name) and not hasattr(base, name):
+        if has_own_attribute(module, name) and not hasattr(base, name):
             raise InvalidArgumentError(
                 f"this {kind} has an attribute {name!r}, which hsdp() would hide; rename it"
             )

@@ -1,17 +1,29 @@
 """Reduces the gradients of whole parameters, in buckets, into the gradients of their chunks."""
 
-import weakref
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 
 from gradbus._fence import Fence
 from gradbus._hsdp.layout import batches
 from gradbus._hsdp.options import Options
-from gradbus.torch._hsdp.shards import Shard, Weights, rows_of, shared_zeros
+from gradbus.torch._hsdp.eager import eager
+from gradbus.torch._hsdp.memory import rows_of, shared_zeros
+from gradbus.torch._hsdp.meshes import as_dtensor
+from gradbus.torch._hsdp.shards import GRAD, Shard
+from gradbus.torch._hsdp.weights import Weights
 from gradbus.torch._tensors import stream_of
+
+
+def _identity(gradient: Tensor | None) -> tuple[int, int]:
+    return id(gradient), 0 if gradient is None else gradient._version
+
+
+def has_hooks(shard: Shard) -> bool:
+    return bool(shard.parameter._backward_hooks or shard.parameter._post_accumulate_grad_hooks)
 
 
 @dataclass(eq=False)
@@ -19,28 +31,16 @@ class Bucket:
     """Parameters whose gradients go in one operation."""
 
     shards: list[Shard]
-    _fence: Fence | None = None  # The last operation that delivered gradients.
-    _delivered: Sequence[tuple[weakref.ref[Tensor], int] | None] = ()  # Each gradient and version.
-
-    def note_delivery(self, fence: Fence | None) -> None:
-        """Records the gradients' versions. `fence` is None unless they are exactly its result."""
-        self._fence = fence
-        self._delivered = [
-            None if grad is None else (weakref.ref(grad), grad._version)
-            for grad in (shard.chunk.grad for shard in self.shards)
-        ]
+    fence: Fence | None = None  # The last operation that delivered gradients.
 
     def measuring_fence(self) -> Fence | None:
-        """Returns the operation whose statistics still describe the gradients, if any does."""
-        for shard, delivered in zip(self.shards, self._delivered, strict=False):
-            grad = shard.chunk.grad
-            if grad is None or delivered is None:
-                unchanged = grad is None and delivered is None
-            else:
-                unchanged = grad is delivered[0]() and grad._version == delivered[1]
-            if not unchanged:
-                return None
-        return self._fence
+        """Returns the operation whose statistics describe the gradients, if that is certain.
+
+        A version misses many writes, so it is certain only until someone reads `.grad`. Autograd
+        alone gets past that property, and it does raise the version.
+        """
+        unseen = all(s.unseen == _identity(GRAD.__get__(s.parameter)) for s in self.shards)
+        return self.fence if unseen else None
 
 
 @dataclass
@@ -54,16 +54,22 @@ class Reduction:
     device: torch.device
 
     def deliver(self, used: Sequence[int]) -> None:
-        """Sets the chunks' gradients. `used` says for each parameter whether any rank had one."""
+        """Adds to the gradients as autograd would. `used` says whether any rank had each one."""
         assert self.chunks is not None
-        exact = True
+        self.bucket.fence = self.fence
         for shard, chunk, anyone in zip(self.bucket.shards, self.chunks, used, strict=True):
-            if self.accumulates or shard.chunk.grad is None:
-                shard.chunk.grad = chunk if anyone else None
-            else:  # As autograd would.
-                shard.chunk.grad += chunk
-                exact = False
-        self.bucket.note_delivery(self.fence if exact else None)
+            shard.discard_accumulated()
+            parameter, before = shard.parameter, GRAD.__get__(shard.parameter)
+            exact = before is None and not has_hooks(shard)
+            if anyone:
+                gradient: Tensor = as_dtensor(chunk, shard.spec)
+                for hook in tuple((parameter._backward_hooks or {}).values()):
+                    if (changed := hook(gradient)) is not None:
+                        gradient = changed
+                GRAD.__set__(parameter, gradient if before is None else before.add_(gradient))
+                for hook in tuple((parameter._post_accumulate_grad_hooks or {}).values()):
+                    hook(parameter)
+            shard.unseen = _identity(GRAD.__get__(parameter)) if exact else None
 
 
 class Gradients:
@@ -76,21 +82,24 @@ class Gradients:
         self._options = options
         self._on_gradient = on_gradient
         self._trainable: list[Shard] = []
-        self._hooked: set[Shard] = set()
         self._next = 0
 
     def follow_requires_grad(self) -> None:
-        """Rebuilds the buckets if parameters were frozen or unfrozen since the last step."""
-        trainable = [shard for shard in reversed(self._weights.shards) if shard.chunk.requires_grad]
-        if trainable == self._trainable:
+        """Rebuilds the buckets if parameters were frozen, unfrozen or cast since the last step."""
+        self._weights.prepare()
+        trainable = [s for s in reversed(self._weights.shards) if s.parameter.requires_grad]
+        new = [shard for shard in trainable if not shard.hooked]
+        if trainable == self._trainable and not new:
             return
         self._trainable = trainable
         for shard in self._weights.shards:
-            shard.whole.requires_grad_(shard.chunk.requires_grad)
-        new = [shard for shard in trainable if shard not in self._hooked]
-        self._hooked.update(new)
+            _whole(shard).requires_grad_(shard.parameter.requires_grad)
+            if not shard.parameter.requires_grad:
+                shard.discard_accumulated()
+        report = eager(lambda _: self._on_gradient())
         for shard in new:
-            shard.whole.register_post_accumulate_grad_hook(lambda _: self._on_gradient())
+            shard.hooked = True
+            _whole(shard).register_post_accumulate_grad_hook(report)
         if self._options.accumulates:
             kinds = [shard.layout.accumulator(self._options) for shard in new]
             zeros = shared_zeros(
@@ -109,7 +118,7 @@ class Gradients:
         submitted = []
         while self._next < len(self.buckets):
             bucket = self.buckets[self._next]
-            if any(shard.whole.grad is None for shard in reversed(bucket.shards)):
+            if any(_whole(shard).grad is None for shard in reversed(bucket.shards)):
                 break
             self._next += 1
             submitted.append(self._submit(bucket, sync=sync))
@@ -120,48 +129,68 @@ class Gradients:
         due = [
             bucket
             for index, bucket in enumerate(self.buckets)
-            if index >= self._next or any(shard.whole.grad is not None for shard in bucket.shards)
+            if index >= self._next or any(_whole(s).grad is not None for s in bucket.shards)
         ]
         self._next = 0
         return [self._submit(bucket, sync=sync) for bucket in due]
 
     def abandon(self) -> None:
+        """Forgets the whole gradients of a backward pass that raised."""
         self._next = 0
         for shard in self._weights.shards:
-            shard.whole.grad = None
+            shard.used &= shard.pending
+            if shard.whole is not None:
+                shard.whole.grad = None
 
     def zero(self) -> None:
         self.abandon()
         self.unsynced = False
         for shard in self._weights.shards:
-            shard.chunk.grad, shard.used = None, False
-            if shard.accumulator is not None:
-                shard.accumulator.zero_()
+            GRAD.__set__(shard.parameter, None)
+            shard.discard_accumulated()
+            shard.unseen = None
 
     def _submit(self, bucket: Bucket, *, sync: bool) -> Reduction:
-        accumulates, device = self._options.accumulates, self._weights.device
-        sync = sync or not accumulates
+        options, device = self._options, self._weights.device
+        sync = sync or not options.accumulates
         self.unsynced = not sync
-        gradients, chunks = [], []
+        gradients, chunks, accumulators = [], [], []
         for shard in bucket.shards:
-            gradient, shard.whole.grad = shard.whole.grad, None
-            shard.used |= gradient is not None
-            if gradient is None:
-                gradient = shard.chunk.new_zeros(shard.layout.shape)
-            gradients.append(gradient.detach().to_dense().contiguous())
+            gradients.append(gradient := self._take_gradient(shard))
+            if shard.accumulator is not None:
+                accumulators.append(shard.accumulator.zero_() if shard.stale else shard.accumulator)
+                shard.pending, shard.stale = True, False
             if sync:
-                sharded = shard.layout.sharded
+                in_place = not shard.layout.sharded and gradient.dtype == shard.chunk.dtype
                 chunks.append(
-                    shard.chunk.new_empty(shard.layout.chunk_shape) if sharded else gradients[-1]
+                    gradient if in_place else shard.chunk.new_empty(shard.layout.chunk_shape)
                 )
+        if self._weights.compute_dtype and options.reduce_dtype is None:
+            options = replace(options, reduce_dtype=bucket.shards[0].layout.dtype)
         fence = self._weights.job.reduce(
-            self._options,
+            options,
             [shard.layout for shard in bucket.shards],
             rows_of(gradients),
-            rows_of(
-                [shard.accumulator for shard in bucket.shards if shard.accumulator is not None]
-            ),
+            rows_of(accumulators),
             rows_of(chunks) if sync else None,
             stream_of(device),
         )
-        return Reduction(bucket, fence, chunks if sync else None, accumulates, device)
+        return Reduction(bucket, fence, chunks if sync else None, options.accumulates, device)
+
+    def _take_gradient(self, shard: Shard) -> Tensor:
+        whole = _whole(shard)
+        gradient, whole.grad = GRAD.__get__(whole), None
+        if gradient is None:
+            return shard.chunk.new_zeros(shard.layout.shape, dtype=whole.dtype)
+        shard.used = True
+        with torch.no_grad():
+            if isinstance(gradient, DTensor) and shard.inner:  # It may be a partial sum.
+                gradient = gradient.redistribute(placements=shard.inner.placements).to_local()
+                gradient = getattr(gradient, "wait", gradient.detach)()
+            taken: Tensor = gradient.detach().to_dense().contiguous()
+        return taken
+
+
+def _whole(shard: Shard) -> Tensor:
+    assert shard.whole is not None
+    return shard.whole

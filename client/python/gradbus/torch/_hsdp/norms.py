@@ -1,23 +1,66 @@
-"""Computes a sharded model's gradient norm from the statistics that the daemon reports."""
+"""Computes norms of sharded gradients, from the daemon's statistics where those still hold."""
 
 import math
 from array import array
-from collections.abc import Iterable
-from typing import Any, NamedTuple
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
 
 from gradbus._errors import InvalidArgumentError
+from gradbus._fence import Result
 from gradbus._hsdp.options import invalid_argument
-from gradbus.torch._hsdp.shards import Shard, shard_of
+from gradbus.torch._hsdp.meshes import sharded_dimensions
+from gradbus.torch._hsdp.shards import GRAD, Shard, local_part, shard_of
 
 Parameters = nn.Module | Tensor | Iterable[Tensor]
 
 
-class _Measure(NamedTuple):
-    sum_of_squares: float
-    nonfinite: bool
+@torch.no_grad()
+def total_norm(tensors: Sequence[Tensor], order: float) -> Tensor:
+    """Returns the norm of the tensors' norms as a plain tensor, which is the same on every rank.
+
+    DTensor's own norm fails on empty chunks and mixed meshes, and reading it is a collective.
+    """
+    if not tensors:
+        return torch.tensor(0.0)
+    # The norms of all tensors that are split over the same ranks travel together.
+    alike: dict[tuple[DeviceMesh | None, tuple[int, ...]], list[Tensor]] = defaultdict(list)
+    for tensor in tensors:
+        if isinstance(tensor, DTensor):
+            alike[tensor.device_mesh, sharded_dimensions(tensor)].append(tensor._local_tensor)
+        else:
+            alike[None, ()].append(tensor)
+    dtype = tensors[0].dtype
+    for tensor in tensors:
+        dtype = torch.promote_types(dtype, tensor.dtype)
+    wide, device, norms = torch.promote_types(dtype, torch.float32), tensors[0].device, []
+    for (mesh, dimensions), chunks in alike.items():
+        if all(chunk.numel() and chunk.dtype == wide for chunk in chunks):
+            own = torch.stack(torch._foreach_norm(chunks, order))
+        else:
+            own = torch.stack([_chunk_norm(chunk, order, wide) for chunk in chunks])
+        for dimension in dimensions:
+            assert mesh is not None
+            everyones = [torch.empty_like(own) for _ in range(mesh.size(dimension))]
+            dist.all_gather(everyones, own, mesh.get_group(dimension))
+            rows = torch.stack(everyones)
+            own = torch.linalg.vector_norm(rows, order, dim=0) if order else rows.sum(dim=0)
+        norms.append(own.to(device))
+    total: Tensor = torch.linalg.vector_norm(torch.cat(norms), order)
+    return total.to(dtype)
+
+
+def _chunk_norm(chunk: Tensor, order: float, dtype: torch.dtype) -> Tensor:
+    if not chunk.numel():  # This is the value that leaves the other ranks' norm as it is.
+        return chunk.new_full((), math.inf if order < 0 else 0, dtype=dtype)
+    norm: Tensor = torch.linalg.vector_norm(chunk, order, dtype=dtype)
+    return norm
 
 
 def _shards(parameters: Parameters) -> list[Shard]:
@@ -33,38 +76,34 @@ def _shards(parameters: Parameters) -> list[Shard]:
     return [shard for shard in dict.fromkeys(shards) if shard is not None]
 
 
-def _measure(shards: list[Shard]) -> _Measure:
+def _measured(shards: list[Shard]) -> list[Result] | None:
+    """Returns the daemon's statistics, if on every rank they describe exactly these gradients."""
     units: dict[Any, None] = dict.fromkeys(shard.owner for shard in shards)
-    squares, nonfinite, left = 0.0, False, dict.fromkeys(shards)
+    jobs = {unit.schedule.job for unit in units}
+    if len(jobs) != 1 or any(shard.inner for shard in shards):
+        return None
+    fences, left = [], set(shards)
     for unit in units:
         unit.schedule.synchronize()
         for bucket in unit.gradients.buckets:
-            fence = bucket.measuring_fence()
-            if fence is not None and all(shard in left for shard in bucket.shards):
-                result = fence.result()
-                squares += result.sum_of_squares
-                nonfinite |= result.nonfinite_count != 0
-                for shard in bucket.shards:
-                    del left[shard]
+            if left.issuperset(bucket.shards) and (fence := bucket.measuring_fence()):
+                fences.append(fence)
+                left.difference_update(bucket.shards)
+    holds = array("B", [all(GRAD.__get__(s.parameter) is None and not s.pending for s in left)])
+    jobs.pop().parameters.all_reduce(holds, op="min").wait()
+    return [fence.result() for fence in fences] if holds[0] else None
 
-    # Gradients that were changed since, or are only part of an operation, are measured here.
-    changed = [(shard, shard.chunk.grad) for shard in left if shard.chunk.grad is not None]
-    if changed:
-        group = changed[0][0].owner.schedule.job.gradients
-        totals = array("d", [0, 0])
-        for shard, grad in changed:
-            if group.rank < shard.layout.shard_size:  # The others hold replicas.
-                totals[0] += torch.linalg.vector_norm(grad, dtype=torch.float64).item() ** 2
-                totals[1] += not grad.isfinite().all()
-        group.all_reduce(totals).wait()
-        squares += totals[0]
-        nonfinite |= totals[1] != 0
-    return _Measure(squares, nonfinite)
+
+def _gradients(shards: list[Shard]) -> list[Tensor]:
+    return [grad for shard in shards if (grad := shard.parameter.grad) is not None]
 
 
 def has_nonfinite_grads(parameters: Parameters) -> bool:
     """Whether any rank's gradients hold a NaN or an infinity. Every rank must call it."""
-    return _measure(_shards(parameters)).nonfinite
+    shards = _shards(parameters)
+    if (results := _measured(shards)) is not None:
+        return any(result.nonfinite_count for result in results)
+    return not total_norm(_gradients(shards), math.inf).isfinite()
 
 
 def clip_grad_norm_(
@@ -73,17 +112,20 @@ def clip_grad_norm_(
     norm_type: float = 2.0,
     error_if_nonfinite: bool = False,
 ) -> Tensor:
-    """Clips like `torch.nn.utils.clip_grad_norm_`, over all chunks. Every rank must call it."""
-    if norm_type != 2:
-        raise invalid_argument("norm_type", norm_type, "2")
+    """Clips like `torch.nn.utils.clip_grad_norm_`. Every rank must call it.
+
+    If nothing has read the gradients yet, it takes the 2-norm from the daemon and saves a pass.
+    """
     if not max_norm >= 0:
         raise invalid_argument("max_norm", max_norm, "a number that is not negative")
-    shards = _shards(parameters)
-    norm = math.sqrt(_measure(shards).sum_of_squares)
+    shards, order = _shards(parameters), float(norm_type)
+    if order == 2 and (results := _measured(shards)) is not None:
+        norm = math.sqrt(sum(result.sum_of_squares for result in results))
+    else:
+        norm = total_norm(_gradients(shards), order).item()
     if error_if_nonfinite and not math.isfinite(norm):
         raise RuntimeError(f"the gradients' norm is {norm}, so they cannot be clipped")
-    gradients = [shard.chunk.grad for shard in shards if shard.chunk.grad is not None]
     factor = max_norm / (norm + 1e-6)
-    if gradients and not factor >= 1:
-        torch._foreach_mul_(gradients, factor)
-    return torch.tensor(norm)
+    if not factor >= 1 and (gradients := _gradients(shards)):
+        torch._foreach_mul_([local_part(gradient) for gradient in gradients], factor)
+    return torch.tensor(norm, device="cpu")

@@ -5,19 +5,23 @@ order of the units' calls. Autograd runs its nodes from the newest to the oldest
 the output of one call, it is done with every call that began after that one ended.
 """
 
+import functools
 import itertools
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
+from gradbus._fence import Fence
 from gradbus._hsdp.job import Job
 from gradbus._recovery import reset_on_rejoin
-from gradbus.torch._hsdp.gradients import Gradients, Reduction
-from gradbus.torch._hsdp.shards import Weights, await_fence
+from gradbus.torch._hsdp.eager import eager
+from gradbus.torch._hsdp.gradients import Gradients, Reduction, has_hooks
+from gradbus.torch._hsdp.memory import await_fence
+from gradbus.torch._hsdp.weights import Weights
 
 
 class Scheduled(Protocol):
@@ -45,12 +49,22 @@ class Call:
     opened_in: int = -1  # The step whose backward pass last reached it.
 
 
+@dataclass
+class FinishedPass:
+    """A backward pass whose operations are all submitted, and whose gradients are yet to come."""
+
+    reductions: list[Reduction]
+    deliveries: list[Reduction]
+    used: Sequence[int]  # For each parameter of `deliveries`, whether any rank had a gradient.
+    used_fence: Fence | None
+
+
 def _in_backward() -> bool:
     return bool(torch._C._current_graph_task_id() != -1)
 
 
 def _after_this_backward(callback: Callable[[], None]) -> None:
-    torch.autograd.Variable._execution_engine.queue_callback(callback)
+    torch.autograd.Variable._execution_engine.queue_callback(eager(callback))
 
 
 class Schedule:
@@ -70,11 +84,13 @@ class Schedule:
         # These are dictionaries rather than sets, so that every rank has the same order.
         self._due: dict[Scheduled, None] = {}
         self._unsynced: dict[Scheduled, None] = {}
+        self._flushed: dict[Scheduled, None] = {}
         self._prefetched: dict[Scheduled, None] = {}
         self._backward_began = False
         self._blocks = False  # Some unit of this step wants its gradients when backward returns.
         self._reductions: list[Reduction] = []
         self._flush_starts = [0, 0]  # Where the reductions of the last two flushes begin.
+        self._finished: FinishedPass | None = None
 
     def begin_forward(self, unit: Scheduled) -> None:
         recomputes = _in_backward()
@@ -104,7 +120,7 @@ class Schedule:
             if node is not None and torch.is_grad_enabled()
         }
         for node in nodes:
-            node.register_prehook(lambda _: self._open_call(call))
+            node.register_prehook(functools.partial(self._open_call, call))
         # A loss that the module keeps aside, say, would be reached before any of these hooks.
         unseen = newest >= call.first_node and all(node._sequence_nr() < newest for node in nodes)
         for owner in unit.owners:
@@ -115,6 +131,11 @@ class Schedule:
             if nodes and call.step is not None:
                 self._awaited[owner] = self._awaited.get(owner, 0) + 1
 
+    @property
+    def is_in_step(self) -> bool:
+        """Whether a forward or backward pass is running."""
+        return bool(self._running) or _in_backward()
+
     def on_gradient(self, unit: Scheduled) -> None:
         self._begin_backward()
         self._due[unit] = None
@@ -122,25 +143,27 @@ class Schedule:
             self._reductions += unit.gradients.submit_ready(sync=unit.syncs)
 
     def synchronize(self) -> None:
-        """Waits for the reductions, and gives the chunks their gradients."""
-        reductions, self._reductions, self._flush_starts = self._reductions, [], [0, 0]
-        synced = [reduction for reduction in reductions if reduction.chunks is not None]
-        shards = [shard for reduction in synced for shard in reduction.bucket.shards]
-        used = array("B", [shard.used for shard in shards])
-        if shards:
-            # What no rank has used keeps no gradient, as in one process. A GPU's queue is not
-            # drained just to learn that.
-            certain = all(used) and synced[0].device.type == "cuda"
-            fence = self.job.parameters.all_reduce(used[:] if certain else used, op="max")
-            if not certain:
-                fence.wait()
-        for reduction in reductions:
+        """Waits for the last backward pass's reductions, and gives the parameters their gradients.
+
+        It submits nothing, so one rank may call it alone.
+        """
+        finished, self._finished = self._finished, None
+        if finished is None:
+            return
+        if finished.used_fence:
+            finished.used_fence.wait()
+        for reduction in finished.reductions:
             await_fence(reduction.fence, reduction.device)
-        flags = iter(used)
-        for reduction in synced:
-            reduction.deliver([next(flags) for _ in reduction.bucket.shards])
-            for shard in reduction.bucket.shards:
-                shard.used &= reduction.accumulates
+        flags = iter(finished.used)
+        with torch.inference_mode(False), torch.no_grad():
+            for reduction in finished.deliveries:
+                reduction.deliver([next(flags) for _ in reduction.bucket.shards])
+
+    def drop_prefetches(self, units: Container[Scheduled] | None = None) -> None:
+        """Forgets what was gathered ahead for these units or for all, since chunks may change."""
+        for unit in [unit for unit in self._prefetched if units is None or unit in units]:
+            del self._prefetched[unit]
+            unit.weights.drop()
 
     def _hold(self, unit: Scheduled, ahead: Sequence[Scheduled], *, fresh: bool) -> None:
         for other in (unit, *ahead):
@@ -152,10 +175,12 @@ class Schedule:
 
     def _begin_backward(self) -> None:
         if not self._backward_began:
+            self.synchronize()
             self._backward_began = True
             _after_this_backward(self._end_backward)
 
-    def _open_call(self, call: Call) -> None:
+    @eager
+    def _open_call(self, call: Call, _gradients: object) -> None:
         self._begin_backward()
         if call.opened_in == self._step:
             return
@@ -189,8 +214,9 @@ class Schedule:
 
     def _flush(self, unit: Scheduled) -> None:
         self._due.pop(unit, None)
+        self._flushed[unit] = None
         self._reductions += unit.gradients.submit_rest(sync=unit.syncs)
-        self._blocks |= not unit.comm_async
+        self._blocks |= not unit.comm_async or any(map(has_hooks, unit.weights.shards))
         if unit.gradients.unsynced:
             self._unsynced[unit] = None
         # Whole gradients live until they are reduced, so only two units' may be under way.
@@ -208,26 +234,45 @@ class Schedule:
         for unit in {**self._due, **dict.fromkeys(owing)}:
             self._flush(unit)
         blocks = self._blocks
+        self._finish_pass()
         self._reset()
         if blocks:
             self.synchronize()
 
+    def _finish_pass(self) -> None:
+        synced = [reduction for reduction in self._reductions if reduction.chunks is not None]
+        # A result that comes from an accumulator includes the bucket's earlier ones.
+        last = {reduction.bucket: reduction for reduction in synced}
+        deliveries = [each for each in synced if not each.accumulates or last[each.bucket] is each]
+        used = array("B", [shard.used for each in deliveries for shard in each.bucket.shards])
+        # What no rank has used keeps no gradient, as in one process. A rank that has used
+        # everything knows the answer, and does not wait for it.
+        certain = all(used)
+        fence = (
+            self.job.parameters.all_reduce(used[:] if certain else used, op="max") if used else None
+        )
+        self._finished = FinishedPass(
+            self._reductions, deliveries, used, None if certain else fence
+        )
+
     def _abandon_backward(self) -> None:
-        """Cleans up after a backward pass that raised."""
+        """Cleans up after a backward pass that raised, and delivers none of its gradients."""
         while self._open:
             for owner in self._open.pop().unit.owners:
                 owner.weights.release()
-        for unit in self._due:
-            unit.gradients.abandon()
+        reductions, units = self._reductions, [*self._due, *self._flushed]
         self._reset()
-        self.synchronize()
+        for unit in units:
+            unit.gradients.abandon()
+        for reduction in reductions:
+            await_fence(reduction.fence, reduction.device)
 
     def _reset(self) -> None:
         self._step += 1
         self._backward_began = self._blocks = False
         self._eager = None
+        self._reductions, self._flush_starts = [], [0, 0]
         self._awaited.clear()
         self._due.clear()
-        # The optimizer is about to change the chunks.
-        while self._prefetched:
-            self._prefetched.popitem()[0].weights.drop()
+        self._flushed.clear()
+        self.drop_prefetches()
