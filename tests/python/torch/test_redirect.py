@@ -147,6 +147,8 @@ def test_side_groups_follow_unless_they_ask_for_gloo(redirected, name):
             "alike": dist.new_group(backend=dist.get_backend()),
             "nccl": dist.new_group(None, None, "nccl", nccl_options()),
             "gloo": dist.new_group(backend="gloo"),
+            "mixed": dist.new_group(backend="cpu:gloo,cuda:nccl"),
+            "split": dist.split_group(None, [[0], [1]], pg_options=nccl_options()),
             "subgroups": dist.new_subgroups(1)[0],
         }
         return {key: describe(group) for key, group in groups.items()}
@@ -156,8 +158,40 @@ def test_side_groups_follow_unless_they_ask_for_gloo(redirected, name):
         "alike": (name, True, 2),
         "nccl": ("nccl", True, 2),
         "gloo": ("gloo", False, 2),
+        "mixed": ("cpu:gloo,cuda:nccl", False, 2),
+        "split": (name, True, 1),
         "subgroups": (name, True, 1),
     }
+
+
+@pytest.mark.every_torch
+def test_a_script_for_gloo_keeps_its_monitored_barrier(redirected):
+    def body(init):
+        init("gloo")
+        dist.monitored_barrier(wait_all_ranks=True)
+        return describe()
+
+    assert redirected(body) == ("gloo", True, 2)
+
+
+def test_the_process_that_saves_checkpoints_keeps_gloo(daemon, folder):
+    (folder / "script.py").write_text("""
+import torch, torch.distributed as dist, torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
+
+class Writer(dcp.FileSystemWriter):
+    def finish(self, *args, **kwargs):
+        print("saved on", dist.group.WORLD.name())
+        super().finish(*args, **kwargs)
+
+if __name__ == "__main__":
+    dist.init_process_group("gloo")
+    print("trained on", dist.group.WORLD.name(), flush=True)
+    options = {"async_checkpointer_type": AsyncCheckpointerType.PROCESS}
+    dcp.async_save({"a": torch.ones(2)}, storage_writer=Writer("saved"), **options).result()
+""")
+    done = run("gradbus", "run", "-n", "1", sys.executable, "-u", "script.py", cwd=folder)
+    assert done.stdout == "trained on gradbus\nsaved on gloo\n", done.stderr
 
 
 def test_a_device_mesh_that_initializes_by_itself(daemon):
