@@ -24,6 +24,7 @@ FILES = {
     "tests/python/core/test_client.py": "def test_wraps(): ...",
     "tests/python/new/test_new.py": "def test_new(): ...",
     "tests/python/tools/test_tool.py": "def test_tool(): ...",
+    # In one piece, the mark would select this very file.
     "tests/python/torch/test_ddp.py": "@pytest.mark." + "every_torch\ndef test_buckets(): ...",
 }
 QUEUE, GPU = "//queue:queue_test", "//tests/gpu:gpu_test"
