@@ -47,6 +47,13 @@ def test_groups_split_and_split_again(run_ranks):
     assert run_ranks(4, body) == [evens, (*odds, 1), (*evens, 5), (*odds, 5)]
 
 
+def test_subgroups_that_c10d_gives_one_name_stay_apart(run_ranks):
+    def body(rank):
+        return total(rank, dist.new_group([rank % 2, rank % 2 + 2]))
+
+    assert run_ranks(4, body) == [2, 4, 2, 4]
+
+
 @pytest.mark.parametrize("how", ["function", "method"])
 def test_a_timeout_that_is_changed_later_holds(run_ranks, how):
     def body(rank):

@@ -359,12 +359,15 @@ def _first_ticket(store: Any, own: str) -> str:
 def create_process_group(options: Any, _backend_options: object) -> ProcessGroup:
     # A subgroup belongs to the default group's job. A group that has its own store has no ranks in
     # that group, and is a job of its own, since it may span several.
-    world = dist.group.WORLD if options.global_ranks_in_group else None
+    ranks, name = options.global_ranks_in_group, options.group_id
+    world = dist.group.WORLD if ranks else None
     own = world.ticket if isinstance(world, ProcessGroup) else connect().ticket()
     backends = requested_backends()
+    # Ranks that each make only their own subgroup give those one name.
+    partial = world is not None and len(ranks) < world.size()
     return ProcessGroup(
         own and _first_ticket(options.store, own),
-        options.group_id,
+        f"{name} from rank {ranks[0]}" if partial else name,
         options.group_rank,
         options.group_size,
         options.timeout,
