@@ -79,8 +79,8 @@ struct ncclComm {  // NOLINT(readability-identifier-naming): nccl.h names it.
 namespace gradbus::sim {
 namespace {
 
-using engine::BFloat16;
-using engine::Float16;
+using gradbus::BFloat16;
+using gradbus::Float16;
 
 template <class Visitor>
 void VisitNcclType(ncclDataType_t type, Visitor visit) {
@@ -110,7 +110,7 @@ T Add(T a, T b) {
   if constexpr (std::is_integral_v<T>) {
     return a + b;
   } else {
-    return engine::Narrow<T>(engine::Widen(a) + engine::Widen(b));
+    return gradbus::Narrow<T>(gradbus::Widen(a) + gradbus::Widen(b));
   }
 }
 
