@@ -14,7 +14,8 @@ class Case(NamedTuple):
     @property
     def batch(self) -> int:
         """Returns the all-reduces in one sample. Small ones are batched to hide the barrier."""
-        return max(1, min(32, 8 * MIB // self.nbytes))
+        # Each one multiplies the values by the number of ranks, and they must stay finite.
+        return max(1, min(32, 100 // (self.ranks.bit_length() - 1), 8 * MIB // self.nbytes))
 
 
 # Median microseconds, by case and contender.

@@ -11,6 +11,7 @@ from subprocess import PIPE
 
 import gradbus
 from cases import Case
+from peers import Peers
 
 # Measures a case with so many samples, and returns the microseconds of each.
 Setting = Callable[[Case, int], list[float]]
@@ -45,6 +46,12 @@ _MPI_SETTINGS = {
     for algorithm, number in MPI_ALGORITHMS.items()
     for copies, options in _MPI_COPIES.items()
 } | {"coll/sm": {"coll_sm_priority": "100"}}
+
+# oneCCL runs over Intel MPI's shared memory, with a worker thread for each rank or without.
+_ONECCL_SETTINGS = {
+    f"{algorithm}, offload {offload}": {"CCL_ALLREDUCE": algorithm, "CCL_WORKER_OFFLOAD": offload}
+    for algorithm, offload in (("direct", "0"), ("ring", "0"), ("nreduce", "0"), ("direct", "1"))
+}
 
 
 def _check_exits(processes: Sequence[subprocess.Popen[bytes]]) -> None:
@@ -91,7 +98,7 @@ class Contenders(ExitStack):
             "GLOO_SOCKET_IFNAME": placement.interface,
             "OMP_NUM_THREADS": "1",
         }
-        plain = self._start_torch("plain", os.SCHED_OTHER)
+        self._plain = plain = self._start_torch("plain", os.SCHED_OTHER)
         # Where cores are scarce this stops Gloo's I/O thread from preempting the one it waits for.
         batch = self._start_torch("batch", os.SCHED_BATCH)
         self.settings: dict[str, dict[str, Setting]] = {
@@ -107,6 +114,20 @@ class Contenders(ExitStack):
             },
             "limit": {order: partial(self._run_limit, order) for order in ("together", "apart")},
         }
+
+    def add_peers(self, peers: Peers) -> None:
+        """Adds the optional peers, and backends that do nothing."""
+        ask = partial(self._ask, self._plain)
+        self.settings["null"] = {kind: partial(ask, f"null-{kind}") for kind in ("c++", "python")}
+        if peers.deepspeed:
+            self.settings["deepspeed"] = {
+                "default": partial(ask, f"deepspeed:{peers.deepspeed.as_uri()}")
+            }
+        if peers.oneccl:
+            self.settings["oneccl"] = {
+                name: partial(self._run_oneccl, peers.oneccl, variables)
+                for name, variables in _ONECCL_SETTINGS.items()
+            }
 
     def _collect(self) -> list[float]:
         """Reads the ranks' samples. Each lasts until its slowest rank is done."""
@@ -124,7 +145,7 @@ class Contenders(ExitStack):
     def _run_gradbus(self, case: Case, samples: int) -> list[float]:
         worker, ticket = self._programs / "gradbus_worker", self._placement.ticket()
         commands = [
-            (*self._placement.prefix(rank), worker, ticket, rank, self._ranks)
+            (*self._placement.prefix(rank), worker, ticket, rank, self._ranks, "gradbus")
             for rank in range(self._ranks)
         ]
         return self._run(commands, case, samples)
@@ -145,6 +166,38 @@ class Contenders(ExitStack):
         for name, value in {"pml": "ob1", "btl": "self,sm", **mca}.items():
             command += ["--mca", name, value]
         return self._run([[*command, self._programs / "mpi_worker"]], case, samples)
+
+    def _run_oneccl(
+        self, prefix: Path, variables: dict[str, str], case: Case, samples: int
+    ) -> list[float]:
+        variables = {
+            **variables,
+            "CCL_ROOT": str(prefix),
+            "I_MPI_ROOT": str(prefix),
+            "LD_LIBRARY_PATH": f"{prefix}/lib:{sys.prefix}/lib",
+            "CCL_ATL_TRANSPORT": "mpi",
+            "CCL_KVS_IFACE": "lo",
+            "CCL_LOG_LEVEL": "error",
+            "I_MPI_FABRICS": "shm",
+            "I_MPI_HYDRA_IFACE": "lo",
+        }
+        if self._ranks > len(os.sched_getaffinity(0)) or variables["CCL_WORKER_OFFLOAD"] == "1":
+            variables |= {
+                "CCL_YIELD": "sched_yield",
+                "I_MPI_THREAD_YIELD": "2",
+                "I_MPI_SPIN_COUNT": "1",
+            }
+        command: list[object] = ["env", *(f"{name}={value}" for name, value in variables.items())]
+        command += [
+            prefix / "bin/mpiexec.hydra",
+            "-launcher",
+            "fork",
+            "-localhost",
+            "127.0.0.1",
+            "-n",
+            self._ranks,
+        ]
+        return self._run([[*command, prefix / "bin/oneccl_worker"]], case, samples)
 
     def _start_torch(self, name: str, policy: int) -> list[subprocess.Popen[bytes]]:
         worker, store = Path(__file__).with_name("torch_worker.py"), f"{name}-{self._ranks}"

@@ -4,12 +4,15 @@
 // every element. The ranks are a power of two, so every sum is exact even in bfloat16.
 #pragma once
 
+#include <sys/mman.h>
+
 #include <bit>
 #include <chrono>
 #include <cstdint>
 #include <cstdio>
 #include <cstdlib>
 #include <fstream>
+#include <memory>
 #include <span>
 #include <stdexcept>
 #include <string>
@@ -33,6 +36,22 @@ inline Case ParseCase(std::span<char*> words) {
           std::stoi(words[3])};
 }
 
+// Memory of a process's own. Huge pages make the kernel's copies between ranks cheaper.
+class OrdinaryMemory {
+ public:
+  explicit OrdinaryMemory(size_t bytes, bool huge_pages = false) {
+    constexpr size_t kHugePage = size_t{2} << 20;
+    const size_t rounded = (bytes + kHugePage - 1) / kHugePage * kHugePage;
+    memory_.reset(std::aligned_alloc(kHugePage, rounded));
+    if (huge_pages) madvise(memory_.get(), rounded, MADV_HUGEPAGE);
+  }
+
+  void* data() const { return memory_.get(); }
+
+ private:
+  std::unique_ptr<void, void (*)(void*)> memory_{nullptr, std::free};
+};
+
 template <class Function>
 double Microseconds(Function function) {
   const auto start = std::chrono::steady_clock::now();
@@ -49,10 +68,10 @@ inline void Report(const std::vector<double>& samples) {
   std::ofstream(report != nullptr ? report : "/dev/stdout", std::ios::app) << line + "\n";
 }
 
-// Element i is `factor` times one of 1 to 8. `Bits` holds the upper bits of a float.
+// Element i is `factor` times a power of two up to 128. `Bits` holds the upper bits of a float.
 template <class Bits>
 Bits Pattern(size_t i, float factor) {
-  return std::bit_cast<uint32_t>(factor * static_cast<float>(1 + static_cast<int>(i & 7))) >>
+  return std::bit_cast<uint32_t>(factor * static_cast<float>(1U << (i & 7))) >>
          (32 - (8 * sizeof(Bits)));
 }
 

@@ -1,4 +1,4 @@
-"""Measures gradbus beside Gloo, Open MPI and FSDP2 in one run. See docs/performance.md."""
+"""Measures gradbus beside Gloo, Open MPI, FSDP2 and others in one run. See docs/performance.md."""
 
 import argparse
 import json
@@ -21,6 +21,7 @@ import operations
 import report
 import startup
 import steps
+import targets
 from cases import SIZES, Case, Times, size_name
 from contenders import Contenders, Placement
 from jobs import daemon_status
@@ -43,11 +44,19 @@ def _arguments() -> argparse.Namespace:
         parser.add_argument(name, type=Path, required=True, help=argparse.SUPPRESS)
     types = ["float32", "bfloat16"]
     parser.add_argument("--output", type=Path, required=True, help="default: build/bench")
-    parts = ["steps", "operations", "startup", "all-reduce", "hsdp"]
+    parts = ["targets", "steps", "operations", "startup", "all-reduce", "hsdp"]
     parts += ["failure", "neighbour", "scale", "nodes", "many-nodes"]
     parser.add_argument("--parts", type=str.lower, nargs="+", default=parts, choices=parts)
     parser.add_argument("--sizes", type=_size, nargs="+", default=SIZES, help="such as 25MiB")
-    parser.add_argument("--ranks", type=int, nargs="+", default=[2, 4], choices=[2, 4, 8])
+    ranks = [2, 4, *(count for count in (8, 16) if count <= len(os.sched_getaffinity(0)))]
+    parser.add_argument(
+        "--ranks",
+        type=int,
+        nargs="+",
+        default=ranks,
+        choices=[2, 4, 8, 16],
+        help="default: 2 and 4, and 8 and 16 where there are as many cores",
+    )
     parser.add_argument("--types", type=str.lower, nargs="+", default=types, choices=types)
     parser.add_argument("--rounds", type=int, default=5, choices=range(1, 100), metavar="N")
     return parser.parse_args()
@@ -125,6 +134,9 @@ def main() -> None:
     if "all-reduce" in arguments.parts:
         _all_reduce(arguments)
     for part, lines in {
+        "targets": targets.tables(
+            arguments.programs, arguments.mpirun, arguments.output, arguments.ranks, arguments.sizes
+        ),
         "steps": steps.table(arguments.ranks, _STEP_SECONDS_A_ROUND * arguments.rounds),
         "operations": operations.table(arguments.ranks, arguments.sizes),
         "startup": startup.table(arguments.ranks),

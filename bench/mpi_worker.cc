@@ -1,8 +1,7 @@
 // One rank of the benchmark, on Open MPI: mpirun mpi_worker CASE
 #include <mpi.h>
-#include <sys/mman.h>
 
-#include <memory>
+#include <optional>
 
 #include "bench/harness.h"
 
@@ -35,14 +34,7 @@ class Contender {
   int rank() const { return rank_; }
   int world_size() const { return world_size_; }
 
-  // Huge pages make the kernel's copies between the ranks cheaper.
-  void* Allocate(size_t bytes) {
-    constexpr size_t kHugePage = size_t{2} << 20;
-    const size_t rounded = (bytes + kHugePage - 1) / kHugePage * kHugePage;
-    memory_.reset(std::aligned_alloc(kHugePage, rounded));
-    madvise(memory_.get(), rounded, MADV_HUGEPAGE);
-    return memory_.get();
-  }
+  void* Allocate(size_t bytes) { return memory_.emplace(bytes, /*huge_pages=*/true).data(); }
   static void Barrier() { MPI_Barrier(MPI_COMM_WORLD); }
   void AllReduce(void* data, const Case& test) {
     MPI_Allreduce(MPI_IN_PLACE, data, static_cast<int>(test.count()),
@@ -54,7 +46,7 @@ class Contender {
   int rank_ = 0;
   int world_size_ = 0;
   MPI_Op add_bfloat16_{};
-  std::unique_ptr<void, void (*)(void*)> memory_{nullptr, std::free};
+  std::optional<OrdinaryMemory> memory_;
 };
 
 }  // namespace

@@ -108,19 +108,25 @@ def _sample(job: Job, backend: Backend, name: str, nbytes: int) -> float:
     return float(max(job.receive()))
 
 
-def _ratio(job: Job, name: str, nbytes: int) -> float:
-    rounds = _ROUNDS if nbytes > 64 * MIB else 3 * _ROUNDS
+def _ratio(job: Job, name: str, nbytes: int, quick: bool) -> float:
+    rounds = (1 if nbytes > 64 * MIB else 3) * (1 if quick else _ROUNDS)
+    if nbytes <= MIB:
+        rounds = 3 * _ROUNDS
     times = [[_sample(job, b, name, nbytes) for b in (GRADBUS, *GLOOS)] for _ in range(rounds)]
     ours, *theirs = map(statistics.median, zip(*times, strict=True))
     return float(min(theirs) / ours)
 
 
-def table(world_sizes: Sequence[int], sizes: Sequence[int]) -> Iterator[str]:
+def table(
+    world_sizes: Sequence[int], sizes: Sequence[int], *, quick: bool = False, target: float = 0
+) -> Iterator[str]:
+    """`quick` takes fewer rounds of the large sizes. A ratio below `target` is marked."""
     yield f"| times as fast as Gloo | ranks | {' | '.join(map(size_name, sizes))} |"
     yield "|---" * (len(sizes) + 2) + "|"
     for ranks in world_sizes:
         with Job(GRADBUS, ranks, _serve) as job:
             for name in _NAMES:
-                row = " | ".join(f"{_ratio(job, name, nbytes):.2f}" for nbytes in sizes)
+                ratios = [_ratio(job, name, nbytes, quick) for nbytes in sizes]
+                row = " | ".join(f"{r:.2f}{' MISSED' * (r < target)}" for r in ratios)
                 print(name, ranks, row, file=sys.stderr)
                 yield f"| `{name}` | {ranks} | {row} |"

@@ -16,28 +16,34 @@ def _samples_for(seconds: float, case: Case, microseconds: float) -> int:
     return max(1, min(_MAX_SAMPLES, round(1e6 * seconds / (microseconds * case.batch))))
 
 
-def _choose(settings: dict[str, Setting], case: Case) -> tuple[str, float]:
-    """Returns the fastest setting and its rough time. The timed rounds measure it afresh."""
+def _choose(settings: dict[str, Setting], case: Case) -> tuple[list[str], float]:
+    """Returns the best settings, fastest first, and its rough time. The rounds measure it afresh."""
     rough = next(iter(settings.values()))(case, 1)[0]
+    if len(settings) == 1:
+        return list(settings), rough
     samples = _samples_for(_PILOT_SECONDS, case, rough)
     times = {name: statistics.median(run(case, samples)) for name, run in settings.items()}
     # The machine's speed drifts, so the best few meet again.
     finalists = sorted(times, key=times.__getitem__)[:3]
-    if len(finalists) > 1:
-        for name in finalists:
-            times[name] = min(times[name], statistics.median(settings[name](case, 2 * samples)))
-    best = min(finalists, key=times.__getitem__)
-    return best, times[best]
+    for name in finalists if len(times) > len(finalists) else ():
+        times[name] = min(times[name], statistics.median(settings[name](case, 2 * samples)))
+    finalists.sort(key=times.__getitem__)
+    return finalists, times[finalists[0]]
 
 
 def measure(contenders: Contenders, case: Case, rounds: int) -> dict[str, dict[str, Any]]:
     chosen = {name: _choose(settings, case) for name, settings in contenders.settings.items()}
     medians: dict[str, list[float]] = {name: [] for name in chosen}
     # The contenders take turns, so that a slow spell of the machine hits them all.
-    for _, (name, (setting, rough)) in itertools.product(range(rounds), chosen.items()):
+    for _, (name, ((setting, *_), rough)) in itertools.product(range(rounds), chosen.items()):
         samples = _samples_for(_ROUND_SECONDS, case, rough)
         medians[name].append(statistics.median(contenders.settings[name][setting](case, samples)))
     return {
-        name: {"setting": chosen[name][0], "median_us": statistics.median(row), "rounds_us": row}
+        name: {
+            "setting": chosen[name][0][0],
+            "finalists": chosen[name][0],
+            "median_us": statistics.median(row),
+            "rounds_us": row,
+        }
         for name, row in medians.items()
     }
