@@ -20,6 +20,7 @@ struct Mapping {
   uint64_t size = 0;
   int gpu = kHost;
   bool staging = false;  // Whether the client stages other memory through it.
+  int cpu = -1;          // On the host: where the client claims to have first touched it.
 };
 
 // GPU memory as a client describes it: by IPC handle or, for virtual memory, in parts.

@@ -21,6 +21,14 @@ struct StagingGeometry {
   uint32_t slot_bytes = 0;  // A multiple of 4096.
 };
 
+// A step reads and writes every rank. In a large group it is cut into several tasks, so that no
+// task holds a thread for longer than a step of this many ranks would.
+inline constexpr size_t kRanksPerTask = 8;
+
+inline uint64_t TasksPerStep(size_t world_size) {
+  return (world_size + kRanksPerTask - 1) / kRanksPerTask;
+}
+
 class Steps {
  public:
   Steps() = default;

@@ -28,6 +28,8 @@ unity(
         ":headers",
         "//base",
         "//gpu:driver",
+        "//kernel:kernel_without_casts",
+        "//plan",
         "//shm",
         "//shm:endpoint",
     ],

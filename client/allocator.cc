@@ -1,5 +1,6 @@
 #include "client/allocator.h"
 
+#include <sched.h>
 #include <sys/resource.h>
 
 #include <algorithm>
@@ -22,6 +23,7 @@ size_t MaxKeptFiles() {
 uint64_t Allocator::Share(const UniqueFd& file) {
   shm::Import import;
   import.buffer = connection_->NewBufferNumber();
+  import.cpu = sched_getcpu();
   connection_->Call(import, connection_->timeout(), file.get());
   return import.buffer;
 }

@@ -5,6 +5,7 @@
 #include <sys/eventfd.h>
 
 #include <algorithm>
+#include <memory>
 #include <utility>
 
 #include "base/spin.h"
@@ -13,6 +14,13 @@
 #include "client/liveness_futex.h"
 
 namespace gradbus::client {
+
+namespace {
+
+// A thread that waits for other ranks in the exchange looks for a failure this often.
+constexpr Milliseconds kExchangePollInterval{5};
+
+}  // namespace
 
 FenceTracker::FenceTracker(const shm::Channel& channel, Stager& stager, int world_size)
     : header_(channel.header()),
@@ -97,9 +105,33 @@ bool FenceTracker::Poll(uint64_t sequence) {
 
 bool FenceTracker::Wait(uint64_t sequence, Milliseconds timeout) {
   const Time start = Clock::now();
+  if (timeout.count() == 0 || !StagedByCaller(sequence))
+    return WaitUntil(sequence, start, start + timeout);
+  const auto leave = [](FenceTracker* tracker) {
+    --tracker->header_.waiters;
+    tracker->DelegateIfUnattended();
+  };
+  ++header_.waiters;
+  const std::unique_ptr<FenceTracker, decltype(leave)> waiter(this, leave);
+  return WaitUntil(sequence, start, start + timeout);
+}
+
+void FenceTracker::DelegateIfUnattended() {
+  if (header_.waiters.load() != 0 || failed()) return;
+  const uint64_t decided = header_.verdict.load() / 2;
+  if (decided >= stager_.oldest() && decided > delegated_.load()) Delegate(decided);
+}
+
+void FenceTracker::AwaitStager(shm::Signal& signal, uint32_t seen, Time now, Time deadline) const {
+  if (&signal != &header_.step_signal) deadline = std::min(deadline, now + kExchangePollInterval);
+  AwaitSignal(signal, seen, now, deadline, world_size_);
+}
+
+bool FenceTracker::WaitUntil(uint64_t sequence, Time start, Time deadline) {
   for (;;) {
     const uint32_t fences_seen = header_.fence_signal.Read();
-    const uint32_t steps_seen = header_.step_signal.Read();
+    shm::Signal& steps = stager_.signal();
+    const uint32_t steps_seen = steps.Read();
     const bool copying = CopyingBack();
     try {
       if (Poll(sequence)) return true;
@@ -108,18 +140,19 @@ bool FenceTracker::Wait(uint64_t sequence, Milliseconds timeout) {
       if (!CopyingBack()) throw;
     }
     const Time now = Clock::now();
-    if (now >= start + timeout) return false;
+    if (now >= deadline) return false;
+    // The waiter works, step by step, on whatever was not delegated to the thread. Delegate() wakes
+    // such a waiter, since the thread's last copy would not.
+    const bool stages = StagedByCaller(sequence).has_value();
+    if (stages && stager_.Advance()) continue;
     const bool imminent = header_.imminent.load(std::memory_order_relaxed) == sequence;
+    const Time until = std::min(deadline, copying ? now + kStreamPollInterval : kNever);
     if (imminent && now < start + kSpinTime) {
       CpuRelax();
+    } else if (stages) {
+      AwaitStager(steps, steps_seen, now, until);
     } else {
-      // The waiter copies out, step by step, whatever was not delegated to the thread. Delegate()
-      // wakes such a waiter, since the thread's last copy would not.
-      const bool stages = StagedByCaller(sequence).has_value();
-      AwaitSignal(stages ? header_.step_signal : header_.fence_signal,
-                  stages ? steps_seen : fences_seen, now,
-                  std::min(start + timeout, copying ? now + kStreamPollInterval : kNever),
-                  world_size_);
+      AwaitSignal(header_.fence_signal, fences_seen, now, until, world_size_);
     }
   }
 }
@@ -138,7 +171,7 @@ void FenceTracker::RecordFailure() {
     // The gate comes first, so that no caller sees a failure that is to end the process.
     OpenGate();
     // Finished steps are still copied out, so a rank that leaves early cannot fail a slower one.
-    while (stager_.Advance()) {
+    while (stager_.oldest() <= header_.completed.load() && stager_.Advance()) {
     }
     stager_.Stop();
     last_success_ = CompletedOnHost();
@@ -213,6 +246,7 @@ void FenceTracker::AwaitDelegation(uint64_t finished, const std::stop_token& sto
   for (;;) {
     const uint32_t seen = header_.idle_signal.Read();
     if (failed()) OpenGate();
+    DelegateIfUnattended();
     if (const std::scoped_lock lock(mutex_);
         stop.stop_requested() || delegated_ > finished || !watchers_.empty()) {
       return;
@@ -224,7 +258,8 @@ void FenceTracker::AwaitDelegation(uint64_t finished, const std::stop_token& sto
 void FenceTracker::RunThread(const std::stop_token& stop) {
   const LivenessFutex liveness(header_.liveness);
   while (!stop.stop_requested()) {
-    const uint32_t seen = header_.step_signal.Read();
+    shm::Signal& steps = stager_.signal();
+    const uint32_t seen = steps.Read();
     const bool has_failed = failed();
     if (has_failed) RecordFailure();
     const bool advanced = stager_.Advance();
@@ -236,8 +271,7 @@ void FenceTracker::RunThread(const std::stop_token& stop) {
       AwaitDelegation(finished, stop);
     } else if (!stop.stop_requested()) {
       const Time now = Clock::now();
-      AwaitSignal(header_.step_signal, seen, now, copying ? now + kStreamPollInterval : kNever,
-                  world_size_);
+      AwaitStager(steps, seen, now, copying ? now + kStreamPollInterval : kNever);
     }
   }
 }

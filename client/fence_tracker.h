@@ -24,7 +24,7 @@ namespace gradbus::client {
 // Its thread works while the trainer computes: it stages large operations, signals eventfds, and
 // opens the gate after a failure. So it never calls CUDA, which may block until the gate opens.
 // Callers stage a small operation themselves, since waking the thread would cost more than the
-// copy.
+// copy. One that was offered to the exchange is run by whoever waits for it, or else by the thread.
 class FenceTracker {
  public:
   // Borrows `channel` and `stager`, which must outlive it.
@@ -84,6 +84,11 @@ class FenceTracker {
   uint64_t CompletedOnHost() const;
   // Returns the oldest staged operation, if `sequence` waits for it and it is not delegated.
   std::optional<uint64_t> StagedByCaller(uint64_t sequence) const;
+  bool WaitUntil(uint64_t sequence, Time start, Time deadline);
+  // Delegates the oldest staged operation if it has its verdict, and no waiter to act on that.
+  void DelegateIfUnattended();
+  // Waits until the stager may have more to do. `seen` is what its `signal` read before it stopped.
+  void AwaitStager(shm::Signal& signal, uint32_t seen, Time now, Time deadline) const;
   void RecordFailure();
   void AwaitDelegation(uint64_t finished, const std::stop_token& stop);
   void RunThread(const std::stop_token& stop);

@@ -58,8 +58,9 @@ Group::Group(Connection& connection, Allocator& allocator, DeviceContexts& devic
   SetTimeout(join.timeout_ms);
   shm::Prefault(&channel_->header(), shm::kHeaderBytes);
   shm::Prefault(&channel_->result(shm::kJoinSequence), sizeof(shm::Result));
-  connection_.Call(join, daemon_timeout_, file_.get());
+  const shm::Packet reply = connection_.Call(join, daemon_timeout_, file_.get());
   file_.Reset();
+  if (reply.fd) stager_.OpenExchange(reply.fd.get(), join.world_size);
 }
 
 // NOLINTNEXTLINE(bugprone-exception-escape): its formats are checked when compiled.
@@ -268,7 +269,7 @@ uint64_t Group::Submit(const gradbus_op* op) {
   WithFailureDetails(sequence, [&] { fences_.Poll(sequence); });
   AsThisRank([&] {
     op_.Read(op);
-    BeginDescribing(sequence);
+    CheckQueueSpace(sequence, shm::SlotsOf(op_.spec(), op_.tensors().size()));
     const int gpu = FindDevice();
     gpu == kHost ? SubmitOnHost(sequence) : SubmitOnGpu(sequence, gpu);
   });
@@ -299,9 +300,15 @@ uint64_t Group::SubmitMessage(const gradbus_op* op) {
   return kMessageFence | AsThisRank([&] { return messenger_owner_->Post(op_, gpu); });
 }
 
-void Group::BeginDescribing(uint64_t sequence) {
-  CheckQueueSpace(sequence, shm::SlotsOf(op_.spec(), op_.tensors().size()));
+bool Group::MayOfferExchange(const Steps& steps) const {
+  const RankAssignment place = assignment();
+  return stager_.has_exchange() && place.generation != 0 && channel_->header().on_one_node != 0 &&
+         place.world_size > 1 && Exchange::Suits(op_.spec(), op_.shapes(), steps, place.world_size);
+}
+
+void Group::DescribeOp(bool offers_exchange) {
   shm::OpDescriptor head;
+  head.offers_exchange = offers_exchange ? 1 : 0;
   head.tensor_count = op_.tensors().size();
   head.spec = op_.spec();
   head.timeout_ms = op_.timeout_ms() != 0 ? op_.timeout_ms() : op_timeout_.load().count();
@@ -325,22 +332,26 @@ int Group::FindDevice() const {
 void Group::SubmitOnHost(uint64_t sequence) {
   while (!staged_allocations_.empty() && staged_allocations_.front().first < stager_.oldest())
     staged_allocations_.pop_front();
-  const bool staged = DescribeHostTensors(sequence);
+  const Staging staging = DescribeHostTensors(sequence);
+  const bool first = stager_.oldest() == Stager::kNone;
+  bool offered = false;
   bool stage_here = false;
-  if (staged) {
+  if (staging != Staging::kNone) {
     const OpSpec& spec = op_.spec();
     const Steps steps(spec, op_.total_elements(), channel_->geometry().staging);
-    stage_here = IsSmall(steps, channel_->geometry().staging) && stager_.oldest() == Stager::kNone;
-    stager_.Push(
-        {sequence, spec, steps, position_ + 1, static_cast<uint32_t>(op_.tensors().size())});
+    offered = staging == Staging::kAll && MayOfferExchange(steps);
+    stage_here = first && !offered && IsSmall(steps, channel_->geometry().staging);
+    stager_.Push({sequence, spec, steps, position_ + 1, static_cast<uint32_t>(op_.tensors().size()),
+                  stage_here, offered});
   }
+  DescribeOp(offered);
   const bool empty = op_.total_elements() == 0 && op_.spec().kind != OpKind::kBarrier;
   Record(sequence, empty ? Memory::kNoElements : Memory::kOnHost);
   if (stage_here) stager_.Advance();
   Publish();
   // The daemon works on the first step meanwhile.
   if (stage_here) stager_.CatchUp(sequence);
-  if (staged && !stage_here) fences_.Delegate(sequence);
+  if (staging != Staging::kNone && !stage_here && !(first && offered)) fences_.Delegate(sequence);
 }
 
 void Group::SubmitOnGpu(uint64_t sequence, int ordinal) {
@@ -348,6 +359,7 @@ void Group::SubmitOnGpu(uint64_t sequence, int ordinal) {
     streams_ = std::make_unique<StreamSync>(channel_, connection_, fences_, devices_, ordinal);
   }
   const auto held = devices_.exports().Hold();
+  DescribeOp(/*offers_exchange=*/false);
   streams_->Describe(op_, position_ + 1);
   try {
     streams_->SignalReady(op_, sequence, position_);
@@ -395,14 +407,16 @@ void Group::CheckQueueSpace(uint64_t sequence, uint64_t slots) {
   }
 }
 
-bool Group::DescribeHostTensors(uint64_t sequence) {
+Group::Staging Group::DescribeHostTensors(uint64_t sequence) {
   bool staged = false;
+  bool shared = false;
   bool fits = true;
   const auto locate = [&](auto side, shm::BufferRef& ref) -> decltype(side.data) {
     if (side.bytes == 0) return nullptr;
     const Allocator::Location location = allocator_.Locate(side.data, side.bytes);
     ref = location.ref;
     fits &= location.fits;
+    shared |= ref.buffer != shm::kStagedBuffer;
     if (ref.buffer != shm::kStagedBuffer) return nullptr;
     if (location.staged) staged_allocations_.emplace_back(sequence, location.staged);
     if (GpuPointer::At(reinterpret_cast<uintptr_t>(side.data))) ThrowMixedMemory();
@@ -424,9 +438,10 @@ bool Group::DescribeHostTensors(uint64_t sequence) {
   }
   // A tensor that overruns its allocation goes to the daemon, which refuses it to every rank. Its
   // count is wrong, so nothing is copied by it.
-  if (!fits) return false;
+  if (!fits) return Staging::kNone;
   op_.CheckOverlap();
-  return staged;
+  if (!staged) return Staging::kNone;
+  return shared ? Staging::kSome : Staging::kAll;
 }
 
 void Group::Abort(std::string_view reason) {

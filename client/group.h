@@ -94,6 +94,7 @@ class Group {
 
  private:
   enum class Memory : uint8_t { kOnHost, kOnGpu, kNoElements };
+  enum class Staging : uint8_t { kNone, kSome, kAll };
   struct RecentOp {
     uint64_t ring_end = 0;            // The ring position after its descriptors.
     Memory memory = Memory::kOnHost;  // A barrier counts as on the host.
@@ -119,10 +120,11 @@ class Group {
   int FindDevice() const;
   void CheckQueueSpace(uint64_t sequence, uint64_t slots);
   // Writes the operation's own descriptor.
-  void BeginDescribing(uint64_t sequence);
+  void DescribeOp(bool offers_exchange);
+  bool MayOfferExchange(const Steps& steps) const;
   void SubmitOnHost(uint64_t sequence);
-  // Writes the tensors' descriptors, and returns whether any tensor is staged.
-  bool DescribeHostTensors(uint64_t sequence);
+  // Writes the tensors' descriptors, and returns how much of their memory is staged.
+  Staging DescribeHostTensors(uint64_t sequence);
   void SubmitOnGpu(uint64_t sequence, int ordinal);
   void Record(uint64_t sequence, Memory memory);
   void Publish();

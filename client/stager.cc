@@ -11,6 +11,11 @@ Stager::Stager(const shm::Channel& channel, const Connection& connection, int ra
       tensors_(channel.geometry().ring_slots),
       ops_(channel.geometry().max_ops) {}
 
+void Stager::OpenExchange(int file, int world_size) try {
+  exchange_.emplace(file, channel_.geometry().staging, world_size);
+} catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): it stages everything instead.
+}
+
 void Stager::Push(const StagedOp& op) {
   const std::scoped_lock lock(queue_mutex_);
   ops_[pushed_] = op;
@@ -23,11 +28,21 @@ void Stager::Pop() {
   oldest_.store(popped_ == pushed_ ? kNone : ops_[popped_].sequence, std::memory_order_release);
 }
 
-bool Stager::Advance() {
+bool Stager::Advance(bool only_small) {
+  // Another thread may hold the mutex for one phase after another.
+  if (only_small && exchanging()) return false;
   const std::scoped_lock lock(copy_mutex_);
   if (stopped_ || oldest() == kNone) return false;
-  const StagedOp& op = ops_[popped_];
+  StagedOp& op = ops_[popped_];
+  if (only_small && !op.small) return false;
   shm::ChannelHeader& header = channel_.header();
+  if (op.offered) {
+    const uint64_t verdict = header.verdict.load(std::memory_order_acquire);
+    // NOLINTNEXTLINE(bugprone-unchecked-optional-access): only a rank with an exchange offers.
+    if (verdict == shm::Verdict(op.sequence, true)) return AdvanceExchange(*exchange_, op);
+    if (verdict != shm::Verdict(op.sequence, false)) return false;
+    op.offered = false;
+  }
 
   // Filling comes first: it keeps the daemon busy, and the slot just emptied is still in cache.
   if (in_.step < op.steps.count() && in_.step < out_.step + op.steps.slots()) {
@@ -47,6 +62,29 @@ bool Stager::Advance() {
     Pop();
     header.fence_signal.Notify();
   }
+  return true;
+}
+
+bool Stager::AdvanceExchange(Exchange& exchange, const StagedOp& op) {
+  shm::ChannelHeader& header = channel_.header();
+  const bool starts = !exchange.running();
+  if (starts) {
+    for (uint32_t i = 0; i < op.tensor_count; ++i) {
+      const StagedTensor& entry = tensor(op.first_tensor + i);
+      exchange.AddTensor(entry.shape, {entry.input, entry.output});
+    }
+    exchange.Start(op.spec, header.assignment);
+    exchanging_ = true;
+  }
+  if (!exchange.Advance()) return starts;
+  header.exchange_progress.store(exchange.progress(), std::memory_order_relaxed);
+  if (exchange.running()) return true;
+  exchanging_ = false;
+  header.exchange_stats = exchange.stats();
+  const uint64_t sequence = op.sequence;
+  Pop();
+  header.exchanged.store(sequence);
+  connection_.WakeDaemon(header);
   return true;
 }
 

@@ -5,10 +5,12 @@
 #include <cstddef>
 #include <cstdint>
 #include <mutex>
+#include <optional>
 
 #include "base/operation.h"
 #include "base/steps.h"
 #include "client/connection.h"
+#include "client/exchange.h"
 #include "client/lazy_ring.h"
 #include "shm/channel.h"
 
@@ -28,11 +30,14 @@ struct StagedOp {
   Steps steps;
   uint64_t first_tensor = 0;  // The ring position of its first tensor.
   uint32_t tensor_count = 0;
+  bool small = false;    // A caller that may not block copies it all the same.
+  bool offered = false;  // It waits for the daemon to say whether it runs in the exchange.
 };
 
 // Moves ordinary memory through a channel's staging slots, a step at a time, so that copying in,
 // reducing and copying out overlap. It finishes one operation before it reads the next one's
-// input, which may be the same memory.
+// input, which may be the same memory. An operation that the daemon leaves to the ranks goes
+// through their exchange instead.
 //
 // It has no thread of its own; any thread may call Advance(). It never allocates.
 class Stager {
@@ -45,6 +50,10 @@ class Stager {
   // Changes the rank after a rejoin. Call it only before the first Push().
   void SetRank(int rank) { rank_ = rank; }
 
+  // Maps the group's exchange, if the process has room for it. Call it before the first Push().
+  void OpenExchange(int file, int world_size);
+  bool has_exchange() const { return exchange_.has_value(); }
+
   // The submitter fills the entries of its ring positions, then pushes the operation.
   StagedTensor& tensor(uint64_t position) { return tensors_[position]; }
   void Push(const StagedOp& op);
@@ -53,12 +62,20 @@ class Stager {
   uint64_t oldest() const { return oldest_.load(std::memory_order_acquire); }
 
   // Copies one step in or out, and returns whether there was one to copy.
-  bool Advance();
-  // Copies every step that is ready of operation `sequence`, if that is the oldest.
+  bool Advance(bool only_small = false);
+  // Copies every step that is ready of operation `sequence`, if that is the oldest and is small.
   void CatchUp(uint64_t sequence) {
-    while (oldest() == sequence && Advance()) {
+    while (oldest() == sequence && Advance(/*only_small=*/true)) {
     }
   }
+  // Returns the signal that says when Advance() may have more to do. The exchange's knows nothing
+  // of failures, so a thread must not sleep on it for long.
+  shm::Signal& signal() const {
+    return exchanging()
+               ? exchange_->signal()
+               : channel_.header().step_signal;  // NOLINT(bugprone-unchecked-optional-access)
+  }
+  bool exchanging() const { return exchanging_.load(std::memory_order_acquire); }
   // Stops for good. Once this returns, the stager touches the caller's memory no more.
   void Stop();
 
@@ -70,6 +87,7 @@ class Stager {
     uint64_t tensor_start = 0;  // That tensor's first position, with the tensors laid end to end.
   };
 
+  bool AdvanceExchange(Exchange& exchange, const StagedOp& op);
   void PrefaultSlot();
   void CopyStep(const StagedOp& op, Cursor& cursor);
   void Pop();
@@ -78,6 +96,8 @@ class Stager {
   const Connection& connection_;
   int rank_;
   LazyRing<StagedTensor> tensors_;
+  std::optional<Exchange> exchange_;
+  std::atomic<bool> exchanging_ = false;
 
   // Guards the queue. It is never held during a copy, so that submitting does not wait for one.
   std::mutex queue_mutex_;

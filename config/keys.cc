@@ -116,7 +116,8 @@ constexpr auto kKeys = std::to_array<Key>({
      "The socket where trainers connect. The daemon also creates PATH.grpc and PATH.lock",
      Plain<&Settings::socket>},
     {kDaemon, "threads", "NUMBER", "auto", kAtRestart,
-     "How many threads reduce. With auto, one for each CPU that the daemon may use, up to 16",
+     "How many threads reduce. With auto, one for each CPU that the daemon may use, up to 16 for "
+     "each NUMA node",
      [](Text text, Settings& settings) {
        return OrAuto(ReadCount, text, {1, 1024}, settings.threads);
      }},

@@ -157,7 +157,8 @@ bool Daemon::FindOwnCore(Time now) {
   queue_.ForEachCpu([&](int cpu) {
     if (cpu >= 0 && cpu < CPU_SETSIZE) CPU_SET(cpu, &taken);
   });
-  return affinity_.Avoid(taken, now);
+  const NumaTopology& topology = host_.topology();
+  return affinity_.Avoid(taken, topology.CpusOf(topology.NodesWith(taken)), now);
 }
 
 void Daemon::Sleep() {

@@ -8,13 +8,14 @@
 
 #include "config/file.h"
 #include "daemon/engine/host/cpu_budget.h"
+#include "daemon/loop/numa_topology.h"
 #include "daemon/os/log.h"
 #include "shm/endpoint.h"
 
 namespace gradbus {
 namespace {
 
-// Memory bandwidth runs out before more threads than this help.
+// Memory bandwidth runs out before more threads than this help, on each NUMA node.
 constexpr int kMaxThreadsByDefault = 16;
 constexpr uint32_t kStagingSlots = 8;
 constexpr uint64_t kStepsPerNcclBuffer = 256;
@@ -38,8 +39,10 @@ cluster::Options ClusterOf(const config::Settings& settings, const std::string& 
 
 DaemonOptions DaemonOptions::Of(const config::Settings& settings, const std::string& socket) {
   DaemonOptions options;
-  options.threads = settings.threads != 0 ? static_cast<int>(settings.threads)
-                                          : std::min(engine::UsableCpus(), kMaxThreadsByDefault);
+  options.threads = settings.threads != 0
+                        ? static_cast<int>(settings.threads)
+                        : std::min(engine::UsableCpus(),
+                                   kMaxThreadsByDefault * NumaTopology::OfMachine().nodes());
   options.cluster = ClusterOf(settings, socket);
   options.hello = {options.cluster.daemon,
                    {kStagingSlots, static_cast<uint32_t>(settings.chunk_bytes)}};

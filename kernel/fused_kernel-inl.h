@@ -253,8 +253,10 @@ inline FusedKernel FindFusedKernel(const OpSpec& spec, bool accumulates) {
   if (uses_float16 && !kHasFloat16) return kernel;
   VisitFloat(spec.input_type, [&]<class In>(In) {
     VisitFloat(spec.output_type, [&]<class Out>(Out) {
-      if constexpr (!std::is_same_v<In, double> && !std::is_same_v<Out, double>) {
-        kernel = accumulates ? &SumWhileFinite<In, Out, true> : &SumWhileFinite<In, Out, false>;
+      if constexpr (!std::is_same_v<In, double> && !std::is_same_v<Out, double> &&
+                    (kKernelCasts || std::is_same_v<In, Out>)) {
+        kernel =
+            accumulates ? &SumWhileFinite<In, Out, kKernelCasts> : &SumWhileFinite<In, Out, false>;
       }
     });
   });

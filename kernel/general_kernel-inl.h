@@ -32,10 +32,14 @@ using Tile = std::array<T, kTile>;
 // Calls `visit` with a value of the type that stores `type`, in a kernel that reduces in Reduce.
 template <class Reduce, class Visitor>
 HWY_INLINE void VisitStored(DataType type, Visitor visit) {
-  if constexpr (std::is_same_v<Reduce, float>) {
-    if (IsFloat8(type)) return VisitFloat8(type, visit);
+  if constexpr (!kKernelCasts) {
+    visit(Reduce{});
+  } else {
+    if constexpr (std::is_same_v<Reduce, float>) {
+      if (IsFloat8(type)) return VisitFloat8(type, visit);
+    }
+    VisitFloat(type, visit);
   }
-  VisitFloat(type, visit);
 }
 
 template <class T>
@@ -208,7 +212,9 @@ void FloatTile(const KernelArgs& args, size_t begin, size_t count, OpStats& stat
            count);
     }
   });
-  if (args.accumulates) return AccumulateTile<Reduce>(args, begin, count, sums);
+  if constexpr (kKernelCasts) {
+    if (args.accumulates) return AccumulateTile<Reduce>(args, begin, count, sums);
+  }
   ScaleTile<Reduce>(args, begin, count, sums);
   VisitStored<Reduce>(args.spec.output_type, [&]<class Out>(Out) HWY_ATTR {
     FinishFloatTile<Out>(args, begin, count, sums, stats);
@@ -259,9 +265,12 @@ void IntegerTile(const KernelArgs& args, size_t begin, size_t count, OpStats& st
 
 // Handles the `count` elements from `begin`, at most kTile of them.
 inline void GeneralTile(const KernelArgs& args, size_t begin, size_t count, OpStats& stats) {
+  const auto floats = [&]<class T>(T) HWY_ATTR { FloatTile<T>(args, begin, count, stats); };
+  if constexpr (!kKernelCasts) {
+    if (IsFloat8(args.spec.reduce_type)) return VisitFloat8(args.spec.reduce_type, floats);
+  }
   if (IsFloat(args.spec.input_type)) {
-    VisitFloat(args.spec.reduce_type,
-               [&]<class T>(T) HWY_ATTR { FloatTile<T>(args, begin, count, stats); });
+    VisitFloat(args.spec.reduce_type, floats);
   } else {
     VisitInteger(args.spec.input_type,
                  [&]<class T>(T) HWY_ATTR { IntegerTile<T>(args, begin, count, stats); });

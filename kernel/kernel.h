@@ -11,6 +11,13 @@
 
 namespace gradbus {
 
+// The client library's build neither casts nor accumulates, which makes it a third of the size.
+#ifdef GRADBUS_KERNEL_WITHOUT_CASTS
+inline constexpr bool kKernelCasts = false;
+#else
+inline constexpr bool kKernelCasts = true;
+#endif
+
 struct KernelArgs {
   OpSpec spec;
   // In rank order, at any alignment. A destination may be a source, but not overlap one otherwise.

@@ -59,6 +59,9 @@ class Plan {
   void Reset(const OpSpec& spec, std::span<const TensorShape> shapes, int world_size,
              StagingGeometry staging);
 
+  // Makes room for that many tensors, so that Reset() allocates nothing.
+  void Reserve(size_t tensors) { starts_.reserve(tensors + 1); }
+
   const OpSpec& spec() const { return spec_; }
   uint32_t world_size() const { return world_size_; }
   const Steps& steps() const { return steps_; }
@@ -66,6 +69,8 @@ class Plan {
   // Estimates the bytes that are read and written for that many elements.
   double TrafficOf(uint64_t elements) const;
 
+  // Returns the longest piece at the front of the non-empty `positions`.
+  Piece FirstPiece(Range positions) const;
   // Calls `visit` with each piece of `positions`, in order.
   template <class Visitor>
   void ForEachPiece(Range positions, Visitor visit) const {
@@ -104,8 +109,6 @@ class Plan {
   }
 
  private:
-  // Returns the longest piece at the front of the non-empty `positions`.
-  Piece FirstPiece(Range positions) const;
   bool MoveToNextShardGroup(Piece& piece) const;
 
   OpSpec spec_;

@@ -26,6 +26,8 @@ struct Request {
   std::byte* staging = nullptr;  // The rank's staging slots, or null if nothing is staged.
   uint64_t staged_bytes = 0;
   int gpu = kHost;  // The GPU on which all of `memory` lies.
+  int cpu = -1;     // One near its inputs on the host, as the rank claims. It may be any number.
+  bool offers_exchange = false;  // The rank could run it with the others, and stages nothing yet.
 };
 
 }  // namespace gradbus

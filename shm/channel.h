@@ -58,6 +58,11 @@ struct ChannelGeometry {
 inline constexpr uint32_t kFailed = 1;
 inline constexpr uint32_t kClosing = 2;  // A rank has left between two operations.
 
+// Says whether an operation runs in the exchange, or is staged after all.
+inline uint64_t Verdict(uint64_t sequence, bool exchanges) {
+  return (2 * sequence) + (exchanges ? 1 : 0);
+}
+
 struct ChannelHeader {
   // Written by the client.
   alignas(kCacheLine) std::atomic<uint64_t> published;  // Ring slots filled.
@@ -66,6 +71,9 @@ struct ChannelHeader {
   // A robust futex, held by a thread of the client's. The kernel marks it as soon as that dies.
   std::atomic<uint32_t> liveness;
   std::atomic<uint64_t> submitted;  // The last operation on the ring. Only for metrics.
+  // The threads that wait for a staged operation, and would act on its verdict. One that stops
+  // waiting decrements this and then reads `verdict`; the daemon writes that and then reads this.
+  std::atomic<uint32_t> waiters;
 
   // Written by the daemon, except that the client may notify the signals too.
   alignas(kCacheLine) std::atomic<uint64_t> completed;  // The last operation that succeeded.
@@ -76,7 +84,7 @@ struct ChannelHeader {
   std::atomic<uint32_t> failed;  // Set once, after `failure` and after the last completion.
   // A hint to spin: this operation waits for no other rank, and the daemon runs on another core.
   std::atomic<uint64_t> imminent;
-  Signal idle_signal;  // Notified only on failure, for the client's idle thread.
+  Signal idle_signal;  // For the client's idle thread: a failure, or a verdict with no waiter.
 
   // The daemon sets this, looks at the client's counters once more, and stops polling. The client
   // advances a counter, then rings the doorbell if this is set. Both sides use sequentially
@@ -103,6 +111,17 @@ struct ChannelHeader {
 
   // Written by the daemon before it completes the join.
   RankAssignment assignment;
+  uint32_t on_one_node;
+
+  // An operation whose ranks all offer to may run in their exchange; see shm/exchange.h. The daemon
+  // answers each offer, once all ranks have submitted the operation, with its Verdict().
+  alignas(kCacheLine) std::atomic<uint64_t> verdict;
+
+  // Written by the client: how many phases it has run in its exchange, and the last operation that
+  // it has finished there, which publishes its share of that operation's statistics.
+  alignas(kCacheLine) std::atomic<uint64_t> exchange_progress;
+  std::atomic<uint64_t> exchanged;
+  OpStats exchange_stats;
 };
 static_assert(offsetof(ChannelHeader, submitted) == 24);
 static_assert(offsetof(ChannelHeader, completed) == 64);
@@ -126,7 +145,7 @@ struct OpDescriptor {
   // On a GPU, the client's stream writes the operation's number here once the inputs are ready.
   // Operations may come from different streams, so one counter would not do.
   uint64_t ready = 0;
-  uint64_t reserved = 0;
+  uint64_t offers_exchange = 0;  // If it is not 0, the client stages nothing before the verdict.
 };
 static_assert(offsetof(OpDescriptor, timeout_ms) == 40 && offsetof(OpDescriptor, ready) == 48);
 

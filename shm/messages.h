@@ -67,6 +67,7 @@ struct HelloReply : MessageHeader<HelloReply, MessageType::kHelloReply> {
 // Shares host memory. It carries a memfd, which descriptors may name by `buffer` from now on.
 struct Import : MessageHeader<Import, MessageType::kImport> {
   uint64_t buffer = 0;
+  int64_t cpu = -1;  // A hint: the CPU that is about to touch its pages, and so places them.
 };
 
 // Shares GPU memory, which descriptors may name by `buffer` once the last part is answered. An
@@ -104,7 +105,8 @@ struct Release : MessageHeader<Release, MessageType::kRelease> {
   uint64_t buffer = 0;
 };
 
-// Joins a group, and carries the channel's memfd. Fence 1 says when all ranks have joined.
+// Joins a group, and carries the channel's memfd. Fence 1 says when all ranks have joined. The
+// reply may carry the memfd of the group's exchange.
 struct Join : MessageHeader<Join, MessageType::kJoin> {
   uint64_t channel = 0;  // The number by which the client names the channel.
   uint64_t timeout_ms = 0;
@@ -172,7 +174,7 @@ inline Error ProtocolMismatch(std::string_view library_version, std::string_view
 }
 
 static_assert(sizeof(Reply) == 2056 && sizeof(Hello) == 48 && sizeof(HelloReply) == 72);
-static_assert(sizeof(Import) == 16 && sizeof(Release) == 16 && sizeof(Leave) == 16);
+static_assert(sizeof(Import) == 24 && sizeof(Release) == 16 && sizeof(Leave) == 16);
 static_assert(sizeof(Join) == 792 && sizeof(Abort) == 272 && sizeof(RegisterTicket) == 104 &&
               sizeof(TicketRegistered) == 72);
 static_assert(sizeof(ImportGpu) == 120 && sizeof(AwaitUnmapping) == 24);

@@ -95,8 +95,8 @@ void gradbus_disconnect(gradbus_client* client);
 /* ---- Memory ---- */
 
 /* Allocates zeroed, page-aligned memory that the daemon reduces with no copy. Operations take any
- * other memory too, at the price of a copy each way; up to 2 MiB, the submitting and the waiting
- * thread make those copies.
+ * other memory too, at the price of copies. The submitting and the waiting thread make those of
+ * small operations, and a waiting thread may also reduce a part of a large one.
  *
  * A forked child gets its own copy of the process's smallest allocations, up to 16 MiB in all. If
  * it touches another, it prints the cause and gets SIGSEGV. */

@@ -212,7 +212,7 @@ class Group {
   }
 
   void SetTimeout(std::chrono::milliseconds timeout) {
-    Check(gradbus_set_timeout(get(), timeout.count()));
+    Check(gradbus_set_timeout(group_.get(), timeout.count()));
   }
   void Abort(const std::string& reason) { Check(gradbus_abort(group_.get(), reason.c_str())); }
 

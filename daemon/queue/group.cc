@@ -20,6 +20,7 @@ void Group::Add(const JoinRequest& join, GroupMember& member, Time now) {
     throw Error(conflict.code(), fmt::format("joining group {:?}: {}", name_, conflict.what()),
                 conflict.ranks());
   }
+  if (RankEndpoint* endpoint = member.endpoint()) endpoint->ShareExchange(exchange_);
   const Milliseconds timeout = join.rejoin ? join.rejoin->timeout : join.timeout;
   if (now + timeout < join_deadline_) {
     join_deadline_ = now + timeout;
@@ -45,6 +46,7 @@ void Group::Form() {
 void Group::Start(std::shared_ptr<RemoteLink> link) {
   state_ = GroupState::kReady;
   members_.MarkFormed();
+  exchange_.reset();
   join_deadline_ = kNever;
   link_ = std::move(link);
   if (link_) link_->Attach(*this);
@@ -70,6 +72,7 @@ void Group::Start(std::shared_ptr<RemoteLink> link) {
   for (int rank = 0; rank < members_.world_size(); ++rank) {
     MemberTable::Entry& entry = members_[rank];
     if (link_) entry.node = link_->topology().names[link_->topology().node_of[rank]];
+    if (!link_ && entry.endpoint != nullptr) entry.endpoint->AllowExchange();
     if (entry.member != nullptr)
       entry.member->Admit({rank, members_.world_size(), members_.generation()});
   }
@@ -183,6 +186,7 @@ void Group::Conclude(GroupState state, const Error& cause, const std::string& co
   if (link_ && !ended()) link_->ReportFailure({cause, counts_.operations, orderly});
   outcome_ = {error, now, ended() ? std::nullopt : CurrentStall()};
   state_ = state;
+  exchange_.reset();
   join_deadline_ = kNever;
   // A rank may reuse its buffers as soon as it sees the failure, so the executors stop first.
   operation_.reset();

@@ -66,7 +66,7 @@ class Group final : private RemoteLink::Listener {
   Counts counts() const { return Counts(counts_) += message_counts_; }
   Time created() const { return created_; }
   Time deadline() const {
-    return std::min(operation_ ? operation_->deadline() : join_deadline_,
+    return std::min(operation_ ? operation_->next_poll() : join_deadline_,
                     router_ ? router_->deadline() : kNever);
   }
   bool ended() const { return state_ == GroupState::kClosing || state_ == GroupState::kFailed; }
@@ -125,6 +125,7 @@ class Group final : private RemoteLink::Listener {
   FlightRecorder recorder_;
 
   // These are set while it is forming.
+  std::shared_ptr<ExchangeFile> exchange_ = std::make_shared<ExchangeFile>();
   Time join_deadline_ = kNever;
   Milliseconds join_timeout_{};  // The one that set the deadline.
 

@@ -3,16 +3,24 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <string>
 #include <string_view>
 
 #include "base/clock.h"
 #include "base/error.h"
 #include "base/join_request.h"
+#include "base/unique_fd.h"
 
 namespace gradbus {
 
 class RankEndpoint;
+
+// The memfd of a forming group's exchange. The session of the first rank to join creates it.
+struct ExchangeFile {
+  UniqueFd file;
+  std::shared_ptr<void> charge;  // It counts against that rank's quota.
+};
 
 // One rank in one generation of a group. It may be on another node.
 class GroupMember {

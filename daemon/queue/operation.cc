@@ -10,6 +10,9 @@ namespace {
 
 // How soon an overdue operation is checked again if no rank was late.
 constexpr Milliseconds kRecheckInterval{1000};
+// A rank that is about to wait for its exchange gets this long before its library's thread steps
+// in.
+constexpr std::chrono::microseconds kWaiterGrace{50};
 
 }  // namespace
 
@@ -33,6 +36,7 @@ bool Operation::Advance(Time now) {
 
 bool Operation::Step(Time now) {
   const bool collected = state_ < State::kMatched && CollectRequests(now);
+  if (state_ == State::kExchanging) return WatchExchange(now) || collected;
   return (state_ >= State::kMatched && Execute(now)) || collected;
 }
 
@@ -81,6 +85,43 @@ void Operation::AddRequest(int rank, const Request& request, Time now) {
   if (deps_.link == nullptr) executor_ = on_gpu_ ? &deps_.gpu : &deps_.host;
   finished_steps_ = 0;
   stats_ = {};
+  AnswerOffers(now);
+}
+
+void Operation::AnswerOffers(Time now) {
+  const auto offers = [this](int rank) { return requests_[rank]->offers_exchange; };
+  const bool exchanges = deps_.link == nullptr && std::ranges::all_of(local_ranks_, offers);
+  if (exchanges) {
+    BeginRunning(now);
+    state_ = State::kExchanging;
+    wake_ranks_at_ = now + kWaiterGrace;
+  }
+  for (const int rank : local_ranks_) {
+    if (!offers(rank)) continue;
+    Endpoint(rank).DecideExchange(exchanges);
+    if (!exchanges) Endpoint(rank).WakeIfUnattended();
+  }
+}
+
+bool Operation::WatchExchange(Time now) {
+  uint64_t progress = 0;
+  bool done = true;
+  stats_ = {};
+  for (const int rank : local_ranks_) {
+    const RankEndpoint::ExchangeReport report = Endpoint(rank).ReadExchange();
+    if (now >= wake_ranks_at_ && !report.stats) Endpoint(rank).WakeIfUnattended();
+    progress += report.progress;
+    done &= report.stats.has_value();
+    if (report.stats) stats_ += *report.stats;
+  }
+  if (done || now >= wake_ranks_at_) wake_ranks_at_ = kNever;
+  // This does not count as work, so that the event loop leaves its core to the ranks.
+  if (std::exchange(exchange_progress_, progress) != progress) deadline_ = now + timeout_;
+  if (!done) return false;
+  stats_.nonfinite_ranks &= AllRanks(deps_.members.world_size());
+  record().engine = now - working_since_;
+  Complete(now);
+  return true;
 }
 
 uint64_t Operation::ReadySteps(int rank) const {
@@ -200,6 +241,16 @@ bool Operation::CheckDeadline(Time now) {
 RankSet Operation::LateRanks() const {
   RankSet late;
   if (BusyLocally()) return late;
+  if (state_ == State::kExchanging) {
+    uint64_t least = UINT64_MAX;
+    for (const int rank : local_ranks_) {
+      const RankEndpoint::ExchangeReport report = Endpoint(rank).ReadExchange();
+      if (report.stats || report.progress > least) continue;
+      if (std::exchange(least, report.progress) != report.progress) late.reset();
+      late.set(rank);
+    }
+    return late;
+  }
   for (const int rank : local_ranks_) {
     late[rank] = state_ < State::kMatched ? !HasRequestOf(rank)
                                           : finished_steps_ != plan_.steps().count() &&

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <functional>
 #include <optional>
@@ -14,7 +15,8 @@ namespace gradbus::queue {
 
 // A group's current operation. It collects a request from each rank on this node, checks that they
 // match, and drives the executor until it can signal their fences. Then it becomes the next
-// operation, so that a group allocates nothing as it runs.
+// operation, so that a group allocates nothing as it runs. If all ranks offer to run it in their
+// exchange, it lets them, and only watches their progress.
 class Operation {
  public:
   enum class State : uint8_t {
@@ -23,6 +25,7 @@ class Operation {
     kMatched,     // All on this node have, but the inputs of the first step are not ready.
     kAgreeing,    // The executor waits for the other nodes to get as far.
     kRunning,
+    kExchanging,  // The ranks run it themselves.
   };
 
   // The operation borrows what these refer to. The group has formed.
@@ -54,6 +57,8 @@ class Operation {
   bool waits_for_gpu() const { return state_ >= State::kMatched && on_gpu_; }
   // A deadline bounds the wait for ranks. This node's engines finish their work by themselves.
   Time deadline() const { return BusyLocally() ? kNever : deadline_; }
+  // Returns when it must be polled again, even if no rank acts.
+  Time next_poll() const { return std::min(deadline(), wake_ranks_at_); }
   // Returns the ranks on this node that have yet to submit the operation or hand over its data.
   RankSet LateRanks() const;
   std::optional<Stall> CurrentStall() const;
@@ -68,6 +73,8 @@ class Operation {
   bool CollectRequests(Time now);
   void AddRequest(int rank, const Request& request, Time now);
   uint64_t ReadySteps(int rank) const;
+  void AnswerOffers(Time now);
+  bool WatchExchange(Time now);
   bool Execute(Time now);
   void BeginRunning(Time now);
   bool Run(uint64_t ready_steps, Time now);
@@ -85,6 +92,8 @@ class Operation {
   bool on_gpu_ = false;
   plan::Plan plan_;
   uint64_t finished_steps_ = 0;
+  uint64_t exchange_progress_ = 0;
+  Time wake_ranks_at_ = kNever;
   OpStats stats_;
   Time working_since_ = kNever;  // kNever while the executor has no step to work on.
 

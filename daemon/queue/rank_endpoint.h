@@ -1,6 +1,8 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
+#include <optional>
 
 #include "daemon/queue/group_member.h"
 #include "daemon/queue/message_endpoint.h"
@@ -30,6 +32,21 @@ class RankEndpoint : public GroupMember {
   virtual void FinishSteps(uint64_t steps) = 0;
   // Signals the current operation's fence.
   virtual void Complete(const OpStats& stats) = 0;
+
+  // Gives a rank that has just joined what all ranks of its group get.
+  virtual void ShareExchange(const std::shared_ptr<ExchangeFile>& /*exchange*/) {}
+  // Tells the rank, before it is admitted, that its group has no rank on another node.
+  virtual void AllowExchange() {}
+  // Answers the current operation's offer to run in the exchange. Begin() must come before a yes.
+  virtual void DecideExchange(bool /*exchanges*/) {}
+  // Has the rank's library act on that answer, unless a thread of the program does.
+  virtual void WakeIfUnattended() {}
+  struct ExchangeReport {
+    uint64_t progress = 0;         // It grows alike on all ranks.
+    std::optional<OpStats> stats;  // The rank's share, once it has finished the operation.
+  };
+  // Returns what the rank claims to have done in the exchange.
+  virtual ExchangeReport ReadExchange() const { return {}; }
 
   // Returns the rank's mailbox, or null until it has posted a message. Close() leaves it open.
   virtual MessageEndpoint* mailbox() { return nullptr; }

@@ -7,13 +7,14 @@ namespace {
 
 class SharedMemory : public Mapping {
  public:
-  SharedMemory(int file, QuotaTracker& tracker, uint32_t user, Unmapper& unmapper)
+  SharedMemory(int file, int near, QuotaTracker& tracker, uint32_t user, Unmapper& unmapper)
       : count_(tracker, user, Resource::kBuffers, 1),
         segment_(file),
         bytes_(tracker, user, Resource::kMappedBytes, segment_.size()),
         unmapper_(unmapper) {
     data = segment_.data();
     size = segment_.size();
+    cpu = near;
   }
   ~SharedMemory() { unmapper_.Drop(std::move(segment_)); }
 
@@ -40,9 +41,9 @@ class GpuMemory : public Mapping {
 
 }  // namespace
 
-std::shared_ptr<const Mapping> MapSharedMemory(int file, QuotaTracker& tracker, uint32_t user,
-                                               Unmapper& unmapper) {
-  return std::make_shared<const SharedMemory>(file, tracker, user, unmapper);
+std::shared_ptr<const Mapping> MapSharedMemory(int file, int cpu, QuotaTracker& tracker,
+                                               uint32_t user, Unmapper& unmapper) {
+  return std::make_shared<const SharedMemory>(file, cpu, tracker, user, unmapper);
 }
 
 std::shared_ptr<const Mapping> CountGpuMemory(std::shared_ptr<const Mapping> memory,

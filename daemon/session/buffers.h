@@ -15,8 +15,8 @@ using Buffers = std::unordered_map<uint64_t, std::shared_ptr<const Mapping>>;
 
 // These count a buffer against `user` for as long as it is mapped, or throw. They borrow `tracker`
 // and `unmapper`.
-std::shared_ptr<const Mapping> MapSharedMemory(int file, QuotaTracker& tracker, uint32_t user,
-                                               Unmapper& unmapper);
+std::shared_ptr<const Mapping> MapSharedMemory(int file, int cpu, QuotaTracker& tracker,
+                                               uint32_t user, Unmapper& unmapper);
 std::shared_ptr<const Mapping> CountGpuMemory(std::shared_ptr<const Mapping> memory,
                                               QuotaTracker& tracker, uint32_t user);
 

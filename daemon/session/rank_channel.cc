@@ -8,6 +8,8 @@
 #include <bit>
 #include <utility>
 
+#include "shm/exchange.h"
+
 namespace gradbus::session {
 namespace {
 
@@ -72,6 +74,7 @@ const Request* RankChannel::Next() {
   request_.staged_bytes = 0;
   request_.staging = nullptr;
   request_.gpu = kHost;
+  request_.cpu = cpu();
   gpu_known_ = false;
   request_.memory.clear();
   for (uint32_t i = 0; i < op.tensor_count; ++i) {
@@ -88,6 +91,7 @@ const Request* RankChannel::Next() {
     request_.memory.back().accumulator =
         Resolve({slot.memory, held, op.spec.reduce_type, "accumulator", i});
   }
+  request_.offers_exchange = op.offers_exchange != 0 && request_.staging != nullptr;
   has_request_ = true;
   return &request_;
 }
@@ -115,6 +119,7 @@ std::byte* RankChannel::Resolve(const Side& side) {
           side.role, side.tensor, bytes, side.ref.offset, mapping.size);
   }
   CheckDevice(side, mapping.gpu);
+  if (mapping.cpu >= 0 && pinned_.size() == 1) request_.cpu = mapping.cpu;
   if (mapping.staging) request_.staged_bytes += bytes;
   return mapping.data + side.ref.offset;
 }
@@ -180,7 +185,8 @@ bool RankChannel::dead() const {
 bool RankChannel::WantsWaking() const {
   const shm::ChannelHeader& header = channel_.header();
   return asleep_ && !failure_ &&
-         (header.daemon_asleep.load() == 0 || (!failed_ && header.published.load() != position_));
+         (header.daemon_asleep.load() == 0 ||
+          (!failed_ && (exchanging_ || header.published.load() != position_)));
 }
 
 uint64_t RankChannel::StagedSteps() const {
@@ -209,7 +215,7 @@ Clock::duration RankChannel::TakeStoppedTime(Time since, Time now) {
 }
 
 void RankChannel::Complete(const OpStats& stats) {
-  has_request_ = false;
+  has_request_ = exchanging_ = false;
   steps_before_ = steps_finished_;
   channel_.result(++completed_) = {stats.sum_of_squares, stats.nonfinite_count,
                                    RankList::Of(stats.nonfinite_ranks)};
@@ -227,6 +233,39 @@ void RankChannel::Complete(const OpStats& stats) {
   for (const auto& [buffer, named] : buffer_uses_) {
     if (named.kept) next_expiry_ = std::min(next_expiry_, named.until);
   }
+}
+
+std::shared_ptr<ExchangeFile> RankChannel::TakeExchange(int world_size) try {
+  std::shared_ptr<ExchangeFile> exchange = std::exchange(exchange_, nullptr);
+  if (!exchange || !shm::ExchangeSegment::Serves(world_size)) return nullptr;
+  if (!exchange->file) {
+    exchange->charge =
+        std::make_shared<QuotaTracker::Charge>(tracker_, user_, Resource::kDescriptors, 1);
+    exchange->file = shm::Segment::CreateSparseFile(
+        "gradbus-exchange", shm::ExchangeSegment::Bytes(channel_.geometry().staging, world_size));
+  }
+  return exchange;
+} catch (const std::exception&) {
+  // Without it, the rank offers no exchange, and its group stages ordinary memory.
+  return nullptr;
+}
+
+void RankChannel::DecideExchange(bool exchanges) {
+  exchanging_ = exchanges;
+  shm::ChannelHeader& header = channel_.header();
+  header.verdict.store(shm::Verdict(completed_ + 1, exchanges));
+  header.step_signal.Notify();
+}
+
+void RankChannel::WakeIfUnattended() {
+  if (channel_.header().waiters.load() == 0) channel_.header().idle_signal.Notify();
+}
+
+RankEndpoint::ExchangeReport RankChannel::ReadExchange() const {
+  const shm::ChannelHeader& header = channel_.header();
+  const bool done = header.exchanged.load() == completed_ + 1;
+  return {header.exchange_progress.load(std::memory_order_relaxed),
+          done ? std::optional(header.exchange_stats) : std::nullopt};
 }
 
 void RankChannel::OpenMailbox(int file) {

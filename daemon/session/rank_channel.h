@@ -32,11 +32,20 @@ class RankChannel final : public RankEndpoint {
   void Complete(const OpStats& stats) override;
   void Fail(const Error& error) override;
   void Close(const Error& error) override { End(error, shm::kClosing); }
+  void ShareExchange(const std::shared_ptr<ExchangeFile>& exchange) override {
+    exchange_ = exchange;
+  }
+  void AllowExchange() override { channel_.header().on_one_node = 1; }
+  void DecideExchange(bool exchanges) override;
+  void WakeIfUnattended() override;
+  ExchangeReport ReadExchange() const override;
   MessageEndpoint* mailbox() override { return mailbox_ ? &*mailbox_ : nullptr; }
   void SetAsleep(bool asleep) override;
   int cpu() const override { return channel_.header().cpu.load(std::memory_order_relaxed); }
   uint64_t Backlog() const override;
 
+  // Returns the exchange for the reply to the join, or null if the group has none.
+  std::shared_ptr<ExchangeFile> TakeExchange(int world_size);
   void OpenMailbox(int file);
   // The session is about to drop this buffer. Keeps it for the operations on the ring that name it.
   void KeepIfInUse(uint64_t buffer);
@@ -88,6 +97,7 @@ class RankChannel final : public RankEndpoint {
   QuotaTracker& tracker_;
   const uint32_t user_;
   RankAssignment assignment_;
+  std::shared_ptr<ExchangeFile> exchange_;
   std::optional<RankMailbox> mailbox_;
   std::optional<Error> failure_;  // Set by Fail(), for a mailbox that is opened later.
 
@@ -101,6 +111,7 @@ class RankChannel final : public RankEndpoint {
   std::pair<Time, Time> last_silence_;  // The latest long time between two rings.
   Time counted_until_;                  // TakeStoppedTime() has returned the silence before this.
   bool has_request_ = false;
+  bool exchanging_ = false;
   bool failed_ = false;
   bool asleep_ = false;
 

@@ -114,8 +114,8 @@ bool Session::Serve() {
 }
 
 template <class Message>
-void Session::Answer(const Message& reply) {
-  if (shm::Send(socket(), reply) != shm::Transfer::kWouldBlock) return;
+void Session::Answer(const Message& reply, int file) {
+  if (shm::Send(socket(), reply, file) != shm::Transfer::kWouldBlock) return;
   end_cause_ = "stopped reading the daemon's replies";
   // The event loop then finds the socket closed.
   shutdown(socket(), SHUT_RDWR);
@@ -191,7 +191,7 @@ bool Session::Handle(shm::Packet& packet) {
       return false;
     case shm::MessageType::kJoin:
       Join(packet.As<shm::Join>(), packet.fd.get());
-      return true;
+      return false;
     case shm::MessageType::kOpenMailbox:
       FindChannel(packet.As<shm::OpenMailbox>().channel).OpenMailbox(packet.fd.get());
       return true;
@@ -223,7 +223,8 @@ void Session::CheckNewBuffer(uint64_t buffer) const {
 void Session::Import(const shm::Import& message, int file) {
   CheckNewBuffer(message.buffer);
   buffers_.emplace(message.buffer,
-                   MapSharedMemory(file, services_.tracker, peer_.uid, services_.unmapper));
+                   MapSharedMemory(file, static_cast<int>(message.cpu), services_.tracker,
+                                   peer_.uid, services_.unmapper));
 }
 
 bool Session::ImportGpu(const shm::ImportGpu& message, UniqueFd file) {
@@ -321,8 +322,10 @@ void Session::Join(const shm::Join& message, int file) {
   auto channel =
       std::make_unique<RankChannel>(file, geometry_, buffers_, services_.tracker, peer_.uid);
   services_.groups.Add(request, *channel, earlier, Clock::now());
+  const std::shared_ptr<ExchangeFile> exchange = channel->TakeExchange(request.world_size);
   channels_.emplace(message.channel, std::move(channel));
   RememberJob(request);
+  Answer(shm::Reply(), exchange ? exchange->file.get() : -1);
 }
 
 // A process is a job's rank until it exits, even while it is in no group. That does not hold for

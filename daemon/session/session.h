@@ -68,7 +68,7 @@ class Session {
   // Returns false if it has answered by itself.
   bool Handle(shm::Packet& packet);
   template <class Message = shm::Reply>
-  void Answer(const Message& reply);
+  void Answer(const Message& reply, int file = -1);
   void CheckNothingPending() const;
   // Makes the present request a pending one. Returns the function that finishes it, by running
   // `finish` unless the session is over by then. If that throws, the outcome is the error.

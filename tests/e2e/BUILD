@@ -9,6 +9,7 @@ load("@rules_cc//cc:defs.bzl", "cc_test")
     )
     for name, deps in {
         "arguments_test": [],
+        "exchange_test": [],
         "failure_test": [],
         "fence_test": [],
         "isolation_test": ["//tests/support:raw_client"],

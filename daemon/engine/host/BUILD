@@ -19,6 +19,7 @@ unity(
     deps = [
         "//base",
         "//daemon/engine",
+        "//daemon/loop",
         "//kernel",
     ],
 )
@@ -30,5 +31,9 @@ unit_test(
 
 unit_test(
     name = "host_engine_test",
+    srcs = [
+        "host_engine_test.cc",
+        "numa_test.cc",
+    ],
     deps = [":host"],
 )

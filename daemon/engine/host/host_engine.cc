@@ -27,17 +27,13 @@ class HostExecutor final : public SlicedExecutor, HostEngine::Batch {
 
  private:
   static constexpr uint64_t kMaxSliceTasks = 256;
-  // A step reads and writes every rank. In a large group it is cut into several tasks, so that no
-  // task holds a thread for longer than a step of this many ranks would.
-  static constexpr int kRanksPerTask = 8;
 
-  uint64_t TasksPerStep() const {
-    return (work().ranks.size() + kRanksPerTask - 1) / kRanksPerTask;
-  }
+  uint64_t TasksPerStep() const { return gradbus::TasksPerStep(work().ranks.size()); }
   uint64_t MaxSliceSteps() const override { return kMaxSliceTasks / TasksPerStep(); }
 
   void StartSlice(Range steps) override {
     priority = work().priority();
+    if (steps.begin == 0) nodes = engine_.NodesFor(work());
     first_step_ = steps.begin;
     tasks_ = steps.size() * TasksPerStep();
     while (PositionsOf(tasks_ - 1).empty()) --tasks_;
@@ -79,9 +75,12 @@ class HostExecutor final : public SlicedExecutor, HostEngine::Batch {
 
 }  // namespace
 
-HostEngine::HostEngine(int threads, std::function<void()> on_batch_done)
-    : on_batch_done_(std::move(on_batch_done)) {
-  for (int i = 1; i < threads; ++i) helpers_.emplace_back(&HostEngine::RunHelper, this);
+HostEngine::HostEngine(int threads, std::function<void()> on_batch_done, NumaTopology topology)
+    : on_batch_done_(std::move(on_batch_done)),
+      topology_(std::move(topology)),
+      helper_nodes_(topology_.Spread(threads - 1)),
+      work_arrived_(topology_.nodes()) {
+  for (const int node : helper_nodes_) helpers_.emplace_back(&HostEngine::RunHelper, this, node);
 }
 
 HostEngine::~HostEngine() {
@@ -89,12 +88,23 @@ HostEngine::~HostEngine() {
     const std::scoped_lock lock(mutex_);
     stopping_ = true;
   }
-  work_arrived_.notify_all();
+  for (std::condition_variable& each : work_arrived_) each.notify_all();
   for (std::thread& helper : helpers_) helper.join();
 }
 
 std::unique_ptr<GroupExecutor> HostEngine::CreateExecutor() {
   return std::make_unique<HostExecutor>(*this);
+}
+
+NumaTopology::Nodes HostEngine::NodesFor(const Work& work) const {
+  if (topology_.nodes() == 1) return ~NumaTopology::Nodes();
+  std::array<int, kMaxWorldSize> cpus;
+  std::ranges::transform(work.ranks, cpus.begin(),
+                         [](const Request* rank) { return rank != nullptr ? rank->cpu : -1; });
+  const NumaTopology::Nodes nearest = topology_.Nearest({cpus.data(), work.ranks.size()});
+  // Distant helpers are better than none.
+  const bool staffed = std::ranges::any_of(helper_nodes_, [&](int node) { return nearest[node]; });
+  return staffed ? nearest : ~NumaTopology::Nodes();
 }
 
 void HostEngine::Submit(Batch& batch, uint64_t tasks) {
@@ -114,7 +124,7 @@ void HostEngine::NoteWorkOf(uint64_t job) {
 
 bool HostEngine::Help() {
   ran_inline_ = false;
-  return RunOneTask(/*notify=*/false);
+  return RunOneTask(kAnyNode);
 }
 
 bool HostEngine::MayRunInline(Batch& batch) {
@@ -133,27 +143,35 @@ bool HostEngine::MayRunInline(Batch& batch) {
 
 void HostEngine::Enqueue(Batch& batch, uint64_t tasks) {
   // The event loop takes one task itself.
-  const uint64_t spare = has_work_.load(std::memory_order_relaxed) ? tasks : tasks - 1;
+  uint64_t spare = has_work_.load(std::memory_order_relaxed) ? tasks : tasks - 1;
+  KeepHelpersOffThisCore();
+  const NumaTopology::Nodes nodes = batch.nodes;
   {
     const std::scoped_lock lock(mutex_);
     batch.unclaimed_ = {0, tasks};
     runnable_.push_back(&batch);
     has_work_.store(true, std::memory_order_relaxed);
   }
-  KeepHelpersOffThisCore();
-  const uint64_t wanted = std::min<uint64_t>(spare, helpers_.size());
-  for (uint64_t i = 0; i < wanted; ++i) work_arrived_.notify_one();
+  for (const int node : helper_nodes_) {
+    if (spare == 0 || !nodes[node]) continue;
+    --spare;
+    work_arrived_[node].notify_one();
+  }
 }
 
 // Linux tends to wake a thread on the waker's core, where a helper would only take turns with it.
 void HostEngine::KeepHelpersOffThisCore() {
   const int cpu = sched_getcpu();
   if (cpu == std::exchange(loop_cpu_, cpu)) return;
-  cpu_set_t others;
-  if (sched_getaffinity(0, sizeof(others), &others) != 0) return;
-  if (CPU_COUNT(&others) > 1) CPU_CLR(cpu, &others);
-  for (std::thread& helper : helpers_) {
-    pthread_setaffinity_np(helper.native_handle(), sizeof(others), &others);
+  cpu_set_t allowed;
+  if (sched_getaffinity(0, sizeof(allowed), &allowed) != 0) return;
+  for (size_t i = 0; i < helpers_.size(); ++i) {
+    // The daemon's CPUs may have changed since it read the topology.
+    cpu_set_t others;
+    CPU_AND(&others, &allowed, &topology_.CpusOf(helper_nodes_[i]));
+    if (topology_.nodes() == 1 || CPU_COUNT(&others) == 0) others = allowed;
+    if (CPU_COUNT(&others) > 1) CPU_CLR(cpu, &others);
+    pthread_setaffinity_np(helpers_[i].native_handle(), sizeof(others), &others);
   }
 }
 
@@ -164,22 +182,24 @@ uint64_t HostEngine::Withdraw(Batch& batch) {
   return std::exchange(batch.unclaimed_, {}).size();
 }
 
-HostEngine::Batch& HostEngine::NextBatch() const {
-  Batch* batch = runnable_.front();
+HostEngine::Batch* HostEngine::NextBatch(int node) const {
+  Batch* batch = nullptr;
   for (Batch* other : runnable_) {
-    if (other->priority.Overtakes(batch->priority) ||
+    if (node != kAnyNode && !other->nodes[node]) continue;
+    if (batch == nullptr || other->priority.Overtakes(batch->priority) ||
         shares_.Precedes(other->priority.tenant, batch->priority.tenant)) {
       batch = other;
     }
   }
-  return *batch;
+  return batch;
 }
 
-bool HostEngine::RunOneTask(bool notify) {
+bool HostEngine::RunOneTask(int node) {
   if (!has_work_.load(std::memory_order_relaxed)) return false;
   std::unique_lock lock(mutex_);
-  if (runnable_.empty()) return false;
-  Batch& batch = NextBatch();
+  Batch* next = NextBatch(node);
+  if (next == nullptr) return false;
+  Batch& batch = *next;
   const uint64_t task = batch.unclaimed_.begin++;
   shares_.Charge(batch.priority.tenant, batch.TrafficOf(task));
   // The batch goes to the back, so that the groups of one job take turns.
@@ -187,23 +207,23 @@ bool HostEngine::RunOneTask(bool notify) {
   if (!batch.unclaimed_.empty()) runnable_.push_back(&batch);
   if (runnable_.empty()) has_work_.store(false, std::memory_order_relaxed);
   lock.unlock();
-  if (batch.RunTask(task) && notify) on_batch_done_();
+  if (batch.RunTask(task) && node != kAnyNode) on_batch_done_();
   thread_local YieldBudget yield_budget;
   const Time now = Clock::now();
   if (now < contended_until_.load(std::memory_order_relaxed)) yield_budget.Yield(now);
   return true;
 }
 
-void HostEngine::RunHelper() {
+void HostEngine::RunHelper(int node) {
   pthread_setname_np(pthread_self(), "gradbusd-work");
   for (;;) {
     {
       std::unique_lock lock(mutex_);
-      work_arrived_.wait(lock, [this] { return stopping_ || !runnable_.empty(); });
+      work_arrived_[node].wait(lock, [&] { return stopping_ || NextBatch(node) != nullptr; });
       if (stopping_) return;
     }
     for (Time last_task = Clock::now(); Clock::now() - last_task < kYieldTime;) {
-      if (RunOneTask(/*notify=*/true)) {
+      if (RunOneTask(node)) {
         last_task = Clock::now();
       } else {
         sched_yield();

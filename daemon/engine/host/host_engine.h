@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "daemon/engine/engine.h"
+#include "daemon/loop/numa_topology.h"
 
 namespace gradbus::engine {
 
@@ -19,6 +20,8 @@ namespace gradbus::engine {
 //
 // The daemon's event loop counts as one of the threads: it calls Help() between its polls. Small
 // operations thus wake nobody, and no core is left spinning while others work.
+//
+// Each helper stays on one NUMA node, and takes only the batches whose memory lies near it.
 class HostEngine final : public Engine {
  public:
   // A set of numbered tasks that may run at the same time, on any thread.
@@ -32,6 +35,7 @@ class HostEngine final : public Engine {
     virtual double TrafficOf(uint64_t task) const = 0;
 
     plan::Priority priority;
+    NumaTopology::Nodes nodes = ~NumaTopology::Nodes();  // Those whose helpers may run it.
 
    private:
     friend HostEngine;
@@ -40,10 +44,15 @@ class HostEngine final : public Engine {
   };
 
   // Starts `threads` - 1 helpers. A helper that finishes a batch calls `on_batch_done`.
-  HostEngine(int threads, std::function<void()> on_batch_done);
+  HostEngine(int threads, std::function<void()> on_batch_done,
+             NumaTopology topology = NumaTopology::OfMachine());
   ~HostEngine() override;
 
   std::unique_ptr<GroupExecutor> CreateExecutor() override;
+
+  const NumaTopology& topology() const { return topology_; }
+  // Returns the nodes near the inputs of `work`.
+  NumaTopology::Nodes NodesFor(const Work& work) const;
 
   // Borrows `batch` until its tasks have run or are withdrawn. Only the event loop calls these.
   void Submit(Batch& batch, uint64_t tasks);
@@ -59,16 +68,21 @@ class HostEngine final : public Engine {
   bool MayRunInline(Batch& batch);
   void Enqueue(Batch& batch, uint64_t tasks);
   void KeepHelpersOffThisCore();
-  // The caller holds the mutex, and some batch must be runnable.
-  Batch& NextBatch() const;
-  bool RunOneTask(bool notify);
-  void RunHelper();
+  // Returns the batch that a thread of that node runs next, or null. The caller holds the mutex.
+  Batch* NextBatch(int node) const;
+  bool RunOneTask(int node);
+  void RunHelper(int node);
+
+  // Stands for the node of the event loop, which runs any batch.
+  static constexpr int kAnyNode = -1;
 
   const std::function<void()> on_batch_done_;
+  const NumaTopology topology_;
+  const std::vector<int> helper_nodes_;
 
   std::mutex mutex_;
-  std::condition_variable work_arrived_;
-  std::vector<Batch*> runnable_;  // Those with unclaimed tasks.
+  std::vector<std::condition_variable> work_arrived_;  // By node.
+  std::vector<Batch*> runnable_;                       // Those with unclaimed tasks.
   plan::FairShare shares_;
   bool stopping_ = false;
   std::atomic<bool> has_work_ = false;  // Mirrors runnable_, so that polling takes no lock.

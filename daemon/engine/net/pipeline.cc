@@ -59,7 +59,11 @@ void Pipeline::Start(const Work& work, const plan::Topology& topology, bool inte
   depth_ = topology.nodes() == 2 ? kDepth / 2 : kDepth;
   interleaving_ = interleave ? topology.nodes() : 1;
   opened_ = finished_ = 0;
-  for (Slot& slot : slots_) slot.priority = work.priority();
+  const NumaTopology::Nodes nodes = engine_.NodesFor(work);
+  for (Slot& slot : slots_) {
+    slot.priority = work.priority();
+    slot.nodes = nodes;
+  }
 }
 
 uint64_t Pipeline::StepOf(uint64_t sequence) const {
