@@ -1,4 +1,4 @@
-"""Installs and builds the optional peers, oneCCL and DeepSpeed, on first use. No test needs them."""
+"""Installs and builds the optional peers, oneCCL and DeepSpeed, on first use."""
 
 import subprocess
 import sys

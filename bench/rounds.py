@@ -17,7 +17,7 @@ def _samples_for(seconds: float, case: Case, microseconds: float) -> int:
 
 
 def _choose(settings: dict[str, Setting], case: Case) -> tuple[list[str], float]:
-    """Returns the best settings, fastest first, and its rough time. The rounds measure it afresh."""
+    """Returns the best settings, fastest first, and a rough time. The rounds measure afresh."""
     rough = next(iter(settings.values()))(case, 1)[0]
     if len(settings) == 1:
         return list(settings), rough

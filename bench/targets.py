@@ -1,4 +1,4 @@
-"""Holds PyTorch's ordinary tensors against the fastest peer, in one run. See docs/performance.md."""
+"""Holds PyTorch's ordinary tensors against the fastest peer. See docs/performance.md."""
 
 import sys
 import tempfile

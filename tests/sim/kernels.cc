@@ -27,7 +27,6 @@ namespace gradbus::sim {
 namespace {
 
 #define SIM_FUNCTION(symbol, ...) CUfunc_st{#symbol, &cuda::RunThread<__VA_ARGS__>},
-using namespace gradbus::engine;        // NOLINT(google-build-using-namespace)
 using namespace gradbus::engine::cuda;  // NOLINT(google-build-using-namespace)
 constinit std::array functions = {GRADBUS_KERNELS(SIM_FUNCTION)};
 

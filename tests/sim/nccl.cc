@@ -79,9 +79,6 @@ struct ncclComm {  // NOLINT(readability-identifier-naming): nccl.h names it.
 namespace gradbus::sim {
 namespace {
 
-using gradbus::BFloat16;
-using gradbus::Float16;
-
 template <class Visitor>
 void VisitNcclType(ncclDataType_t type, Visitor visit) {
   switch (type) {
@@ -110,7 +107,7 @@ T Add(T a, T b) {
   if constexpr (std::is_integral_v<T>) {
     return a + b;
   } else {
-    return gradbus::Narrow<T>(gradbus::Widen(a) + gradbus::Widen(b));
+    return Narrow<T>(Widen(a) + Widen(b));
   }
 }
 
