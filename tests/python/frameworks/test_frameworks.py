@@ -21,7 +21,7 @@ needs_compilers = pytest.mark.skipif(
 
 def launch(ranks, *command):
     done = run("gradbus", "run", "-n", str(ranks), *command, cwd=os.environ["TMPDIR"])
-    assert done.returncode == 0, done.stderr[-4000:]
+    assert done.returncode == 0, done.stdout[-4000:] + done.stderr[-4000:]
     return done.stdout
 
 
@@ -53,6 +53,23 @@ def test_pytorch_and_mindspore_train_to_the_losses_of_one_process():
 
 def test_mindspore():
     assert launch(2, sys.executable, RANKS / "mindspore_checks.py").count("checked") == 2
+
+
+@pytest.mark.parametrize(
+    ("ranks", "chosen"), [(2, "test"), (4, "test_every or (test_clipping and pynative)")]
+)
+def test_mindspores_tools_answer_as_in_one_process(ranks, chosen):
+    options = (
+        "-qx",
+        "--noconftest",
+        "-o",
+        "cache_dir=" + os.environ["TMPDIR"],
+        "--show-capture=no",
+        "--tb=short",
+        "-k",
+        chosen,
+    )
+    launch(ranks, sys.executable, "-m", "pytest", RANKS / "mindspore_tools.py", *options)
 
 
 @pytest.mark.parametrize(("name", "ranks"), [("checks", 3), ("transformations", 3), ("devices", 2)])

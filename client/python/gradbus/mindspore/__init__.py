@@ -4,6 +4,8 @@ import gradbus.mindspore
 net = gradbus.mindspore.hsdp(net, optimizer_level="level2")
 """
 
-from gradbus.mindspore._hsdp import full_state_dict, hsdp, hsdp_sync_stream
+from gradbus.mindspore._checkpoints import full_state_dict
+from gradbus.mindspore._hsdp import hsdp, hsdp_sync_stream
+from gradbus.mindspore._norms import Norms
 
-__all__ = ["full_state_dict", "hsdp", "hsdp_sync_stream"]
+__all__ = ["Norms", "full_state_dict", "hsdp", "hsdp_sync_stream"]

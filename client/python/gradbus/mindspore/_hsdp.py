@@ -1,59 +1,35 @@
 """`gradbus.mindspore.hsdp()`, and the unit that gathers a Cell's parameters around its calls."""
 
-import atexit
-import contextlib
+import copy
 import functools
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import mindspore as ms
 import numpy as np
 from mindspore import nn
-from mindspore.common.api import _pynative_executor  # runtime.synchronize() refuses the CPU.
 
 from gradbus._errors import UnsupportedError
-from gradbus._exit import leave_at_exit
 from gradbus._fence import Fence
-from gradbus._hsdp.job import Job
 from gradbus._hsdp.layout import Layout, lay_out, parameter_dtype
 from gradbus._hsdp.options import Options, invalid_argument, parse_options
-from gradbus._hsdp.unit import Unit, check_unmanaged, tensors_in
-from gradbus.mindspore._shards import Shard
+from gradbus._hsdp.unit import Unit, check_unmanaged, tensors_in, unit_of
+from gradbus.mindspore import _patches
+from gradbus.mindspore._cells import claim_parameters, extend, original_class
+from gradbus.mindspore._gradients import note_parameters
+from gradbus.mindspore._job import job, synchronize
+from gradbus.mindspore._shards import Shard, WriteBack, link, shard_of
 
 Cell = TypeVar("Cell")
-_ATTRIBUTE = "_gradbus_shard"
-
-
-@functools.cache
-def _job() -> Job:
-    job = Job("mindspore")
-    for group in (job.gradients, job.parameters):
-        group._drain_callbacks.add(_drain)
-        group._handle.flush_callbacks.add(_flush)
-        # MindSpore's own exit handler frees its tensors, and runs after this one.
-        atexit.register(leave_at_exit, group._handle, may_defer=False)
-    return job
-
-
-def _flush(_timeout: float | None) -> None:
-    """Waits for the queued operators. MindSpore raises a failure of theirs only once."""
-    _pynative_executor.sync()
-
-
-def _drain() -> None:
-    with contextlib.suppress(RuntimeError):
-        _pynative_executor.sync()
+# The statistics of batch normalization. They are each rank's own, like PyTorch's buffers.
+_STATISTICS = ("moving_mean", "moving_variance", "running_mean", "running_var")
 
 
 def hsdp_sync_stream() -> None:
     """Waits for what MindSpore has queued. The gradients that it returns need no such call."""
-    _pynative_executor.sync()
-
-
-def _shard_of(parameter: object) -> Shard | None:
-    shard: Shard | None = vars(parameter).get(_ATTRIBUTE)
-    return shard
+    synchronize()
 
 
 def _layout(name: str, parameter: Any, options: Options) -> Layout:
@@ -63,16 +39,31 @@ def _layout(name: str, parameter: Any, options: Options) -> Layout:
             f"parameter {name!r} is bfloat16, which MindSpore's CPU build cannot compute with; "
             "keep it in float32, and pass reduce_dtype=mindspore.bfloat16"
         )
+    if name.rpartition(".")[2] in _STATISTICS and not parameter.requires_grad:
+        options = replace(options, shard_size=1)
     # MindSpore's optimizers refuse a parameter without elements.
     return lay_out(
-        name, parameter, parameter.shape, dtype, options, _job().gradients, empty_chunks=False
+        name, parameter, parameter.shape, dtype, options, job().gradients, empty_chunks=False
     )
+
+
+def _cut_into_chunks(cell: Any, options: Options) -> list[tuple[Options, Layout, Any]]:
+    """Leaves this rank's rows of rank 0's values in the parameters that no unit has yet."""
+    own = {name: each for name, each in cell.parameters_and_names() if shard_of(each) is None}
+    layouts = [_layout(name, each, options) for name, each in own.items()]
+    job().check_ranks_agree(options, [(each, own[each.name].requires_grad) for each in layouts])
+    wholes = [np.array(each.init_data().asnumpy()) for each in own.values()]
+    job().broadcast(layouts, wholes)
+    for layout, whole in zip(layouts, wholes, strict=True):
+        rows = whole[layout.rows].copy() if layout.sharded else whole
+        own[layout.name].assign_value(ms.Tensor(rows))
+    return [(options, layout, own[layout.name]) for layout in layouts]
 
 
 def _gather_into(shards: list[Shard], wholes: list[Any]) -> list[Fence]:
     """Gathers the chunks. A replicated parameter has a shard group of one, so it is copied."""
     chunks = [shard.chunk.asnumpy() for shard in shards]
-    return _job().gather(
+    return job().gather(
         [shard.layout for shard in shards], chunks, [each.asnumpy() for each in wholes]
     )
 
@@ -97,73 +88,19 @@ class _Regather:
             self._fences.pop().wait()
 
 
-class _ParameterProperty(property):
-    """Replaces a cell's parameter. The graph compiler reads `fget`, and Python calls `__get__`."""
-
-    def __init__(self, shard: Shard) -> None:
-        gather, chunk = shard.in_graph, shard.chunk
-
-        def gathered(self: object) -> Any:
-            return gather(chunk)  # type: ignore[misc]
-
-        def replicated(self: object) -> Any:
-            return chunk
-
-        super().__init__(gathered if shard.layout.sharded else replicated)
-        self._shard = shard
-
-    def __get__(self, cell: object, owner: type | None = None) -> Any:
-        if cell is None:
-            return self
-        return self._shard.chunk if self._shard.held is None else self._shard.held()[self._shard]
-
-
-def _extend(cell: Any, members: Mapping[str, Any]) -> None:
-    """Gives a cell a class of its own. The compiler sees no property that is only inherited."""
-    kind = type(cell)
-    properties = {
-        name: member
-        for name, member in vars(kind).items()
-        if isinstance(member, _ParameterProperty)
-    }
-    cell.__class__ = type(kind.__name__, (kind,), {**properties, **members})
-
-
-class _FullParameters(ms._Function):  # type: ignore[misc]
-    """Links a call's full parameters to their chunks, so that all get a gradient if any does."""
-
-    @staticmethod
-    def forward(context: Any, shards: list[Shard], wholes: list[Any], *chunks: Any) -> Any:
-        context.shards = shards
-        return tuple(wholes)
-
-    @staticmethod
-    def backward(context: Any, *gradients: Any) -> Any:
-        zeros = [
-            ms.Tensor(shard.stash_gradient(gradient.asnumpy()))
-            for shard, gradient in zip(context.shards, gradients, strict=True)
-        ]
-        return None, None, *zeros
-
-
 class CellUnit(Unit):
-    def __init__(self, cell: Any, options: Options) -> None:
-        own = {name: each for name, each in cell.parameters_and_names() if _shard_of(each) is None}
-        layouts = [_layout(name, each, options) for name, each in own.items()]
-        _job().check_ranks_agree(
-            options, [(layout, own[layout.name].requires_grad) for layout in layouts]
-        )
-        values = [np.array(each.init_data().asnumpy()) for each in own.values()]
-        _job().broadcast(layouts, values)
-
+    def __init__(
+        self, cell: Any, chunks: list[tuple[Options, Layout, Any]], *, frees: bool
+    ) -> None:
         super().__init__(cell)
         self._cell = cell
-        self._frees = options.level == 3
-        self._own = []
-        for layout, value in zip(layouts, values, strict=True):
-            self._own.append(Shard(self, _job(), options, layout, own[layout.name], value))
-            vars(own[layout.name])[_ATTRIBUTE] = self._own[-1]
-        self._shards = self._claim_parameters()  # With the tied parameters of other units.
+        self._frees = frees
+        self._own = [Shard(self, *each) for each in chunks]
+        # With the tied parameters of other units.
+        self._shards = claim_parameters(cell, {"__deepcopy__": _deep_copy})
+        for shard in self._shards:
+            shard.gatherers.append(self)
+        note_parameters(self, cell.trainable_params())
         self._prefetched: tuple[list[Any], list[Fence]] | None = None
         self._prefetched_at = 0
         self._unsharded: list[Any] | None = None
@@ -172,15 +109,15 @@ class CellUnit(Unit):
 
     def set_requires_grad_sync(self, requires_grad_sync: bool) -> None:
         """Sets the flag. Operators read it as they run, so nothing is compiled again."""
-        _pynative_executor.sync()
+        synchronize()
         super().set_requires_grad_sync(requires_grad_sync)
 
     def prefetch(self) -> None:
-        _pynative_executor.sync()
+        synchronize()
         # Once gradients have been reduced, an optimizer may have changed the chunks.
-        current = self._prefetched is not None and self._prefetched_at == _job().reductions
+        current = self._prefetched is not None and self._prefetched_at == job().reductions
         if not current and self._unsharded is None:
-            self._prefetched_at = _job().reductions
+            self._prefetched_at = job().reductions
             wholes = [
                 ms.Tensor(np.empty(shard.layout.shape, shard.layout.dtype.name))
                 for shard in self._shards
@@ -202,30 +139,15 @@ class CellUnit(Unit):
         for shard in self._shards:
             shard.held = wholes
 
-    def _claim_parameters(self) -> list[Shard]:
-        shards: dict[Shard, None] = {}
-        for _, cell in self._cell.cells_and_names():
-            properties = {}
-            for name, parameter in cell._params.items():
-                shard = None if parameter is None else _shard_of(parameter)
-                if shard is not None and not isinstance(
-                    getattr(type(cell), name, None), _ParameterProperty
-                ):
-                    properties[name] = _ParameterProperty(shard)
-                    shards[shard] = None
-            if properties:
-                _extend(cell, properties)
-        return list(shards)
-
     def _intercept_calls(self) -> None:
         """Wraps the cell's `__call__`, which unlike a hook stays out of compiled graphs."""
-        kind = type(self._cell)
+        kind = original_class(self._cell)
 
         def call(cell: Any, *arguments: Any, **options: Any) -> Any:
             run = functools.partial(kind.__call__, cell, *arguments, **options)
             return run() if ms.get_context("mode") == ms.GRAPH_MODE else self._run_eagerly(run)
 
-        _extend(self._cell, {"__call__": call})
+        extend(self._cell, {"__call__": call, "__deepcopy__": _deep_copy})
 
     def _take_wholes(self) -> list[Any]:
         self.prefetch()
@@ -245,25 +167,28 @@ class CellUnit(Unit):
         # On first use, since MindSpore may begin to record only inside the call.
         @functools.cache
         def tied() -> dict[Shard, Any]:
-            # Given the parameter itself, MindSpore would expect a gradient of its first shape.
-            chunks = [shard.chunk.view(shard.chunk.shape) for shard in self._shards]
-            return dict(
-                zip(self._shards, _FullParameters.apply(self._shards, wholes, *chunks), strict=True)
-            )
+            return dict(zip(self._shards, link(self._shards, wholes), strict=True))
 
+        frozen = [
+            WriteBack(shard, whole)
+            for shard, whole in zip(self._shards, wholes, strict=True)
+            if not shard.trainable
+        ]
         self._hold(tied)
         try:
             output = run()
         finally:
             for shard, held in zip(self._shards, outer, strict=True):
                 shard.held = held
+        for each in frozen:
+            each.finish()
         if self._frees:
             self._free_until_backward(wholes, list(tensors_in(output, ms.Tensor, nn.Cell, set())))
         return output
 
     def _free_until_backward(self, wholes: list[Any], outputs: list[Any]) -> None:
         """Frees the whole parameters that the graph has saved, and regathers them in backward."""
-        _pynative_executor.sync()
+        synchronize()
         returned = {output.untyped_storage().data_ptr() for output in outputs}
         outputs = [output for output in outputs if output._requires_grad]
         freed = {
@@ -291,13 +216,40 @@ class CellUnit(Unit):
         return (cell for _, cell in self._cell.cells_and_names())
 
     def _zero_own_grads(self) -> None:
-        _pynative_executor.sync()
+        synchronize()
         for shard in self._own:
             shard.zero()
 
     def _forget_step(self) -> None:
         self.shard()
         self._zero_own_grads()
+
+
+def _deep_copy(cell: Any, memo: dict[Any, Any]) -> Any:
+    """Copies a cell with its chunks, as a sharded model of its own. It needs no other rank."""
+    synchronize()
+    kind, unit = original_class(cell), unit_of(cell)
+    twin = memo[id(cell)] = kind.__new__(kind)
+    base, attributes = cell.__getstate__()
+    if unit is not None:
+        attributes = {
+            name: value
+            for name, value in attributes.items()
+            if value is not unit and getattr(value, "__self__", None) is not unit
+        }
+    outermost = memo.setdefault(_deep_copy, cell) is cell
+    twin.__setstate__(copy.deepcopy((base, attributes), memo))
+    if outermost:
+        del memo[_deep_copy]
+    if unit is not None or outermost:
+        pairs = zip(map(shard_of, cell.get_parameters()), twin.get_parameters(), strict=True)
+        chunks = [
+            (shard.options, shard.layout, chunk)
+            for shard, chunk in pairs
+            if shard and not shard_of(chunk)
+        ]
+        CellUnit(twin, chunks, frees=bool(unit and unit._frees)).syncs = bool(unit and unit.syncs)
+    return twin
 
 
 def hsdp(
@@ -324,16 +276,7 @@ def hsdp(
             f"the device is {device}, but gradbus.mindspore runs on the CPU only"
         )
     check_unmanaged(cell, nn.Cell)
-    options = parse_options(_job().world_size, **locals())
-    CellUnit(cell, options)
+    options = parse_options(job().world_size, **locals())
+    _patches.apply()
+    CellUnit(cell, _cut_into_chunks(cell, options), frees=options.level == 3)
     return cell
-
-
-def full_state_dict(cell: Any) -> dict[str, Any]:
-    """Returns whole parameters, for `mindspore.save_checkpoint`. Every rank must call it."""
-    state = {}
-    for name, parameter in cell.parameters_and_names():
-        shard, values = _shard_of(parameter), parameter.asnumpy()
-        whole = values.copy() if shard is None else shard.gather(values)
-        state[name] = ms.Parameter(ms.Tensor(whole), name=name)
-    return state

@@ -4,21 +4,35 @@ MindSpore differentiates with respect to the chunk. Each use of the whole parame
 gradient and passes zeros on. The chunk's hook then runs once, and submits their sum.
 """
 
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import mindspore as ms
 import numpy as np
 from mindspore import nn, ops
 
-from gradbus._hsdp.job import Job, allocate_buffers
+from gradbus._hsdp.job import allocate_buffers
 from gradbus._hsdp.layout import Layout
 from gradbus._hsdp.options import Options
 from gradbus._views import view_of_bytes
+from gradbus.mindspore._chunks import gather, set_layout
+from gradbus.mindspore._job import job, synchronize
+
+_SHARD = "_gradbus_shard"
+_accumulating: "weakref.WeakSet[Shard]" = weakref.WeakSet()
 
 
-def _python_operator(function: Any, shape: tuple[int, ...], *, collective: bool) -> Any:
-    operator = ops.Custom(function, lambda _: shape, lambda dtype: dtype, "pyfunc")
+def python_operator(
+    function: Any, shape: tuple[int, ...] | None = None, *, collective: bool
+) -> Any:
+    """Makes an operator whose result has its first operand's type, and by default its shape."""
+    operator = ops.Custom(
+        function,
+        lambda first, *_: first if shape is None else shape,
+        lambda first, *_: first,
+        "pyfunc",
+    )
     # The runtime runs other operators as their inputs arrive, which differs from rank to rank. And
     # the compiler merges equal ones that it takes to be pure.
     operator.add_prim_attr("is_comm_op" if collective else "side_effect_hidden", True)
@@ -30,8 +44,10 @@ class _Gather(nn.Cell):  # type: ignore[misc]
 
     def __init__(self, shard: "Shard", *, regathers: bool) -> None:
         super().__init__()
-        self.gather = _python_operator(shard.gather, shard.layout.shape, collective=True)
-        self.stash_gradient = _python_operator(
+        self.gather = python_operator(
+            lambda chunk: gather(shard.layout, chunk), shard.layout.shape, collective=True
+        )
+        self.stash_gradient = python_operator(
             shard.stash_gradient, shard.layout.chunk_shape, collective=False
         )
         if regathers:
@@ -45,38 +61,42 @@ class _Gather(nn.Cell):  # type: ignore[misc]
 
 
 class Shard:
-    def __init__(
-        self, owner: Any, job: Job, options: Options, layout: Layout, chunk: Any, values: Any
-    ) -> None:
+    """Manages `chunk`, a parameter that holds this rank's rows already."""
+
+    def __init__(self, owner: Any, options: Options, layout: Layout, chunk: Any) -> None:
         self.owner = owner
+        self.options = options
         self.layout = layout
         self.chunk = chunk
+        self.trainable = False
+        self.gatherers: list[Any] = []  # The units that gather it: several if it is tied.
         # In PyNative mode, while a unit holds it: gives that unit's whole parameters.
         self.held: Callable[[], dict[Shard, Any]] | None = None
-        self._job = job
-        self._options = options
-        self._stashed: Any = None
-        self._memory = memoryview(bytearray())
-        self._accumulators = []
-        chunk.assign_value(ms.Tensor(values[layout.rows].copy() if layout.sharded else values))
         self.in_graph = _Gather(self, regathers=options.level == 3) if layout.sharded else None
-        if not chunk.requires_grad:
+        self._stashed: Any = None
+        self._delivered = False  # Whether the last backward pass has synced.
+        self._memory = memoryview(bytearray())
+        self._accumulators: list[Any] = []
+        vars(chunk)[_SHARD] = self
+        set_layout(chunk, layout)
+        self.reduce_if_trainable()
+
+    def reduce_if_trainable(self) -> None:
+        """Hooks the gradient. MindSpore allows that only once a parameter is not frozen."""
+        if self.trainable or not self.chunk.requires_grad:
             return
-        if options.accumulates:
-            shape, dtype = layout.accumulator(options)
+        self.trainable = True
+        if self.options.accumulates:
+            shape, dtype = self.layout.accumulator(self.options)
             (self._memory,) = allocate_buffers([int(np.prod(shape)) * dtype.size])
             self._accumulators = [view_of_bytes(self._memory, dtype, shape)]
-        reduce = _python_operator(self._reduce, layout.chunk_shape, collective=True)
+            _accumulating.add(self)
+        reduce = python_operator(self._reduce, self.layout.chunk_shape, collective=True)
 
         def hook(gradient: Any) -> Any:
             return reduce(gradient)
 
-        chunk.register_hook(hook)
-
-    def gather(self, chunk: Any) -> Any:
-        whole = np.empty(self.layout.shape, chunk.dtype)
-        self._job.gather([self.layout], [chunk], [whole])[0].wait()
-        return whole
+        self.chunk.register_hook(hook)
 
     def stash_gradient(self, gradient: Any) -> Any:
         self._stashed = gradient.copy() if self._stashed is None else self._stashed + gradient
@@ -84,6 +104,10 @@ class Shard:
 
     def zero(self) -> None:
         self._stashed = None
+        self._zero_accumulator()
+
+    def _zero_accumulator(self) -> None:
+        self._delivered = False
         np.frombuffer(self._memory, np.uint8).fill(0)
 
     def _reduce(self, direct: Any) -> Any:
@@ -97,8 +121,62 @@ class Shard:
         elif direct.shape == chunk.shape:  # For an unused one it is zeros, of the first shape.
             # Each rank of the shard group would have had it, had the parameter been whole.
             whole[self.layout.rows] += direct * self.layout.shard_size
-        sync = self.owner.syncs or not self._options.accumulates
-        self._job.reduce(
-            self._options, [self.layout], [whole], self._accumulators, [chunk] if sync else None
+        sync = self.owner.syncs or not self.options.accumulates
+        job().reduce(
+            self.options, [self.layout], [whole], self._accumulators, [chunk] if sync else None
         ).wait()
+        self._delivered = sync
         return chunk
+
+
+def shard_of(parameter: object) -> Shard | None:
+    shard: Shard | None = getattr(parameter, "__dict__", {}).get(_SHARD)
+    return shard
+
+
+def restart_accumulation(shards: Iterable[Shard] = _accumulating) -> None:
+    """Zeroes the accumulators whose sums the program has received."""
+    for shard in list(shards):
+        if shard._delivered:
+            shard._zero_accumulator()
+
+
+class _FullParameters(ms._Function):  # type: ignore[misc]
+    @staticmethod
+    def forward(context: Any, shards: list[Shard], wholes: list[Any], *chunks: Any) -> Any:
+        context.shards = shards
+        return tuple(wholes)
+
+    @staticmethod
+    def backward(context: Any, *gradients: Any) -> Any:
+        zeros = [
+            ms.Tensor(shard.stash_gradient(gradient.asnumpy()))
+            for shard, gradient in zip(context.shards, gradients, strict=True)
+        ]
+        return None, None, *zeros
+
+
+def link(shards: list[Shard], wholes: list[Any]) -> Any:
+    """Links whole parameters to their chunks in PyNative mode. All get a gradient if any does."""
+    # Given the parameter itself, MindSpore would expect a gradient of its first shape.
+    chunks = [shard.chunk.view(shard.chunk.shape) for shard in shards]
+    return _FullParameters.apply(shards, wholes, *chunks)
+
+
+class WriteBack:
+    """Passes on to the chunk what a call changes in place in a whole parameter."""
+
+    def __init__(self, shard: Shard, whole: Any) -> None:
+        self._shard, self.whole = shard, whole
+        self._before = self._own_rows().tobytes()
+        self._required_grad = shard.chunk.requires_grad
+
+    def finish(self) -> None:
+        synchronize()
+        if (rows := self._own_rows()).tobytes() != self._before:
+            self._shard.chunk.set_data(ms.Tensor(rows.copy()))
+        if isinstance(self.whole, ms.Parameter) and self.whole.requires_grad != self._required_grad:
+            self._shard.chunk.requires_grad = self.whole.requires_grad
+
+    def _own_rows(self) -> Any:
+        return self.whole.asnumpy()[self._shard.layout.rows]
