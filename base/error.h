@@ -35,6 +35,12 @@ inline constexpr uint32_t kTouchedOutputs = 1;
 inline constexpr uint32_t kTouchedAccumulators = 2;
 inline constexpr uint32_t kTouchedEarlier = 4;
 
+// Whether errors of this code say that a rank, a daemon or a GPU was lost, which a rejoin mends.
+constexpr bool IsLoss(ErrorCode code) {
+  return code == ErrorCode::kRankLost || code == ErrorCode::kDeadlineExceeded ||
+         code == ErrorCode::kDaemonLost || code == ErrorCode::kGpuFailed;
+}
+
 class Error : public std::exception {
  public:
   Error(ErrorCode code, std::string message, RankList ranks = {}, uint32_t touched = 0)

@@ -282,7 +282,19 @@ gradbus_status gradbus_group_check(gradbus_group* group, int* closing) {
 }
 
 gradbus_status gradbus_abort(gradbus_group* group, const char* reason) {
-  return ReturnStatus([&] { Checked(group).Abort(reason != nullptr ? reason : ""); });
+  return gradbus_abort_with(group, GRADBUS_ABORTED, reason);
+}
+
+gradbus_status gradbus_abort_with(gradbus_group* group, gradbus_status status, const char* reason) {
+  return ReturnStatus([&] {
+    const auto code = static_cast<ErrorCode>(status);
+    if (code != ErrorCode::kAborted && !IsLoss(code)) {
+      Throw(ErrorCode::kInvalidArgument,
+            "the status is {}; pass GRADBUS_ABORTED, or the status of a loss",
+            static_cast<int>(status));
+    }
+    Checked(group).Abort(reason != nullptr ? reason : "", code);
+  });
 }
 
 void gradbus_leave(gradbus_group* group) {

@@ -444,11 +444,12 @@ Group::Staging Group::DescribeHostTensors(uint64_t sequence) {
   return shared ? Staging::kSome : Staging::kAll;
 }
 
-void Group::Abort(std::string_view reason) {
+void Group::Abort(std::string_view reason, ErrorCode code) {
   failure_reported_ = true;
   shm::Abort abort;
   abort.channel = number_;
   abort.reason = decltype(abort.reason)::Of(reason);
+  abort.code = code;
   connection_.Call(abort, daemon_timeout_);
 }
 

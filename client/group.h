@@ -57,7 +57,7 @@ class Group {
   // Queues an operation and returns its fence. It waits for the daemon only to share new GPU
   // memory, and never allocates for host memory.
   uint64_t Submit(const gradbus_op* op);
-  void Abort(std::string_view reason);
+  void Abort(std::string_view reason, ErrorCode code = ErrorCode::kAborted);
   // 0 means the default.
   void SetTimeout(uint64_t timeout_ms);
 

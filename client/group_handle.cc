@@ -103,6 +103,15 @@ int gradbus_group::SourceOf(gradbus_fence fence) const {
   return group ? group->SourceOf(SequenceOf(fence)) : kAnySource;
 }
 
+void gradbus_group::Abort(std::string_view reason, ErrorCode code) {
+  std::unique_lock lock(mutex_);
+  const std::shared_ptr<Group> current = current_.group;
+  const std::shared_ptr<Group> forming = forming_.lock();
+  lock.unlock();
+  // A rejoin has ended the current generation, whose daemon may be gone.
+  (forming ? forming : current)->Abort(reason, code);
+}
+
 void gradbus_group::SetTimeout(uint64_t timeout_ms) {
   const std::scoped_lock lock(mutex_);
   timeout_ms_ = timeout_ms;
@@ -184,6 +193,8 @@ bool gradbus_group::AdvanceRejoin(Attempt& attempt, Time until) {
     earlier->CheckGpuMemoryIsSafe();
     client_.Reconnect(std::min(attempt.deadline, std::max(until, Clock::now() + kMinHelloTimeout)));
     attempt.next = client_.OpenGroup(RejoinMessage(*earlier, attempt), earlier.get());
+    const std::scoped_lock lock(mutex_);
+    forming_ = attempt.next;
   }
   if (!attempt.next->Wait(shm::kJoinSequence, Until(until))) return false;
   std::optional<FailureRecord> record = earlier->FinalRecord();
@@ -193,6 +204,7 @@ bool gradbus_group::AdvanceRejoin(Attempt& attempt, Time until) {
   if (earlier_failures_.size() == kRememberedGenerations) earlier_failures_.pop_front();
   earlier_failures_.push_back(std::move(*record));
   attempt.next->SetTimeout(timeout_ms_);
+  forming_.reset();
   current_ = {std::move(attempt.next), current_.rejoins + 1};
   return true;
 }

@@ -28,7 +28,8 @@ struct gradbus_group {
   gradbus_fence Submit(const gradbus_op* op);
   std::optional<gradbus::Error> Failure() { return Current().group->Failure(); }
   bool closing() const { return Current().group->closing(); }
-  void Abort(std::string_view reason) { Current().group->Abort(reason); }
+  // Fails the generation that a rejoin is forming, or else the current one.
+  void Abort(std::string_view reason, gradbus::ErrorCode code);
   void SetTimeout(uint64_t timeout_ms);
   bool IsMatched(gradbus_fence fence);
   bool Wait(gradbus_fence fence, gradbus::Milliseconds timeout);
@@ -73,6 +74,7 @@ struct gradbus_group {
 
   mutable std::mutex mutex_;
   Generation current_;
+  std::weak_ptr<gradbus::client::Group> forming_;                // The `next` of `attempt_`.
   std::deque<gradbus::client::FailureRecord> earlier_failures_;  // The most recent is last.
 
   std::mutex rejoin_mutex_;

@@ -158,6 +158,8 @@ struct OpenMailbox : MessageHeader<OpenMailbox, MessageType::kOpenMailbox> {
 struct Abort : MessageHeader<Abort, MessageType::kAbort> {
   uint64_t channel = 0;
   Text<256> reason;
+  ErrorCode code = ErrorCode::kAborted;  // Or that of a loss in another group.
+  uint32_t padding = 0;
 };
 
 // Leaves a group. After the reply, the daemon touches nothing on the channel's behalf.
@@ -175,7 +177,7 @@ inline Error ProtocolMismatch(std::string_view library_version, std::string_view
 
 static_assert(sizeof(Reply) == 2056 && sizeof(Hello) == 48 && sizeof(HelloReply) == 72);
 static_assert(sizeof(Import) == 24 && sizeof(Release) == 16 && sizeof(Leave) == 16);
-static_assert(sizeof(Join) == 792 && sizeof(Abort) == 272 && sizeof(RegisterTicket) == 104 &&
+static_assert(sizeof(Join) == 792 && sizeof(Abort) == 280 && sizeof(RegisterTicket) == 104 &&
               sizeof(TicketRegistered) == 72);
 static_assert(sizeof(ImportGpu) == 120 && sizeof(AwaitUnmapping) == 24);
 

@@ -216,8 +216,14 @@ gradbus_status gradbus_rejoin(gradbus_group* group, const gradbus_rejoin_options
  * may be NULL, is set to whether the cause is only that a rank has left between two operations. */
 gradbus_status gradbus_group_check(gradbus_group* group, int* closing);
 
-/* Ends every rank's present and future waits with an error that quotes `reason`. */
+/* Ends every rank's present and future waits with an error that quotes `reason`. During a rejoin,
+ * it ends that attempt on every rank. */
 gradbus_status gradbus_abort(gradbus_group* group, const char* reason);
+
+/* Aborts the group to pass on a loss in another of this process's groups, so that its ranks come to
+ * rejoin. They get `status`, which is GRADBUS_RANK_LOST, GRADBUS_DEADLINE_EXCEEDED,
+ * GRADBUS_DAEMON_LOST or GRADBUS_GPU_FAILED, with no ranks at fault. */
+gradbus_status gradbus_abort_with(gradbus_group* group, gradbus_status status, const char* reason);
 
 /* Leaves the group and frees the handle. Unfinished operations fail on the other ranks, and nothing
  * touches this rank's buffers any more. It first gives operations that a stream waits for five

@@ -62,10 +62,10 @@ void Cluster::Remove(GroupMember& member, const Departure& departure, Time now) 
   deps_.queue.Remove(member, departure, now);
 }
 
-void Cluster::Abort(GroupMember& member, std::string_view reason, Time now) {
+void Cluster::Abort(GroupMember& member, const AbortRequest& request, Time now) {
   const auto [job, client_id] = members_.at(&member);
-  if (client_id != 0) return job->client->Abort(client_id, reason, now);
-  deps_.queue.Abort(member, reason, now);
+  if (client_id != 0) return job->client->Abort(client_id, request, now);
+  deps_.queue.Abort(member, request, now);
 }
 
 template <class Role, class... Arguments>

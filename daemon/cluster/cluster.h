@@ -54,7 +54,7 @@ class Cluster final : public GroupRegistry, public JobRegistry {
 
   void Add(const JoinRequest& join, GroupMember& member, GroupMember* earlier, Time now) override;
   void Remove(GroupMember& member, const Departure& departure, Time now) override;
-  void Abort(GroupMember& member, std::string_view reason, Time now) override;
+  void Abort(GroupMember& member, const AbortRequest& request, Time now) override;
   void Wake(GroupMember& member, Time now) override { deps_.queue.Wake(member, now); }
   NetAddress RegisterTicket(const std::string& secret, uint32_t user,
                             const NetAddress& known_peer) override;

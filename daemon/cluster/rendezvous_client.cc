@@ -45,18 +45,19 @@ void RendezvousClient::Remove(uint64_t id, const Departure& departure, Time now)
   last_departure_ = now;
 }
 
-void RendezvousClient::Abort(uint64_t id, std::string_view reason, Time now) {
+void RendezvousClient::Abort(uint64_t id, const AbortRequest& request, Time now) {
   Join& join = joins_.at(id);
   if (join.state == Join::State::kInstalled) {
-    deps().queue.Abort(*join.member, reason, now);
+    deps().queue.Abort(*join.member, request, now);
   } else if (join.state == Join::State::kUnsent) {
-    Refuse(join, ErrorCode::kAborted,
-           fmt::format("rank {} aborted the group: {:?}", join.request.rank, reason));
+    Refuse(join, request.GroupCode(),
+           fmt::format("rank {} {}", join.request.rank, request.Describe()));
   } else if (join.state == Join::State::kSent) {
-    join.abort_reason = reason;
+    join.abort = request;
     peer::PeerMessage message;
     message.mutable_abort()->set_member(id);
-    message.mutable_abort()->set_reason(reason);
+    message.mutable_abort()->set_reason(request.reason);
+    message.mutable_abort()->set_code(static_cast<uint32_t>(request.code));
     stream_->Send(message);
   }
 }
@@ -215,7 +216,7 @@ void RendezvousClient::OnGroupFormed(const peer::GroupFormed& formed) {
   deps().queue.Install(ranks, formed.generation(), connector, Now());
   for (Join* join : present) {
     join->state = Join::State::kInstalled;
-    if (join->abort_reason) deps().queue.Abort(*join->member, *join->abort_reason, Now());
+    if (join->abort) deps().queue.Abort(*join->member, *join->abort, Now());
   }
 }
 

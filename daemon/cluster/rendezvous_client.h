@@ -22,7 +22,7 @@ class RendezvousClient final : public Rendezvous {
   // `earlier` is 0 if there is none.
   uint64_t Add(const JoinRequest& join, GroupMember& member, uint64_t earlier, Time now);
   void Remove(uint64_t id, const Departure& departure, Time now);
-  void Abort(uint64_t id, std::string_view reason, Time now);
+  void Abort(uint64_t id, const AbortRequest& request, Time now);
 
   Time Tick(Time now) override;
   bool idle(Time now) const override { return now >= IdleTime(); }
@@ -38,7 +38,7 @@ class RendezvousClient final : public Rendezvous {
     uint64_t earlier = 0;
     Time connect_deadline;
     State state = State::kUnsent;
-    std::optional<std::string> abort_reason = std::nullopt;
+    std::optional<AbortRequest> abort = std::nullopt;
   };
 
   std::vector<PeerStream*> Streams() const override;

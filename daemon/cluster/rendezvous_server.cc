@@ -122,7 +122,10 @@ void RendezvousServer::OnMessage(Peer& peer, const peer::PeerMessage& message) t
     case peer::PeerMessage::kAbort:
       if (const auto found = peer.members.find(message.abort().member());
           found != peer.members.end()) {
-        deps().queue.Abort(found->second, message.abort().reason().substr(0, kMaxNameBytes), Now());
+        deps().queue.Abort(found->second,
+                           {message.abort().reason().substr(0, kMaxNameBytes),
+                            static_cast<ErrorCode>(message.abort().code())},
+                           Now());
       }
       return;
     case peer::PeerMessage::kTransportAddresses:

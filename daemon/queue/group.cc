@@ -97,10 +97,12 @@ void Group::Remove(int rank, const Departure& departure, Time now) {
   members_.Remove(rank, departure);
 }
 
-void Group::Abort(int rank, std::string_view cause, Time now) {
+void Group::Abort(int rank, ErrorCode code, std::string_view cause, Time now) {
   if (members_.formed() && members_[rank].remote) return;
   ApplyRemoteFailure(now);
-  Fail(members_.Blame(ErrorCode::kAborted, rank, cause), now);
+  const Error error = members_.Blame(code, rank, cause);
+  // A rank that passes on a loss is not at fault, and a group that shrinks must not drop it.
+  Fail(IsLoss(code) ? Error(code, error.message()) : error, now);
 }
 
 void Group::SetAsleep(bool asleep) const {

@@ -53,7 +53,7 @@ class Group final : private RemoteLink::Listener {
   void Remove(int rank, const Departure& departure, Time now);
   void MarkLost(const RankSet& ranks) { members_.MarkLost(ranks); }
   // `cause` continues "rank 2 (pid 7) ...".
-  void Abort(int rank, std::string_view cause, Time now);
+  void Abort(int rank, ErrorCode code, std::string_view cause, Time now);
   void Fail(const Error& cause, Time now) { End(GroupState::kFailed, cause, now); }
 
   // Does what can be done without blocking, and returns whether there was anything.

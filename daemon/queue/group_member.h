@@ -62,6 +62,20 @@ inline constexpr Departure kLostWithNode = {Departure::Kind::kLost, "was lost wi
 inline constexpr Departure kGaveUp = {Departure::Kind::kGaveUp,
                                       "gave up on gradbusd, which had stopped answering; rejoin"};
 
+// A rank's request to fail its group.
+struct AbortRequest {
+  // Returns the code of the group's error. A rank may choose only that of a loss.
+  ErrorCode GroupCode() const { return IsLoss(code) ? code : ErrorCode::kAborted; }
+  // Returns the text that continues "rank 2 (pid 7) ...".
+  std::string Describe() const {
+    return IsLoss(code) ? fmt::format("passes on a loss in another group: {:?}", reason)
+                        : fmt::format("aborted the group: {:?}", reason);
+  }
+
+  std::string reason;
+  ErrorCode code = ErrorCode::kAborted;
+};
+
 // Keeps track of which ranks are in which groups.
 class GroupRegistry {
  public:
@@ -73,7 +87,7 @@ class GroupRegistry {
                    Time now) = 0;
   // Fails the group if it is running. Afterwards nothing touches the member or its memory.
   virtual void Remove(GroupMember& member, const Departure& departure, Time now) = 0;
-  virtual void Abort(GroupMember& member, std::string_view reason, Time now) = 0;
+  virtual void Abort(GroupMember& member, const AbortRequest& request, Time now) = 0;
   // Has the member's group polled again, because the rank has rung its doorbell.
   virtual void Wake(GroupMember& member, Time now) = 0;
 };

@@ -147,7 +147,7 @@ class World {
     if (action == 'd') {
       for (CheckedRank* own : owned_.at(rank)) Remove(*own, kDied);
     } else if (action == 'a') {
-      queue_.Abort(*port, "no", now_);
+      queue_.Abort(*port, {"no"}, now_);
     } else if (action == 'r' || action == 'k') {
       if (port->fences != 0)
         Add(rank, port, RejoinInfo{port->assignment.generation, action == 'k', {}, kTimeout});

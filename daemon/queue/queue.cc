@@ -123,7 +123,8 @@ void Queue::Record(const Event& event) {
 
 RankSet Queue::Supersede(GroupMember& earlier, Time now) {
   Group& group = locations_.at(&earlier).entry->group;
-  group.Abort(group.members().RankOf(earlier), "has begun to re-form the group; rejoin", now);
+  group.Abort(group.members().RankOf(earlier), ErrorCode::kAborted,
+              "has begun to re-form the group; rejoin", now);
   return group.members().lost();
 }
 
@@ -207,9 +208,9 @@ void Queue::EraseGroup(const Location& location) {
   jobs_.erase(location.job);
 }
 
-void Queue::Abort(GroupMember& member, std::string_view reason, Time now) {
+void Queue::Abort(GroupMember& member, const AbortRequest& request, Time now) {
   Group& group = locations_.at(&member).entry->group;
-  group.Abort(group.members().RankOf(member), fmt::format("aborted the group: {:?}", reason), now);
+  group.Abort(group.members().RankOf(member), request.GroupCode(), request.Describe(), now);
 }
 
 std::vector<std::string> Queue::AbortJob(uint64_t id, std::string_view group, const Error& cause,

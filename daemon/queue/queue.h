@@ -44,7 +44,7 @@ class Queue final : public GroupRegistry {
   // Puts the rank in the job's group of that name, or in its next generation if that has ended.
   void Add(const JoinRequest& join, GroupMember& member, GroupMember* earlier, Time now) override;
   void Remove(GroupMember& member, const Departure& departure, Time now) override;
-  void Abort(GroupMember& member, std::string_view reason, Time now) override;
+  void Abort(GroupMember& member, const AbortRequest& request, Time now) override;
   // Ignores a member that is not in the queue.
   void Wake(GroupMember& member, Time now) override;
   // Adds a group that has formed on another node. `ranks` lists all its ranks in order, and at

@@ -200,7 +200,8 @@ bool Session::Handle(shm::Packet& packet) {
       return true;
     case shm::MessageType::kAbort: {
       const auto message = packet.As<shm::Abort>();
-      services_.groups.Abort(FindChannel(message.channel), message.reason.str(), Clock::now());
+      services_.groups.Abort(FindChannel(message.channel), {message.reason.str(), message.code},
+                             Clock::now());
       return true;
     }
     default:

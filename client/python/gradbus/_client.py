@@ -16,7 +16,7 @@ from gradbus._dtypes import dtype_of
 from gradbus._errors import InvalidArgumentError
 from gradbus._group import Group
 from gradbus._group_handle import GroupHandle
-from gradbus._recovery import track
+from gradbus._recovery import join_group
 from gradbus._views import view_of
 
 Socket = str | os.PathLike[str] | None
@@ -80,13 +80,9 @@ class Client:
         What is left out comes from the launcher: gradbus run, torchrun, msrun, mpirun or srun.
         `weight` is the job's share of the daemon beside this user's other jobs; the default is 100.
         """
-        handle, formed = self._begin_join(ticket, rank, world_size, name, job_name, timeout, weight)
-        try:
-            handle.wait(formed)
-        except BaseException:
-            handle.close()
-            raise
-        return track(Group(handle, name))
+        return join_group(
+            lambda: self._begin_join(ticket, rank, world_size, name, job_name, timeout, weight)
+        )
 
     def _begin_join(
         self,

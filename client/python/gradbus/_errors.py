@@ -82,6 +82,14 @@ _BY_STATUS: dict[int, type[GradbusError]] = {
 }
 
 
+# The errors that a rejoin mends. All others would come again.
+LOSSES = (RankLostError, DaemonLostError, DeadlineExceededError, GpuFailedError)
+
+
+def status_of(kind: type[GradbusError]) -> int:
+    return next(status for status, each in _BY_STATUS.items() if issubclass(kind, each))
+
+
 def error_of(status: int, message: str, ranks: tuple[int, ...], touched: int) -> GradbusError:
     """Returns the exception for a gradbus_status. The compiled module calls this."""
     return _BY_STATUS.get(status, GradbusError)(message, ranks, Touched(touched))

@@ -258,7 +258,8 @@ class Group:
         self._handle.note_failure_reported()
         self._drain_frameworks()
         try:
-            self._handle.rejoin(shrink, to_milliseconds(timeout))
+            while not self._handle.rejoin(shrink, to_milliseconds(timeout)):
+                pass
         finally:
             self._read_assignment()
 

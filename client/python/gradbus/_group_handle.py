@@ -18,7 +18,7 @@ from gradbus._copies import (
     describe_overlap,
     pack,
 )
-from gradbus._errors import AbortedError, GradbusError, InvalidArgumentError
+from gradbus._errors import AbortedError, GradbusError, InvalidArgumentError, status_of
 from gradbus._threads import reset_after_fork, unreported
 
 # A wait returns to Python this often, since signal handlers, and so Ctrl-C, run only between calls.
@@ -47,6 +47,7 @@ class GroupHandle(_C.Handle):
         self._lock = threading.RLock()  # Of `_pending_writes`.
         self._pending_writes = PendingWrites()
         self._failure_reported = False
+        self.rejoining = False  # Whether an attempt has begun, and nobody has seen it end.
         # Groups that serve the same purpose. A failure of one that is reported counts for this too.
         self.reported_with: list[GroupHandle] = []
         # An error that an adapter has passed to its framework, which may not pass it on.
@@ -140,15 +141,31 @@ class GroupHandle(_C.Handle):
             if not done and timeout != 0 and not unreported.depth:
                 self._give_up(fence)
 
-    def rejoin(self, shrink: bool, timeout_ms: int) -> None:
-        generation = self.assignment()[2]
-        self._failure_reported = True
+    def failure(self) -> GradbusError | None:
+        """Returns the error that has ended this generation. That does not count as reporting it."""
         try:
-            while not self._rejoin(shrink, timeout_ms, _POLL_MS):
-                pass
+            with unreported:
+                self.check()
+        except GradbusError as error:
+            return error
+        return None
+
+    def abort(self, reason: bytes, kind: type[GradbusError] = AbortedError) -> None:
+        """Fails the group on every rank, with AbortedError or with the type of a loss."""
+        self._abort(status_of(kind), reason)
+
+    def rejoin(self, shrink: bool, timeout_ms: int, wait_ms: int = _POLL_MS) -> bool:
+        """Begins or continues an attempt, and returns whether it has succeeded within `wait_ms`."""
+        generation = self.assignment()[2]
+        self._failure_reported = self.rejoining = True
+        try:
+            return self._rejoin(shrink, timeout_ms, wait_ms)
+        except GradbusError:
+            self.rejoining = False
+            raise
         finally:  # Ctrl-C may come just as it succeeds.
             if self.assignment()[2] != generation:
-                self._failure_reported, self.undelivered = False, None
+                self._failure_reported, self.undelivered, self.rejoining = False, None, False
                 self._pending_writes = PendingWrites()
                 forget_stream_waits(self)
 

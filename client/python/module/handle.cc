@@ -151,6 +151,7 @@ OperationBuilder Handle::Begin(gradbus_kind kind, uint64_t timeout_ms, void* str
 uint64_t Handle::Submit(OperationBuilder& builder) {
   Operation operation = builder.Finish();
   const Use use(*this);
+  ++submitted_;
   const bool message = IsMessageKind(operation.op);
   // Testing two messages for each new one keeps up with those that nobody waits for.
   message ? ReleaseMessages(2) : ReleaseCollectives();

@@ -66,6 +66,7 @@ class Handle {
   Ref Collectives(uint64_t after);
   Ref Messages(uint64_t only);
   size_t collective_count() const { return collectives_.size(); }
+  uint64_t submitted() const { return submitted_; }
   bool has_write_backs() const { return write_backs_due_ > 0; }
 
  private:
@@ -111,6 +112,7 @@ class Handle {
   int rank_ = 0;
   int world_size_ = 1;
   uint32_t generation_ = 0;
+  uint64_t submitted_ = 0;
   Ref finish_;  // These two are set while the group is lent.
   Ref before_submit_;
 

@@ -101,7 +101,9 @@ uint64_t Message(Handle& handle, PyObject* array, uint64_t timeout_ms, void* str
 
 void CheckGroup(Handle& handle) { handle.CallLibrary(gradbus_group_check, nullptr); }
 
-void AbortGroup(Handle& handle, const char* reason) { handle.CallLibrary(gradbus_abort, reason); }
+void AbortGroup(Handle& handle, uint32_t status, const char* reason) {
+  handle.CallLibrary(gradbus_abort_with, static_cast<gradbus_status>(status), reason);
+}
 
 void SetTimeout(Handle& handle, uint64_t timeout_ms) {
   handle.CallLibrary(gradbus_set_timeout, timeout_ms);
@@ -140,7 +142,7 @@ void AddHandle(PyObject* module) {
       Bind<Message<GRADBUS_SEND>>("send"),
       Bind<Message<GRADBUS_RECV>>("recv"),
       Bind<CheckGroup>("check"),
-      Bind<AbortGroup>("abort"),
+      Bind<AbortGroup>("_abort"),
       Bind<SetTimeout>("set_timeout"),
       Bind<OpenDescriptor>("open_descriptor"),
       Bind<ResultOf>("result"),
@@ -162,6 +164,7 @@ void AddHandle(PyObject* module) {
       Bind<&Handle::Collectives>("_collectives"),
       Bind<&Handle::Messages>("_messages"),
       Bind<&Handle::collective_count>("_collective_count"),
+      Bind<&Handle::submitted>("submitted"),
       Bind<&Handle::has_write_backs>("_has_write_backs"),
       PyMethodDef{},
   };
