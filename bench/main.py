@@ -135,7 +135,7 @@ def main() -> None:
         _all_reduce(arguments)
     for part, lines in {
         "targets": targets.tables(
-            arguments.programs, arguments.mpirun, arguments.output, arguments.ranks, arguments.sizes
+            arguments.programs, arguments.mpirun, arguments.output, arguments.ranks
         ),
         "steps": steps.table(arguments.ranks, _STEP_SECONDS_A_ROUND * arguments.rounds),
         "operations": operations.table(arguments.ranks, arguments.sizes),

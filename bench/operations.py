@@ -111,7 +111,7 @@ def _sample(job: Job, backend: Backend, name: str, nbytes: int) -> float:
 def _ratio(job: Job, name: str, nbytes: int, quick: bool) -> float:
     rounds = (1 if nbytes > 64 * MIB else 3) * (1 if quick else _ROUNDS)
     if nbytes <= MIB:
-        rounds = 3 * _ROUNDS
+        rounds = 5 if quick else 3 * _ROUNDS
     times = [[_sample(job, b, name, nbytes) for b in (GRADBUS, *GLOOS)] for _ in range(rounds)]
     ours, *theirs = map(statistics.median, zip(*times, strict=True))
     return float(min(theirs) / ours)
@@ -120,7 +120,7 @@ def _ratio(job: Job, name: str, nbytes: int, quick: bool) -> float:
 def table(
     world_sizes: Sequence[int], sizes: Sequence[int], *, quick: bool = False, target: float = 0
 ) -> Iterator[str]:
-    """`quick` takes fewer rounds of the large sizes. A ratio below `target` is marked."""
+    """`quick` takes fewer rounds. A ratio below `target` is marked."""
     yield f"| times as fast as Gloo | ranks | {' | '.join(map(size_name, sizes))} |"
     yield "|---" * (len(sizes) + 2) + "|"
     for ranks in world_sizes:

@@ -10,6 +10,7 @@ from contenders import Contenders, Setting
 _PILOT_SECONDS = 0.03
 _ROUND_SECONDS = 0.2
 _MAX_SAMPLES = 1500
+_FINALISTS = 2
 
 
 def _samples_for(seconds: float, case: Case, microseconds: float) -> int:
@@ -24,7 +25,7 @@ def _choose(settings: dict[str, Setting], case: Case) -> tuple[list[str], float]
     samples = _samples_for(_PILOT_SECONDS, case, rough)
     times = {name: statistics.median(run(case, samples)) for name, run in settings.items()}
     # The machine's speed drifts, so the best few meet again.
-    finalists = sorted(times, key=times.__getitem__)[:3]
+    finalists = sorted(times, key=times.__getitem__)[:_FINALISTS]
     for name in finalists if len(times) > len(finalists) else ():
         times[name] = min(times[name], statistics.median(settings[name](case, 2 * samples)))
     finalists.sort(key=times.__getitem__)

@@ -56,7 +56,9 @@ def deepspeed_all_reduce(uri: str) -> Any:
     path = Path(unquote(urlparse(uri).path))
     spec = importlib.util.spec_from_file_location(path.stem, path)
     assert spec
+    assert spec.loader
     module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
     # DeepSpeed names its shared memory after these, and never removes it.
     name = f"gradbus-bench-{os.getppid()}"
     os.environ |= {"LOCAL_SIZE": str(dist.get_world_size()), "MASTER_ADDR": name}
