@@ -58,6 +58,7 @@ genrule(
     )
     for name, runs in {
         "descriptor": 20000,
+        "mailbox": 10000,
         "session": 5000,
     }.items()
 ]

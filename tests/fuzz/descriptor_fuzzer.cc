@@ -62,6 +62,7 @@ std::vector<Slot> Operation(FuzzedDataProvider& input, uint32_t world_size) {
   shm::OpDescriptor op;
   op.spec = Spec(input);
   op.tensor_count = input.ConsumeIntegralInRange(0, 3);
+  op.offers_exchange = input.ConsumeIntegralInRange(0, 7) / 7;
   std::vector<Slot> slots = {std::bit_cast<Slot>(op)};
   for (uint32_t i = 0; i < op.tensor_count; ++i) {
     auto tensor = shm::TensorDescriptor::Of(Shape(input, op.spec.kind, world_size));

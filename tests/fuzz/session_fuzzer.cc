@@ -79,7 +79,7 @@ std::vector<std::byte> JoinMessage(FuzzedDataProvider& input) {
 
 // A well-formed message, which the input then spoils.
 std::vector<std::byte> Message(FuzzedDataProvider& input) {
-  const auto type = static_cast<shm::MessageType>(input.ConsumeIntegralInRange(2, 16));
+  const auto type = static_cast<shm::MessageType>(input.ConsumeIntegralInRange(2, 17));
   std::vector<std::byte> bytes;
   if (type == shm::MessageType::kJoin) {
     bytes = JoinMessage(input);
