@@ -10,6 +10,7 @@ import subprocess
 import urllib.request
 from datetime import datetime
 
+import numpy as np
 import pytest
 
 import gradbus
@@ -133,6 +134,25 @@ def test_a_trace_has_each_operation_each_wait_and_each_failure(daemon, folder):
     assert slices("group world, rank 1")[-1]["dur"] > 50_000
     assert [e["ph"] for e in events if e["name"] == "failure"] == ["i"]
     assert {e["pid"] for e in events} == {1}
+
+
+def test_why_the_status_and_a_trace_show_a_message(daemon, folder):
+    groups, data = join_here(), np.zeros(2, np.float32)
+    with start_trace(folder / "trace", "--duration", "1h") as tracing:
+        received = groups[1].recv(data, 0, tag=7)
+        with pytest.raises(TimeoutError):
+            received.wait(0.01)
+        said = eventually(lambda: "has waited" in (text := run("gradbus", "why").stdout) and text)
+        assert "for its receive from rank 0 with tag 7\n    rank 0 (pid " in said
+        assert "0 messages, 0 B; 1 open" in run("gradbus", "status").stdout
+        groups[0].send(np.ones(2, np.float32), 1, tag=7).wait()
+        received.wait()
+        assert "1 message, 8 B; 0 open" in run("gradbus", "status").stdout
+        tracing.send_signal(signal.SIGINT)
+    events = json.loads((folder / "trace").read_text())["traceEvents"]
+    assert [(e["name"], e["args"]) for e in events if e["ph"] == "X"] == [
+        ("send", {"sender": 0, "receiver": 1, "tag": 7, "bytes": 8})
+    ]
 
 
 def test_a_trace_ends_by_itself_and_is_whole_if_the_daemon_dies(daemon, folder):
