@@ -1,5 +1,7 @@
 #include "client/exchange.h"
 
+#include <xmmintrin.h>
+
 #include <algorithm>
 #include <cstring>
 #include <numeric>
@@ -19,6 +21,19 @@ bool Includes(const plan::Ranks& ranks, uint32_t rank) {
   return rank >= ranks.first && distance % ranks.stride == 0 &&
          distance / ranks.stride < ranks.count;
 }
+
+// Gives the thread the daemon's floating-point modes while it lives. A trainer's thread may flush
+// subnormal numbers to zero, round in another way, or trap.
+class DefaultFloatModes {
+ public:
+  DefaultFloatModes() { _mm_setcsr(_MM_MASK_MASK); }
+  DefaultFloatModes(const DefaultFloatModes&) = delete;
+  DefaultFloatModes& operator=(const DefaultFloatModes&) = delete;
+  ~DefaultFloatModes() { _mm_setcsr(saved_); }
+
+ private:
+  const unsigned saved_ = _mm_getcsr();
+};
 
 }  // namespace
 
@@ -75,6 +90,7 @@ bool Exchange::MayBegin(Phase phase) const {
 bool Exchange::Advance() {
   for (const Phase phase : {Phase::kPublish, Phase::kCompute, Phase::kCollect}) {
     if (!MayBegin(phase)) continue;
+    const DefaultFloatModes modes;
     uint64_t& round = next_[IndexOf(phase)];
     FindOwnCpu();
     Run(phase, round);

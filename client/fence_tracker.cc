@@ -123,6 +123,8 @@ void FenceTracker::DelegateIfUnattended() {
 }
 
 void FenceTracker::AwaitStager(shm::Signal& signal, uint32_t seen, Time now, Time deadline) const {
+  // Another thread has begun or ended an exchange, so nobody may notify this signal any more.
+  if (&signal != &stager_.signal()) return;
   if (&signal != &header_.step_signal) deadline = std::min(deadline, now + kExchangePollInterval);
   AwaitSignal(signal, seen, now, deadline, world_size_);
 }

@@ -1,10 +1,12 @@
 // Collectives on ordinary memory, which the ranks of one node run among themselves.
+#include <pmmintrin.h>
 #include <sys/mman.h>
 
 #include <cmath>
 #include <csignal>
 #include <fstream>
 #include <future>
+#include <limits>
 #include <random>
 
 #include "tests/support/node_test_fixture.h"
@@ -129,6 +131,46 @@ TEST_F(ExchangeTest, ItNamesTheRankThatHandedInANan) {
   EXPECT_EQ(result.nonfinite_count, 1);
   ASSERT_EQ(result.nonfinite_rank_count, 1);
   EXPECT_EQ(result.nonfinite_ranks[0], 2);
+}
+
+TEST_F(ExchangeTest, TheFloatingPointModesOfARankChangeNoResult) {
+  const unsigned usual = _mm_getcsr();
+  const unsigned odd = usual | _MM_FLUSH_ZERO_ON | _MM_DENORMALS_ZERO_ON | _MM_ROUND_UP;
+  constexpr float kTiny = std::numeric_limits<float>::denorm_min();
+  std::vector<std::vector<float>> data(2, std::vector<float>(10'000, kTiny));
+  data[0][0] = 1;
+  data[1][0] = 0x1p-30;
+  _mm_setcsr(odd);  // The library's threads inherit it.
+  std::vector<Rank> ranks = JoinAll(2);
+  const Fence other = ranks[1].group.AllReduce(data[1]);
+  ranks[0].group.AllReduce(data[0]).Wait();
+  other.Wait();
+  const unsigned after = _mm_getcsr();
+  _mm_setcsr(usual);
+  EXPECT_EQ(after & ~_MM_EXCEPT_MASK, odd & ~_MM_EXCEPT_MASK);
+  for (const std::vector<float>& own : data) {
+    EXPECT_EQ(own[0], 1);
+    EXPECT_THAT(std::span(own).subspan(1), Each(2 * kTiny));
+  }
+}
+
+TEST_F(ExchangeTest, OneThreadMayWaitWhileAnotherSubmits) {
+  std::vector<Rank> ranks = JoinAll(2);
+  const auto work = [](Group& group) {
+    std::vector<int> data(10'000);
+    for (int i = 0; i < 200; ++i) {
+      std::ranges::fill(data, i);
+      const Fence first = group.AllReduce(data);
+      auto waiter = std::async(std::launch::async, [&] { first.Wait(); });
+      if (i % 2 == 0) std::this_thread::yield();
+      group.AllReduce(data).Wait();
+      waiter.get();
+      ASSERT_EQ(std::ranges::count(data, 4 * i), data.size());
+    }
+  };
+  auto other = std::async(std::launch::async, [&] { work(ranks[1].group); });
+  work(ranks[0].group);
+  other.get();
 }
 
 TEST_F(ExchangeTest, QueuedOperationsReadWhatEarlierOnesWrote) {
