@@ -168,6 +168,23 @@ def test_the_groups_own_methods_take_every_overload(run_ranks):
     assert run_ranks(2, body) == [4, 2]
 
 
+def test_the_groups_own_methods_refuse_what_gloo_would_answer_differently(run_ranks):
+    def body(_):
+        group, pair = dist.group.WORLD, [torch.ones(1), torch.ones(1)]
+        for call in (group.allreduce, group.broadcast, lambda pair: group.scatter(pair, [])):
+            with pytest.raises(gradbus.UnsupportedError, match="one call for each tensor"):
+                call(pair)
+        blocking = dist.AllreduceOptions()
+        blocking.asyncOp = False
+        work = group.allreduce(pair[:1], blocking)
+        for read in (work.result, work.get_future):
+            with pytest.raises(gradbus.UnsupportedError, match="read its tensor"):
+                read()
+        return [tensor.item() for tensor in pair]
+
+    assert run_ranks(2, body) == [[2, 1]] * 2
+
+
 def test_no_inherited_method_is_silently_ignored(run_ranks):
     def body(_):
         group, work = dist.group.WORLD, dist.barrier(async_op=True)

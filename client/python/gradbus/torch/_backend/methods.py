@@ -87,6 +87,11 @@ def _method(names: str, *fields: Any) -> dict[str, Method]:
     return dict.fromkeys(names.split(), Method(*fields))
 
 
+# The outer lists of these have an entry for each device of the rank. NCCL too allows only one.
+TAKE_ONE_TENSOR = frozenset(
+    ("allreduce", "reduce", "broadcast", "allgather", "reduce_scatter", "gather", "scatter")
+)
+
 # Where there are several names, versions of PyTorch differ in which they call.
 METHODS = {
     **_method("allreduce", operations.all_reduce, "all_reduce", _IN_PLACE, c10d.AllreduceOptions),

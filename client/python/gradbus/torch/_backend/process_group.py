@@ -18,12 +18,18 @@ from torch.autograd import profiler
 
 from gradbus._arguments import to_milliseconds
 from gradbus._client import connect
-from gradbus._errors import InvalidArgumentError
+from gradbus._errors import InvalidArgumentError, UnsupportedError
 from gradbus._exit import leave_at_exit
 from gradbus.torch._backend import wrappers
 from gradbus.torch._backend.completer import Completer
 from gradbus.torch._backend.cuda import CudaStreams, CudaWork
-from gradbus.torch._backend.methods import METHODS, Method, first_tensor, options_of
+from gradbus.torch._backend.methods import (
+    METHODS,
+    TAKE_ONE_TENSOR,
+    Method,
+    first_tensor,
+    options_of,
+)
 from gradbus.torch._backend.other_backends import OtherBackends
 from gradbus.torch._backend.profiling import Event
 from gradbus.torch._backend.reductions import PLAIN_REDUCTIONS
@@ -45,6 +51,7 @@ def _operation(name: str, method: Method) -> Callable[..., dist.Work]:
     submit, options = method.submit, method.options
     arity, last = len(method.parameters) + bool(options), options or int
     tensor_arguments, names_source = method.tensor_arguments, name == "recv"
+    takes_one = name in TAKE_ONE_TENSOR
 
     def call(self: "ProcessGroup", *args: Any, **keywords: Any) -> dist.Work:
         if keywords or len(args) != arity or args[-1].__class__ is not last:
@@ -52,6 +59,11 @@ def _operation(name: str, method: Method) -> Callable[..., dist.Work]:
         tensor = first_tensor(args)
         if self._others is not None and tensor.device.type in self._others.names:
             return self._collect(getattr(self._others.group, name)(*args))
+        if takes_one and len(args[0]) > 1:
+            raise UnsupportedError(
+                f"{name}() got a list of {len(args[0])}, which Gloo would take for as many devices "
+                "of this rank; make one call for each tensor, or use a coalesced operation"
+            )
         timeout = args[-1].timeout if options else _NO_TIME
         limit = self._limit(timeout) if timeout > _NO_TIME or self._extension else 0
         event, work = None, None

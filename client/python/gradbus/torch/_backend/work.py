@@ -4,14 +4,14 @@ import contextlib
 import functools
 import sys
 from datetime import timedelta
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
 from torch.utils._pytree import tree_leaves
 
 from gradbus import _C
-from gradbus._errors import GradbusError
+from gradbus._errors import GradbusError, UnsupportedError
 from gradbus._fence import Fence
 from gradbus._group import Group
 from gradbus._threads import unreported
@@ -156,5 +156,16 @@ class AllOf(dist.Work):
         )
 
 
-# Stands for a blocking call that has already returned, of which c10d asks only for a wait.
-FINISHED = AllOf([])
+class _Finished(AllOf):
+    """Stands for a blocking call that has already returned, of which c10d asks only for a wait."""
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        return True
+
+    def result(self) -> NoReturn:
+        raise UnsupportedError("a blocking call keeps no result; read its tensor, or set asyncOp")
+
+    get_future = result
+
+
+FINISHED = _Finished([])
