@@ -276,13 +276,3 @@ def test_the_demo_agrees_with_gloo(daemon):
     assert last < first
     missing = run(sys.executable, ROOT / "examples/demo.py", os.devnull)
     assert "has 0 bytes" in missing.stderr
-
-
-def test_opts_out_of_the_recorder_that_newer_pytorch_cannot_attach():
-    script = """
-import torch.distributed.distributed_c10d as c10d
-exempt = vars(c10d).setdefault("_FR_SELF_RECORDING_BACKENDS", set())
-import gradbus.torch
-print("gradbus" in exempt)
-"""
-    assert run(sys.executable, "-c", script).stdout == "True\n"

@@ -57,4 +57,4 @@ def __getattr__(name: str) -> Any:
 torch.distributed.Backend.register_backend(
     BACKEND, create_process_group, extended_api=True, devices=["cpu", "cuda"]
 )
-patch_pytorch(BACKEND, ProcessGroup)
+patch_pytorch(ProcessGroup)

@@ -16,9 +16,9 @@ from gradbus.torch._patches.redirect import redirect_if_asked
 __all__ = ["patch_fsdp", "patch_pytorch", "watch_allocator"]
 
 
-def patch_pytorch(backend: str, group_class: type) -> None:
+def patch_pytorch(group_class: type) -> None:
     """Applies the patches that `gradbus.torch` needs from its import on."""
-    patch_c10d(backend, group_class)
+    patch_c10d(group_class)
     patch_ddp(group_class)
     watch_allocator()
     # A program that has enabled recovery must never step on a failed reduction.

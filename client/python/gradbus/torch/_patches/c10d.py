@@ -20,9 +20,10 @@ from gradbus.torch._patches.target import find, optional, wrap
 
 _c10d: Any = distributed_c10d
 _CREATOR = "_new_process_group_helper"
+_RECORDER = "_maybe_attach_flight_recorder"
 
 
-def patch_c10d(backend: str, group_class: type) -> None:
+def patch_c10d(group_class: type) -> None:
     if not hasattr(dist, "set_timeout"):
         with optional("only a group's own set_timeout() changes its timeout"):
             replacement = functools.partial(_set_timeout, group_class)
@@ -36,7 +37,8 @@ def patch_c10d(backend: str, group_class: type) -> None:
             replacement = functools.partial(_split_group, group_class)
             wrap(_c10d, "split_group", replacement, "parent_pg", "split_ranks", "timeout")
     # Newer versions' flight recorder needs a backend in C++, and the daemon has one of its own.
-    vars(_c10d).get("_FR_SELF_RECORDING_BACKENDS", set()).add(backend)
+    if hasattr(_c10d, _RECORDER):
+        wrap(_c10d, _RECORDER, functools.partial(_attach_flight_recorder, group_class), "pg")
 
 
 @functools.cache
@@ -73,6 +75,13 @@ def create_unlisted_group(
 def _code_of(name: str) -> CodeType:
     code: CodeType = find(inspect.unwrap(find(_c10d, name)), "__code__")
     return code
+
+
+def _attach_flight_recorder(
+    group_class: type, original: Callable[..., None], **arguments: Any
+) -> None:
+    if not isinstance(arguments["pg"], group_class):
+        original(**arguments)
 
 
 def _set_timeout(
