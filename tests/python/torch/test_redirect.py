@@ -105,6 +105,7 @@ def nccl_options():
 def test_the_default_group_runs_on_gradbus_and_keeps_its_name(redirected, name, seen):
     def body(init):
         init(name, pg_options=None if name == "gradbus" else nccl_options())
+        assert (dist.get_backend() is dist.Backend.NCCL) == (seen == "nccl")
         outcome = describe(), len(status()["jobs"][0]["groups"][0]["ranks"])
         dist.barrier()
         return outcome

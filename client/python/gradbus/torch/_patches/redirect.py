@@ -64,8 +64,9 @@ def _name_of(group: dist.ProcessGroup | None) -> str | None:
 
 def _remember(group: object, name: str) -> None:
     if isinstance(group, dist.ProcessGroup):  # Other ranks' groups are not.
-        # This makes a new string, which `_new_group` can tell from an equal one by its identity.
-        _requested[group] = "".join(list(name))
+        # Programs may compare with `Backend.NCCL` by identity. Any other name becomes a new string,
+        # which `_new_group` can tell from an equal one.
+        _requested[group] = dist.Backend.NCCL if name == "nccl" else "".join(list(name))
 
 
 def _default_name(device: torch.device | int | None) -> str:
