@@ -262,3 +262,30 @@ def test_tensors_may_share_memory_as_on_gloo(run_ranks):
             assert data.tolist() == [rank, 10 + rank, 20 + rank]
 
     run_ranks(RANKS, body)
+
+
+def test_a_call_that_mixes_types_is_refused_and_writes_nothing(run_ranks):
+    def body(_):
+        group = dist.group.WORLD
+        for given, other in (
+            (torch.float32, torch.bfloat16),  # The library could cast these,
+            (torch.uint8, torch.bool),  # and these travel as the same type.
+            (torch.complex64, torch.float32),
+        ):
+            source, target = torch.full((2,), 2, dtype=given), torch.zeros(2, dtype=other)
+            for call in (
+                lambda out, own: group.all_gather_single(out, own[:1]),
+                lambda out, own: group.reduce_scatter_single(out[:1], own),
+                lambda out, own: group.allgather(list(out.chunk(2)), own[:1]),
+                lambda out, own: group.reduce_scatter(out[:1], list(own.chunk(2))),
+                lambda out, own: group.gather(list(out.chunk(2)), own[:1], group.rank()),
+                lambda out, own: group.scatter(out[:1], list(own.chunk(2)), group.rank()),
+                lambda out, own: group.alltoall_base(out, own, [], []),
+                lambda out, own: group.alltoall_base(out, own, [1, 1], [1, 1]),
+            ):
+                with pytest.raises(gradbus.InvalidArgumentError, match="tensors to one type"):
+                    call(target, source)
+            dist.barrier()
+            assert not target.any()
+
+    run_ranks(2, body)

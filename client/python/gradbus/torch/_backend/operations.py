@@ -102,7 +102,7 @@ def gather(
     group: Group, timeout: int, stream: int, outputs: list[Tensors], inputs: Tensors, opts: Any
 ) -> int:
     root, count = opts.rootRank, count_of(inputs[0])
-    own, at_root = _only_own(group, inputs), _at_root(group, root, outputs)
+    own, at_root = _only_own(group, inputs), _at_root(group, root, outputs, inputs[0])
     routes = [(rank, root, count) for rank in range(group.world_size)]
     return _submit(group._handle.scatter, own, at_root, timeout, stream, routes)
 
@@ -118,7 +118,7 @@ def scatter(
     group: Group, timeout: int, stream: int, outputs: Tensors, inputs: list[Tensors], opts: Any
 ) -> int:
     root, count = opts.rootRank, count_of(outputs[0])
-    own, at_root = _only_own(group, outputs), _at_root(group, root, inputs)
+    own, at_root = _only_own(group, outputs), _at_root(group, root, inputs, outputs[0])
     routes = [(root, rank, count) for rank in range(group.world_size)]
     return _submit(group._handle.scatter, at_root, own, timeout, stream, routes)
 
@@ -128,6 +128,7 @@ def all_to_all(
 ) -> int:
     for tensors in (outputs, inputs):
         _check_one_for_each_rank(group, tensors)
+    _check_one_type(inputs[0], [*inputs, *outputs])
     for sent, received, routes in agree_on_routes(group, timeout, inputs, outputs):
         fence = _submit(group._handle.scatter, sent, received, timeout, stream, routes)
     return fence
@@ -147,6 +148,7 @@ def all_to_all_single(
     if output_sizes or input_sizes:
         return all_to_all(group, timeout, stream, outputs, _split(group, tensor, input_sizes), opts)
     _row_counts(group, tensor, ())
+    _check_one_type(tensor, [output])
     count = count_of(tensor)
     routes = [(rank, None, count) for rank in range(group.world_size)]
     own = _only_own(group, [tensor])
@@ -223,6 +225,7 @@ def _by_owner(group: Group, lists: list[Tensors], own: Tensors) -> tuple[Tensors
     for tensors in lists:
         _check_one_for_each_rank(group, tensors)
         wholes += tensors
+    _check_one_type(own[0], wholes)
     return wholes, _only_own(group, own), list(range(group.world_size)) * len(lists)
 
 
@@ -233,11 +236,12 @@ def _only_own(group: Group, own: Tensors) -> _Side:
     return places
 
 
-def _at_root(group: Group, root: int, lists: list[Tensors]) -> _Side:
+def _at_root(group: Group, root: int, lists: list[Tensors], own: Tensor) -> _Side:
     if group.rank != root:
         return [None] * group.world_size
     tensors = lists[0] if lists else []
     _check_one_for_each_rank(group, tensors)
+    _check_one_type(own, tensors)
     return tensors
 
 
@@ -265,8 +269,18 @@ def _check_one_for_each_rank(group: Group, entries: Sequence[object]) -> None:
         )
 
 
+def _check_one_type(first: Tensor, others: Tensors) -> None:
+    """Refuses what Gloo and NCCL do. The library would cast it, or copy its bytes."""
+    for other in others:
+        if other.dtype is not first.dtype:
+            raise InvalidArgumentError(
+                f"the call mixes {first.dtype} and {other.dtype}; cast its tensors to one type"
+            )
+
+
 def _check_equal_chunks(group: Group, wholes: Tensors, chunks: Tensors) -> None:
     for whole, chunk in zip(wholes, chunks, strict=True):
+        _check_one_type(chunk, [whole])
         if whole.numel() != chunk.numel() * group.world_size:
             raise InvalidArgumentError(
                 f"the whole tensor has {whole.numel()} elements, but {group.world_size} "
