@@ -4,8 +4,8 @@ load("//tools/bazel:unity.bzl", "unity")
 unity(
     name = "gradbus",
     srcs = glob([
-        "*.cc",
-        "*.h",
+        "**/*.cc",
+        "**/*.h",
     ]),
     # Nothing here is worth the time that optimizing takes.
     copts = ["-O1"],

@@ -4,10 +4,15 @@
 #include <fmt/format.h>
 
 #include <cstdlib>
+#include <map>
+#include <string>
 
 namespace gradbus::cli {
 
-// NOLINTBEGIN(concurrency-mt-unsafe): the client's threads read no environment.
+// What one child process gets in addition to this process's environment.
+using Variables = std::map<std::string, std::string>;
+
+// NOLINTBEGIN(concurrency-mt-unsafe): only later threads read the environment.
 template <class Value>
 void Export(const char* name, const Value& value) {
   setenv(name, fmt::to_string(value).c_str(), /*replace=*/1);

@@ -13,8 +13,8 @@
 
 #include "base/error.h"
 #include "base/limits.h"
-#include "cli/environment.h"
 #include "cli/exit_code.h"
+#include "client/client.h"
 #include "client/launcher_env.h"
 #include "client/ticket.h"
 
@@ -100,10 +100,21 @@ JobSetup SetUpSeveralNodes(const RunOptions& options) {
   }
   const std::array own = {options.ranks};
   std::vector<int> ranks(options.nodes);
+  const std::array own_limits = {options.max_restarts, options.min_ranks};
+  std::vector<int> limits(options.nodes * own_limits.size());
   launchers.Broadcast(ticket, 0);
   launchers.Broadcast(run_id, 0);
   launchers.AllGather(own, ranks);
-  launchers.Finish();
+  launchers.AllGather(own_limits, limits).Wait();
+  if (options.recovers()) {
+    job.launchers.emplace(std::move(launchers));
+  } else {
+    launchers.Finish();
+  }
+  if (!std::equal(limits.begin() + own_limits.size(), limits.end(), limits.begin())) {
+    throw Failure(kBadInput,
+                  "the nodes differ in --max-restarts or --min-ranks; pass the same on every node");
+  }
 
   job.ticket.assign(ticket.begin(), std::ranges::find(ticket, 0));
   job.run_id.assign(run_id.begin(), std::ranges::find(run_id, 0));
@@ -127,8 +138,31 @@ JobSetup SetUpSeveralNodes(const RunOptions& options) {
 JobSetup SetUpJob(const RunOptions& options) {
   if (options.socket) Export("GRADBUS_SOCKET", *options.socket);
   JobSetup job = options.nodes == 1 ? SetUpOneNode(options) : SetUpSeveralNodes(options);
+  if (options.min_ranks > job.world_size) {
+    throw Failure(kBadInput, fmt::format("--min-ranks is {}, but the job has only {}; lower it",
+                                         options.min_ranks, job.world_size));
+  }
   if (!options.run_id.empty()) job.run_id = options.run_id;
   return job;
+}
+
+void ReportExit(const JobSetup& job, int rank) try {
+  const auto connection = job.client.get()->connection();
+  shm::RankExited message;
+  message.secret = decltype(message.secret)::Of(
+      client::ReadTicket(job.ticket, connection->daemon().address).secret);
+  message.rank = rank;
+  message.world_size = job.world_size;
+  connection->Notify(message);
+} catch (const Error&) {  // NOLINT(bugprone-empty-catch): the ranks hear of a lost daemon too.
+}
+
+Variables RankVariables(const JobSetup& job, int rank) {
+  const std::string number = std::to_string(rank);
+  return {{"GRADBUS_RANK", number},
+          {"RANK", number},
+          {"ROLE_RANK", number},
+          {"LOCAL_RANK", std::to_string(rank - job.first_rank)}};
 }
 
 }  // namespace gradbus::cli

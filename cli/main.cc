@@ -166,11 +166,12 @@ class CommandLine {
 
   void DefineRun() {
     CLI::App* run =
-        app_.add_subcommand("run", "Run a command once for each rank; stop all if one fails");
+        app_.add_subcommand("run", "Run a command once for each rank, and supervise them");
     run->fallthrough(false)->prefix_command();
     run->usage("gradbus [--socket PATH] run -n RANKS [OPTIONS] COMMAND...");
     run->footer(
-        "It sets torchrun's variables too, and runs PyTorch's NCCL and Gloo groups on gradbus.");
+        "It sets torchrun's variables too, and runs PyTorch's NCCL and Gloo groups on gradbus.\n"
+        "If a rank fails it stops the others, unless you pass --max-restarts or --min-ranks.");
     run->add_option("-n,--ranks,--nproc-per-node,--nproc_per_node", run_.ranks,
                     "How many on this node")
         ->required()
@@ -188,6 +189,15 @@ class CommandLine {
         ->check(CLI::Range(1, 65'535));
     run->add_option("--rdzv-id,--rdzv_id", run_.run_id,
                     "A name for this run, the same on all nodes");
+    run->add_option("--max-restarts,--max_restarts", run_.max_restarts,
+                    "Replace a rank that dies or hangs, so many times in the whole job")
+        ->check(CLI::Range(0, 1'000'000));
+    run->add_option("--spares", run_.spares,
+                    "Keep so many Python processes on this node ready to replace a rank")
+        ->check(CLI::Range(0, kMaxWorldSize));
+    run->add_option("--min-ranks,--min_ranks", run_.min_ranks,
+                    "Go on without a rank that dies or hangs, while the job keeps so many")
+        ->check(CLI::Range(1, kMaxWorldSize));
     const CLI::Option* standalone = run->add_flag("--standalone", "Use one node, as by default");
     const CLI::Option* no_redirect =
         run->add_flag("--no-redirect", "Leave PyTorch's backend alone, as GRADBUS_REDIRECT=0 does");

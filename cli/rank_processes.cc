@@ -1,26 +1,22 @@
 #include "cli/rank_processes.h"
 
+#include <fcntl.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <cstring>
 #include <utility>
 
 #include "base/error.h"
+#include "cli/process_tree.h"
 
 namespace gradbus::cli {
 namespace {
 
 constexpr int kCannotRun = 127;
-constexpr int kSignalBase = 128;
-
-std::string DescribeEnd(int status) {
-  if (WIFEXITED(status)) return fmt::format("exited with code {}", WEXITSTATUS(status));
-  // NOLINTNEXTLINE(concurrency-mt-unsafe): no other thread calls it.
-  return fmt::format("was ended by signal {} ({})", WTERMSIG(status), strsignal(WTERMSIG(status)));
-}
 
 sigset_t AllSignals() {
   sigset_t signals;
@@ -34,12 +30,26 @@ bool IsIgnored(int signal) {
   return sigaction(signal, nullptr, &action) == 0 && action.sa_handler == SIG_IGN;
 }
 
-// Unlike fmt::println(), this does not throw once the terminal has gone.
-void Say(const std::string& text) { std::fprintf(stderr, "gradbus: %s\n", text.c_str()); }
+// Returns the strings as exec() takes them.
+std::vector<char*> PointersTo(std::vector<std::string>& strings) {
+  std::vector<char*> pointers(strings.size() + 1);
+  std::ranges::transform(strings, pointers.begin(), [](std::string& each) { return each.data(); });
+  return pointers;
+}
+
+std::vector<std::string> EnvironmentWith(const Variables& variables) {
+  std::vector<std::string> entries;
+  for (char* const* entry = environ; *entry != nullptr; ++entry) {
+    if (!variables.contains(std::string(*entry, std::strcspn(*entry, "="))))
+      entries.emplace_back(*entry);
+  }
+  for (const auto& [name, value] : variables) entries.push_back(fmt::format("{}={}", name, value));
+  return entries;
+}
 
 }  // namespace
 
-RankProcesses::RankProcesses(Milliseconds grace_period, std::function<void(int)> on_exit)
+RankProcesses::RankProcesses(Milliseconds grace_period, OnExit on_exit)
     : grace_period_(grace_period), on_exit_(std::move(on_exit)) {
   // If SIGCHLD were ignored, as the parent may have left it, the ranks would end unseen.
   std::signal(SIGCHLD, SIG_DFL);
@@ -49,38 +59,43 @@ RankProcesses::RankProcesses(Milliseconds grace_period, std::function<void(int)>
   pthread_sigmask(SIG_BLOCK, &all, &inherited_mask_);
 }
 
-void RankProcesses::Start(int rank, const std::vector<char*>& arguments) {
+pid_t RankProcesses::Spawn(std::vector<std::string> command, const Variables& variables,
+                           int inherited) const {
+  std::vector<std::string> entries = EnvironmentWith(variables);
+  const std::vector<char*> arguments = PointersTo(command);
+  const std::vector<char*> environment = PointersTo(entries);
   const pid_t pid = fork();
   if (pid < 0) ThrowSystemError(errno, "start a rank");
   if (pid == 0) {
     setsid();
     prctl(PR_SET_PDEATHSIG, SIGKILL);
     pthread_sigmask(SIG_SETMASK, &inherited_mask_, nullptr);
-    execvp(arguments[0], arguments.data());
+    if (inherited >= 0) fcntl(inherited, F_SETFD, 0);
+    execvpe(arguments[0], arguments.data(), environment.data());
     const int error = errno;
     const std::string_view program = arguments[0];
     Say(fmt::format("cannot run {:?}: {}{}", program, DescribeErrno(error),
                     program.ends_with(".py") ? "; put python before a script's name" : ""));
     _exit(kCannotRun);
   }
-  running_[pid] = rank;
+  return pid;
 }
 
-int RankProcesses::Supervise() {
+void RankProcesses::Wait(Time deadline) {
   const sigset_t all = AllSignals();
-  while (!running_.empty() || (!remaining_groups_.empty() && kill_time_ != kNever)) {
-    const int left = PollTimeout(kill_time_);
-    const timespec timeout = {.tv_sec = left / 1000, .tv_nsec = left % 1000 * 1'000'000L};
-    siginfo_t info{};
-    if (sigtimedwait(&all, &info, left < 0 ? nullptr : &timeout) > 0) OnSignal(info);
-    std::erase_if(remaining_groups_, [](pid_t group) { return kill(-group, 0) != 0; });
-    if (Clock::now() >= kill_time_) {
-      Send(SIGKILL);
-      kill_time_ = kNever;
-    }
+  const int left = PollTimeout(std::min(deadline, kill_time_));
+  const timespec timeout = {.tv_sec = left / 1000, .tv_nsec = left % 1000 * 1'000'000L};
+  siginfo_t info{};
+  if (sigtimedwait(&all, &info, left < 0 ? nullptr : &timeout) > 0) OnSignal(info);
+  std::erase_if(remaining_groups_, [](pid_t group) { return kill(-group, 0) != 0; });
+  if (Clock::now() >= kill_time_) {
+    Send(SIGKILL);
+    kill_time_ = kNever;
   }
-  return exit_code_;
 }
+
+// Real-time signals queue, so this one cannot swallow one that is meant for the ranks.
+void RankProcesses::Wake() { kill(getpid(), SIGRTMIN); }
 
 void RankProcesses::OnSignal(const siginfo_t& info) {
   const int signal = info.si_signo;
@@ -94,6 +109,7 @@ void RankProcesses::OnSignal(const siginfo_t& info) {
   // This process has caused it, for example by writing to a closed pipe.
   if (info.si_code == SI_USER && info.si_pid == getpid()) return;
   Send(signal);
+  forwarded_.insert(signal);
   if (IsIgnored(signal)) return;
   if (signal == SIGTSTP || signal == SIGTTIN || signal == SIGTTOU) {
     Suspend(info);
@@ -133,18 +149,20 @@ bool RankProcesses::Reap(pid_t which) {
   const pid_t pid = waitpid(which, &status, WNOHANG);
   const auto ended = running_.extract(pid);
   if (!ended) return pid > 0;
-  if (exit_code_ != 0) {
+  if (ending()) {
     remaining_groups_.insert(pid);
   } else if (status != 0) {
     // Kills what a failed rank has left behind, such as its data loaders.
-    kill(-pid, SIGKILL);
-    Say(fmt::format("rank {} (pid {}) {}{}", ended.mapped(), pid, DescribeEnd(status),
-                    running_.empty() ? "" : "; stopping the others"));
-    Send(SIGTERM);
-    BeginToEnd(WIFEXITED(status) ? WEXITSTATUS(status) : kSignalBase + WTERMSIG(status));
+    KillProcessTree(pid);
   }
-  if (!running_.empty()) on_exit_(ended.mapped());
+  on_exit_({ended.mapped(), pid, status});
   return true;
+}
+
+void RankProcesses::End(int exit_code) {
+  if (ending()) return;
+  Send(SIGTERM);
+  BeginToEnd(exit_code);
 }
 
 void RankProcesses::BeginToEnd(int exit_code) {

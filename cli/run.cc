@@ -4,14 +4,11 @@
 #include <algorithm>
 #include <cstdlib>
 
-#include "base/error.h"
 #include "cli/commands.h"
 #include "cli/environment.h"
 #include "cli/job_setup.h"
 #include "cli/rank_processes.h"
-#include "client/client.h"
-#include "client/ticket.h"
-#include "gradbus.hpp"
+#include "cli/recovery/supervisor.h"
 
 namespace gradbus::cli {
 namespace {
@@ -19,18 +16,6 @@ namespace {
 int CpusPerRank(int ranks) {
   cpu_set_t cpus;
   return sched_getaffinity(0, sizeof(cpus), &cpus) == 0 ? std::max(1, CPU_COUNT(&cpus) / ranks) : 1;
-}
-
-// Tells the daemon that no group should wait any longer for this rank to join.
-void ReportExit(const JobSetup& job, int rank) try {
-  const auto connection = job.client.get()->connection();
-  shm::RankExited message;
-  message.secret = decltype(message.secret)::Of(
-      client::ReadTicket(job.ticket, connection->daemon().address).secret);
-  message.rank = rank;
-  message.world_size = job.world_size;
-  connection->Notify(message);
-} catch (const Error&) {  // NOLINT(bugprone-empty-catch): the ranks hear of a lost daemon too.
 }
 
 // Exports gradbus's own variables and torchrun's, apart from those that differ between ranks.
@@ -49,11 +34,22 @@ void ExportJob(const JobSetup& job, const RunOptions& options) {
   // Lightning and others see from this one that they need not start ranks themselves.
   Export("TORCHELASTIC_RUN_ID", job.run_id);
   Export("TORCHELASTIC_RESTART_COUNT", 0);
-  Export("TORCHELASTIC_MAX_RESTARTS", 0);
+  Export("TORCHELASTIC_MAX_RESTARTS", options.max_restarts);
   // There is no agent, so rank 0 serves PyTorch's store, and errors go to standard error.
   Export("TORCHELASTIC_USE_AGENT_STORE", "False");
   Export("TORCHELASTIC_ERROR_FILE", "");
   ExportIfUnset("TORCH_NCCL_ASYNC_ERROR_HANDLING", 1);
+  // These would come from a job that this command runs inside.
+  for (const auto& [name, value] : RankVariables(job, 0)) Unset(name.c_str());
+  for (const char* name : {"GRADBUS_RECOVERY", "GRADBUS_MIN_RANKS", "GRADBUS_PROCESS_ID",
+                           "GRADBUS_RESTART_COUNT", "GRADBUS_REPLACEMENT"}) {
+    Unset(name);
+  }
+  if (options.max_restarts != 0) Export("GRADBUS_RECOVERY", "replace");
+  if (options.min_ranks != 0) {
+    Export("GRADBUS_RECOVERY", "shrink");
+    Export("GRADBUS_MIN_RANKS", options.min_ranks);
+  }
   // Otherwise each rank's framework would take every core.
   ExportIfUnset("OMP_NUM_THREADS", CpusPerRank(options.ranks));
 }
@@ -70,20 +66,22 @@ void WarnIfRedirectIsBlocked() {
 
 int RunRanks(RunOptions options) {
   if (options.redirect) WarnIfRedirectIsBlocked();
-  const JobSetup job = SetUpJob(options);
+  JobSetup job = SetUpJob(options);
   ExportJob(job, options);
 
-  std::vector<char*> arguments(options.command.size() + 1);
-  std::ranges::transform(options.command, arguments.begin(),
-                         [](std::string& word) { return word.data(); });
-  RankProcesses processes(options.grace_period, [&](int rank) { ReportExit(job, rank); });
-  for (int local_rank = 0; local_rank < options.ranks; ++local_rank) {
-    const int rank = job.first_rank + local_rank;
-    for (const char* name : {"GRADBUS_RANK", "RANK", "ROLE_RANK"}) Export(name, rank);
-    Export("LOCAL_RANK", local_rank);
-    processes.Start(rank, arguments);
-  }
-  return processes.Supervise();
+  if (options.recovers()) return SuperviseWithRecovery(job, options);
+
+  RankProcesses processes(options.grace_period, [&](const ProcessExit& exit) {
+    if (exit.status != 0 && !processes.ending()) {
+      Say(Describe(exit) + (processes.empty() ? "" : "; stopping the others"));
+      processes.End(ExitCodeOf(exit.status));
+    }
+    if (!processes.empty()) ReportExit(job, exit.rank);
+  });
+  for (int rank = job.first_rank; rank < job.first_rank + options.ranks; ++rank)
+    processes.Add(rank, processes.Spawn(options.command, RankVariables(job, rank)));
+  while (!processes.done()) processes.Wait(kNever);
+  return processes.exit_code();
 }
 
 }  // namespace gradbus::cli

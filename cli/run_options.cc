@@ -6,6 +6,7 @@
 #include <string_view>
 
 #include "cli/exit_code.h"
+#include "cli/recovery/python_command.h"
 #include "client/launcher_env.h"
 
 namespace gradbus::cli {
@@ -45,6 +46,14 @@ RunOptions CompleteRunOptions(RunOptions options) {
                   fmt::format("--node-rank is {}, but must be less than --nnodes, which is {}",
                               options.node_rank, options.nodes));
   }
+  if (options.max_restarts != 0 && options.min_ranks != 0) {
+    throw Failure(kBadInput,
+                  "--max-restarts replaces a lost rank, and --min-ranks goes on without it; pass "
+                  "only one of them");
+  }
+  if (options.spares != 0 && options.max_restarts == 0)
+    throw Failure(kBadInput, "--spares wait to replace lost ranks; pass --max-restarts too");
+  if (options.spares != 0) options.command = WithSpareSupport(options.command);
   options.redirect = options.redirect && IsRedirectAllowed();
   // On one node, inherited values would only collide with the job that they come from.
   if (options.nodes == 1) return options;

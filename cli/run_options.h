@@ -21,6 +21,12 @@ struct RunOptions {
   bool redirect = true;
   Milliseconds grace_period{30'000};
   std::optional<std::string> socket;
+  int max_restarts = 0;  // In the whole job.
+  int spares = 0;        // On this node.
+  int min_ranks = 0;     // 0 if the job must keep all its ranks.
+
+  // Whether the job goes on when a rank fails.
+  bool recovers() const { return max_restarts != 0 || min_ranks != 0; }
 };
 
 // Checks the flags against each other, and fills in those that variables stand in for. Throws a

@@ -24,6 +24,7 @@ class Connection {
   Connection(std::string path, UniqueFd socket, Milliseconds timeout, Milliseconds hello_timeout);
 
   const shm::HelloReply& daemon() const { return daemon_; }
+  const std::string& path() const { return path_; }
   Milliseconds timeout() const { return timeout_; }
 
   // Sends `message`, and returns the reply or throws the error in it.

@@ -1,6 +1,8 @@
 #include "client/join_message.h"
 
 #include <cerrno>
+#include <cinttypes>
+#include <cstdio>
 #include <cstdlib>
 #include <cstring>
 
@@ -70,6 +72,16 @@ uint32_t WeightOf(const gradbus_group_options& options) {
   return weight;
 }
 
+// Reads the variable that `gradbus run` sets when it recovers from failures.
+shm::ProcessId OwnProcessId() {
+  shm::ProcessId id;
+  // NOLINTNEXTLINE(bugprone-unchecked-string-to-number-conversion): only gradbus run writes it.
+  const int fields = std::sscanf(std::string(Variable("GRADBUS_PROCESS_ID")).c_str(),
+                                 "%" SCNx64 ".%" SCNu32 ".%" SCNu32, &id.launcher, &id.local_rank,
+                                 &id.restarts);
+  return fields == 3 ? id : shm::ProcessId();
+}
+
 }  // namespace
 
 shm::Join JoinMessage(const gradbus_group_options& options, const Connection& connection) {
@@ -80,6 +92,7 @@ shm::Join JoinMessage(const gradbus_group_options& options, const Connection& co
   shm::Join join;
   join.timeout_ms = options.timeout_ms;
   join.weight = WeightOf(options);
+  join.process = OwnProcessId();
   Identify(options, connection, job, join);
   join.job_name = decltype(join.job_name)::Of(job);
   join.group_name = decltype(join.group_name)::Of(name);

@@ -19,6 +19,7 @@ std::vector<std::string> ReadProcFile(int pid, const char* name, char separator)
 }
 
 struct ProcessStat {
+  char state = 0;
   int parent = 0;
   int session = 0;
   int terminal = 0;
@@ -30,7 +31,7 @@ ProcessStat StatOf(int pid) {
   if (text.empty()) return stat;
   // The program's name comes first, and may hold parentheses and spaces.
   // NOLINTNEXTLINE(bugprone-unchecked-string-to-number-conversion): the kernel writes these.
-  std::sscanf(&text[0][text[0].rfind(')') + 1], " %*c %d %*d %d %d", &stat.parent, &stat.session,
+  std::sscanf(&text[0][text[0].rfind(')') + 1], " %c %d %*d %d %d", &stat.state, &stat.parent, &stat.session,
               &stat.terminal);
   return stat;
 }
@@ -63,6 +64,8 @@ VariableSource FindSourceOf(const std::vector<const char*>& names) {
 }
 
 int ParentOf(int pid) { return StatOf(pid).parent; }
+
+bool IsStopped(int pid) { return StatOf(pid).state == 'T'; }
 
 bool HasSimilarChild(int parent, int child) {
   const auto command_of = [](std::string_view pid) {

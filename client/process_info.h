@@ -26,6 +26,8 @@ VariableSource FindSourceOf(const std::vector<const char*>& names);
 
 // Returns 0 if the parent is outside this PID namespace.
 int ParentOf(int pid);
+// Whether a signal has stopped the process. A debugger does not count.
+bool IsStopped(int pid);
 // Whether another child of `parent` has the command line of `child`, apart from numbers.
 bool HasSimilarChild(int parent, int child);
 // Whether the process leads a terminal's session, as the shell in which a user types does.

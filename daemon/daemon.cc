@@ -233,7 +233,8 @@ void Daemon::AcceptClient(UniqueFd socket) {
     const auto client = accepted.emplace(
         accepted.end(), socket, ++accepted_,
         session::Services{options_.hello, cluster_, cluster_, *cuda_, quotas_, unmapper_,
-                          std::bind_front(&RateLimitedLog::Warn, &log_)});
+                          std::bind_front(&RateLimitedLog::Warn, &log_),
+                          std::bind_front(&Daemon::ReportJob, this)});
     client->socket_watch.emplace(sockets_, client->session.socket(), false,
                                  [this, client] { Serve(client); });
     client->doorbell_watch.emplace(poller_, client->session.doorbell(), true,
@@ -264,6 +265,12 @@ void Daemon::Serve(Clients::iterator client) {
 void Daemon::DropClient(Clients::iterator client) {
   clients_.erase(client);
   last_client_left_ = Clock::now();
+}
+
+void Daemon::ReportJob(uint32_t user, uint64_t launcher, shm::JobReport& report) const {
+  for (const auto& client : clients_) {
+    if (client.session.user() == user) client.session.AddTo(launcher, report);
+  }
 }
 
 DaemonStatus Daemon::Status(queue::Detail detail) const {

@@ -61,6 +61,7 @@ class Daemon {
   void AcceptClient(UniqueFd socket);
   void Serve(Clients::iterator client);
   void DropClient(Clients::iterator client);
+  void ReportJob(uint32_t user, uint64_t launcher, shm::JobReport& report) const;
   // Drops the clients whose processes are dying, long before their sockets would close.
   ClientCheck ReapDeadClients(Time now);
   bool FindOwnCore(Time now);

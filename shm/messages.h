@@ -5,12 +5,14 @@
 // the outcome. So a slow driver neither looks like a frozen daemon nor holds up other requests.
 #pragma once
 
+#include <array>
 #include <cstdint>
 
 #include "base/gpu.h"
 #include "base/join_request.h"
 #include "base/limits.h"
 #include "shm/channel.h"
+#include "shm/process_report.h"
 #include "shm/protocol.h"
 #include "shm/wire_error.h"
 
@@ -34,6 +36,8 @@ enum class MessageType : uint32_t {
   kWarn,
   kRankExited,
   kOpenMailbox,
+  kWatchJob,
+  kJobReport,
 };
 
 template <class Message, MessageType Type>
@@ -129,6 +133,7 @@ struct Join : MessageHeader<Join, MessageType::kJoin> {
   uint32_t node_span = 0;   // A RendezvousAddress::NodeSpan.
   Text<64> rendezvous_address;
   LaunchFingerprint fingerprint;
+  ProcessId process;
 };
 
 // Asks for the address at which other daemons will find this one, to put in a new ticket. The
@@ -147,6 +152,18 @@ struct RankExited : MessageHeader<RankExited, MessageType::kRankExited> {
   Text<32> secret;
   int32_t rank = 0;
   int32_t world_size = 0;
+};
+
+// Asks what a launcher's processes are doing. From then on the job counts as running for as long as
+// the session lasts, even while all its ranks are being restarted.
+struct WatchJob : MessageHeader<WatchJob, MessageType::kWatchJob> {
+  Text<32> secret;
+  uint64_t launcher = 0;
+};
+
+struct JobReport : MessageHeader<JobReport, MessageType::kJobReport> {
+  int32_t daemon_pid = 0;
+  std::array<ProcessReport, kMaxWorldSize> processes;  // By local rank.
 };
 
 // Adds a mailbox to a channel, and carries its memfd.
@@ -177,7 +194,7 @@ inline Error ProtocolMismatch(std::string_view library_version, std::string_view
 
 static_assert(sizeof(Reply) == 2056 && sizeof(Hello) == 48 && sizeof(HelloReply) == 72);
 static_assert(sizeof(Import) == 24 && sizeof(Release) == 16 && sizeof(Leave) == 16);
-static_assert(sizeof(Join) == 792 && sizeof(Abort) == 280 && sizeof(RegisterTicket) == 104 &&
+static_assert(sizeof(Join) == 808 && sizeof(Abort) == 280 && sizeof(RegisterTicket) == 104 &&
               sizeof(TicketRegistered) == 72);
 static_assert(sizeof(ImportGpu) == 120 && sizeof(AwaitUnmapping) == 24);
 

@@ -101,6 +101,13 @@ void Cluster::ReleaseTicket(const std::string& secret) {
   --jobs_.at(secret).tickets;
 }
 
+void Cluster::AttachSession(const std::string& secret) {
+  RequestTick();
+  Job& job = jobs_[secret];
+  if (!job.running()) deps_.admit_job();
+  ++job.sessions;
+}
+
 void Cluster::DetachSession(const std::string& secret) {
   RequestTick();
   --jobs_.at(secret).sessions;

@@ -60,7 +60,7 @@ class Cluster final : public GroupRegistry, public JobRegistry {
                             const NetAddress& known_peer) override;
   void ReleaseTicket(const std::string& secret) override;
   void OnRankExited(const std::string& secret, int rank, int world_size, Time now) override;
-  void AttachSession(const std::string& secret) override { ++jobs_.at(secret).sessions; }
+  void AttachSession(const std::string& secret) override;
   void DetachSession(const std::string& secret) override;
   // The queue calls this when a group has formed with ranks of other nodes.
   std::shared_ptr<queue::RemoteLink> OnGroupFormed(const std::string& secret,

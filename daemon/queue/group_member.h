@@ -106,7 +106,7 @@ class JobRegistry {
   virtual void OnRankExited(const std::string& secret, int rank, int world_size, Time now) = 0;
 
   // These count the sessions that have joined a job and may join it again. While there are any, the
-  // job counts as running.
+  // job counts as running. The first throws if that would start a job while the daemon drains.
   virtual void AttachSession(const std::string& secret) = 0;
   virtual void DetachSession(const std::string& secret) = 0;
 };

@@ -280,6 +280,17 @@ void RankChannel::Fail(const Error& error) {
   End(error, shm::kFailed);
 }
 
+void RankChannel::AddTo(shm::ProcessReport& report) const {
+  const bool formed = completed_ != 0;
+  report.generation = std::max(report.generation, assignment_.generation);
+  report.waiting |= waiting();
+  report.joining |= !formed && !failed_;
+  report.rejoining |= !formed && !failed_ && rejoining_;
+  report.in_live_group |= formed && !failed_;
+  report.late |= formed && failure_ && failure_->code() == ErrorCode::kDeadlineExceeded &&
+                 failure_->ranks().Listed()[assignment_.rank];
+}
+
 void RankChannel::End(const Error& error, uint32_t how) {
   if (std::exchange(failed_, true)) return;
   shm::ChannelHeader& header = channel_.header();

@@ -11,6 +11,7 @@
 #include "daemon/session/quotas.h"
 #include "daemon/session/rank_mailbox.h"
 #include "shm/channel.h"
+#include "shm/process_report.h"
 
 namespace gradbus::session {
 
@@ -60,6 +61,13 @@ class RankChannel final : public RankEndpoint {
     return (!failed_ && (completed_ == 0 || has_request_)) ||
            (mailbox_ && mailbox_->has_open_messages());
   }
+  // Adds its state to the report of its process.
+  void AddTo(shm::ProcessReport& report) const;
+  // Whether its group has failed to form in time.
+  bool join_timed_out() const {
+    return completed_ == 0 && failure_ && failure_->code() == ErrorCode::kDeadlineExceeded;
+  }
+  void MarkRejoining() { rejoining_ = true; }
   bool revoked() const { return channel_.header().revoked.load() != 0; }
   // Whether a ring of the session's doorbell may have been for this channel, which is asleep.
   bool WantsWaking() const;
@@ -114,6 +122,7 @@ class RankChannel final : public RankEndpoint {
   bool exchanging_ = false;
   bool failed_ = false;
   bool asleep_ = false;
+  bool rejoining_ = false;
 
   Request request_;
   bool gpu_known_ = false;  // Whether request_.gpu has been set.

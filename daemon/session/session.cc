@@ -1,6 +1,7 @@
 #include "daemon/session/session.h"
 
 #include <sys/eventfd.h>
+#include <unistd.h>
 #include <utf8_validity.h>
 
 #include <algorithm>
@@ -77,6 +78,7 @@ Session::~Session() {
   }
   for (const std::string& secret : tickets_) services_.jobs.ReleaseTicket(secret);
   if (!job_.empty()) services_.jobs.DetachSession(job_);
+  if (!watched_job_.empty()) services_.jobs.DetachSession(watched_job_);
 }
 
 bool Session::Serve() {
@@ -191,6 +193,9 @@ bool Session::Handle(shm::Packet& packet) {
       return false;
     case shm::MessageType::kJoin:
       Join(packet.As<shm::Join>(), packet.fd.get());
+      return false;
+    case shm::MessageType::kWatchJob:
+      WatchJob(packet.As<shm::WatchJob>());
       return false;
     case shm::MessageType::kOpenMailbox:
       FindChannel(packet.As<shm::OpenMailbox>().channel).OpenMailbox(packet.fd.get());
@@ -324,6 +329,8 @@ void Session::Join(const shm::Join& message, int file) {
       std::make_unique<RankChannel>(file, geometry_, buffers_, services_.tracker, peer_.uid);
   services_.groups.Add(request, *channel, earlier, Clock::now());
   const std::shared_ptr<ExchangeFile> exchange = channel->TakeExchange(request.world_size);
+  if (request.rejoin) channel->MarkRejoining();
+  process_id_ = message.process;
   channels_.emplace(message.channel, std::move(channel));
   RememberJob(request);
   Answer(shm::Reply(), exchange ? exchange->file.get() : -1);
@@ -346,7 +353,33 @@ void Session::RememberJob(const JoinRequest& request) {
   if (keeps) job_ = request.secret;
 }
 
+void Session::WatchJob(const shm::WatchJob& message) {
+  if (watched_job_.empty()) {
+    std::string secret = SecretOfTicket(message.secret.str());
+    services_.jobs.AttachSession(secret);
+    watched_job_ = std::move(secret);
+  }
+  shm::JobReport report;
+  report.daemon_pid = getpid();
+  services_.report_job(peer_.uid, message.launcher, report);
+  Answer(report);
+}
+
+void Session::AddTo(uint64_t launcher, shm::JobReport& report) const {
+  if (launcher == 0 || process_id_.launcher != launcher ||
+      process_id_.local_rank >= report.processes.size()) {
+    return;
+  }
+  // The session of a process that has been replaced may not have ended yet.
+  shm::ProcessReport& process = report.processes.at(process_id_.local_rank);
+  if (process_id_.restarts < process.restarts) return;
+  if (process_id_.restarts > process.restarts) process = {.restarts = process_id_.restarts};
+  process.join_timeouts += join_timeouts_;
+  for (const auto& [number, channel] : channels_) channel->AddTo(process);
+}
+
 void Session::Leave(const shm::Leave& message) {
+  if (FindChannel(message.channel).join_timed_out()) ++join_timeouts_;
   services_.groups.Remove(FindChannel(message.channel), kLeftGroup, Clock::now());
   channels_.erase(message.channel);
 }

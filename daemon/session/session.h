@@ -37,6 +37,8 @@ struct Services {
   QuotaTracker& tracker;
   Unmapper& unmapper;
   std::function<void(uint32_t user, std::string_view line)> warn;
+  // Calls Session::AddTo() for every session of that user.
+  std::function<void(uint32_t user, uint64_t launcher, shm::JobReport&)> report_job;
 };
 
 // The daemon's end of one client: its socket, its buffers and its channels.
@@ -62,6 +64,8 @@ class Session {
   // Whether the client's process is dying, which its socket shows only much later.
   bool Dead() const;
   bool Waiting() const;
+  // Adds its process to the report, if that launcher has started it.
+  void AddTo(uint64_t launcher, shm::JobReport& report) const;
 
  private:
   bool OnHello(shm::Packet& packet);
@@ -84,6 +88,7 @@ class Session {
   void RegisterTicket(const shm::RegisterTicket& message);
   void Join(const shm::Join& message, int file);
   void RememberJob(const JoinRequest& request);
+  void WatchJob(const shm::WatchJob& message);
   void Leave(const shm::Leave& message);
   RankChannel& FindChannel(uint64_t number);
 
@@ -106,6 +111,9 @@ class Session {
   JoinRequest last_join_;
   bool is_whole_job_ = false;
   std::string job_;  // The secret of the job to which it is attached, if any.
+  std::string watched_job_;  // The same for a launcher.
+  shm::ProcessId process_id_;
+  uint8_t join_timeouts_ = 0;  // Of the channels that it has left.
   Buffers buffers_;
   std::map<uint64_t, std::unique_ptr<RankChannel>> channels_;
 };

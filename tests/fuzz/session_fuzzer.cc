@@ -79,7 +79,7 @@ std::vector<std::byte> JoinMessage(FuzzedDataProvider& input) {
 
 // A well-formed message, which the input then spoils.
 std::vector<std::byte> Message(FuzzedDataProvider& input) {
-  const auto type = static_cast<shm::MessageType>(input.ConsumeIntegralInRange(2, 17));
+  const auto type = static_cast<shm::MessageType>(input.ConsumeIntegralInRange(2, 18));
   std::vector<std::byte> bytes;
   if (type == shm::MessageType::kJoin) {
     bytes = JoinMessage(input);
@@ -141,7 +141,8 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
                                       gpus,
                                       daemon.tracker,
                                       unmapper,
-                                      [](uint32_t, std::string_view) {}};
+                                      [](uint32_t, std::string_view) {},
+                                      [](uint32_t, uint64_t, shm::JobReport&) {}};
   std::array<std::optional<Client>, 3> clients;
   while (input.remaining_bytes() != 0) {
     std::optional<Client>& client = clients.at(input.ConsumeIntegralInRange(0, 2));

@@ -10,6 +10,7 @@ import pytest
 
 from gradbus import _exit
 from harness import ROOT, Daemon, eventually, is_running, private_daemons, run
+from launched_job import LaunchedJob
 from simulated_gpu import DRIVER
 
 
@@ -60,6 +61,24 @@ def start_daemon(folder):
 @pytest.fixture
 def daemon(start_daemon):
     return start_daemon()
+
+
+@pytest.fixture
+def launch_job(folder, request):
+    """Starts a script under `gradbus run`, with a daemon for each node unless `nodes` is 0."""
+    jobs = []
+
+    def start(script, *flags, nodes=1, **options):
+        sockets = [f"{folder}/{node}.sock" for node in range(nodes)] if nodes > 1 else []
+        request.getfixturevalue("daemon" if nodes == 1 else "no_daemon")
+        for socket in sockets:
+            request.getfixturevalue("start_daemon")("--socket", socket)
+        jobs.append(LaunchedJob(folder, script, *flags, sockets=sockets, **options))
+        return jobs[-1]
+
+    yield start
+    for job in jobs:
+        job.kill()
 
 
 @pytest.fixture

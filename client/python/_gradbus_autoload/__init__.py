@@ -1,7 +1,7 @@
 """The `torch.backends` entry point, which makes the backend "gradbus" known without an import.
 
 Every `import torch` runs this, so it lies outside the package `gradbus`, and imports that only
-when the first process group needs it or when $GRADBUS_REDIRECT may ask for it.
+when the first process group needs it or when `gradbus run` may ask for it.
 """
 
 import os
@@ -25,5 +25,5 @@ def register() -> None:
         "gradbus", _create_process_group, extended_api=True, devices=["cpu", "cuda"]
     )
     hugging_face.accept_backend()
-    if os.environ.get("GRADBUS_REDIRECT", "") not in ("", "0"):
-        import gradbus.torch  # noqa: F401, PLC0415 - it redirects
+    if os.environ.get("GRADBUS_REDIRECT", "") not in ("", "0") or "GRADBUS_RECOVERY" in os.environ:
+        import gradbus.torch  # noqa: F401, PLC0415 - it patches PyTorch

@@ -20,6 +20,7 @@ from gradbus._arguments import to_milliseconds
 from gradbus._client import connect
 from gradbus._errors import InvalidArgumentError, UnsupportedError
 from gradbus._exit import leave_at_exit
+from gradbus._launcher import is_replaceable
 from gradbus.torch._backend import wrappers
 from gradbus.torch._backend.completer import Completer
 from gradbus.torch._backend.cuda import CudaStreams, CudaWork
@@ -360,6 +361,8 @@ def agree_on_ticket(store: Any) -> str:
     """Returns the ticket of the default group's job, whose store this is."""
     if isinstance(world := dist.group.WORLD, ProcessGroup):
         return world.ticket
+    if is_replaceable(dist.get_rank(), dist.get_world_size()):
+        return ""
     return _first_ticket(store, connect().ticket())
 
 
@@ -373,7 +376,12 @@ def create_process_group(options: Any, _backend_options: object) -> ProcessGroup
     # that group, and is a job of its own, since it may span several.
     ranks, name = options.global_ranks_in_group, options.group_id
     world = dist.group.WORLD if ranks else None
-    own = world.ticket if isinstance(world, ProcessGroup) else connect().ticket()
+    if isinstance(world, ProcessGroup):
+        own = world.ticket
+    elif not dist.is_initialized() and is_replaceable(options.group_rank, options.group_size):
+        own = ""
+    else:
+        own = connect().ticket()
     backends = requested_backends()
     # Ranks that each make only their own subgroup give those one name.
     partial = world is not None and len(ranks) < world.size()

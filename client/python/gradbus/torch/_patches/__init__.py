@@ -12,6 +12,7 @@ from gradbus.torch._patches.cuda_allocator import watch_allocator
 from gradbus.torch._patches.ddp import patch_ddp
 from gradbus.torch._patches.fsdp import patch_fsdp
 from gradbus.torch._patches.redirect import redirect_if_asked
+from gradbus.torch._patches.store import patch_store
 
 __all__ = ["patch_fsdp", "patch_pytorch", "watch_allocator"]
 
@@ -20,6 +21,7 @@ def patch_pytorch(group_class: type) -> None:
     """Applies the patches that `gradbus.torch` needs from its import on."""
     patch_c10d(group_class)
     patch_ddp(group_class)
+    patch_store()
     watch_allocator()
     # A program that has enabled recovery must never step on a failed reduction.
     once_recovery_is_enabled(lambda: register_optimizer_step_pre_hook(lambda *_: confirm()))

@@ -18,6 +18,7 @@ import torch
 import torch.distributed as dist
 
 from gradbus._errors import InvalidArgumentError, UnsupportedError
+from gradbus._launcher import launcher_recovers
 from gradbus.torch._patches.target import wrap
 
 _BACKEND = "gradbus"
@@ -110,9 +111,14 @@ def _new_group(original: Callable[..., object], **arguments: Any) -> object:
         backend = _BACKEND
     else:
         name = dist.Backend(name)
-        if "nccl" not in (backends := _backends_in(name)):
+        backends = _backends_in(name)
+        # A group on Gloo could not take in a replacement.
+        if launcher_recovers() and backends <= {"gloo", "nccl"}:
+            backend = _BACKEND
+        elif "nccl" in backends:
+            backend = _BACKEND if len(backends) == 1 else name.replace("nccl", _BACKEND)
+        else:
             return original(**arguments)
-        backend = _BACKEND if len(backends) == 1 else name.replace("nccl", _BACKEND)
     group = original(**arguments | {"backend": backend, "pg_options": None})
     _remember(group, name)
     return group

@@ -1,0 +1,1 @@
+"""Runs the ranks and the spares of `gradbus run --spares`, as `python -m gradbus._spares`."""
