@@ -41,15 +41,12 @@ void ExportJob(const JobSetup& job, const RunOptions& options) {
   ExportIfUnset("TORCH_NCCL_ASYNC_ERROR_HANDLING", 1);
   // These would come from a job that this command runs inside.
   for (const auto& [name, value] : RankVariables(job, 0)) Unset(name.c_str());
-  for (const char* name : {"GRADBUS_RECOVERY", "GRADBUS_MIN_RANKS", "GRADBUS_PROCESS_ID",
+  for (const char* name : {"GRADBUS_RECOVERY", "GRADBUS_PROCESS_ID",
                            "GRADBUS_RESTART_COUNT", "GRADBUS_REPLACEMENT"}) {
     Unset(name);
   }
   if (options.max_restarts != 0) Export("GRADBUS_RECOVERY", "replace");
-  if (options.min_ranks != 0) {
-    Export("GRADBUS_RECOVERY", "shrink");
-    Export("GRADBUS_MIN_RANKS", options.min_ranks);
-  }
+  if (options.min_ranks != 0) Export("GRADBUS_RECOVERY", "shrink");
   // Otherwise each rank's framework would take every core.
   ExportIfUnset("OMP_NUM_THREADS", CpusPerRank(options.ranks));
 }

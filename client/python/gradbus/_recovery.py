@@ -15,7 +15,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from gradbus._arguments import to_milliseconds
-from gradbus._errors import LOSSES, AbortedError, DaemonLostError, GradbusError
+from gradbus._errors import LOSSES, AbortedError, DaemonLostError, GradbusError, UnsupportedError
 from gradbus._group import Group
 from gradbus._group_handle import GroupHandle
 
@@ -31,6 +31,9 @@ _groups: weakref.WeakValueDictionary[int, Group] = weakref.WeakValueDictionary()
 _numbers = itertools.count()
 _replaced: weakref.WeakSet[Group] = weakref.WeakSet()  # This process took a lost rank's place.
 _resets: weakref.WeakKeyDictionary[Any, Callable[[Any], None]] = weakref.WeakKeyDictionary()
+_shrink_checks: weakref.WeakKeyDictionary[Any, Callable[[], str | None]] = (
+    weakref.WeakKeyDictionary()
+)
 # How many operations had been submitted at the last few calls of `rejoin` that followed no loss.
 _rejoined_at: collections.deque[int] = collections.deque(maxlen=16)
 
@@ -51,6 +54,11 @@ def open_groups() -> list[Group]:
 def reset_on_rejoin(owner: Owner, reset: Callable[[Owner], None]) -> None:
     """Has `rejoin` call `reset(owner)`. `reset` must not refer to `owner`, or it would leak."""
     _resets[owner] = reset
+
+
+def check_before_shrinking(owner: object, find_obstacle: Callable[[], str | None]) -> None:
+    """While `owner` lives, shrinking is refused if `find_obstacle()` names what would go wrong."""
+    _shrink_checks[owner] = find_obstacle
 
 
 def reset_adapters() -> None:
@@ -84,6 +92,12 @@ class Rejoining:
     def __init__(
         self, groups: Sequence[Group], *, shrink: bool = False, timeout: float | None = None
     ) -> None:
+        for find_obstacle in list(_shrink_checks.values()) if shrink else ():
+            if obstacle := find_obstacle():
+                raise UnsupportedError(
+                    f"the job cannot go on with fewer ranks, because {obstacle}; replace lost "
+                    "ranks instead, as `gradbus run --max-restarts N` does"
+                )
         self._groups = list(groups)
         self._shrink = shrink
         self._timeout_ms = to_milliseconds(timeout)
@@ -153,8 +167,16 @@ def rejoin(*, shrink: bool = False, timeout: float | None = None) -> None:
     """
     to_milliseconds(timeout)  # A call that is refused aborts nothing.
     _refuse_own_error(open_groups())
-    _reform(None, shrink=shrink, timeout=timeout)
-    reset_adapters()
+    cause = None
+    while True:
+        _reform(cause, shrink=shrink, timeout=timeout)
+        try:
+            reset_adapters()
+            return
+        except GradbusError as error:  # An adapter has used a group, which has failed again.
+            if not _is_mendable(error):
+                raise
+            cause = error
 
 
 def join_group(begin: Callable[[], tuple[GroupHandle, int]]) -> Group:

@@ -6,7 +6,7 @@ from typing import Any
 
 from gradbus._errors import InvalidArgumentError
 from gradbus._hsdp.options import checked_flag, invalid_argument
-from gradbus._recovery import reset_on_rejoin
+from gradbus._recovery import check_before_shrinking, reset_on_rejoin
 
 _ATTRIBUTE = "_gradbus_unit"
 _METHODS = (
@@ -69,6 +69,7 @@ class Unit(ABC):
         self.backward_prefetch: list[Any] = []
         vars(module).update({_ATTRIBUTE: self}, **{name: getattr(self, name) for name in _METHODS})
         reset_on_rejoin(self, type(self)._forget_step)
+        check_before_shrinking(self, lambda: "hsdp() has sharded a model over its ranks")
 
     def set_requires_grad_sync(self, requires_grad_sync: bool) -> None:
         """With accumulation, says whether the next backward passes deliver gradients."""

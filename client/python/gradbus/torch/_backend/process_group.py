@@ -37,6 +37,7 @@ from gradbus.torch._backend.reductions import PLAIN_REDUCTIONS
 from gradbus.torch._backend.unsupported import refuse_inherited
 from gradbus.torch._backend.work import FINISHED, AllOf, Work
 from gradbus.torch._patches.c10d import requested_backends, splits_any_backend
+from gradbus.torch._patches.shrinking import follow_shrinking
 from gradbus.torch._tensors import WrapperTensorError, current_stream, plain_views_of, pooled_empty
 
 BACKEND = "gradbus"
@@ -44,7 +45,7 @@ _EVERY_DEVICE = {"cpu": BACKEND, "cuda": BACKEND}
 _TICKET_KEY = "gradbus/ticket"
 _NO_TIME = timedelta()  # c10d spells the group's timeout as a negative one.
 # These need no backend, or call a method that this one has.
-_USABLE = ("rank", "size", "name", "_get_backend_name", "_id", "_set_group_name", "_set_group_desc")
+_USABLE = ("name", "_get_backend_name", "_id", "_set_group_name", "_set_group_desc")
 
 
 def _operation(name: str, method: Method) -> Callable[..., dist.Work]:
@@ -250,7 +251,17 @@ class ProcessGroup(dist.ProcessGroup):
     def get_group_store(self) -> Any:
         return self._store
 
+    # Both change when the group shrinks.
+
+    def rank(self) -> int:
+        return self.group.rank
+
+    def size(self) -> int:
+        return self.group.world_size
+
     # c10d's C++ calls these by their C++ names.
+
+    getRank, getSize = rank, size  # noqa: N815
 
     def getBackendName(self) -> str:  # noqa: N802
         return BACKEND
@@ -385,7 +396,7 @@ def create_process_group(options: Any, _backend_options: object) -> ProcessGroup
     backends = requested_backends()
     # Ranks that each make only their own subgroup give those one name.
     partial = world is not None and len(ranks) < world.size()
-    return ProcessGroup(
+    group = ProcessGroup(
         own and _first_ticket(options.store, own),
         f"{name} from rank {ranks[0]}" if partial else name,
         options.group_rank,
@@ -394,3 +405,6 @@ def create_process_group(options: Any, _backend_options: object) -> ProcessGroup
         options.store,
         backends if set(backends.values()) - {BACKEND} else None,
     )
+    if not dist.is_initialized():
+        follow_shrinking(group)
+    return group
