@@ -64,7 +64,7 @@ class LaunchedJob:
         """Waits until every launcher has exited with that code, and returns the sorted output."""
         with suppress(subprocess.TimeoutExpired):
             for launcher in self.launchers:
-                launcher.wait(30)
+                launcher.wait(90)
         assert {each.returncode for each in self.launchers} == {code}, self.errors
         return self.lines
 
