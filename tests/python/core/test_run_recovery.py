@@ -99,7 +99,8 @@ def fault(step):
 train(fault, 1000)
 """
     job = launch_job(TRAINER + script, "-n", "3", "--max-restarts=2")
-    assert job.finish() == ["0 0 6", "1 1 6", "2 1 6"]
+    # The first replacement's join may time out together with the survivor's.
+    assert job.finish() in (["0 0 6", f"1 {starts} 6", "2 1 6"] for starts in (1, 2))
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
@@ -309,10 +310,11 @@ def test_a_spare_imports_only_what_is_safe_before_it_has_a_rank(launch_job, fold
     libraries = folder / "site-packages"
     libraries.mkdir()
     monkeypatch.setenv("PYTHONPATH", f"{os.environ['PYTHONPATH']}:{libraries}")
-    variables = {"plain": "X", "lazy": "X", "set": "SET", "rank": "RANK", "device": "DEVICE"}
+    variables = {"lazy": "X", "set": "SET", "rank": "RANK", "device": "DEVICE"}
     for name, variable in (variables | {"probed": "X", "one": "X"}).items():
         (libraries / f"lib_{name}.py").write_text(f"import os\nvalue = os.getenv({variable!r})")
     (folder / "lib_own.py").write_text("import lib_plain")
+    (libraries / "lib_plain.py").write_text("import os\nlist(os.environ.items()), os.environ.copy()")
     script = """
 import importlib.util
 loaded = sorted(name for name in sys.modules if name.startswith("lib_"))

@@ -13,6 +13,7 @@ import sys
 import traceback
 from collections.abc import Iterator
 from pathlib import Path
+from types import FrameType
 from typing import Any, NoReturn
 
 from gradbus._spares.import_log import Changes, CommonImport, ImportReader
@@ -35,14 +36,23 @@ class _WatchedVariables(dict[bytes, bytes]):
     def __init__(self, table: dict[bytes, bytes]) -> None:
         super().__init__(table)
         self.watched = set(map(os.fsencode, _RANK_VARIABLES))
-        self.readers: list[str] = []  # The modules that were being imported at the first such read.
+        self.first_read = ""
+        self.readers: list[str] = []  # The modules that were being imported at that read.
 
     def __getitem__(self, name: bytes) -> bytes:
-        if name in self.watched and not self.readers:
+        # Code that goes through all variables, as tqdm does, has no use for this one in particular.
+        if name in self.watched and not self.readers and not _is_listing(sys._getframe(2)):
             frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
             names = [f.f_globals.get("__name__") for f in frames if f.f_code.co_name == "<module>"]
+            self.first_read = os.fsdecode(name)
             self.readers = [name for name in names if name not in (None, "__main__")]
         return super().__getitem__(name)
+
+
+def _is_listing(caller: FrameType) -> bool:
+    return caller.f_globals.get("__name__") in ("os", "collections.abc") and (
+        caller.f_code.co_name in ("__iter__", "copy")
+    )
 
 
 class Spare:
@@ -79,7 +89,7 @@ class Spare:
                     break
             if not announced and self._imports == before and before:
                 announced = True
-                os.write(2, f"gradbus: a spare is ready (pid {os.getpid()})\n".encode())
+                _say(f"a spare is ready (pid {os.getpid()})")
             if self._is_called(_POLL_SECONDS):
                 return
 
@@ -96,14 +106,19 @@ class Spare:
         earlier = {name: os.environ.get(name) for name in wanted.changes}
         _change_variables(wanted.changes)
         self._variables.watched.update(map(os.fsencode, wanted.differing))
-        failed = False
+        problem = None
         try:
             importlib.import_module(wanted.module)
         except ImportError:
             pass  # The ranks have tried an optional module too.
-        except (Exception, SystemExit):
-            failed = True
-        if failed or self._variables.readers or _has_chosen_gpu():
+        except (Exception, SystemExit) as error:
+            problem = f"raises {error!r}"
+        if self._variables.readers:
+            problem = f"reads {self._variables.first_read} in {self._variables.readers[0]}"
+        elif _has_chosen_gpu():
+            problem = "starts CUDA"
+        if problem:
+            _say(f"a spare leaves {wanted.module} to the rank, because importing it {problem}")
             self._start_afresh([wanted.module, *self._variables.readers])
         # The program will make these changes itself, and may build on the earlier values.
         _change_variables({k: v for k, v in earlier.items() if os.environ.get(k) == wanted.changes[k]})
@@ -111,6 +126,11 @@ class Spare:
     def _start_afresh(self, skipped: list[str]) -> NoReturn:
         variables = self._first_variables | {_SKIPPED: json.dumps([*self._skipped, skipped])}
         os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], variables)
+
+
+def _say(line: str) -> None:
+    with contextlib.suppress(OSError):
+        os.write(2, f"gradbus: {line}\n".encode(errors="replace"))
 
 
 def _has_chosen_gpu() -> bool:
