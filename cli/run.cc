@@ -41,8 +41,8 @@ void ExportJob(const JobSetup& job, const RunOptions& options) {
   ExportIfUnset("TORCH_NCCL_ASYNC_ERROR_HANDLING", 1);
   // These would come from a job that this command runs inside.
   for (const auto& [name, value] : RankVariables(job, 0)) Unset(name.c_str());
-  for (const char* name : {"GRADBUS_RECOVERY", "GRADBUS_PROCESS_ID",
-                           "GRADBUS_RESTART_COUNT", "GRADBUS_REPLACEMENT"}) {
+  for (const char* name :
+       {"GRADBUS_RECOVERY", "GRADBUS_PROCESS_ID", "GRADBUS_RESTART_COUNT", "GRADBUS_REPLACEMENT"}) {
     Unset(name);
   }
   if (options.max_restarts != 0) Export("GRADBUS_RECOVERY", "replace");

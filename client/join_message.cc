@@ -76,9 +76,9 @@ uint32_t WeightOf(const gradbus_group_options& options) {
 shm::ProcessId OwnProcessId() {
   shm::ProcessId id;
   // NOLINTNEXTLINE(bugprone-unchecked-string-to-number-conversion): only gradbus run writes it.
-  const int fields = std::sscanf(std::string(Variable("GRADBUS_PROCESS_ID")).c_str(),
-                                 "%" SCNx64 ".%" SCNu32 ".%" SCNu32, &id.launcher, &id.local_rank,
-                                 &id.restarts);
+  const int fields =
+      std::sscanf(std::string(Variable("GRADBUS_PROCESS_ID")).c_str(),
+                  "%" SCNx64 ".%" SCNu32 ".%" SCNu32, &id.launcher, &id.local_rank, &id.restarts);
   return fields == 3 ? id : shm::ProcessId();
 }
 

@@ -31,8 +31,8 @@ ProcessStat StatOf(int pid) {
   if (text.empty()) return stat;
   // The program's name comes first, and may hold parentheses and spaces.
   // NOLINTNEXTLINE(bugprone-unchecked-string-to-number-conversion): the kernel writes these.
-  std::sscanf(&text[0][text[0].rfind(')') + 1], " %c %d %*d %d %d", &stat.state, &stat.parent, &stat.session,
-              &stat.terminal);
+  std::sscanf(&text[0][text[0].rfind(')') + 1], " %c %d %*d %d %d", &stat.state, &stat.parent,
+              &stat.session, &stat.terminal);
   return stat;
 }
 

@@ -17,7 +17,7 @@ struct ProcessReport {
   uint32_t restarts = 0;
   uint32_t generation = 0;    // The latest among its groups, or 0 if none has formed.
   uint8_t join_timeouts = 0;  // How many of its joins have missed their deadline. It wraps around.
-  bool waiting : 1 = false;       // For a join, a collective or a message.
+  bool waiting : 1 = false;   // For a join, a collective or a message.
   bool joining : 1 = false;
   bool rejoining : 1 = false;
   bool in_live_group : 1 = false;  // In one that has formed and takes operations.

@@ -36,8 +36,8 @@ RankSet HangDetector::Update(std::span<const RankReport> reports, const Recovery
     // A replacement that is running may merely be slow to start.
     history.missed_join |= timed_out.any() && (history.has_joined || report.stopped);
     history.missed_join &= policy.recovering() && !waits && !timed_out[rank];
-    const bool left_behind = policy.shrinks() && !groups.in_live_group &&
-                             groups.generation != 0 && groups.generation < live_generation;
+    const bool left_behind = policy.shrinks() && !groups.in_live_group && groups.generation != 0 &&
+                             groups.generation < live_generation;
     const bool overdue = report.phase == RankReport::Phase::kRunning && !waits &&
                          (groups.late || history.missed_join || left_behind);
     history.overdue_since = overdue ? std::min(history.overdue_since, now) : kNever;

@@ -23,8 +23,8 @@ Monitor::Monitor(JobSetup& job, const RunOptions& options, DaemonWatch& daemon,
       hangs_(job.world_size),
       reports_(std::move(reports)),
       decision_{policy_, {}},
-      thread_(client::StartBackgroundThread("gradbus-monitor",
-                                            std::bind_front(&Monitor::Run, this))) {}
+      thread_(
+          client::StartBackgroundThread("gradbus-monitor", std::bind_front(&Monitor::Run, this))) {}
 
 void Monitor::Report(std::vector<RankReport> reports) {
   const std::scoped_lock lock(mutex_);

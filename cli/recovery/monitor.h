@@ -14,8 +14,9 @@
 
 namespace gradbus::cli {
 
-// Runs the policy on a thread of its own, since the daemon and the other launchers may block it, and
-// the main thread must go on handling signals. It calls RankProcesses::Wake() after each update.
+// Runs the policy on a thread of its own, since the daemon and the other launchers may block it,
+// and the main thread must go on handling signals. It calls RankProcesses::Wake() after each
+// update.
 class Monitor {
  public:
   struct Decision {

@@ -17,7 +17,8 @@ using State = RecoveryPolicy::Rank::State;
 // How often a rank may be started again for free after each failure that was not its own request.
 constexpr uint8_t kMaxUncountedRestarts = 5;
 
-// Whether something else has ended the process. A shell around the rank turns the signal into a code.
+// Whether something else has ended the process. A shell around the rank turns the signal into a
+// code.
 bool WasKilled(const RankReport& report) {
   const int signal = ExitCodeOf(report.status) - kSignalBase;
   return report.hung || signal == SIGKILL || signal == SIGTERM || signal == SIGINT ||
@@ -46,7 +47,8 @@ RecoveryPolicy::Messages RecoveryPolicy::Update(std::span<const RankReport> repo
       OnLauncherGone(rank, report, messages);
       continue;
     }
-    if (std::exchange(ranks_.at(rank).daemon_losses, report.daemon_losses) != report.daemon_losses) {
+    if (std::exchange(ranks_.at(rank).daemon_losses, report.daemon_losses) !=
+        report.daemon_losses) {
       NoteFailure(0);
       for (Rank& each : ranks_) each.uncounted_restarts = 0;
     }
@@ -94,10 +96,9 @@ void RecoveryPolicy::EndIfWaitingForFinishedRank(std::span<const RankReport> rep
            (report.groups.rejoining || (recovering_ && report.groups.joining));
   });
   if (waiting == reports.end()) return;
-  messages.push_back(
-      fmt::format("rank {} waits to form a group, but rank {} has finished", waiting - reports.begin(),
-                  finished - ranks_.begin()) +
-      End(first_code_ != 0 ? first_code_ : kNoAnswer, ""));
+  messages.push_back(fmt::format("rank {} waits to form a group, but rank {} has finished",
+                                 waiting - reports.begin(), finished - ranks_.begin()) +
+                     End(first_code_ != 0 ? first_code_ : kNoAnswer, ""));
 }
 
 void RecoveryPolicy::RestartAllIfGone(std::span<const RankReport> reports) {
@@ -136,9 +137,9 @@ void RecoveryPolicy::OnExit(int rank, const RankReport& report, Messages& messag
     outcome = OnOwnError(rank, report);
   }
   messages.push_back(
-      (report.hung ? fmt::format("rank {} (pid {}) missed its deadline and was killed", rank,
-                                 report.pid)
-                   : Describe({rank, report.pid, report.status})) +
+      (report.hung
+           ? fmt::format("rank {} (pid {}) missed its deadline and was killed", rank, report.pid)
+           : Describe({rank, report.pid, report.status})) +
       outcome);
 }
 
@@ -163,7 +164,8 @@ std::string RecoveryPolicy::OnOwnError(int rank, const RankReport& report) {
 std::string RecoveryPolicy::OnRestartRequest(int rank, int code) {
   const bool all = code == kExitRestartAll;
   if (all && Count(State::kFinished) != 0)
-    return End(first_code_ != 0 ? first_code_ : code, " to restart all ranks, but one has finished");
+    return End(first_code_ != 0 ? first_code_ : code,
+               " to restart all ranks, but one has finished");
   Rank& asking = ranks_.at(rank);
   const bool counts = asking.uncounted_restarts == kMaxUncountedRestarts;
   if (counts && counted_restarts_ == max_restarts_) return End(code, ", and keeps doing so");

@@ -33,8 +33,8 @@ std::vector<std::string> WithSpareSupport(std::vector<std::string> command) {
     if (has_value) parts.push_back(word.substr(letter + 1));
     if (!has_value && program + 1 == command.size()) throw refuse();
     if (letter > 1) parts.insert(parts.begin(), word.substr(0, letter));
-    command.insert(command.erase(command.begin() + static_cast<ptrdiff_t>(program)),
-                   parts.begin(), parts.end());
+    command.insert(command.erase(command.begin() + static_cast<ptrdiff_t>(program)), parts.begin(),
+                   parts.end());
     if (letter > 1) ++program;
     break;
   }

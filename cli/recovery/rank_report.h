@@ -6,8 +6,8 @@
 
 namespace gradbus::cli {
 
-// What a node's launcher knows of one of its ranks. The launchers exchange these as plain bytes, and
-// all zeroes stand for a rank whose launcher is gone.
+// What a node's launcher knows of one of its ranks. The launchers exchange these as plain bytes,
+// and all zeroes stand for a rank whose launcher is gone.
 struct RankReport {
   enum class Phase : uint8_t {
     kAbsent,

@@ -69,7 +69,8 @@ class Supervisor {
     const uint32_t restarts = policy.rank(rank).restarts;
     Variables variables = RankVariables(job_, rank);
     variables.insert({
-        {"GRADBUS_PROCESS_ID", fmt::format("{:x}.{}.{}", daemon_.launcher_id(), local_rank, restarts)},
+        {"GRADBUS_PROCESS_ID",
+         fmt::format("{:x}.{}.{}", daemon_.launcher_id(), local_rank, restarts)},
         {"GRADBUS_RESTART_COUNT", std::to_string(restarts)},
         {"GRADBUS_REPLACEMENT", policy.rank(rank).replacement ? "1" : "0"},
         {"TORCHELASTIC_RESTART_COUNT", std::to_string(policy.full_restarts())},

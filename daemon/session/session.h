@@ -110,7 +110,7 @@ class Session {
   std::deque<std::string> tickets_;  // The secrets of its latest tickets.
   JoinRequest last_join_;
   bool is_whole_job_ = false;
-  std::string job_;  // The secret of the job to which it is attached, if any.
+  std::string job_;          // The secret of the job to which it is attached, if any.
   std::string watched_job_;  // The same for a launcher.
   shm::ProcessId process_id_;
   uint8_t join_timeouts_ = 0;  // Of the channels that it has left.

@@ -314,7 +314,9 @@ def test_a_spare_imports_only_what_is_safe_before_it_has_a_rank(launch_job, fold
     for name, variable in (variables | {"probed": "X", "one": "X"}).items():
         (libraries / f"lib_{name}.py").write_text(f"import os\nvalue = os.getenv({variable!r})")
     (folder / "lib_own.py").write_text("import lib_plain")
-    (libraries / "lib_plain.py").write_text("import os\nlist(os.environ.items()), os.environ.copy()")
+    (libraries / "lib_plain.py").write_text(
+        "import os\nlist(os.environ.items()), os.environ.copy()"
+    )
     script = """
 import importlib.util
 loaded = sorted(name for name in sys.modules if name.startswith("lib_"))

@@ -121,7 +121,9 @@ class Spare:
             _say(f"a spare leaves {wanted.module} to the rank, because importing it {problem}")
             self._start_afresh([wanted.module, *self._variables.readers])
         # The program will make these changes itself, and may build on the earlier values.
-        _change_variables({k: v for k, v in earlier.items() if os.environ.get(k) == wanted.changes[k]})
+        _change_variables(
+            {k: v for k, v in earlier.items() if os.environ.get(k) == wanted.changes[k]}
+        )
 
     def _start_afresh(self, skipped: list[str]) -> NoReturn:
         variables = self._first_variables | {_SKIPPED: json.dumps([*self._skipped, skipped])}
