@@ -108,7 +108,12 @@ def lacks_memory(tensor: Any) -> bool:
 
 
 def no_memory_error(tensor: object) -> UnsupportedError:
-    fix = "its to_local() or full_tensor()" if hasattr(tensor, "to_local") else "a plain tensor"
+    fix = "a plain tensor"
+    if hasattr(tensor, "to_local"):
+        fix = (
+            "its to_local() or full_tensor(). For a parameter or gradient under hsdp() or FSDP2, "
+            "leave the collective out, since each rank holds other rows"
+        )
     return UnsupportedError(f"this {type(tensor).__name__} has no memory of its own; pass {fix}")
 
 

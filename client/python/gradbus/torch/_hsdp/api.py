@@ -22,6 +22,7 @@ from gradbus.torch._hsdp.schedule import Schedule
 from gradbus.torch._hsdp.shards import Shard, as_parameter, local_part, replace_parameter, shard_of
 from gradbus.torch._hsdp.unit import ForwardMethod, TorchUnit
 from gradbus.torch._hsdp.weights import check_one_device, mesh_shard_size
+from gradbus.torch._patches.autograd import patch_autograd
 from gradbus.torch._patches.dtensor import patch_dtensor
 from gradbus.torch._tensors import stream_of
 
@@ -66,6 +67,7 @@ def hsdp(
             raise invalid_argument("shard_size", shard_size, f"-1 or the mesh's, {mesh.shape[-1]}")
         shard_size = mesh.shape[-1]
     options = parse_options(schedule.job.world_size, **locals())
+    patch_autograd()
     patch_dtensor()
     register_global_hooks()
 

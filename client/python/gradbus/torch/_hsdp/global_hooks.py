@@ -5,6 +5,7 @@ import weakref
 from typing import Any
 
 from torch import nn
+from torch.distributed.tensor.parallel import ddp
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
@@ -14,6 +15,7 @@ from gradbus.torch._hsdp.eager import eager
 from gradbus.torch._hsdp.jobs import schedules
 from gradbus.torch._hsdp.shards import shard_of
 from gradbus.torch._hsdp.state import shard_optimizer_state
+from gradbus.torch._patches.target import find
 
 # The state that each optimizer had at its last step. `load_state_dict` replaces the object.
 _checked_states: "weakref.WeakKeyDictionary[Optimizer, Any]" = weakref.WeakKeyDictionary()
@@ -24,6 +26,9 @@ _WRAPPERS = ("DataParallel", "DistributedDataParallel", "FullyShardedDataParalle
 def register_global_hooks() -> None:
     register_optimizer_step_pre_hook(_before_step)
     nn.modules.module.register_module_module_registration_hook(_refuse_wrapper)
+    # The composable replicate() wraps no module. It begins by taking the chunks out of DTensors.
+    localize = find(ddp, "_localize_dtensor", "module")
+    vars(ddp)["_localize_dtensor"] = functools.partial(_refuse_replicate, localize)
 
 
 @eager
@@ -48,6 +53,16 @@ def _before_step(optimizer: Optimizer, *_: object) -> None:
     if _checked_states.get(optimizer) is not optimizer.state:
         shard_optimizer_state(optimizer)
         _checked_states[optimizer] = optimizer.state
+
+
+def _refuse_replicate(localize: Any, module: nn.Module, *args: object, **kwargs: Any) -> None:
+    ignored = kwargs.get("ignored_params") or ()
+    if any(shard_of(each) and each not in ignored for each in module.parameters()):
+        raise InvalidArgumentError(
+            "replicate() cannot take a model under hsdp(), which reduces the gradients itself; "
+            "leave it out, and pass shard_size=1 to hsdp() for what should be replicated"
+        )
+    localize(module, *args, **kwargs)
 
 
 def _refuse_wrapper(parent: nn.Module, _name: str, child: nn.Module | None) -> None:

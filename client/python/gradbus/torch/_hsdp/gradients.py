@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from gradbus._errors import UnsupportedError
 from gradbus._fence import Fence
 from gradbus._hsdp.layout import batches
 from gradbus._hsdp.options import Options
@@ -88,6 +89,11 @@ class Gradients:
         """Rebuilds the buckets if parameters were frozen, unfrozen or cast since the last step."""
         self._weights.prepare()
         trainable = [s for s in reversed(self._weights.shards) if s.parameter.requires_grad]
+        if any("_in_backward_optimizers" in vars(shard.parameter) for shard in trainable):
+            raise UnsupportedError(
+                "under hsdp(), the optimizers of _apply_optimizer_in_backward() would never step; "
+                "step them in a hook of register_post_accumulate_grad_hook()"
+            )
         new = [shard for shard in trainable if not shard.hooked]
         if trainable == self._trainable and not new:
             return

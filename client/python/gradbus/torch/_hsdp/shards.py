@@ -39,6 +39,7 @@ class Shard:
     own_address: int | None = None  # Where gradbus has allocated the chunk.
     whole: Tensor | None = None  # What the modules hold while they run.
     borrowed: Tensor | None = None  # What they hold within `unsharded()`.
+    held_version: int = 0  # The parameter's version when the whole was last used.
     hooked: bool = False  # The whole reports its gradients.
 
     accumulator: Tensor | None = None

@@ -126,6 +126,10 @@ class Weights:
                 whole.data = shard.chunk.data
         for shard in self.shards:
             shard.install(shard.whole)
+            if shard.held_version != shard.parameter._version and shard.whole is not None:
+                # Autograd then refuses a backward pass that needs the old values.
+                shard.held_version = shard.parameter._version
+                torch.autograd.graph.increment_version(shard.whole)
         self._held_versions = self._whole_versions()
 
     def release(self) -> None:

@@ -10,12 +10,14 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.distributed.checkpoint import state_dict_saver
+from torch.distributed.tensor import DTensor, Partial, distribute_tensor
 from torch.distributed.tensor._op_schema import OutputSharding
 from torch.nn.utils import clip_grad
 from torch.optim import _muon
+from torch.utils._pytree import tree_leaves, tree_map_only
 
-from gradbus._errors import InvalidArgumentError
+from gradbus._errors import InvalidArgumentError, UnsupportedError
 from gradbus.torch._hsdp import fallbacks, reductions
 from gradbus.torch._hsdp.eager import eager
 from gradbus.torch._hsdp.grad_attribute import get_grad, set_grad
@@ -37,6 +39,7 @@ _ADVICE = (
     "Between steps, the parameters and gradients of a model under hsdp() are DTensors. They are "
     "whole within the forward pass of the module that hsdp() was applied to, within a method given "
     "to gradbus.torch.register_forward_method(), and within `with gradbus.torch.unsharded(model):`."
+    " Elsewhere, full_tensor() turns one, or a result such as a penalty, into a plain tensor."
 )
 
 
@@ -47,6 +50,11 @@ def patch_dtensor() -> None:
     DTensor.data = property(_DATA.__get__, eager(_set_data))  # type: ignore[assignment]
     for name in ("__format__", "numpy", "tolist"):
         setattr(DTensor, name, _reading_the_whole(name))
+    for name in ("__dlpack__", "share_memory_"):
+        setattr(DTensor, name, _refusing_chunks(name))
+    DTensor.full_tensor = _averaging_gradients(  # type: ignore[method-assign]
+        find(DTensor, "full_tensor", "grad_placements")
+    )
     dispatcher = DTensor._op_dispatcher
     for name, replacement, parameters in (
         ("_dispatch_get_local_results_slow_path", _compute_locally, ("args", "op_info")),
@@ -60,6 +68,10 @@ def patch_dtensor() -> None:
     handlers[unscale] = functools.partial(_unscale, handlers[unscale])
     wrap(clip_grad, "_get_total_norm", _get_total_norm, "tensors", "norm_type")
     wrap(torch.nn.utils, "get_total_norm", _get_total_norm, "tensors", "norm_type")
+    for name in ("eye_", "sparse_"):
+        wrap(torch.nn.init, name, _initialize_whole, "tensor")
+    with optional("a checkpoint that one rank saves alone lacks the other ranks' chunks"):
+        wrap(state_dict_saver, "_save_state_dict", _save, "state_dict", "no_dist")
     with optional("Muon rounds differently under hsdp() than in one process"):
         wrap(_muon, "_zeropower_via_newtonschulz", _orthogonalize, "grad")
 
@@ -81,6 +93,34 @@ def _reading_the_whole(name: str) -> Any:
         return result
 
     return read
+
+
+def _refusing_chunks(name: str) -> Any:
+    """Returns a method that needs the tensor's memory, for which DTensor has a null pointer."""
+    original = find(DTensor, name)
+
+    def refuse(tensor: DTensor, *args: object, **kwargs: object) -> Any:
+        if _is_ours(tensor):
+            raise UnsupportedError(f"{name}() needs a plain tensor. {_ADVICE}")
+        return original(tensor, *args, **kwargs)
+
+    return refuse
+
+
+def _averaging_gradients(original: Any) -> Any:
+    """Returns a `full_tensor` whose gradient is the ranks' mean. DTensor takes them to be equal."""
+
+    @functools.wraps(original)
+    def full_tensor(tensor: DTensor, *, grad_placements: object = None) -> Any:
+        records = tensor.requires_grad and torch.is_grad_enabled()
+        if grad_placements is not None or not records or not _is_ours(tensor):
+            return original(tensor, grad_placements=grad_placements)
+        mesh = tensor.device_mesh
+        whole = original(tensor, grad_placements=[Partial()] * mesh.ndim)
+        whole.grad_fn.register_prehook(lambda gradients: (gradients[0] / mesh.size(),))
+        return whole
+
+    return full_tensor
 
 
 def _set_data(tensor: Any, value: Any) -> None:
@@ -114,7 +154,7 @@ def _compute_locally(original: Any, operator: Any, args: Sequence[Any], info: An
     first = args[0] if args else None
     if not isinstance(first, DTensor) or not _is_ours(first) or torch.compiler.is_compiling():
         return original(operator, args, info)
-    if operator._opname in _RANDOM and not any(isinstance(each, Tensor) for each in args[1:]):
+    if _only_draws(operator, args):
         # On the CPU, equal seeds would give every chunk the same values, and others would give
         # replicas different ones.
         if first.is_meta:
@@ -124,12 +164,21 @@ def _compute_locally(original: Any, operator: Any, args: Sequence[Any], info: An
         own = distribute_tensor(whole, first.device_mesh, placements)._local_tensor
         return first._local_tensor.copy_(own) if operator._schema.is_mutable else own
     results = original(operator, args, info)
+    if fallbacks.is_random(operator):  # It ran on replicas, whose seeds may differ.
+        return tree_map_only(
+            Tensor, lambda each: distribute_tensor(each, first.device_mesh)._local_tensor, results
+        )
     if operator.is_view and (gathered := info.local_args[0]) is not first._local_tensor:
         copy = GatheredCopy(
             first, gathered, info.output_sharding.redistribute_schema.args_schema[0]
         )
-        return torch.utils._pytree.tree_map(lambda view: WriteThroughView(view, copy), results)
+        return tree_map_only(Tensor, lambda view: WriteThroughView(view, copy), results)
     return results
+
+
+def _only_draws(operator: Any, args: Sequence[Any]) -> bool:
+    """Whether it is a random operator that reads no tensor's values."""
+    return operator._opname in _RANDOM and not any(isinstance(each, Tensor) for each in args[1:])
 
 
 def _propagate(
@@ -144,12 +193,28 @@ def _propagate(
     try:
         sharding = original(operator, args, kwargs, info, *others, **named)
     except RuntimeError as error:
-        if fallback := fallbacks.sharding_for(operator, args, info):
+        if fallback := fallbacks.sharding_for(info.schema):
             return fallback
         error.args = (f"{error}\n{_ADVICE}",)
         raise
-    # In inference mode, it may have decomposed the operator and run it.
-    return reductions.sharding_for(sharding) if isinstance(sharding, OutputSharding) else sharding
+    if not isinstance(sharding, OutputSharding):
+        return sharding  # In inference mode, it may have decomposed the operator and run it.
+    if _only_draws(operator, args) or not fallbacks.is_wrong_on_chunks(info.schema, sharding):
+        return reductions.sharding_for(sharding)
+    if fallback := fallbacks.sharding_for(info.schema):
+        return fallback
+    raise UnsupportedError(f"{operator} would be wrong on chunks. {_ADVICE}")
+
+
+def _initialize_whole(original: Any, tensor: Tensor, **others: Any) -> Any:
+    """Runs a function of `nn.init` that cannot take chunks on a whole tensor. Rank 0's counts."""
+    if not _is_ours(tensor) or not isinstance(tensor, DTensor):
+        return original(tensor, **others)
+    if tensor.is_meta:
+        return tensor
+    whole = original(local_part(tensor).new_empty(tensor.shape), **others)
+    with torch.no_grad():
+        return tensor.copy_(distribute_tensor(whole, tensor.device_mesh, tensor.placements))
 
 
 def _unscale(original: Any, operator: Any, args: Sequence[Any], kwargs: Any) -> None:
@@ -177,6 +242,16 @@ def _get_total_norm(
     norm = total_norm(listed, float(norm_type))
     # PyTorch raises its own error for a tensor whose norm is not finite.
     return original([norm], norm_type, True) if error_if_nonfinite and not norm.isfinite() else norm
+
+
+def _save(original: Any, state_dict: Any, no_dist: bool = False, **others: Any) -> Any:
+    """Refuses a checkpoint of one rank's chunks, which would load with the other rows unset."""
+    if no_dist and any(_is_ours(x) and sharded_dimensions(x) for x in tree_leaves(state_dict)):
+        raise InvalidArgumentError(
+            "hsdp(): with no_dist=True, the checkpoint would hold only this rank's chunks; save it "
+            "on every rank without no_dist, or save gradbus.torch.full_state_dict(model)"
+        )
+    return original(state_dict=state_dict, no_dist=no_dist, **others)
 
 
 def _orthogonalize(original: Any, grad: Any, **others: Any) -> Any:
