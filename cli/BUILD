@@ -7,6 +7,8 @@ unity(
         "**/*.cc",
         "**/*.h",
     ]),
+    # These need neither gRPC nor CLI11, whose headers take most of the time.
+    apart = glob(["recovery/*.cc"]),
     # Nothing here is worth the time that optimizing takes.
     copts = ["-O1"],
     rule = cc_binary,

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <csignal>
 #include <random>
+#include <utility>
 
 #include "cli/process_exit.h"
 #include "client/client.h"
@@ -12,7 +13,8 @@
 namespace gradbus::cli {
 namespace {
 
-constexpr std::chrono::seconds kMaxStoppedTime{1};
+// Counting checks rather than time spares a daemon that is suspended together with this process.
+constexpr int kMaxStoppedChecks = 4;
 
 // The daemon may be in another PID namespace, where its pid means another process.
 bool IsPrivateDaemon(pid_t pid, const std::string& socket) {
@@ -49,7 +51,12 @@ void DaemonWatch::Fill(std::span<RankReport> reports) {
     const shm::JobReport job = Ask();
     for (size_t index = 0; index < reports.size(); ++index) {
       const shm::ProcessReport& process = job.processes.at(index);
-      if (process.restarts == reports[index].restarts) reports[index].groups = process;
+      const uint8_t earlier = std::exchange(join_timeouts_.at(index), process.join_timeouts);
+      if (process.restarts != reports[index].restarts) continue;
+      reports[index].groups = process;
+      // A new process or a new daemon counts from 0 again.
+      reports[index].join_timed_out =
+          process.join_timeouts != 0 && process.join_timeouts != earlier;
     }
   } catch (const Error&) {
     // The next call connects again. Meanwhile the ranks' own timeouts apply.
@@ -60,9 +67,11 @@ void DaemonWatch::Fill(std::span<RankReport> reports) {
 
 void DaemonWatch::KillIfStopped() {
   const Time now = Clock::now();
+  if (now < next_check_) return;
+  next_check_ = now + kCheckInterval;
   const pid_t pid = private_pid_;
-  stopped_since_ = pid != 0 && client::IsStopped(pid) ? std::min(stopped_since_, now) : kNever;
-  if (stopped_since_ <= now - kMaxStoppedTime) KillPrivateDaemon();
+  stopped_checks_ = pid != 0 && client::IsStopped(pid) ? stopped_checks_ + 1 : 0;
+  if (stopped_checks_ > kMaxStoppedChecks) KillPrivateDaemon();
 }
 
 void DaemonWatch::KillPrivateDaemon() {

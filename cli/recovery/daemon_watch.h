@@ -1,10 +1,13 @@
 #pragma once
 
+#include <array>
 #include <atomic>
+#include <memory>
 #include <span>
 
 #include "cli/job_setup.h"
 #include "cli/recovery/rank_report.h"
+#include "client/connection.h"
 
 namespace gradbus::cli {
 
@@ -12,6 +15,8 @@ namespace gradbus::cli {
 // frozen. While it is connected, the daemon counts the job as running.
 class DaemonWatch {
  public:
+  static constexpr Milliseconds kCheckInterval{250};
+
   // Borrows `job`. Throws if the daemon takes no new job.
   explicit DaemonWatch(const JobSetup& job);
 
@@ -20,7 +25,8 @@ class DaemonWatch {
 
   // Adds the daemon's part to the reports of this node's ranks. A frozen daemon blocks it.
   void Fill(std::span<RankReport> reports);
-  // Kills a private daemon that has been stopped for a while. Another thread calls it regularly.
+  // Kills a private daemon that has been stopped for a while. Another thread calls it, at least
+  // every kCheckInterval.
   void KillIfStopped();
 
  private:
@@ -32,7 +38,9 @@ class DaemonWatch {
   std::atomic<pid_t> private_pid_ = 0;  // 0 unless the daemon is private and visible from here.
   std::shared_ptr<client::Connection> connection_;
   uint32_t losses_ = 0;
-  Time stopped_since_ = kNever;
+  std::array<uint8_t, kMaxWorldSize> join_timeouts_{};  // By local rank.
+  Time next_check_;
+  int stopped_checks_ = 0;
 };
 
 }  // namespace gradbus::cli

@@ -1,7 +1,6 @@
 #include "cli/recovery/hang_detector.h"
 
 #include <algorithm>
-#include <utility>
 
 namespace gradbus::cli {
 namespace {
@@ -20,10 +19,7 @@ RankSet HangDetector::Update(std::span<const RankReport> reports, const Recovery
     History& history = histories_[rank];
     if (history.restarts != reports[rank].restarts) history = {reports[rank].restarts};
     history.has_joined |= groups.generation != 0;
-    // A new daemon counts from 0 again.
-    timed_out[rank] =
-        std::exchange(history.join_timeouts, groups.join_timeouts) != groups.join_timeouts &&
-        groups.join_timeouts != 0;
+    timed_out[rank] = reports[rank].join_timed_out;
     if (groups.in_live_group) live_generation = std::max(live_generation, groups.generation);
   }
 

@@ -21,7 +21,6 @@ class HangDetector {
  private:
   struct History {
     uint32_t restarts = 0;
-    uint8_t join_timeouts = 0;
     bool has_joined = false;
     bool missed_join = false;  // The others have timed out joining, and it has not come since.
     Time overdue_since = kNever;

@@ -31,6 +31,7 @@ RecoveryPolicy::Messages RecoveryPolicy::Update(std::span<const RankReport> repo
   Messages messages;
   ++updates_;
   EndRecoveryIfDone(reports);
+  NoteGroupFailures(reports);
 
   // Errors that follow from a failure must not be taken for its cause.
   std::vector<int> order(world_size_);
@@ -46,11 +47,6 @@ RecoveryPolicy::Messages RecoveryPolicy::Update(std::span<const RankReport> repo
     if (report.phase == Phase::kAbsent || report.phase == Phase::kInterrupted) {
       OnLauncherGone(rank, report, messages);
       continue;
-    }
-    if (std::exchange(ranks_.at(rank).daemon_losses, report.daemon_losses) !=
-        report.daemon_losses) {
-      NoteFailure(0);
-      for (Rank& each : ranks_) each.uncounted_restarts = 0;
     }
     if (report.phase == Phase::kExited && IsCurrent(rank, report) && !restarting_all_)
       OnExit(rank, report, messages);
@@ -85,6 +81,20 @@ void RecoveryPolicy::EndRecoveryIfDone(std::span<const RankReport> reports) {
   if (restarting_all_ || ready < (shrinks() ? min_ranks_ : Count(State::kActive))) return;
   recovering_ = false;
   first_code_ = 0;
+}
+
+void RecoveryPolicy::NoteGroupFailures(std::span<const RankReport> reports) {
+  for (int index = 0; index < world_size_; ++index) {
+    const RankReport& report = reports[index];
+    Rank& rank = ranks_.at(index);
+    if (report.daemon_losses > rank.daemon_losses) {
+      rank.daemon_losses = report.daemon_losses;
+      NoteFailure(0);
+      for (Rank& each : ranks_) each.uncounted_restarts = 0;
+    }
+    // A rank that hangs has failed a replacement's join too, and has yet to be killed.
+    if (report.join_timed_out) ++failures_;
+  }
 }
 
 void RecoveryPolicy::EndIfWaitingForFinishedRank(std::span<const RankReport> reports,

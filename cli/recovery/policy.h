@@ -57,6 +57,7 @@ class RecoveryPolicy {
   // Whether the report is about the process that the rank has now.
   bool IsCurrent(int rank, const RankReport& report) const;
   void EndRecoveryIfDone(std::span<const RankReport> reports);
+  void NoteGroupFailures(std::span<const RankReport> reports);
   void EndIfWaitingForFinishedRank(std::span<const RankReport> reports, Messages& messages);
   void RestartAllIfGone(std::span<const RankReport> reports);
 
@@ -79,7 +80,7 @@ class RecoveryPolicy {
   uint64_t updates_ = 0;
   int counted_restarts_ = 0;
   uint32_t full_restarts_ = 0;
-  uint32_t failures_ = 0;  // Of ranks and daemons.
+  uint32_t failures_ = 0;  // Of ranks, daemons and joins.
   bool recovering_ = false;
   bool restarting_all_ = false;
   int first_code_ = 0;  // Of the first rank to fail in this recovery, if any.

@@ -20,7 +20,8 @@ struct RankReport {
   bool stopped = false;  // By a signal.
   bool hung = false;     // Its launcher has killed it for that.
   bool short_lived = false;
-  uint32_t restarts = 0;  // How many processes have had this rank before.
+  bool join_timed_out = false;  // Since the last report.
+  uint32_t restarts = 0;        // How many processes have had this rank before.
   int32_t pid = 0;
   int32_t status = 0;          // As waitpid() gives it, or the interrupted launcher's exit code.
   int64_t exit_time = 0;       // By the system's clock, only to tell which rank failed first.

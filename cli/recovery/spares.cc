@@ -42,7 +42,7 @@ void Spares::ForgetDead() {
   });
 }
 
-void Spares::Replenish() {
+void Spares::Replenish() try {
   ForgetDead();
   if (count_ != 0 && deaths_ >= kMaxSpareDeaths * count_) {
     Say("spares keep dying, so no more are started; replacing a rank will take longer");
@@ -57,6 +57,9 @@ void Spares::Replenish() {
     const Variables variables = {{"GRADBUS_SPARE_FD", std::to_string(theirs.get())}};
     waiting_.push_back({processes_.Spawn(command_, variables, theirs.get()), std::move(ours)});
   }
+} catch (const Error& error) {
+  Say(fmt::format("a spare cannot be started: {}", error.what()));
+  ++deaths_;
 }
 
 std::optional<pid_t> Spares::Take(const Variables& variables) {

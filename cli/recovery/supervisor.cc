@@ -1,8 +1,10 @@
 #include "cli/recovery/supervisor.h"
 
+#include <algorithm>
 #include <cstdlib>
 #include <functional>
 #include <optional>
+#include <utility>
 #include <vector>
 
 #include "cli/process_tree.h"
@@ -13,7 +15,6 @@
 namespace gradbus::cli {
 namespace {
 
-constexpr Milliseconds kDaemonCheckInterval{250};
 // A replacement that fails sooner than this is taken to have met the same error again.
 constexpr std::chrono::seconds kShortLife{60};
 // Used spares are replaced only this long after a recovery, whose first steps they would slow.
@@ -40,7 +41,7 @@ class Supervisor {
     for (int local_rank = 0; local_rank < options_.ranks; ++local_rank) Start(local_rank, initial);
     Monitor monitor(job_, options_, daemon_, reports_);
     for (bool over = false; !(processes_.done() && (over || processes_.ending()));) {
-      processes_.Wait(Clock::now() + kDaemonCheckInterval);
+      processes_.Wait(Clock::now() + DaemonWatch::kCheckInterval);
       if (!processes_.ending()) {
         daemon_.KillIfStopped();
         const Monitor::Decision decision = monitor.decision();

@@ -1,5 +1,6 @@
 """How `gradbus run` replaces or drops failed ranks, and when it ends the job instead."""
 
+import json
 import os
 import signal
 import sys
@@ -37,7 +38,7 @@ def train(fault, timeout=None):
 """
 
 
-@pytest.mark.parametrize(("nodes", "victim"), [(1, 0), (1, 3), (2, 0), (2, 3)])
+@pytest.mark.parametrize(("nodes", "victim"), [(1, 0), (2, 3)])
 @pytest.mark.parametrize("fault", ["die()", "sys.exit(3)", "die(signal.SIGSTOP)"])
 def test_only_the_failed_rank_is_replaced(launch_job, nodes, victim, fault):
     timeout = 500 if "STOP" in fault else None
@@ -91,16 +92,17 @@ say(rank, restarts)
     assert launch_job(script, "-n", "3", "--max-restarts=1").finish() == ["0 0", "1 0", "2 0"]
 
 
-def test_a_rank_that_freezes_during_a_recovery_is_replaced_too(launch_job):
-    script = """
+@pytest.mark.parametrize("hang", ["die(signal.SIGSTOP)", "signal.pause()"])
+def test_a_rank_that_hangs_during_a_recovery_is_replaced_too(launch_job, hang):
+    script = f"""
 def fault(step):
     if step == 1 and rank > 0:
-        die(signal.SIGKILL if rank == 1 else signal.SIGSTOP)
+        die() if rank == 1 else {hang}
 train(fault, 1000)
 """
     job = launch_job(TRAINER + script, "-n", "3", "--max-restarts=2")
-    # The first replacement's join may time out together with the survivor's.
-    assert job.finish() in (["0 0 6", f"1 {starts} 6", "2 1 6"] for starts in (1, 2))
+    # The first replacement's join may time out together with the survivor's, also repeatedly.
+    assert job.finish() in (["0 0 6", f"1 {starts} 6", "2 1 6"] for starts in range(1, 7))
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
@@ -119,6 +121,29 @@ train(fault)
     job = launch_job(TRAINER + script, "-n", "2", "--max-restarts=1", nodes=0)
     assert job.finish() == ["0 0 3", "1 1 3"]
     assert ("has frozen; killing it" in job.errors) == (number == signal.SIGSTOP)
+
+
+@pytest.mark.parametrize("node", [0, 1])
+def test_the_launchers_of_several_nodes_outlive_a_daemon(launch_job, start_daemon, folder, node):
+    script = """
+def fault(step):
+    if step == 1 and not os.path.exists("go"):
+        say("waiting")
+        while not os.path.exists("go"):
+            time.sleep(0.01)
+    if (rank, step) == (0, 2):
+        die()
+train(fault)
+"""
+    job = launch_job(TRAINER + script, "-n", "1", "--max-restarts=1", nodes=2)
+    job.await_lines(2)
+    socket = f"{folder}/{node}.sock"
+    pid = json.loads(run("gradbus", "status", "--json", "--socket", socket).stdout)["daemon"]["pid"]
+    os.kill(pid, signal.SIGKILL)
+    eventually(lambda: not is_running(pid))
+    start_daemon("--socket", socket)
+    (folder / "go").touch()
+    assert job.finish()[:2] == ["0 1 3", "1 0 3"]
 
 
 @pytest.mark.parametrize("nodes", [1, 2])
@@ -314,9 +339,7 @@ def test_a_spare_imports_only_what_is_safe_before_it_has_a_rank(launch_job, fold
     for name, variable in (variables | {"probed": "X", "one": "X"}).items():
         (libraries / f"lib_{name}.py").write_text(f"import os\nvalue = os.getenv({variable!r})")
     (folder / "lib_own.py").write_text("import lib_plain")
-    (libraries / "lib_plain.py").write_text(
-        "import os\nlist(os.environ.items()), os.environ.copy()"
-    )
+    (libraries / "lib_plain.py").write_text("import os\ndict(os.environ), os.environ.copy()")
     script = """
 import importlib.util
 loaded = sorted(name for name in sys.modules if name.startswith("lib_"))

@@ -11,9 +11,8 @@ import os
 import select
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from types import FrameType
 from typing import Any, NoReturn
 
 from gradbus._spares.import_log import Changes, CommonImport, ImportReader
@@ -31,28 +30,31 @@ _POLL_SECONDS = 0.5
 
 
 class _WatchedVariables(dict[bytes, bytes]):
-    """Stands in for the table behind `os.environ`, and notes who reads one of `watched`."""
+    """Stands in for the table behind `os.environ`, and notes who asks for a variable that it hides.
+
+    Code that merely goes through all variables, as several libraries do, never meets those.
+    """
 
     def __init__(self, table: dict[bytes, bytes]) -> None:
         super().__init__(table)
-        self.watched = set(map(os.fsencode, _RANK_VARIABLES))
+        self._hidden: dict[bytes, bytes | None] = {}
         self.first_read = ""
         self.readers: list[str] = []  # The modules that were being imported at that read.
 
-    def __getitem__(self, name: bytes) -> bytes:
-        # Code that goes through all variables, as tqdm does, has no use for this one in particular.
-        if name in self.watched and not self.readers and not _is_listing(sys._getframe(2)):
+    def hide(self, names: Iterable[str]) -> None:
+        for name in map(os.fsencode, names):
+            self._hidden.setdefault(name, self.pop(name, None))
+
+    def with_hidden(self) -> dict[bytes, bytes]:
+        return {name: value for name, value in self._hidden.items() if value is not None} | self
+
+    def __missing__(self, name: bytes) -> NoReturn:
+        if name in self._hidden and not self.readers:
             frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
             names = [f.f_globals.get("__name__") for f in frames if f.f_code.co_name == "<module>"]
             self.first_read = os.fsdecode(name)
-            self.readers = [name for name in names if name not in (None, "__main__")]
-        return super().__getitem__(name)
-
-
-def _is_listing(caller: FrameType) -> bool:
-    return caller.f_globals.get("__name__") in ("os", "collections.abc") and (
-        caller.f_code.co_name in ("__iter__", "copy")
-    )
+            self.readers = [each for each in names if each and each != "__main__"]
+        raise KeyError(name)
 
 
 class Spare:
@@ -61,6 +63,7 @@ class Spare:
         self._skipped: list[list[str]] = json.loads(os.environ.pop(_SKIPPED, "[]"))
         self._first_variables = dict(os.environ)
         self._variables = _WatchedVariables(os.environ._data)  # type: ignore[attr-defined]
+        self._variables.hide(_RANK_VARIABLES)
         self._imports = 0
 
     def wait_for_rank(self) -> None:
@@ -68,7 +71,7 @@ class Spare:
         with _batch_priority():
             _use_variables(self._variables)
             self._follow_ranks()
-            _use_variables(dict(self._variables.items()))
+            _use_variables(self._variables.with_hidden())
         with os.fdopen(self._launcher, "rb") as socket:
             entries = socket.read().split(b"\0")[:-1]
         if not entries:
@@ -105,7 +108,7 @@ class Spare:
             return
         earlier = {name: os.environ.get(name) for name in wanted.changes}
         _change_variables(wanted.changes)
-        self._variables.watched.update(map(os.fsencode, wanted.differing))
+        self._variables.hide(wanted.differing)
         problem = None
         try:
             importlib.import_module(wanted.module)

@@ -82,7 +82,7 @@ def _find_obstacle(reference: weakref.ref[Any]) -> str | None:
 
 
 def _find_sharding() -> str | None:
-    """Looks through all objects, since those classes keep no list and may be imported at any time."""
+    """Looks through all objects, since those classes keep no list of theirs."""
     found = (getattr(sys.modules.get(module), name, None) for module, name in _SHARDING.items())
     classes = tuple(filter(None, found))
     frozen = gc.get_freeze_count() != 0
