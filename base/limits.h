@@ -16,6 +16,8 @@ inline constexpr uint64_t kMaxElementsPerOp = uint64_t{1} << 48;
 inline constexpr uint32_t kMaxOpenMessages = 16384;
 inline constexpr size_t kMaxGroupsPerSession = 1024;
 inline constexpr size_t kMaxBuffersPerSession = 16384;
+// Of one rank in one commit.
+inline constexpr size_t kMaxSnapshotBuffers = size_t{1} << 20;
 // Of a virtual-memory range on a GPU. A tensor that spans more is staged.
 inline constexpr size_t kMaxPartsPerBuffer = 4096;
 

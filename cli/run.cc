@@ -9,6 +9,7 @@
 #include "cli/job_setup.h"
 #include "cli/rank_processes.h"
 #include "cli/recovery/supervisor.h"
+#include "client/snapshot/keeper.h"
 
 namespace gradbus::cli {
 namespace {
@@ -66,7 +67,11 @@ int RunRanks(RunOptions options) {
   JobSetup job = SetUpJob(options);
   ExportJob(job, options);
 
-  if (options.recovers()) return SuperviseWithRecovery(job, options);
+  if (options.recovers()) {
+    const client::snapshot::Keeper keeper(*job.client.get(), job.ticket);
+    Export(client::snapshot::Keeper::kVariable, keeper.announcement());
+    return SuperviseWithRecovery(job, options);
+  }
 
   RankProcesses processes(options.grace_period, [&](const ProcessExit& exit) {
     if (exit.status != 0 && !processes.ending()) {

@@ -11,6 +11,7 @@ cc_library(
 # The client as a static library.
 unity(
     name = "client",
+    apart = glob(["snapshot/*.cc"]),
     exclude = [
         "include/*",
         "python/**",

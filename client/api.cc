@@ -15,6 +15,7 @@
 #include "client/group_handle.h"
 #include "client/include/gradbus.h"
 #include "client/sized_struct.h"
+#include "client/snapshot/snapshots.h"
 #include "client/ticket.h"
 
 namespace gradbus::client {
@@ -416,4 +417,44 @@ gradbus_status gradbus_get_result(gradbus_group* group, gradbus_fence fence,
     result->source = group->SourceOf(fence);
     return true;
   });
+}
+
+gradbus_status gradbus_snapshot_agree(gradbus_group* group, int64_t* step) {
+  return ReturnStatus([&] {
+    Required(step, "step") = GRADBUS_NO_STEP;
+    *step = Checked(group).snapshots().Agree().value_or(GRADBUS_NO_STEP);
+  });
+}
+
+gradbus_status gradbus_snapshot_commit(gradbus_group* group, int64_t step,
+                                       const gradbus_buffer* buffers, size_t count) {
+  return ReturnStatus([&] { Checked(group).snapshots().Commit(step, buffers, count); });
+}
+
+gradbus_status gradbus_snapshot_wait(gradbus_group* group) {
+  return ReturnStatus([&] { Checked(group).snapshots().Wait(); });
+}
+
+gradbus_status gradbus_snapshot_wait_for_copies(gradbus_group* group) {
+  return ReturnStatus([&] { Checked(group).snapshots().WaitForCopies(); });
+}
+
+gradbus_status gradbus_snapshot_size(gradbus_group* group, const char* name, uint64_t* bytes) {
+  return ReturnStatus([&] {
+    Required(bytes, "bytes") = 0;
+    *bytes = Checked(group).snapshots().SizeOf(&Required(name, "name"));
+  });
+}
+
+gradbus_status gradbus_snapshot_restore(gradbus_group* group, const gradbus_buffer* buffers,
+                                        size_t count) {
+  return ReturnStatus([&] { Checked(group).snapshots().Restore(buffers, count); });
+}
+
+gradbus_status gradbus_snapshot_discard(gradbus_group* group) {
+  return ReturnStatus([&] { Checked(group).snapshots().Discard(); });
+}
+
+gradbus_status gradbus_snapshot_set_interrupt_check(gradbus_group* group, int (*check)()) {
+  return ReturnStatus([&] { Checked(group).snapshots().SetInterruptCheck(check); });
 }

@@ -60,6 +60,8 @@ class Group {
   void Abort(std::string_view reason, ErrorCode code = ErrorCode::kAborted);
   // 0 means the default.
   void SetTimeout(uint64_t timeout_ms);
+  // Returns how long the daemon may stay silent.
+  Milliseconds daemon_timeout() const { return daemon_timeout_; }
 
   bool Wait(uint64_t fence, Milliseconds timeout);
   // Waits for every message so far, as gradbus_finish does.

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "client/exit_status.h"
+#include "client/snapshot/snapshots.h"
 
 // NOLINTBEGIN(google-build-using-namespace): the C ABI's handles must be defined globally.
 using namespace gradbus;
@@ -39,7 +40,8 @@ gradbus_group::gradbus_group(gradbus_client& client, const shm::Join& join)
     : client_(client),
       join_(join),
       timeout_ms_(join.timeout_ms),
-      current_{client.OpenGroup(join, nullptr)} {
+      current_{client.OpenGroup(join, nullptr)},
+      snapshots_(std::make_unique<snapshot::Snapshots>(*this, join)) {
   CheckAtExit(*this);
 }
 

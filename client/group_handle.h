@@ -11,6 +11,10 @@
 #include "client/failure_record.h"
 #include "client/group.h"
 
+namespace gradbus::client::snapshot {
+class Snapshots;
+}  // namespace gradbus::client::snapshot
+
 // Implements the C ABI's group: a rank's membership in all generations. Any thread may call it.
 //
 // A fence's low bits number the operation within its generation, and its high bits count the rank's
@@ -24,6 +28,8 @@ struct gradbus_group {
 
   gradbus_client& client() const { return client_; }
   gradbus::RankAssignment assignment() const;
+  std::shared_ptr<gradbus::client::Group> CurrentGeneration() const { return Current().group; }
+  gradbus::client::snapshot::Snapshots& snapshots() { return *snapshots_; }
 
   gradbus_fence Submit(const gradbus_op* op);
   std::optional<gradbus::Error> Failure() { return Current().group->Failure(); }
@@ -79,4 +85,6 @@ struct gradbus_group {
 
   std::mutex rejoin_mutex_;
   std::optional<Attempt> attempt_;
+
+  const std::unique_ptr<gradbus::client::snapshot::Snapshots> snapshots_;
 };

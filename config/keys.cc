@@ -144,14 +144,14 @@ constexpr auto kKeys = std::to_array<Key>({
     {kQuotas, "max-buffers", "NUMBER", "32768", kAtOnce, "Allocations, on the host and on GPUs",
      Quota<&Settings::max_buffers>},
     {kQuotas, "max-mapped-bytes", "SIZE", "auto", kAtOnce,
-     "Shared memory, including 5MiB for each rank in a group. With auto, the machine's memory and "
-     "swap",
+     "Shared memory, including snapshots and 5MiB for each rank in a group. With auto, the "
+     "machine's memory and swap",
      QuotaOrAuto<&Settings::max_mapped_bytes, ReadSize>},
     {kQuotas, "max-gpu-bytes", "SIZE", "8TiB", kAtOnce, "GPU memory that the daemon has mapped",
      Quota<&Settings::max_gpu_bytes, ReadSize>},
     {kQuotas, "max-descriptors", "NUMBER", "auto", kAtOnce,
-     "File descriptors in the daemon: three for each client, plus those of a GPU import. With "
-     "auto, half of the daemon's limit, up to 16384",
+     "File descriptors in the daemon: three for each client, plus those of snapshots and of a "
+     "GPU import. With auto, half of the daemon's limit, up to 16384",
      QuotaOrAuto<&Settings::max_descriptors>},
     {kQuotas, "max-queued-tensors", "NUMBER", "4194304", kAtOnce,
      "Tensors, counting the longest list that each rank has had at the head of its queue",

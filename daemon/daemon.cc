@@ -230,11 +230,11 @@ void Daemon::AcceptClient(UniqueFd socket) {
     user = shm::PeerCredentials(socket.get()).uid;
     // The client is added to the others only once nothing can fail any more.
     Clients accepted;
-    const auto client =
-        accepted.emplace(accepted.end(), socket, ++accepted_,
-                         session::Services{options_.hello, cluster_, cluster_, *cuda_, quotas_,
-                                           unmapper_, std::bind_front(&RateLimitedLog::Warn, &log_),
-                                           std::bind_front(&Daemon::ReportJob, this)});
+    const auto client = accepted.emplace(
+        accepted.end(), socket, ++accepted_,
+        session::Services{options_.hello, cluster_, cluster_, *cuda_, quotas_, unmapper_,
+                          snapshots_, std::bind_front(&RateLimitedLog::Warn, &log_),
+                          std::bind_front(&Daemon::ReportJob, this)});
     client->socket_watch.emplace(sockets_, client->session.socket(), false,
                                  [this, client] { Serve(client); });
     client->doorbell_watch.emplace(poller_, client->session.doorbell(), true,

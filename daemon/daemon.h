@@ -96,6 +96,7 @@ class Daemon {
   session::QuotaTracker quotas_;
   TaskQueue tasks_;
   session::Unmapper unmapper_{tasks_};
+  session::SnapshotStore snapshots_{quotas_, unmapper_};
   engine::HostEngine host_;
   const std::unique_ptr<engine::CudaEngine> cuda_;
   engine::UcxTransport transport_;

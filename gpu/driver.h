@@ -56,7 +56,9 @@
   X(cuMemUnmap)                             \
   X(cuMemcpyDtoDAsync)                      \
   X(cuMemcpyDtoH)                           \
+  X(cuMemcpyDtoHAsync)                      \
   X(cuMemcpyHtoD)                           \
+  X(cuMemcpyHtoDAsync)                      \
   X(cuModuleGetFunction)                    \
   X(cuModuleLoadData)                       \
   X(cuPointerGetAttribute)                  \

@@ -6,6 +6,7 @@
 #pragma once
 
 #include <array>
+#include <compare>
 #include <cstdint>
 
 #include "base/gpu.h"
@@ -38,6 +39,14 @@ enum class MessageType : uint32_t {
   kOpenMailbox,
   kWatchJob,
   kJobReport,
+  kHoldSnapshots,
+  kReleaseSnapshots,
+  kWatchSnapshots,
+  kAddSnapshotFile,
+  kRemoveSnapshotFile,
+  kGetSnapshotFile,
+  kListSnapshotFiles,
+  kSnapshotFiles,
 };
 
 template <class Message, MessageType Type>
@@ -184,6 +193,47 @@ struct Leave : MessageHeader<Leave, MessageType::kLeave> {
   uint64_t channel = 0;
 };
 
+// Gives the session access to a job's snapshot files, which last as long as any hold on them.
+struct HoldSnapshots : MessageHeader<HoldSnapshots, MessageType::kHoldSnapshots> {
+  uint64_t hold = 0;  // The number by which the client names the hold.
+  Text<32> secret;    // These two name the job, as in Join.
+  Text<64> launch;
+};
+
+// Ends a hold. It gets no answer.
+struct ReleaseSnapshots : MessageHeader<ReleaseSnapshots, MessageType::kReleaseSnapshots> {
+  uint64_t hold = 0;
+};
+
+struct SnapshotFileId {
+  uint64_t group = 0;   // A hash of the group's name.
+  uint64_t number = 0;  // Random.
+
+  auto operator<=>(const SnapshotFileId&) const = default;
+};
+
+template <MessageType Type>
+struct SnapshotRequest : MessageHeader<SnapshotRequest<Type>, Type> {
+  uint64_t hold = 0;
+  SnapshotFileId id;
+};
+
+// Makes the hold a launcher's. The reply carries a socket that is readable when the files change.
+using WatchSnapshots = SnapshotRequest<MessageType::kWatchSnapshots>;
+// Carries a memfd, which the daemon keeps unless it has one with that id.
+using AddSnapshotFile = SnapshotRequest<MessageType::kAddSnapshotFile>;
+using RemoveSnapshotFile = SnapshotRequest<MessageType::kRemoveSnapshotFile>;
+// The reply carries the memfd, if the daemon still has it.
+using GetSnapshotFile = SnapshotRequest<MessageType::kGetSnapshotFile>;
+// Asks for the ids that follow `id`. The reply is SnapshotFiles.
+using ListSnapshotFiles = SnapshotRequest<MessageType::kListSnapshotFiles>;
+
+struct SnapshotFiles : MessageHeader<SnapshotFiles, MessageType::kSnapshotFiles> {
+  uint32_t watched = 0;  // 1 if a launcher holds them.
+  uint32_t count = 0;
+  std::array<SnapshotFileId, 128> ids;
+};
+
 // Returns the error with which a library and a daemon of different protocols refuse each other.
 inline Error ProtocolMismatch(std::string_view library_version, std::string_view daemon_version) {
   return {ErrorCode::kUnsupported,
@@ -197,5 +247,7 @@ static_assert(sizeof(Import) == 24 && sizeof(Release) == 16 && sizeof(Leave) == 
 static_assert(sizeof(Join) == 808 && sizeof(Abort) == 280 && sizeof(RegisterTicket) == 104 &&
               sizeof(TicketRegistered) == 72);
 static_assert(sizeof(ImportGpu) == 120 && sizeof(AwaitUnmapping) == 24);
+static_assert(sizeof(HoldSnapshots) == 112 && sizeof(AddSnapshotFile) == 32 &&
+              sizeof(SnapshotFiles) == 2064);
 
 }  // namespace gradbus::shm

@@ -48,6 +48,21 @@ uint64_t MachineMemoryBytes() {
   return (uint64_t{machine.totalram} + machine.totalswap) * machine.mem_unit;
 }
 
+size_t SealedSize(int file) {
+  constexpr int kFixedSize = F_SEAL_SHRINK | F_SEAL_GROW;
+  // A hugetlbfs memfd takes seals too, but faults with SIGBUS when its pool runs dry.
+  struct statfs filesystem{};
+  struct stat status{};
+  const int seals = fcntl(file, F_GET_SEALS);
+  if (seals < 0 || (seals & kFixedSize) != kFixedSize || fstatfs(file, &filesystem) != 0 ||
+      filesystem.f_type != TMPFS_MAGIC || fstat(file, &status) != 0) {
+    Throw(ErrorCode::kInvalidArgument,
+          "shared memory must be a memfd that is sealed against shrinking and growing; use "
+          "gradbus_alloc");
+  }
+  return status.st_size;
+}
+
 UniqueFd Segment::CreateSparseFile(const char* name, size_t bytes) {
   CheckFitsInMemory(bytes);
   UniqueFd file = UniqueFd::Checked(memfd_create(name, MFD_CLOEXEC | MFD_ALLOW_SEALING),
@@ -80,17 +95,7 @@ void Segment::Commit(int file, size_t bytes) {
   }
 }
 
-Segment::Segment(int file) {
-  // A hugetlbfs memfd takes seals too, but faults with SIGBUS when its pool runs dry.
-  struct statfs filesystem{};
-  struct stat status{};
-  const int seals = fcntl(file, F_GET_SEALS);
-  if (seals < 0 || (seals & F_SEAL_SHRINK) == 0 || fstatfs(file, &filesystem) != 0 ||
-      filesystem.f_type != TMPFS_MAGIC || fstat(file, &status) != 0) {
-    Throw(ErrorCode::kInvalidArgument,
-          "shared memory must be a memfd that is sealed against shrinking; use gradbus_alloc");
-  }
-  size_ = status.st_size;
+Segment::Segment(int file) : size_(SealedSize(file)) {
   try {
     // The extra page is never touched. Without it, the ranks' buffers of 256 MiB would lie exactly
     // 2^28 bytes apart, and lines that do so evict each other from the L1 cache of AMD's Zen.

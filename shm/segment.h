@@ -12,6 +12,9 @@ namespace gradbus::shm {
 // Returns the size of the node's memory and swap space together.
 uint64_t MachineMemoryBytes();
 
+// Returns the size of a memfd. Throws if it could change, or an access could fault.
+size_t SealedSize(int file);
+
 // One process's mapping of a memfd. The memory lives until the last process unmaps it, so neither
 // side can pull it from under the other, by choice or by dying.
 class Segment {

@@ -450,6 +450,70 @@ typedef struct gradbus_result {
 gradbus_status gradbus_get_result(gradbus_group* group, gradbus_fence fence,
                                   gradbus_result* result);
 
+/* ---- Snapshots ---- */
+
+/* A group's ranks can commit their state after each step, and all go back to the same step after a
+ * failure. The daemon keeps the snapshots in shared memory, and on several nodes each is mirrored
+ * to another. They last while any rank is in the group, or `gradbus run` can restart one.
+ *
+ * Every rank makes the collective calls at the same place among the group's other collectives, and
+ * a rank makes one call at a time. A rank that fails in one, for lack of memory say, aborts the
+ * group. Messages with the tag INT32_MIN are reserved. */
+
+typedef enum gradbus_buffer_flag {
+  /* Has the same bytes on all ranks that commit a replicated buffer of this name. Those on a node
+   * share the copying. A commit compares samples, and is refused with GRADBUS_MISMATCH if they
+   * differ. */
+  GRADBUS_REPLICATED = 1,
+  /* Is copied by a thread after the commit has returned. Neither change nor free it until
+   * gradbus_snapshot_wait_for_copies, a collective snapshot call or gradbus_leave has returned. */
+  GRADBUS_BACKGROUND = 2
+} gradbus_buffer_flag;
+
+/* A part of a rank's state, on the host or a GPU. Calls wait for all queued work of that GPU. */
+typedef struct gradbus_buffer {
+  size_t size;
+  const char* name; /* Unique among the buffers of one call. */
+  void* data;
+  uint64_t bytes;
+  uint32_t flags; /* gradbus_buffer_flag values, or-ed. Restoring ignores them. */
+  uint32_t reserved;
+} gradbus_buffer;
+#define GRADBUS_BUFFER_INIT {sizeof(gradbus_buffer), NULL, NULL, 0, 0, 0}
+
+#define GRADBUS_NO_STEP (-1)
+
+/* Finds the newest step that is whole for all ranks, or GRADBUS_NO_STEP, and discards the others.
+ * It is collective, and comes first after each join and rejoin. Survivors must restore that step
+ * too. It returns GRADBUS_MISMATCH if a step that was once whole has been lost with all copies. */
+gradbus_status gradbus_snapshot_agree(gradbus_group* group, int64_t* step);
+
+/* Commits the buffers as `step`, which is not negative and exceeds the last committed or agreed
+ * one. It is collective. Once it has returned, a failure leads back to this step or to the commit
+ * before it. Buffers may differ between ranks and between steps. */
+gradbus_status gradbus_snapshot_commit(gradbus_group* group, int64_t step,
+                                       const gradbus_buffer* buffers, size_t count);
+
+/* Waits until the last commit is whole on all ranks, with its mirrors. It is collective. */
+gradbus_status gradbus_snapshot_wait(gradbus_group* group);
+
+/* Waits until this rank's background buffers are copied. It may run beside the other calls. */
+gradbus_status gradbus_snapshot_wait_for_copies(gradbus_group* group);
+
+/* These two read what this rank has committed in the agreed step, until the next commit. After a
+ * shrink, that is what it committed under its former number. Neither waits for other ranks.
+ * Restoring writes nothing if a name is unknown or a size differs. */
+gradbus_status gradbus_snapshot_size(gradbus_group* group, const char* name, uint64_t* bytes);
+gradbus_status gradbus_snapshot_restore(gradbus_group* group, const gradbus_buffer* buffers,
+                                        size_t count);
+
+/* Frees the group's snapshots, so that the next agreement finds none. It is collective. */
+gradbus_status gradbus_snapshot_discard(gradbus_group* group);
+
+/* For a language binding: has the collective calls above ask `check` ten times a second while they
+ * wait. If it returns other than 0, they abort the group. NULL is allowed. */
+gradbus_status gradbus_snapshot_set_interrupt_check(gradbus_group* group, int (*check)(void));
+
 #pragma GCC visibility pop
 #ifdef __cplusplus
 }

@@ -15,6 +15,7 @@
 #include <chrono>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <ranges>
 #include <span>
 #include <stdexcept>
@@ -140,6 +141,18 @@ struct RejoinOptions {
   std::chrono::milliseconds timeout{};
 };
 
+// Describes a part of a rank's state. `flags` are gradbus_buffer_flag values. It borrows the rest.
+template <Tensor Data>
+gradbus_buffer SnapshotBuffer(const char* name, Data&& data, uint32_t flags = 0) {
+  static_assert(std::is_trivially_copyable_v<std::ranges::range_value_t<Data> >);
+  gradbus_buffer buffer = GRADBUS_BUFFER_INIT;
+  buffer.name = name;
+  buffer.data = std::ranges::data(data);
+  buffer.bytes = std::span(data).size_bytes();
+  buffer.flags = flags;
+  return buffer;
+}
+
 class Group {
  public:
   int rank() const { return gradbus_rank(get()); }
@@ -223,6 +236,27 @@ class Group {
     raw.timeout_ms = options.timeout.count();
     Check(gradbus_rejoin(group_.get(), &raw, GRADBUS_FOREVER));
   }
+
+  // These make the gradbus_snapshot_ calls.
+  std::optional<int64_t> AgreeOnSnapshot() {
+    int64_t step = GRADBUS_NO_STEP;
+    Check(gradbus_snapshot_agree(group_.get(), &step));
+    return step != GRADBUS_NO_STEP ? std::optional(step) : std::nullopt;
+  }
+  void CommitSnapshot(int64_t step, std::span<const gradbus_buffer> buffers) {
+    Check(gradbus_snapshot_commit(group_.get(), step, buffers.data(), buffers.size()));
+  }
+  void WaitForSnapshot() { Check(gradbus_snapshot_wait(group_.get())); }
+  void WaitForSnapshotCopies() { Check(gradbus_snapshot_wait_for_copies(group_.get())); }
+  uint64_t SnapshotSize(const std::string& name) const {
+    uint64_t bytes = 0;
+    Check(gradbus_snapshot_size(get(), name.c_str(), &bytes));
+    return bytes;
+  }
+  void RestoreSnapshot(std::span<const gradbus_buffer> buffers) const {
+    Check(gradbus_snapshot_restore(get(), buffers.data(), buffers.size()));
+  }
+  void DiscardSnapshots() { Check(gradbus_snapshot_discard(group_.get())); }
 
   // Waits for the operations and leaves the group. Throws if one has failed, unless a call has
   // reported that before. The destructor leaves at once, and can only change the exit code.

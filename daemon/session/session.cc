@@ -90,6 +90,10 @@ bool Session::Serve() {
     Release(packet.As<shm::Release>());
     return true;
   }
+  if (packet.type() == shm::MessageType::kReleaseSnapshots) {
+    snapshot_holds_.erase(packet.As<shm::ReleaseSnapshots>().hold);
+    return true;
+  }
   if (packet.type() == shm::MessageType::kRankExited) {
     const auto message = packet.As<shm::RankExited>();
     if (message.rank < 0 || message.rank >= message.world_size ||
@@ -203,6 +207,16 @@ bool Session::Handle(shm::Packet& packet) {
     case shm::MessageType::kLeave:
       Leave(packet.As<shm::Leave>());
       return true;
+    case shm::MessageType::kHoldSnapshots:
+      HoldSnapshots(packet.As<shm::HoldSnapshots>());
+      return true;
+    case shm::MessageType::kWatchSnapshots:
+    case shm::MessageType::kAddSnapshotFile:
+    case shm::MessageType::kRemoveSnapshotFile:
+    case shm::MessageType::kGetSnapshotFile:
+    case shm::MessageType::kListSnapshotFiles:
+      ServeSnapshotRequest(packet);
+      return false;
     case shm::MessageType::kAbort: {
       const auto message = packet.As<shm::Abort>();
       services_.groups.Abort(FindChannel(message.channel), {message.reason.str(), message.code},
@@ -277,10 +291,8 @@ void Session::Release(const shm::Release& message) {
 
 JoinRequest Session::ReadJoinRequest(const shm::Join& message) const {
   CheckRank(message.rank, message.world_size);
-  const std::string launch = message.launch.str();
   JoinRequest request = {
-      .secret = launch.empty() ? SecretOfTicket(message.secret.str())
-                               : fmt::format("user {} {}", peer_.uid, launch),
+      .secret = SecretOf(message.secret.str(), message.launch.str()),
       .job_name = CheckedName(message.job_name.str(), "job"),
       .group_name = CheckedName(message.group_name.str(), "group"),
       .rank = message.rank,
@@ -390,6 +402,38 @@ RankChannel& Session::FindChannel(uint64_t number) {
     Throw(ErrorCode::kInvalidArgument, "this client has no channel number {}", number);
   }
   return *found->second;
+}
+
+std::string Session::SecretOf(const std::string& ticket_secret, const std::string& launch) const {
+  return launch.empty() ? SecretOfTicket(ticket_secret)
+                        : fmt::format("user {} {}", peer_.uid, launch);
+}
+
+void Session::HoldSnapshots(const shm::HoldSnapshots& message) {
+  snapshot_holds_.try_emplace(message.hold, services_.snapshots,
+                              SecretOf(message.secret.str(), message.launch.str()), peer_.uid);
+}
+
+void Session::ServeSnapshotRequest(shm::Packet& packet) {
+  const auto request = packet.As<shm::GetSnapshotFile>();
+  const auto found = snapshot_holds_.find(request.hold);
+  if (found == snapshot_holds_.end())
+    Throw(ErrorCode::kInvalidArgument, "this client has no hold number {}", request.hold);
+  SnapshotStore::Hold& hold = found->second;
+  switch (packet.type()) {
+    case shm::MessageType::kWatchSnapshots:
+      return Answer(shm::Reply(), hold.Watch().get());
+    case shm::MessageType::kGetSnapshotFile:
+      return Answer(shm::Reply(), hold.Find(request.id));
+    case shm::MessageType::kListSnapshotFiles:
+      return Answer(hold.List(request.id));
+    case shm::MessageType::kAddSnapshotFile:
+      hold.Add(request.id, std::move(packet.fd));
+      break;
+    default:
+      hold.Remove(request.id);
+  }
+  Answer(shm::Reply());
 }
 
 bool Session::Dead() const {

@@ -18,6 +18,7 @@
 #include "daemon/session/buffers.h"
 #include "daemon/session/quotas.h"
 #include "daemon/session/rank_channel.h"
+#include "daemon/session/snapshot_store.h"
 #include "shm/socket.h"
 
 namespace gradbus::session {
@@ -36,6 +37,7 @@ struct Services {
   GpuImporter& gpus;
   QuotaTracker& tracker;
   Unmapper& unmapper;
+  SnapshotStore& snapshots;
   std::function<void(uint32_t user, std::string_view line)> warn;
   // Calls Session::AddTo() for every session of that user.
   std::function<void(uint32_t user, uint64_t launcher, shm::JobReport&)> report_job;
@@ -91,6 +93,10 @@ class Session {
   void WatchJob(const shm::WatchJob& message);
   void Leave(const shm::Leave& message);
   RankChannel& FindChannel(uint64_t number);
+  std::string SecretOf(const std::string& ticket_secret, const std::string& launch) const;
+  void HoldSnapshots(const shm::HoldSnapshots& message);
+  // Answers any kind of shm::SnapshotRequest.
+  void ServeSnapshotRequest(shm::Packet& packet);
 
   const Services services_;
   const uint64_t number_;
@@ -116,6 +122,7 @@ class Session {
   uint8_t join_timeouts_ = 0;  // Of the channels that it has left.
   Buffers buffers_;
   std::map<uint64_t, std::unique_ptr<RankChannel>> channels_;
+  std::map<uint64_t, SnapshotStore::Hold> snapshot_holds_;
 };
 
 }  // namespace gradbus::session

@@ -27,9 +27,19 @@ class Unmapper {
     });
   }
 
+  // Closes a memfd, which likewise frees its pages if nobody else has it.
+  void Drop(UniqueFd file) {
+    if (runner_.unfinished() >= kMaxWaitingFiles) return;
+    runner_.Post("unmapping", [file = std::move(file)]() mutable {
+      file.Reset();
+      return nullptr;
+    });
+  }
+
  private:
   // Waiting segments count against no quota any more, so beyond this they are unmapped at once.
   static constexpr size_t kMaxWaiting = 1024;
+  static constexpr size_t kMaxWaitingFiles = 64;
   // While the kernel drops pages, it keeps other threads from mapping anything.
   static constexpr size_t kBytesPerCall = size_t{4} << 20;
 

@@ -43,7 +43,8 @@ void Require(bool condition, const char* otherwise) {
 
 UniqueFd SparseFile(size_t bytes) {
   UniqueFd file(memfd_create("fuzz", MFD_ALLOW_SEALING));
-  Require(ftruncate(file.get(), bytes) == 0 && fcntl(file.get(), F_ADD_SEALS, F_SEAL_SHRINK) == 0,
+  Require(ftruncate(file.get(), bytes) == 0 &&
+              fcntl(file.get(), F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW) == 0,
           "cannot make a memfd");
   return file;
 }

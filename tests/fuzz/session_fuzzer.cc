@@ -79,12 +79,13 @@ std::vector<std::byte> JoinMessage(FuzzedDataProvider& input) {
 
 // A well-formed message, which the input then spoils.
 std::vector<std::byte> Message(FuzzedDataProvider& input) {
-  const auto type = static_cast<shm::MessageType>(input.ConsumeIntegralInRange(2, 18));
+  const auto type = static_cast<shm::MessageType>(
+      input.ConsumeIntegralInRange(2, static_cast<int>(shm::MessageType::kListSnapshotFiles)));
   std::vector<std::byte> bytes;
   if (type == shm::MessageType::kJoin) {
     bytes = JoinMessage(input);
   } else {
-    // Every other message begins with a buffer or a channel, if with anything.
+    // Every other message begins with a buffer, a channel or a hold, if with anything.
     shm::ImportGpu message;
     message.type = type;
     message.buffer = Number(input);
@@ -135,12 +136,14 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   Daemon daemon;
   SlowGpus gpus;
   Tickets tickets;
+  session::SnapshotStore snapshots(daemon.tracker, unmapper);
   const session::Services services = {{0, kStaging},
                                       daemon.queue,
                                       tickets,
                                       gpus,
                                       daemon.tracker,
                                       unmapper,
+                                      snapshots,
                                       [](uint32_t, std::string_view) {},
                                       [](uint32_t, uint64_t, shm::JobReport&) {}};
   std::array<std::optional<Client>, 3> clients;

@@ -300,6 +300,24 @@ CUresult cuMemcpyDtoDAsync(CUdeviceptr to, CUdeviceptr from, size_t bytes, CUstr
   });
 }
 
+CUresult cuMemcpyHtoDAsync(CUdeviceptr to, const void* from, size_t bytes, CUstream stream) {
+  SIM_TRY(CheckContext());
+  if (!IsReachable(CurrentContext(), to, bytes)) return CUDA_ERROR_INVALID_VALUE;
+  return Enqueue(stream, [=](CUcontext context) {
+    if (std::byte* target = Reach(context, to, bytes)) std::memcpy(target, from, bytes);
+    return true;
+  });
+}
+
+CUresult cuMemcpyDtoHAsync(void* to, CUdeviceptr from, size_t bytes, CUstream stream) {
+  SIM_TRY(CheckContext());
+  if (!IsReachable(CurrentContext(), from, bytes)) return CUDA_ERROR_INVALID_VALUE;
+  return Enqueue(stream, [=](CUcontext context) {
+    if (const std::byte* source = Reach(context, from, bytes)) std::memcpy(to, source, bytes);
+    return true;
+  });
+}
+
 CUresult cuMemcpyHtoD(CUdeviceptr to, const void* from, size_t bytes) {
   SIM_TRY(cuStreamSynchronize(nullptr));
   if (!IsReachable(CurrentContext(), to, bytes)) return CUDA_ERROR_INVALID_VALUE;

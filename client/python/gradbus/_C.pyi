@@ -200,6 +200,19 @@ class Handle:
     def release_finished(self) -> None:
         """Releases the arrays of every operation that has succeeded, and reports no failure."""
 
+    def snapshot_agree(self) -> int:
+        """Returns the step, or -1."""
+
+    def snapshot_commit(
+        self, step: int, buffers: Sequence[tuple[str, Any, bool, bool]], kept: list[object], /
+    ) -> None:
+        """Appends to `kept` what must live until the background copies are done."""
+
+    def snapshot_wait(self) -> None: ...
+    def snapshot_wait_for_copies(self) -> None: ...
+    def snapshot_size(self, name: str, /) -> int: ...
+    def snapshot_restore(self, buffers: Sequence[tuple[str, Any, bool, bool]], /) -> None: ...
+    def snapshot_discard(self) -> None: ...
     def lend(self, finish: Callable[[], None], before_submit: Callable[[], None], /) -> int:
         """Returns the group, for compiled code that uses it by itself.
 

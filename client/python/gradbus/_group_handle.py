@@ -55,6 +55,8 @@ class GroupHandle(_C.Handle):
         # Adapters whose framework runs ahead of Python add a callback here. It takes a timeout,
         # waits until what the framework has queued has run, and raises its unreported failures.
         self.flush_callbacks: set[Callable[[float | None], None]] = set()
+        # The arrays of the last commit, which the library may be copying until the group is left.
+        self.snapshot_arrays: list[object] = []
         reset_after_fork(self, GroupHandle._renew_lock)
 
     @property

@@ -6,6 +6,7 @@
 
 #include "client/python/module/binding.h"
 #include "client/python/module/handle.h"
+#include "client/python/module/snapshots.h"
 
 namespace gradbus::python {
 namespace {
@@ -146,6 +147,13 @@ void AddHandle(PyObject* module) {
       Bind<SetTimeout>("set_timeout"),
       Bind<OpenDescriptor>("open_descriptor"),
       Bind<ResultOf>("result"),
+      Bind<SnapshotAgree>("snapshot_agree"),
+      Bind<SnapshotCommit>("snapshot_commit"),
+      Bind<SnapshotWait>("snapshot_wait"),
+      Bind<SnapshotWaitForCopies>("snapshot_wait_for_copies"),
+      Bind<SnapshotSize>("snapshot_size"),
+      Bind<SnapshotRestore>("snapshot_restore"),
+      Bind<SnapshotDiscard>("snapshot_discard"),
       Bind<IsMatched>("_is_matched"),
       Bind<&Handle::Assignment>("assignment"),
       Bind<&Handle::Wait>("wait_briefly"),
