@@ -3,6 +3,7 @@
 import contextlib
 import os
 import random
+import shutil
 import signal
 from pathlib import Path
 
@@ -11,7 +12,7 @@ import pytest
 
 import gradbus
 from gradbus._snapshots import Buffer, Snapshots
-from harness import eventually, run
+from harness import ROOT, eventually, run
 from simulated_gpu import Gpu
 from snapshot_ranks import Job, Trainer, call, pattern, state_of, succeed
 
@@ -332,7 +333,11 @@ def test_bad_calls_are_refused_and_change_nothing(alone):
     refused("has no valid name", alone.commit, 6, [Buffer("a\0b", b"")])
     assert alone.agree() == 5
     first = bytearray(3)
-    refused(r'"b\\n" has 1 bytes, but had 0', alone.restore, [Buffer("a", first), Buffer("b\n", bytearray(1))])
+    refused(
+        r'"b\\n" has 1 bytes, but had 0',
+        alone.restore,
+        [Buffer("a", first), Buffer("b\n", bytearray(1))],
+    )
     refused('rank 0 has committed no buffer "c" in step 5', alone.read, "c")
     refused("'a' is read-only", alone.restore, [Buffer("a", b"xyz")])
     assert first == bytes(3)
@@ -365,3 +370,56 @@ def test_buffers_on_a_simulated_gpu(gpu_daemon, start_job):
     job.kill(0)
     assert job.form() == [1, 1]
     succeed(job.ranks, restore_to_gpu)
+
+
+RESUMING = """
+import gradbus
+from gradbus._snapshots import Buffer, Snapshots
+snapshots = Snapshots(gradbus.world())
+if (step := snapshots.agree()) is None:
+    snapshots.commit(7, [Buffer("own", b"of %d" % rank)])
+    snapshots.wait()
+    say("committed")
+    signal.sigwait([signal.SIGUSR1])
+    os._exit(75)
+say("resumed", rank, step, snapshots.read("own").decode())
+"""
+
+
+@pytest.mark.parametrize("loses_daemon", [False, True])
+def test_the_launcher_keeps_the_snapshots_while_all_ranks_restart(
+    daemon, start_daemon, launch_job, loses_daemon
+):
+    script = "signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])" + RESUMING
+    job = launch_job(script, "-n", "2", "--max-restarts=2")
+    job.await_lines(2)
+    (launcher,) = job.launchers
+    eventually(lambda: len(files_of(launcher.pid)) == 2)
+    if loses_daemon:
+        kill(daemon)
+        daemon = start_daemon()
+    launcher.send_signal(signal.SIGUSR1)
+    assert job.finish()[2:] == ["resumed 0 7 of 0", "resumed 1 7 of 1"]
+    eventually(lambda: not files_of(daemon.process.pid))
+
+
+def children_of(pid):
+    tasks = Path(f"/proc/{pid}/task").glob("*/children")
+    return [int(child) for task in tasks for child in task.read_text().split()]
+
+
+@pytest.mark.skipif(not shutil.which("cc"), reason="needs the system's C compiler")
+def test_the_c_example_ends_as_if_no_rank_had_been_killed(folder, launch_job):
+    program, flags = folder / "example", ["-std=gnu99", "-Wall", "-Wextra", "-Werror"]
+    build = run("cc", *flags, ROOT / "examples/snapshots.c", "-lgradbus", "-o", program)
+    assert build.returncode == 0, build.stderr
+    job = launch_job("", "-n", "3", "--max-restarts=1", command=[program, "3000"])
+    victim = eventually(
+        # Its second file shows that the first commit is whole.
+        lambda: next((p for p in children_of(job.launchers[0].pid) if len(files_of(p)) > 3), None)
+    )
+    os.kill(victim, signal.SIGKILL)
+    undisturbed = run("gradbus", "run", "-n", "3", program, "3000").stdout
+    assert undisturbed.startswith("final loss")
+    assert job.finish() == undisturbed.splitlines()
+    assert job.errors.count("goes on after step") == 3
