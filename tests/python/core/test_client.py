@@ -356,8 +356,9 @@ def test_a_rank_pays_for_its_channel_as_it_uses_it_and_before_the_daemon_writes(
     with ThreadPoolExecutor() as pool:
         groups = list(pool.map(lambda rank: gradbus.connect().join(ticket, rank, 2), range(2)))
     assert resident_kib() - before < 256
-    # Rank 1 copies nothing in, and the daemon writes nothing without rank 0.
-    groups[1].broadcast(np.zeros(2**18, "float32"))
+    # Rank 1 copies nothing in, and the daemon writes nothing without rank 0. Without the cast, the
+    # ranks would run it in their exchange and leave the channel's slots alone.
+    groups[1].broadcast(np.zeros(2**18, "float32"), np.zeros(2**18, "float16"))
     assert resident_kib() - before >= 1024
     for group in groups:
         group.leave(wait=False)
