@@ -11,7 +11,19 @@ cc_library(
 # The client as a static library.
 unity(
     name = "client",
-    apart = glob(["snapshot/*.cc"]),
+    # What no operation runs. .bazelrc compiles it for size.
+    apart = glob(["snapshot/*.cc"]) + [
+        "daemon_choice.cc",
+        "discovery.cc",
+        "exit_status.cc",
+        "fmt_runtime.cc",
+        "join_message.cc",
+        "launch_identity.cc",
+        "launcher_env.cc",
+        "private_settings.cc",
+        "process_info.cc",
+        "ticket.cc",
+    ],
     exclude = [
         "include/*",
         "python/**",
