@@ -18,6 +18,7 @@ import hsdp
 import load
 import nodes
 import operations
+import recovery
 import report
 import startup
 import steps
@@ -45,7 +46,7 @@ def _arguments() -> argparse.Namespace:
     types = ["float32", "bfloat16"]
     parser.add_argument("--output", type=Path, required=True, help="default: build/bench")
     parts = ["targets", "steps", "operations", "startup", "all-reduce", "hsdp"]
-    parts += ["failure", "neighbour", "scale", "nodes", "many-nodes"]
+    parts += ["failure", "recovery", "neighbour", "scale", "nodes", "many-nodes"]
     parser.add_argument("--parts", type=str.lower, nargs="+", default=parts, choices=parts)
     parser.add_argument("--sizes", type=_size, nargs="+", default=SIZES, help="such as 25MiB")
     ranks = [2, 4, *(count for count in (8, 16) if count <= len(os.sched_getaffinity(0)))]
@@ -142,6 +143,7 @@ def main() -> None:
         "startup": startup.table(arguments.ranks),
         "hsdp": hsdp.tables(min(arguments.rounds, _MAX_TRAINING_ROUNDS)),
         "failure": failure.table(),
+        "recovery": recovery.tables(),
         "neighbour": load.neighbour_table(),
         "scale": load.scale_table(arguments.programs / "load_worker"),
         "nodes": nodes.tables(arguments.programs, arguments.mpirun, arguments.rounds),

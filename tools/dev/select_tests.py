@@ -60,6 +60,7 @@ _NEEDS = {
     "nodes": (),
     "packaging": ("driver", "gpu-programs", "operations"),
     "recipes": ("operations", "trainers"),
+    "recovery": ("driver",),
     "tools": (),
     "torch": (),
 }

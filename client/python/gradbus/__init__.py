@@ -31,6 +31,7 @@ from gradbus._errors import (
 from gradbus._fence import Fence, Result
 from gradbus._group import Group, Move
 from gradbus._recovery import rejoin
+from gradbus._state.state import State, Step
 
 __version__: str = _C.VERSION
 
@@ -51,6 +52,8 @@ __all__ = [
     "RankLostError",
     "ResourceExhaustedError",
     "Result",
+    "State",
+    "Step",
     "Touched",
     "UnsupportedError",
     "__version__",

@@ -17,6 +17,7 @@ from gradbus._errors import InvalidArgumentError
 from gradbus._group import Group
 from gradbus._group_handle import GroupHandle
 from gradbus._recovery import join_group
+from gradbus._state.startup import note_join
 from gradbus._views import view_of
 
 Socket = str | os.PathLike[str] | None
@@ -80,9 +81,11 @@ class Client:
         What is left out comes from the launcher: gradbus run, torchrun, msrun, mpirun or srun.
         `weight` is the job's share of the daemon beside this user's other jobs; the default is 100.
         """
-        return join_group(
+        group = join_group(
             lambda: self._begin_join(ticket, rank, world_size, name, job_name, timeout, weight)
         )
+        note_join(group, timeout)
+        return group
 
     def _begin_join(
         self,

@@ -6,12 +6,24 @@ import os
 import sys
 from typing import NoReturn
 
-_EXIT_RESTART_ALL = 76
+from gradbus._errors import InvalidArgumentError
+
+_EXIT_RESTART_ALONE, _EXIT_RESTART_ALL = 75, 76
+
+
+def recovery_mode() -> str:
+    """Returns what the launcher does about a lost rank: "replace", "shrink", or "" for nothing."""
+    text = os.environ.get("GRADBUS_RECOVERY", "")
+    if (mode := text.strip().lower()) not in ("", "replace", "shrink"):
+        raise InvalidArgumentError(
+            f"GRADBUS_RECOVERY is {text!r}; set it to replace or shrink, or unset it"
+        )
+    return mode
 
 
 def launcher_recovers() -> bool:
     """Returns whether the job runs with --max-restarts or --min-ranks."""
-    return bool(os.environ.get("GRADBUS_RECOVERY"))
+    return bool(recovery_mode())
 
 
 def is_replaceable(rank: int, world_size: int) -> bool:
@@ -29,10 +41,26 @@ def is_replacement() -> bool:
     return os.environ.get("GRADBUS_REPLACEMENT") == "1"
 
 
-def restart_all_ranks(reason: str) -> NoReturn:
-    """Ends this process, and has the launcher kill the other ranks and start all again."""
+def is_restarted() -> bool:
+    """Returns whether this rank has had an earlier process."""
+    return os.environ.get("GRADBUS_RESTART_COUNT", "0") != "0"
+
+
+def report(line: str) -> None:
+    """Prints a line in one write, so that those of several ranks do not mix."""
     with contextlib.suppress(OSError, ValueError):
         sys.stdout.flush()
-        sys.stderr.write(f"gradbus: {reason}, so all ranks start again\n")
+        sys.stderr.write(f"gradbus: {line}\n")
         sys.stderr.flush()
+
+
+def restart_all_ranks(reason: str) -> NoReturn:
+    """Ends this process, and has the launcher kill the other ranks and start all again."""
+    report(f"{reason}, so all ranks start again")
     os._exit(_EXIT_RESTART_ALL)
+
+
+def restart_this_rank(reason: str) -> NoReturn:
+    """Ends this process, and has the launcher replace it without counting that as a failure."""
+    report(f"{reason}, so this rank starts again")
+    os._exit(_EXIT_RESTART_ALONE)

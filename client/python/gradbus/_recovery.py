@@ -8,7 +8,6 @@ If one fails, it aborts all its groups, which tells the ranks that wait elsewher
 import collections
 import contextlib
 import itertools
-import os
 import sys
 import weakref
 from collections.abc import Callable, Sequence
@@ -18,6 +17,7 @@ from gradbus._arguments import to_milliseconds
 from gradbus._errors import LOSSES, AbortedError, DaemonLostError, GradbusError, UnsupportedError
 from gradbus._group import Group
 from gradbus._group_handle import GroupHandle
+from gradbus._launcher import launcher_recovers
 
 Owner = TypeVar("Owner")
 
@@ -209,7 +209,7 @@ def join_group(begin: Callable[[], tuple[GroupHandle, int]]) -> Group:
 def _wait_for_join(handle: GroupHandle, formed: int) -> None:
     """Waits for a new group. In a job that replaces ranks, it watches the earlier ones as well."""
     groups = open_groups()
-    replaces = os.environ.get("GRADBUS_RECOVERY", "").strip() or any(g in _replaced for g in groups)
+    replaces = launcher_recovers() or any(g in _replaced for g in groups)
     if not groups or not replaces or any(group._handle.failure_reported for group in groups):
         handle.wait(formed)
         return

@@ -193,8 +193,8 @@ def test_a_late_callback_of_a_future_stays_out_of_the_next_generation(run_ranks,
 
 def test_the_example_ends_with_the_weights_of_an_undisturbed_run(no_daemon):
     outcome = run(sys.executable, ROOT / "examples/recover.py")
-    assert "the final weights equal" in outcome.stdout, outcome.stderr
-    assert outcome.stdout.count("died") == 3
+    assert "the final loss equals" in outcome.stdout, outcome.stderr
+    assert "resuming at step" in outcome.stderr
 
 
 def test_torchrun_restarts_a_job_on_the_same_daemon(daemon, folder):

@@ -16,6 +16,7 @@ from gradbus._fence import Fence
 from gradbus._hsdp.layout import Layout, lay_out, parameter_dtype
 from gradbus._hsdp.options import Options, invalid_argument, parse_options
 from gradbus._hsdp.unit import Unit, check_unmanaged, tensors_in, unit_of
+from gradbus._state.startup import initial_broadcast
 from gradbus.mindspore import _patches
 from gradbus.mindspore._cells import claim_parameters, extend, original_class
 from gradbus.mindspore._gradients import note_parameters
@@ -53,7 +54,9 @@ def _cut_into_chunks(cell: Any, options: Options) -> list[tuple[Options, Layout,
     layouts = [_layout(name, each, options) for name, each in own.items()]
     job().check_ranks_agree(options, [(each, own[each.name].requires_grad) for each in layouts])
     wholes = [np.array(each.init_data().asnumpy()) for each in own.values()]
-    job().broadcast(layouts, wholes)
+    with initial_broadcast(job().parameters, cell) as wanted:
+        if wanted:
+            job().broadcast(layouts, wholes)
     for layout, whole in zip(layouts, wholes, strict=True):
         rows = whole[layout.rows].copy() if layout.sharded else whole
         own[layout.name].assign_value(ms.Tensor(rows))

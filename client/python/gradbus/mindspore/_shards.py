@@ -75,6 +75,7 @@ class Shard:
         self.in_graph = _Gather(self, regathers=options.level == 3) if layout.sharded else None
         self._stashed: Any = None
         self._delivered = False  # Whether the last backward pass has synced.
+        self.pending = False  # The accumulator holds part of a gradient.
         self._memory = memoryview(bytearray())
         self._accumulators: list[Any] = []
         vars(chunk)[_SHARD] = self
@@ -107,7 +108,7 @@ class Shard:
         self._zero_accumulator()
 
     def _zero_accumulator(self) -> None:
-        self._delivered = False
+        self._delivered = self.pending = False
         np.frombuffer(self._memory, np.uint8).fill(0)
 
     def _reduce(self, direct: Any) -> Any:
@@ -125,7 +126,7 @@ class Shard:
         job().reduce(
             self.options, [self.layout], [whole], self._accumulators, [chunk] if sync else None
         ).wait()
-        self._delivered = sync
+        self._delivered, self.pending = sync, not sync
         return chunk
 
 

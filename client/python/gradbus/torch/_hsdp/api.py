@@ -13,6 +13,7 @@ from gradbus._errors import InvalidArgumentError
 from gradbus._hsdp.layout import Layout, lay_out, parameter_dtype
 from gradbus._hsdp.options import Options, invalid_argument, parse_options
 from gradbus._hsdp.unit import check_unmanaged, unit_of
+from gradbus._state.startup import initial_broadcast
 from gradbus.torch._hsdp import hugging_face, state
 from gradbus.torch._hsdp.global_hooks import register_global_hooks
 from gradbus.torch._hsdp.jobs import job_for, schedules
@@ -187,8 +188,9 @@ def _split(
         [(layout, each.requires_grad) for layout, each in zip(layouts, own.values(), strict=True)],
         {"param_dtype": str(param_dtype), "whether the module is on the meta device": str(on_meta)},
     )
-    if wholes and not on_meta:
-        schedule.job.broadcast(layouts, rows_of(wholes), stream_of(wholes[0].device))
+    with initial_broadcast(schedule.job.parameters, module) as wanted:
+        if wanted and wholes and not on_meta:
+            schedule.job.broadcast(layouts, rows_of(wholes), stream_of(wholes[0].device))
 
     shards = []
     for layout, old, whole in zip(layouts, own.values(), wholes, strict=True):

@@ -9,7 +9,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from gradbus._confirmation import confirm, once_recovery_is_enabled
 from gradbus.torch._patches.c10d import patch_c10d
 from gradbus.torch._patches.cuda_allocator import watch_allocator
-from gradbus.torch._patches.ddp import patch_ddp
+from gradbus.torch._patches.ddp import patch_ddp, patch_initial_broadcast
 from gradbus.torch._patches.fsdp import patch_fsdp
 from gradbus.torch._patches.redirect import redirect_if_asked
 from gradbus.torch._patches.store import patch_store
@@ -22,6 +22,7 @@ def patch_pytorch(group_class: type) -> None:
     patch_c10d(group_class)
     patch_ddp(group_class)
     patch_store()
+    patch_initial_broadcast(group_class)
     watch_allocator()
     # A program that has enabled recovery must never step on a failed reduction.
     once_recovery_is_enabled(lambda: register_optimizer_step_pre_hook(lambda *_: confirm()))

@@ -6,16 +6,20 @@ answers their `aten.empty`.
 """
 
 import functools
+import inspect
 import math
 import weakref
 from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch._C import _distributed_c10d
+from torch.nn.parallel import DistributedDataParallel
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from gradbus._recovery import reset_on_rejoin
+from gradbus._state import startup
 from gradbus.torch._patches.target import find, optional
 from gradbus.torch._tensors import empty
 
@@ -80,3 +84,28 @@ def patch_ddp(group_class: type) -> None:
 
     reducer_class.__init__ = build_in_gradbus_memory
     reducer_class._rebuild_buckets = rebuild_in_gradbus_memory
+
+
+@optional("a job under DDP restarts all its ranks after a loss")
+def patch_initial_broadcast(group_class: type) -> None:
+    """Has a replacement's DDP do without rank 0's values, since it takes the snapshot's."""
+    build = find(DistributedDataParallel, "__init__", "process_group", "device_mesh", "init_sync")
+    signature = inspect.signature(build)
+
+    @functools.wraps(build)
+    def build_unless_replacing(ddp: object, *args: object, **kwargs: object) -> None:
+        if startup.current() is None:
+            build(ddp, *args, **kwargs)
+            return
+        call = signature.bind(ddp, *args, **kwargs)
+        mesh, group = call.arguments.get("device_mesh"), call.arguments.get("process_group")
+        group = group or (dist.group.WORLD if mesh is None else mesh.get_group(0))
+        if not isinstance(group, group_class):
+            build(ddp, *args, **kwargs)
+            return
+        with startup.initial_broadcast(group.group, ddp) as wanted:  # type: ignore[attr-defined]
+            if not wanted:
+                call.arguments["init_sync"] = False
+            build(*call.args, **call.kwargs)
+
+    DistributedDataParallel.__init__ = build_unless_replacing  # type: ignore[method-assign, assignment]

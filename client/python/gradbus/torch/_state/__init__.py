@@ -1,0 +1,1 @@
+"""Saves and restores PyTorch's objects for `gradbus.State`."""
