@@ -9,6 +9,7 @@ import math
 import os
 import shutil
 import signal
+import socket
 import statistics
 import subprocess
 import sys
@@ -24,18 +25,20 @@ _KILL_MOMENTS = (0.2, 0.5, 0.8)  # As shares of a step.
 _COST_TOKENS, _COST_STEPS = (128, 512), 5
 _SPARE_IS_READY = "a spare is ready"
 _TORCHFT_HEARTBEAT_MS = 1000
+_STALL_SECONDS = 120
 
 Event = dict[str, Any]
 
 
 class _Training(contextlib.ExitStack):
-    """Processes that print events into one pipe. Leaving ends them."""
+    """Processes that print events into one socket. Leaving ends them."""
 
     def __init__(self) -> None:
         super().__init__()
-        reader, self._writer = os.pipe()
-        self._lines = self.enter_context(os.fdopen(reader))
-        self.callback(os.close, self._writer)
+        reader, self._writer = map(self.enter_context, socket.socketpair())
+        reader.settimeout(_STALL_SECONDS)
+        self._lines = self.enter_context(reader.makefile())
+        self._other: list[str] = []
         self.events: list[Event] = []
         self.spares = 0
 
@@ -44,21 +47,24 @@ class _Training(contextlib.ExitStack):
         process = subprocess.Popen(
             list(map(str, command)),
             env={**os.environ, **quiet, "HF_HUB_DISABLE_PROGRESS_BARS": "1", **variables},
-            stdout=self._writer,
-            stderr=self._writer,
+            stdout=self._writer.fileno(),
+            stderr=subprocess.STDOUT,
         )
         self.callback(process.wait)
         self.callback(process.terminate)
 
     def next(self, wanted: Callable[[Event], bool]) -> Event:
-        for line in self._lines:
-            self.spares += _SPARE_IS_READY in line
-            if line.startswith("{"):
+        with contextlib.suppress(TimeoutError):
+            for line in self._lines:
+                if not line.startswith("{"):
+                    self.spares += _SPARE_IS_READY in line
+                    self._other.append(line)
+                    continue
                 event: Event = json.loads(line)
                 self.events.append(event)
                 if wanted(event):
                     return event
-        raise AssertionError("this process holds the pipe open")
+        raise SystemExit(f"the job has stalled after this output:\n{''.join(self._other[-80:])}")
 
     def times(self, key: str) -> dict[int, float]:
         """Returns when the last rank first began or finished each step."""

@@ -20,7 +20,7 @@ from gradbus.torch import hsdp
 
 
 def _say(**event: object) -> None:
-    os.write(1, f"{json.dumps(event | {'rank': RANK, 'time': time.monotonic()})}\n".encode())
+    os.write(1, f"\n{json.dumps(event | {'rank': RANK, 'time': time.monotonic()})}\n".encode())
 
 
 def _train(model: Any, optimizer: Any, number: int) -> float:
@@ -105,7 +105,17 @@ def _with_torchft(model: Any) -> None:
         init_sync=False,
         use_async_quorum=False,  # A replica that has healed then takes part in that very step.
     )
-    ddp = torchft.DistributedDataParallel(manager, model, gradient_as_bucket_view=True)
+
+    class Ddp(torchft.DistributedDataParallel):  # type: ignore[misc]
+        @staticmethod
+        def _comm_hook(state: Any, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+            """Does what torchft's own does, which fails an assertion once a peer is lost."""
+            state.allreduce(bucket.buffer()).wait()
+            future: torch.futures.Future[torch.Tensor] = torch.futures.Future()
+            future.set_result(bucket.buffer())
+            return future
+
+    ddp = Ddp(manager, model, gradient_as_bucket_view=True)
     managed = torchft.Optimizer(manager, optimizer)
     while True:
         manager.start_quorum()
