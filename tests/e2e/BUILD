@@ -19,5 +19,6 @@ load("@rules_cc//cc:defs.bzl", "cc_test")
         "overflow_test": ["//tests/support:overflow_cases"],
         "protocol_test": ["//tests/support:raw_client"],
         "recovery_test": [],
+        "snapshots_test": [],
     }.items()
 ]
