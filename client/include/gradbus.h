@@ -13,7 +13,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-/* NOLINTBEGIN(modernize-use-using,modernize-macro-to-enum): this is C. */
+/* NOLINTBEGIN(modernize-*): this is C. */
 #ifdef __cplusplus
 extern "C" {
 #endif
@@ -518,6 +518,6 @@ gradbus_status gradbus_snapshot_set_interrupt_check(gradbus_group* group, int (*
 #ifdef __cplusplus
 }
 #endif
-/* NOLINTEND(modernize-use-using,modernize-macro-to-enum) */
+/* NOLINTEND(modernize-*) */
 
 #endif /* GRADBUS_H_ */

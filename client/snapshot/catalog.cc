@@ -70,6 +70,7 @@ class RepairPlanner {
     for (uint64_t begin = 0; begin < buffer.size;) {
       std::optional<Piece> piece = local_[nodes_.NodeOf(receiver)].PieceAt(buffer, begin);
       if (!piece) {
+        // NOLINTNEXTLINE(bugprone-unchecked-optional-access): NoteNeeds() has found every piece.
         piece = everywhere_.PieceAt(buffer, begin).value();
         plan_.transfers.push_back({*piece, receiver, plan_.files[receiver].size()});
         plan_.files[receiver].emplace_back(piece->entry).rank = buffer.rank;

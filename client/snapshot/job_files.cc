@@ -26,8 +26,7 @@ JobFiles::~JobFiles() {
   release.hold = hold_.hold;
   try {
     if (connection_) connection_->Notify(release);
-  } catch (
-      const std::exception&) {  // NOLINT(bugprone-empty-catch): the hold ends with the session.
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): it ends with the session.
   }
 }
 

@@ -72,7 +72,7 @@ uint64_t Peers::Submit(gradbus_kind kind, const void* input, void* output, size_
 void Peers::Wait(uint64_t fence) {
   for (bool aborted = false; !group_->Wait(fence, kGiveUpInterval);) {
     if (!aborted && give_up_()) {
-      Abort("it was interrupted while it waited for a snapshot");
+      Abort(kInterrupted);
       aborted = true;
     }
   }

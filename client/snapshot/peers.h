@@ -13,6 +13,9 @@
 
 namespace gradbus::client::snapshot {
 
+// The reason with which a rank that gives up aborts the group.
+inline constexpr const char* kInterrupted = "it was interrupted while it waited for a snapshot";
+
 // The few operations that snapshots need, on one generation of a group. It never moves on to the
 // next, so nothing that was begun before a failure can reach the re-formed group.
 class Peers {

@@ -252,7 +252,8 @@ void Snapshots::AwaitLauncher() {
   if (!Keeper::IsAnnounced(job_, *connection)) return;
   // A survivor has the same files as the launcher.
   for (auto left = connection->timeout(); !files_.watched() && history_.lineage == 0;) {
-    if ((left -= kLauncherPollInterval) < Milliseconds(0) || Interrupted()) {
+    left -= kLauncherPollInterval;
+    if (left < Milliseconds(0) || Interrupted()) {
       Throw(ErrorCode::kDeadlineExceeded,
             "the launcher has not handed the job's snapshots to gradbusd; check whether its "
             "process is stopped or gone");
@@ -300,6 +301,7 @@ File& Snapshots::PrepareFile(Slot& slot, size_t index, uint64_t bytes) {
 // Fetches the pieces that this node lacks into a new file, and sends those that others lack.
 void Snapshots::Repair(const std::shared_ptr<Group>& group, const Agreement& agreement,
                        FileMap& files) {
+  // NOLINTNEXTLINE(bugprone-unchecked-optional-access): the caller has checked it.
   const snapshot::Commit& commit = agreement.commit.value();
   Peers peers = PeersOf(group);
   AbortOnError(peers, [&] {
@@ -371,8 +373,9 @@ std::exception_ptr Snapshots::FinishWriter(Peers& peers) {
   if (!writer_) return nullptr;
   const std::shared_future<void> finished = writer_->finished();
   for (bool aborted = false; finished.wait_for(kInterruptInterval) != std::future_status::ready;) {
-    if (!aborted && (aborted = Interrupted()))
-      peers.Abort("it was interrupted while it waited for a snapshot");
+    if (aborted || !Interrupted()) continue;
+    peers.Abort(kInterrupted);
+    aborted = true;
   }
   writer_.reset();
   try {

@@ -55,8 +55,7 @@ TEST_F(SnapshotsTest, AReplacementGetsWhatAKilledRankHasCommitted) {
   CommitTwoSteps(survivor);
   committed.Await();
   victim.Kill();
-  EXPECT_THAT([&] { survivor.CommitSnapshot(3, {}); },
-              FailsWith(GRADBUS_RANK_LOST, {1}, "rank 1"));
+  EXPECT_THAT([&] { survivor.CommitSnapshot(3, {}); }, FailsWith(GRADBUS_RANK_LOST, {1}, "rank 1"));
 
   auto replacement = std::async(std::launch::async, [&] {
     Group group = Join(1, 2);
