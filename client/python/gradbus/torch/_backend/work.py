@@ -16,7 +16,7 @@ from gradbus._fence import Fence
 from gradbus._group import Group
 from gradbus._threads import unreported
 from gradbus.torch._backend.completer import Completer
-from gradbus.torch._backend.future_errors import note_error_read, wait_for_future
+from gradbus.torch._backend.future_errors import restore_error, wait_for_future, wait_for_pytorch
 from gradbus.torch._backend.profiling import Event
 from gradbus.torch._backend.unsupported import refuse_inherited
 from gradbus.torch._patches.futures import watch_futures
@@ -89,9 +89,9 @@ class Work(dist.Work):
             # PyTorch's own C++ always reads its futures, but a program may not.
             caller = sys._getframe().f_back
             asked_by_python = caller is not None and "get_future" in caller.f_code.co_names
-            wait = wait_for_future if asked_by_python else Fence.wait
+            wait = wait_for_future if asked_by_python else wait_for_pytorch
             if asked_by_python:
-                watch_futures(note_error_read)
+                watch_futures(restore_error)
 
             def finish(_: Future) -> list[torch.Tensor]:
                 wait(fence)

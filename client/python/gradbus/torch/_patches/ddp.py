@@ -20,6 +20,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from gradbus._recovery import reset_on_rejoin
 from gradbus._state import startup
+from gradbus.torch._backend.future_errors import restore_error
+from gradbus.torch._patches.futures import watch_backward
 from gradbus.torch._patches.target import find, optional
 from gradbus.torch._tensors import empty
 
@@ -70,6 +72,7 @@ def patch_ddp(group_class: type) -> None:
             build(reducer, *args, **kwargs)
         ours.add(reducer)
         reset_on_rejoin(reducer, forget_step)
+        watch_backward(restore_error)
 
     # DDP calls this before every forward pass, and it acts at most once.
     @functools.wraps(rebuild)
