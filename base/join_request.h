@@ -4,10 +4,12 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "base/clock.h"
 #include "base/error.h"
 #include "base/limits.h"
+#include "base/lineage.h"
 #include "base/net_address.h"
 
 namespace gradbus {
@@ -18,6 +20,8 @@ struct RejoinInfo {
   bool shrink = false;      // The group goes on without its lost ranks.
   RankSet lost;             // As far as this rank knows.
   Milliseconds timeout{};   // How long to wait for the others.
+  Lineage lineage{};        // Of the generation that it was in.
+  int rank = 0;             // In that generation.
 };
 
 // Says where a job's rendezvous server is.
@@ -34,6 +38,8 @@ struct RendezvousAddress {
   Kind kind = Kind::kNone;
   NodeSpan node_span = NodeSpan::kUnknown;
   NetAddress address{};
+  // Where other daemons of the job take the server's place while it is out of reach.
+  std::vector<NetAddress> standbys{};
 };
 
 // Says how a rank was started, if no launcher identifies its job.
@@ -67,6 +73,7 @@ struct JoinRequest {
   RendezvousAddress rendezvous{};
   LaunchFingerprint fingerprint{};
   std::optional<std::string> remote_node = std::nullopt;  // Its node's name, if that is another.
+  uint64_t min_epoch = 0;  // For the generation that it joins; see Lineage.
 };
 
 // A rank's place in a group that has formed.
@@ -75,6 +82,21 @@ struct RankAssignment {
   int32_t world_size = 0;
   uint32_t generation = 0;  // From 1.
 };
+
+// Returns the error for a rank that a later generation has replaced or dropped.
+inline Error StaleRankError(std::string_view group, int rank, uint32_t generation,
+                            uint32_t latest) {
+  return {ErrorCode::kRankLost,
+          fmt::format("rejoining group {:?}: it has gone on to generation {} without rank {} of "
+                      "generation {}; end this process",
+                      group, latest, rank, generation),
+          RankList::Of(OnlyRank(rank))};
+}
+
+// Returns the wall clock's time as an epoch.
+inline uint64_t EpochNow() {
+  return std::chrono::nanoseconds(std::chrono::system_clock::now().time_since_epoch()).count();
+}
 
 inline void CheckRank(int rank, int world_size) {
   if (world_size < 1 || world_size > kMaxWorldSize) {

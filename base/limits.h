@@ -14,6 +14,8 @@ inline constexpr uint32_t kMaxTensorsPerOp = 8192;
 inline constexpr uint64_t kMaxElementsPerOp = uint64_t{1} << 48;
 // Of one rank in one group.
 inline constexpr uint32_t kMaxOpenMessages = 16384;
+// The daemons of a job that can take the place of its rendezvous server.
+inline constexpr size_t kMaxStandbys = 4;
 inline constexpr size_t kMaxGroupsPerSession = 1024;
 inline constexpr size_t kMaxBuffersPerSession = 16384;
 // Of one rank in one commit.

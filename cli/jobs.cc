@@ -61,14 +61,17 @@ ExitCode Status(const CommonOptions& common, bool ready) {
 
 ExitCode Why(const CommonOptions& common, const std::string& job) {
   bool found = job.empty();
+  bool stalled = false;
   const auto report = [&](const CommonOptions& daemon, bool several) {
     const v1::DiagnoseResponse diagnosis = Diagnose(daemon, job);
     if (!job.empty() && diagnosis.groups().empty()) return;
     found = true;
+    stalled |= HasStall(diagnosis);
     if (several) fmt::println("gradbusd at {:?}:", daemon.socket.value_or(""));
     fmt::print("{}", common.json ? JsonText(diagnosis) : WhyText(diagnosis));
   };
   const ExitCode code = ForEachDaemon(common.json ? ChooseDaemon(common, job) : common, report);
+  if (stalled) return kUnhealthy;
   if (found || code != kDone) return code;
   throw Failure(kNoSuchJob,
                 fmt::format("no job has the name or number {:?}; gradbus status lists them", job));

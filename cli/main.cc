@@ -106,7 +106,9 @@ class CommandLine {
 
     Add(
         app_, "why", "Say whom stalled groups wait for, who straggles, and what has failed",
-        [this] { return Why(common_, job_); }, "With --json, it adds the latest operations.")
+        [this] { return Why(common_, job_); },
+        "It exits with 5 if a group has waited for a second or more. With --json, it adds the "
+        "latest operations.")
         ->add_option("job", job_, kJobHelp);
 
     CLI::App* trace = Add(app_, "trace", "Record a timeline of operations, for Perfetto",

@@ -18,6 +18,8 @@ namespace gradbus::cli {
 // the most urgent group first. Names are quoted and escaped, so they cannot control a terminal.
 std::string StatusText(const v1::GetStatusResponse& status, const std::string& socket);
 std::string WhyText(const v1::DiagnoseResponse& diagnosis);
+// Whether WhyText() calls any group stalled.
+bool HasStall(const v1::DiagnoseResponse& diagnosis);
 
 inline std::string Bytes(uint64_t bytes) {
   if (bytes < 1024) return fmt::format("{} B", bytes);

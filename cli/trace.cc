@@ -60,6 +60,27 @@ class TraceWriter {
     }
   }
 
+  // Draws what a group still waits for when the trace ends at `now`.
+  void AddWaits(const v1::Diagnosis& found, double now) {
+    if (found.ended() || found.group().state() == v1::Group::FAILED) return;
+    v1::TraceEvent event;
+    event.set_job_id(found.job_id());
+    event.set_job_name(found.job_name());
+    event.set_group(found.group().name());
+    if (found.stall().seconds() >= kMinWaitSeconds) AddStall(event, found, now);
+    for (const v1::AwaitedMessage& message : found.awaited_messages()) {
+      if (message.seconds() < kMinWaitSeconds) continue;
+      ++waiting;
+      // Each has a track of its own, since they overlap.
+      const std::string note = fmt::format(" ({} of tag {}, peer {})", Printable(message.kind()),
+                                           message.tag(), message.peer());
+      WriteSpan(TrackOf(event, message.rank(), note), message.kind() + " (unfinished)",
+                now - message.seconds(), now,
+                fmt::format(R"("peer": {}, "tag": {}, "bytes": {})", message.peer(), message.tag(),
+                            message.bytes()));
+    }
+  }
+
   void Close() {
     file_ << "\n]}\n";
     Flush();
@@ -67,6 +88,7 @@ class TraceWriter {
 
   uint64_t operations = 0;
   uint64_t failures = 0;
+  uint64_t waiting = 0;
 
  private:
   struct Track {
@@ -75,6 +97,8 @@ class TraceWriter {
   };
 
   static constexpr int kGroup = -1;
+  // A shorter wait may belong to an operation that began after the trace had ended.
+  static constexpr double kMinWaitSeconds = 0.1;
 
   // What began before the trace is cut off at its start.
   static int64_t Microseconds(double seconds) { return std::llround(std::max(seconds, 0.0) * 1e6); }
@@ -92,6 +116,28 @@ class TraceWriter {
     track.busy_until = std::max(Microseconds(end), start + 1);
     Write(R"("ph": "X", "name": {}, {}, "ts": {}, "dur": {}, "args": {{{}}})", JsonString(name),
           track.ids, start, track.busy_until - start, args);
+  }
+
+  void AddStall(const v1::TraceEvent& event, const v1::Diagnosis& found, double now) {
+    ++waiting;
+    const v1::Stall& stall = found.stall();
+    const double opened = now - stall.seconds();
+    const std::string args = fmt::format(
+        R"("operation": {}, "generation": {}, "awaited_ranks": [{}])", stall.operation(),
+        found.group().generation(), fmt::join(stall.awaited_ranks(), ", "));
+    WriteSpan(TrackOf(event, kGroup),
+              (stall.operation() == 0 ? "join" : stall.kind()) + " (unfinished)", opened, now,
+              args);
+    const auto record =
+        std::ranges::find(found.history(), stall.operation(), &v1::Operation::number);
+    for (const v1::Rank& entry : found.group().ranks()) {
+      const int rank = entry.rank();
+      if (stall.awaited_ranks().empty() || std::ranges::count(stall.awaited_ranks(), rank) != 0)
+        continue;
+      const bool known = record != found.history().end() && rank < record->arrival_seconds_size();
+      const double arrival = opened + (known ? std::max(record->arrival_seconds(rank), 0.0) : 0);
+      WriteSpan(TrackOf(event, rank), "waits for other ranks", arrival, now, args);
+    }
   }
 
   // Draws a message from when its two sides had come, on the track of its side on this node.
@@ -145,6 +191,7 @@ ExitCode Trace(const CommonOptions& common, const std::string& job, Milliseconds
   // The file is opened only once the daemon has answered, so a refusal keeps an earlier trace.
   std::optional<TraceWriter> writer;
   uint64_t dropped = 0;
+  double seconds = 0;
   const auto take = [&](const v1::TraceResponse& batch) {
     if (!writer) {
       writer.emplace(path);
@@ -155,10 +202,19 @@ ExitCode Trace(const CommonOptions& common, const std::string& job, Milliseconds
     }
     for (const v1::TraceEvent& event : batch.events()) writer->Add(event, batch.seconds());
     dropped += batch.dropped();
+    seconds = batch.seconds();
     return !interrupted;
   };
   try {
-    ControlClient(ChooseDaemon(common, job)).Trace(request, take);
+    ControlClient daemon(ChooseDaemon(common, job));
+    daemon.Trace(request, take);
+    v1::DiagnoseRequest query;
+    query.set_job(request.job());
+    query.set_history(true);
+    const v1::DiagnoseResponse diagnosis = daemon.Call(&Stub::Diagnose, query);
+    for (const v1::Diagnosis& found : diagnosis.groups()) {
+      if (writer) writer->AddWaits(found, seconds);
+    }
   } catch (const Failure&) {
     // The trace is kept, since it may show how the daemon failed.
     if (writer) writer->Close();
@@ -167,12 +223,16 @@ ExitCode Trace(const CommonOptions& common, const std::string& job, Milliseconds
   if (!writer) throw Failure(kNoAnswer, "the daemon has sent no trace");
   writer->Close();
   if (common.json) {
-    fmt::println(R"({{"file": {}, "operations": {}, "failures": {}, "dropped": {}}})",
-                 JsonString(path), writer->operations, writer->failures, dropped);
+    fmt::println(
+        R"({{"file": {}, "operations": {}, "failures": {}, "dropped": {}, "waiting": {}}})",
+        JsonString(path), writer->operations, writer->failures, dropped, writer->waiting);
   } else {
-    fmt::println("Wrote {} and {} to {:?}; open it in Perfetto.{}",
+    fmt::println("Wrote {} and {} to {:?}; open it in Perfetto.{}{}",
                  Counted(writer->operations, "operation"), Counted(writer->failures, "failure"),
-                 path, dropped == 0 ? "" : fmt::format(" {} more came too fast.", dropped));
+                 path, dropped == 0 ? "" : fmt::format(" {} more came too fast.", dropped),
+                 writer->waiting == 0 ? ""
+                                      : fmt::format(" It ends with {} still waiting.",
+                                                    Counted(writer->waiting, "operation")));
   }
   return kDone;
 }

@@ -1,5 +1,6 @@
 // Formats the report of `gradbus why`.
 #include <algorithm>
+#include <map>
 #include <optional>
 #include <tuple>
 #include <vector>
@@ -13,6 +14,7 @@ namespace {
 constexpr double kStallSeconds = 1;
 constexpr size_t kScreenLines = 22;
 constexpr size_t kMaxSuspectLines = 6;
+constexpr size_t kMaxLocationLines = 4;
 constexpr size_t kMaxMessageLines = 6;
 constexpr int kMaxStragglerLines = 3;
 
@@ -136,6 +138,22 @@ void AddSuspects(const v1::Diagnosis& found, Lines& lines) {
   }
 }
 
+// Adds a line for each place at which suspects are. The places with the fewest come first.
+void AddLocations(const v1::Diagnosis& found, Lines& lines) {
+  std::map<std::string, std::vector<int>> ranks_at;
+  for (const v1::Suspect& suspect : found.suspects()) {
+    if (!suspect.location().empty()) ranks_at[suspect.location()].push_back(suspect.rank());
+  }
+  std::vector<std::pair<std::string, std::vector<int>>> places(ranks_at.begin(), ranks_at.end());
+  std::ranges::sort(places, {}, [](const auto& place) {
+    return std::pair(place.second.size(), place.second[0]);
+  });
+  places.resize(std::min(places.size(), kMaxLocationLines));
+  for (const auto& [location, ranks] : places)
+    lines.push_back(
+        fmt::format("    {} {} at {}", Ranks(ranks), ranks.size() == 1 ? "is" : "are", location));
+}
+
 Lines GroupLines(const v1::Diagnosis& found) {
   const v1::Group& group = found.group();
   Lines lines = {fmt::format("job {} {:?}, {}{}", found.job_id(), found.job_name(),
@@ -144,10 +162,12 @@ Lines GroupLines(const v1::Diagnosis& found) {
     lines.push_back(
         fmt::format("  failed {} ago: {}", Duration(found.failed_seconds_ago()), group.error()));
     AddSuspects(found, lines);
+    AddLocations(found, lines);
   } else if (LongestWait(found) >= kStallSeconds) {
     if (IsStalled(found)) lines.push_back("  " + StallText(found.stall()));
     AddMessages(found, lines);
     AddSuspects(found, lines);
+    AddLocations(found, lines);
   }
   for (int i = 0; i < std::min(found.stragglers_size(), kMaxStragglerLines); ++i) {
     const v1::Straggler& late = found.stragglers(i);
@@ -162,6 +182,12 @@ Lines GroupLines(const v1::Diagnosis& found) {
 }
 
 }  // namespace
+
+bool HasStall(const v1::DiagnoseResponse& diagnosis) {
+  return std::ranges::any_of(diagnosis.groups(), [](const v1::Diagnosis& found) {
+    return ConditionOf(found) == Condition::kStalled;
+  });
+}
 
 std::string WhyText(const v1::DiagnoseResponse& diagnosis) {
   std::vector<std::tuple<Condition, double, int>> order;
@@ -184,7 +210,7 @@ std::string WhyText(const v1::DiagnoseResponse& diagnosis) {
   }
   for (size_t shown = 0; shown < order.size(); ++shown) {
     const Lines lines = GroupLines(diagnosis.groups(std::get<int>(order[shown])));
-    if (screen.size() + lines.size() > kScreenLines) {
+    if (shown != 0 && screen.size() + lines.size() > kScreenLines) {
       screen.push_back(fmt::format("and {} more; name a job, or use --json",
                                    Counted(order.size() - shown, "group")));
       break;

@@ -261,6 +261,15 @@ uint32_t gradbus_generation(const gradbus_group* group) {
   return group != nullptr ? group->assignment().generation : 0;
 }
 
+gradbus_status gradbus_is_replacement(gradbus_group* group, int* replacement) {
+  return ReturnStatus(
+      [&] { Required(replacement, "replacement") = Checked(group).replaces() ? 1 : 0; });
+}
+
+gradbus_status gradbus_set_location(gradbus_group* group, const char* location) {
+  return ReturnStatus([&] { Checked(group).SetLocation(location != nullptr ? location : ""); });
+}
+
 gradbus_status gradbus_set_timeout(gradbus_group* group, uint64_t timeout_ms) {
   return ReturnStatus([&] { Checked(group).SetTimeout(timeout_ms); });
 }

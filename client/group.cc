@@ -254,6 +254,25 @@ RankAssignment Group::assignment() const {
   return header.assignment;
 }
 
+void Group::PrepareRejoin(shm::Join& join) const {
+  const shm::ChannelHeader& header = channel_->header();
+  if (const uint32_t latest = header.evicted_by.load())
+    throw StaleRankError(name_, join.rank, join.generation, latest);
+  join.lineage = header.lineage;
+  if (header.completed.load() > shm::kJoinSequence) join.lineage.dropped = 0;
+  if (!header.standbys[0].str().empty()) join.standbys = header.standbys;
+}
+
+void Group::SetLocation(std::string_view location) {
+  shm::ChannelHeader& header = channel_->header();
+  ++header.location_version;
+  header.located_at = header.submitted.load();
+  location = location.substr(0, header.location.size() - 1);
+  for (size_t i = 0; i <= location.size(); ++i)
+    header.location.at(i).store(i < location.size() ? location[i] : 0, std::memory_order_release);
+  ++header.location_version;
+}
+
 void Group::ApplyAssignment() {
   const RankAssignment given = assignment();
   rank_ = given.rank;

@@ -41,6 +41,15 @@ class Group {
 
   // Returns the rank, the world size and the generation, which is 0 until the join is done.
   RankAssignment assignment() const;
+  // Adds to a rejoin what the daemon has left in the channel for it. Throws if the group has gone
+  // on without this rank.
+  void PrepareRejoin(shm::Join& join) const;
+  // Whether this process has joined in the place of a lost rank.
+  bool replaces() const {
+    return !rejoining_ && assignment().generation != 0 && channel_->header().lineage.reformed != 0;
+  }
+  // Tells the daemon where the program is. Only one thread at a time may call it.
+  void SetLocation(std::string_view location);
   // Adopts the rank that the daemon has assigned. Call this before other threads can see the group.
   void ApplyAssignment();
   // Returns the channel's number in the session of `connection`, or 0 if it belongs to another.

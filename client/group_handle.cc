@@ -114,6 +114,11 @@ void gradbus_group::Abort(std::string_view reason, ErrorCode code) {
   (forming ? forming : current)->Abort(reason, code);
 }
 
+void gradbus_group::SetLocation(std::string_view location) {
+  const std::scoped_lock lock(mutex_);
+  current_.group->SetLocation(location);
+}
+
 void gradbus_group::SetTimeout(uint64_t timeout_ms) {
   const std::scoped_lock lock(mutex_);
   timeout_ms_ = timeout_ms;
@@ -225,6 +230,7 @@ shm::Join gradbus_group::RejoinMessage(Group& earlier, const Attempt& attempt) c
     Throw(ErrorCode::kInvalidArgument, "group {:?} is still forming; wait for its first fence",
           join.group_name.str());
   }
+  earlier.PrepareRejoin(join);
   if (failure && (failure->code() == ErrorCode::kRankLost ||
                   failure->code() == ErrorCode::kDeadlineExceeded)) {
     join.lost = failure->ranks();

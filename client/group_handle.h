@@ -36,6 +36,8 @@ struct gradbus_group {
   bool closing() const { return Current().group->closing(); }
   // Fails the generation that a rejoin is forming, or else the current one.
   void Abort(std::string_view reason, gradbus::ErrorCode code);
+  bool replaces() const { return Current().group->replaces(); }
+  void SetLocation(std::string_view location);
   void SetTimeout(uint64_t timeout_ms);
   bool IsMatched(gradbus_fence fence);
   bool Wait(gradbus_fence fence, gradbus::Milliseconds timeout);

@@ -20,6 +20,31 @@ void SetRendezvous(const RendezvousAddress& rendezvous, shm::Join& join) {
   join.rendezvous_address = decltype(join.rendezvous_address)::Of(format_as(rendezvous.address));
 }
 
+// Reads $GRADBUS_RENDEZVOUS, with which a node that is new to a job finds the job's standbys.
+void SetStandbys(shm::Join& join) {
+  const std::string_view variable = Variable("GRADBUS_RENDEZVOUS");
+  constexpr std::string_view kSeparators = ", \t\r\n";
+  size_t count = 0;
+  for (size_t end = 0, begin = 0;
+       (begin = variable.find_first_not_of(kSeparators, end)) != std::string_view::npos;) {
+    end = variable.find_first_of(kSeparators, begin);
+    const std::string_view text = variable.substr(begin, end - begin);
+    std::optional<NetAddress> address = NetAddress::Parse(text);
+    if (const size_t colon = text.rfind(':'); !address && colon != std::string_view::npos) {
+      const auto port = NetAddress::Parse(fmt::format("0.0.0.0{}", text.substr(colon)));
+      if (port) address = NetAddress::Resolve(std::string(text.substr(0, colon)));
+      if (port && address) address->port = port->port;
+    }
+    if (!address || count == kMaxStandbys) {
+      Throw(ErrorCode::kInvalidArgument,
+            "GRADBUS_RENDEZVOUS is {:?}; set it to at most {} of HOST:PORT, separated by commas, "
+            "whose hosts this node can resolve",
+            variable, kMaxStandbys);
+    }
+    join.standbys.at(count++) = shm::Standbys::value_type::Of(format_as(*address));
+  }
+}
+
 // Fills in the rank and the job.
 void Identify(const gradbus_group_options& options, const Connection& connection,
               const char* job_name, shm::Join& join) {
@@ -94,6 +119,7 @@ shm::Join JoinMessage(const gradbus_group_options& options, const Connection& co
   join.weight = WeightOf(options);
   join.process = OwnProcessId();
   Identify(options, connection, job, join);
+  SetStandbys(join);
   join.job_name = decltype(join.job_name)::Of(job);
   join.group_name = decltype(join.group_name)::Of(name);
   return join;

@@ -26,6 +26,7 @@
 // a descriptor out before checking it. A client that dies mid-write has not published that slot.
 #pragma once
 
+#include <array>
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
@@ -62,6 +63,9 @@ inline constexpr uint32_t kClosing = 2;  // A rank has left between two operatio
 inline uint64_t Verdict(uint64_t sequence, bool exchanges) {
   return (2 * sequence) + (exchanges ? 1 : 0);
 }
+
+// Addresses as format_as() writes them. Those that are not used are empty.
+using Standbys = std::array<Text<64>, kMaxStandbys>;
 
 struct ChannelHeader {
   // Written by the client.
@@ -122,6 +126,18 @@ struct ChannelHeader {
   alignas(kCacheLine) std::atomic<uint64_t> exchange_progress;
   std::atomic<uint64_t> exchanged;
   OpStats exchange_stats;
+
+  // Written by the daemon, for the rank's next rejoin, which may go to another daemon. `lineage` is
+  // complete before the join is. `evicted_by` is a generation that has formed without this rank.
+  alignas(kCacheLine) Lineage lineage;
+  std::atomic<uint32_t> evicted_by;
+  Standbys standbys;
+
+  // Written by the client, for `gradbus why`: where its program is. That holds while `located_at`
+  // equals `submitted`. `location_version` is odd while the client writes them.
+  alignas(kCacheLine) std::atomic<uint32_t> location_version;
+  std::atomic<uint64_t> located_at;
+  std::array<std::atomic<char>, 496> location;
 };
 static_assert(offsetof(ChannelHeader, submitted) == 24);
 static_assert(offsetof(ChannelHeader, completed) == 64);

@@ -131,16 +131,18 @@ struct Join : MessageHeader<Join, MessageType::kJoin> {
   Text<64> launch;      // The launcher's job, which replaces the secret among one user's clients.
   uint32_t weight = 0;  // 0 for the default.
 
-  // The next five are set by a rank that rejoins. `rank` and `world_size` are then its old ones.
+  // The next six are set by a rank that rejoins. `rank` and `world_size` are then its old ones.
   uint32_t generation = 0;       // The generation that it was in.
   uint64_t earlier_channel = 0;  // 0 if that belonged to another session.
   uint64_t rejoin_timeout_ms = 0;
   uint32_t shrink = 0;
   RankList lost;
+  Lineage lineage;
 
   uint32_t rendezvous = 0;  // A RendezvousAddress::Kind.
   uint32_t node_span = 0;   // A RendezvousAddress::NodeSpan.
   Text<64> rendezvous_address;
+  Standbys standbys;
   LaunchFingerprint fingerprint;
   ProcessId process;
 };
@@ -244,7 +246,7 @@ inline Error ProtocolMismatch(std::string_view library_version, std::string_view
 
 static_assert(sizeof(Reply) == 2056 && sizeof(Hello) == 48 && sizeof(HelloReply) == 72);
 static_assert(sizeof(Import) == 24 && sizeof(Release) == 16 && sizeof(Leave) == 16);
-static_assert(sizeof(Join) == 808 && sizeof(Abort) == 280 && sizeof(RegisterTicket) == 104 &&
+static_assert(sizeof(Join) == 1128 && sizeof(Abort) == 280 && sizeof(RegisterTicket) == 104 &&
               sizeof(TicketRegistered) == 72);
 static_assert(sizeof(ImportGpu) == 120 && sizeof(AwaitUnmapping) == 24);
 static_assert(sizeof(HoldSnapshots) == 112 && sizeof(AddSnapshotFile) == 32 &&

@@ -178,6 +178,14 @@ int gradbus_world_size(const gradbus_group* group);
  * re-forms. It is 0 until the join is done, and for NULL. */
 uint32_t gradbus_generation(const gradbus_group* group);
 
+/* Sets `replacement` to whether this process has joined in a lost rank's place, while the others
+ * rejoined. It is 0 once this process has rejoined the group itself. */
+gradbus_status gradbus_is_replacement(gradbus_group* group, int* replacement);
+
+/* Says where the program is, such as "train.c:40 in load". `gradbus why` shows that if the others
+ * wait for this rank, until it submits its next collective. It never waits for the daemon. */
+gradbus_status gradbus_set_location(gradbus_group* group, const char* location);
+
 /* Changes this rank's timeout for the group, to a longer or a shorter one. It holds for operations
  * that are submitted later, for messages that nobody has waited for yet, and for rejoins. 0 means
  * 30 minutes. */

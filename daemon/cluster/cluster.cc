@@ -1,5 +1,7 @@
 #include "daemon/cluster/cluster.h"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
 #include <utility>
 
@@ -7,12 +9,6 @@
 #include "daemon/cluster/rendezvous_server.h"
 
 namespace gradbus::cluster {
-namespace {
-
-// Any user can write a ticket, so it may not name a privileged port: the daemon may run as root.
-constexpr uint16_t kLowestPort = 1024;
-
-}  // namespace
 
 Rendezvous* Cluster::Job::rendezvous() const {
   if (server) return server.get();
@@ -37,41 +33,124 @@ void Cluster::Add(const JoinRequest& join, GroupMember& member, GroupMember* ear
   Job& job = jobs_[join.secret];
   if (!job.running()) deps_.admit_job();
   if (job.rendezvous() == nullptr) ChooseRole(job, join);
-  const bool serves = job.server && join.rendezvous.kind != RendezvousAddress::Kind::kNone;
-  if (serves) job.server->ExpectPeers(Resolve(join.rendezvous));
+  if (job.server && !job.client && join.rendezvous.kind != RendezvousAddress::Kind::kNone) {
+    RendezvousAddress rendezvous = Resolve(join.rendezvous);
+    if (join.rejoin && join.rejoin->lineage.spans_nodes != 0)
+      rendezvous.node_span = RendezvousAddress::NodeSpan::kSeveralNodes;
+    job.server->ExpectPeers(rendezvous);
+  }
   if (earlier != nullptr && members_.at(earlier).job != &job)
     Throw(ErrorCode::kInvalidArgument, "a rank must come back with the ticket that it joined with");
 
+  // What a rank brings along is older than what this daemon has heard itself.
+  const std::vector<NetAddress> known = job.standbys.addresses;
+  job.standbys.Add(join.rendezvous.standbys);
+  job.standbys.Add(known);
+  member.SetStandbys(job.standbys.addresses);
+  Route(job, join, member, earlier, now);
+  if (job.ranks++ == 0) job.owner = join.uid;
+}
+
+void Cluster::Route(Job& job, const JoinRequest& join, GroupMember& member, GroupMember* earlier,
+                    Time now) {
   uint64_t client_id = 0;
-  if (job.client) {
-    client_id =
-        job.client->Add(join, member, earlier != nullptr ? members_.at(earlier).client_id : 0, now);
+  if (job.client && !job.server) {
+    JoinRequest request = join;
+    if (earlier != nullptr && request.rejoin)
+      request.rejoin->lost |= deps_.queue.Supersede(*earlier, now);
+    client_id = job.client->Add(request, member,
+                                earlier != nullptr ? members_.at(earlier).client_id : 0, now);
   } else {
     deps_.queue.Add(join, member, earlier, now);
     if (job.exited.any()) deps_.queue.FailJoins(join.secret, job.exited, job.launched, now);
   }
-  if (job.ranks++ == 0) job.owner = join.uid;
-  members_[&member] = {&job, client_id};
+  members_[&member] = {&job, &member, client_id};
+}
+
+void Cluster::Reroute(Job& job, const std::vector<PendingJoin>& joins, Time now) {
+  for (const PendingJoin& join : joins) {
+    if (join.request.remote_node) continue;  // Its own daemon sends it again.
+    try {
+      Route(job, join.Resumed(now), *join.member, nullptr, now);
+    } catch (const Error& error) {
+      join.member->Fail(error);
+    }
+  }
+}
+
+Time Cluster::UpdateStandby(Job& job, const std::string& secret, Time now) {
+  if (!job.server && job.client->stranded() && job.standbys.eligible()) TakeOver(job, secret, now);
+  if (!job.server) return kNever;
+  // Moving fails the groups that run, so it is a last resort while there are any.
+  Time start = deps_.queue.FormingSince(secret);
+  if (start != kNever && job.server->has_groups()) start += deps_.options.timeout;
+  job.client->Search(now >= start);
+  if (!job.client->connected())
+    return std::min(job.client->Tick(now), now < start ? start : kNever);
+  if (job.server->has_groups()) {
+    job.server->FailGroups(
+        {ErrorCode::kDaemonLost, "the job moves to another rendezvous server; rejoin"});
+    return job.client->Tick(now);
+  }
+  const std::vector<PendingJoin> joins = deps_.queue.WithdrawJoins(secret);
+  job.server.reset();
+  Reroute(job, joins, now);
+  job.client->Search(false);
+  return kNever;
+}
+
+void Cluster::TakeOver(Job& job, const std::string& secret, Time now) {
+  std::vector<NetAddress> standbys = job.standbys.addresses;
+  standbys.resize(std::min(standbys.size(), kMaxStandbys));
+  deps_.warn(job.owner,
+             fmt::format("a job has lost its rendezvous server at {}, and meets at a standby; a "
+                         "rank on a node that is new to it needs GRADBUS_RENDEZVOUS={}",
+                         job.client->ticket_address(), fmt::join(standbys, ",")));
+  const std::vector<PendingJoin> joins = job.client->TakeJoins();
+  for (auto& [member, membership] : members_) {
+    if (membership.job == &job) membership.client_id = 0;
+  }
+  CreateServer(job, secret, job.owner);
+  job.server->ExpectPeers({RendezvousAddress::Kind::kHere,
+                           RendezvousAddress::NodeSpan::kSeveralNodes,
+                           job.standbys.own->address()});
+  Reroute(job, joins, now);
+}
+
+void Cluster::ReserveStandby(Job& job, const std::string& host) try {
+  if (!job.standbys.own) job.standbys.own = ListenerAt({host});
+} catch (const Error&) {  // NOLINT(bugprone-empty-catch): then this daemon is no standby.
+}
+
+void Cluster::PublishStandbys(const Job& job) const {
+  for (const auto& [member, membership] : members_) {
+    if (membership.job == &job) membership.member->SetStandbys(job.standbys.addresses);
+  }
 }
 
 void Cluster::Remove(GroupMember& member, const Departure& departure, Time now) {
   RequestTick();
-  const auto [job, client_id] = members_.extract(&member).mapped();
-  --job->ranks;
-  if (client_id != 0) return job->client->Remove(client_id, departure, now);
+  const Membership membership = members_.extract(&member).mapped();
+  --membership.job->ranks;
+  if (membership.client_id != 0)
+    return membership.job->client->Remove(membership.client_id, departure, now);
   deps_.queue.Remove(member, departure, now);
 }
 
 void Cluster::Abort(GroupMember& member, const AbortRequest& request, Time now) {
-  const auto [job, client_id] = members_.at(&member);
-  if (client_id != 0) return job->client->Abort(client_id, request, now);
+  RequestTick();
+  const Membership& membership = members_.at(&member);
+  if (membership.client_id != 0)
+    return membership.job->client->Abort(membership.client_id, request, now);
   deps_.queue.Abort(member, request, now);
 }
 
 template <class Role, class... Arguments>
-std::unique_ptr<Role> Cluster::CreateRendezvous(Arguments&&... arguments) {
+std::unique_ptr<Role> Cluster::CreateRendezvous(Job& job, Arguments&&... arguments) {
+  job.standbys.reserve = std::bind_front(&Cluster::ReserveStandby, this, std::ref(job));
+  job.standbys.publish = std::bind_front(&Cluster::PublishStandbys, this, std::cref(job));
   return std::make_unique<Role>(
-      Rendezvous::Dependencies{deps_, *reports_, [this] { RequestTick(); }},
+      Rendezvous::Dependencies{deps_, *reports_, [this] { RequestTick(); }, job.standbys},
       std::forward<Arguments>(arguments)...);
 }
 
@@ -155,7 +234,8 @@ void Cluster::ChooseRole(Job& job, const JoinRequest& join) {
           "reach; change its gradbusd's --interface or GRADBUS_INTERFACE",
           address, options.node_name);
   }
-  job.client = CreateRendezvous<RendezvousClient>(join.secret, address);
+  if (fixed_listener_) job.standbys.own = fixed_listener_;
+  job.client = CreateRendezvous<RendezvousClient>(job, join.secret, address);
 }
 
 RendezvousAddress Cluster::Resolve(RendezvousAddress rendezvous) const {
@@ -184,11 +264,12 @@ bool Cluster::ClaimServerRole(Job& job, const NetAddress& address,
 }
 
 void Cluster::CreateServer(Job& job, const std::string& secret, uint32_t user) {
-  job.server = CreateRendezvous<RendezvousServer>(secret, user, [this](const NetAddress& address) {
-    // A ticket from before a restart may name another port than the fixed one.
-    const bool fixed = deps_.options.port.value_or(0) != 0 && !address.loopback();
-    return fixed ? fixed_listener_ : ListenerAt(address);
-  });
+  job.server =
+      CreateRendezvous<RendezvousServer>(job, secret, user, [this](const NetAddress& address) {
+        // A ticket from before a restart may name another port than the fixed one.
+        const bool fixed = deps_.options.port.value_or(0) != 0 && !address.loopback();
+        return fixed ? fixed_listener_ : ListenerAt(address);
+      });
 }
 
 // Port 0 matches any, so the jobs on one interface share a port.
@@ -234,8 +315,9 @@ void Cluster::Tick(Time now) {
       job.port_claim.reset();
       continue;
     }
-    const Time next = rendezvous != nullptr ? rendezvous->Tick(now) : kNever;
-    next_tick_ = std::min(next_tick_, next);
+    const Time next_update = job.client ? UpdateStandby(job, secret, now) : kNever;
+    const Time next = rendezvous != nullptr ? job.rendezvous()->Tick(now) : kNever;
+    next_tick_ = std::min({next_tick_, next_update, next});
   }
   std::erase_if(jobs_, [](const auto& entry) {
     const Job& job = entry.second;
@@ -252,7 +334,8 @@ void Cluster::Tick(Time now) {
 
 void Cluster::Disconnect() {
   for (const auto& [secret, job] : jobs_) {
-    if (Rendezvous* rendezvous = job.rendezvous()) rendezvous->Disconnect();
+    if (job.server) job.server->Disconnect();
+    if (job.client) job.client->Disconnect();
   }
 }
 

@@ -13,6 +13,7 @@
 
 #include "daemon/cluster/options.h"
 #include "daemon/cluster/peer_network.h"
+#include "daemon/cluster/standbys.h"
 #include "daemon/engine/transport.h"
 #include "daemon/queue/queue.h"
 
@@ -85,7 +86,8 @@ class Cluster final : public GroupRegistry, public JobRegistry {
                         const std::function<void(std::vector<std::string>)>& done);
 
  private:
-  // A job has at most one of `server` and `client`. With neither, it cannot leave this node.
+  // A job with neither `server` nor `client` cannot leave this node. It has both while this daemon
+  // serves as a standby, and the client then only looks for a server that goes before this one.
   struct Job {
     Rendezvous* rendezvous() const;
     bool running() const { return ranks != 0 || sessions != 0; }
@@ -98,11 +100,13 @@ class Cluster final : public GroupRegistry, public JobRegistry {
     int launched = 0;                             // How many ranks the launcher has started.
     std::shared_ptr<PeerListener> reserved_port;  // The port in its ticket.
     std::optional<PeerListener::Hold> port_claim;
+    Standbys standbys;
     std::unique_ptr<RendezvousServer> server;
     std::unique_ptr<RendezvousClient> client;
   };
   struct Membership {
     Job* job;
+    GroupMember* member;
     uint64_t client_id;  // The rendezvous client's number for it, or 0 if it joined the queue.
   };
   // A stream whose other end has not yet shown a secret.
@@ -114,13 +118,23 @@ class Cluster final : public GroupRegistry, public JobRegistry {
   void RequestTick() { next_tick_ = Time(); }
   std::shared_ptr<PeerListener> ListenerAt(const NetAddress& address);
   template <class Role, class... Arguments>
-  std::unique_ptr<Role> CreateRendezvous(Arguments&&... arguments);
+  std::unique_ptr<Role> CreateRendezvous(Job& job, Arguments&&... arguments);
   // Makes this daemon the job's server or a client of it, as the job's first join says.
   void ChooseRole(Job& job, const JoinRequest& join);
   // Applies the fixed port to the address, and throws if its port may not be used.
   RendezvousAddress Resolve(RendezvousAddress rendezvous) const;
   bool ClaimServerRole(Job& job, const NetAddress& address, RendezvousAddress::NodeSpan node_span);
   void CreateServer(Job& job, const std::string& secret, uint32_t user);
+  // Passes a join to the job's queue or client. Throws if it is refused.
+  void Route(Job& job, const JoinRequest& join, GroupMember& member, GroupMember* earlier,
+             Time now);
+  void Reroute(Job& job, const std::vector<PendingJoin>& joins, Time now);
+  // Has this daemon take the place of the job's server, or give it up. Returns when to call it
+  // next.
+  Time UpdateStandby(Job& job, const std::string& secret, Time now);
+  void TakeOver(Job& job, const std::string& secret, Time now);
+  void ReserveStandby(Job& job, const std::string& host);
+  void PublishStandbys(const Job& job) const;
   void OnAccept(std::unique_ptr<PeerStream> stream);
   void OnHello(PendingStream& pending, const peer::PeerMessage& message);
 

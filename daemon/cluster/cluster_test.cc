@@ -5,6 +5,7 @@
 #include <gtest/gtest.h>
 
 #include <array>
+#include <list>
 
 #include "daemon/cluster/fakes.h"
 #include "daemon/queue/fakes.h"
@@ -42,11 +43,12 @@ struct Node {
                      std::bind_front(&Cluster::OnGroupFormed, &cluster)};
   Cluster cluster{{options, network, queue, transport, [] {},
                    [this](const auto&, const auto& done) { done(options.node_name); },
-                   [](uint32_t, std::string_view line) { ADD_FAILURE() << line; }}};
+                   [](uint32_t, std::string_view line) {
+                     EXPECT_THAT(line, HasSubstr("meets at a standby"));
+                   }}};
 };
 
-class ClusterTest : public testing::Test {
- protected:
+struct ThreeNodes {
   JoinRequest Request(const Node& node, int rank, int world_size) const {
     JoinRequest join = {"secret", "job", "g", rank, world_size, 2s, 100 + rank};
     join.rendezvous = {
@@ -79,9 +81,9 @@ class ClusterTest : public testing::Test {
       }
     }
   }
-  void Pass(Milliseconds time = {}) {
+  void Pass(Milliseconds time = {}, Milliseconds step = 1ms) {
     Settle();
-    for (const Time end = world.now + time; world.now < end; Settle()) world.now += 1ms;
+    for (const Time end = world.now + time; world.now < end; Settle()) world.now += step;
   }
 
   FakeWorld world;
@@ -93,6 +95,21 @@ class ClusterTest : public testing::Test {
   Node c{world, started, "c", 3};
   std::array<Node*, 3> nodes = {&a, &b, &c};
   NetAddress server = a.cluster.RegisterTicket("secret", 0, {});
+};
+
+// NOLINTNEXTLINE(misc-multiple-inheritance): the second base is only data.
+class ClusterTest : public testing::Test, protected ThreeNodes {
+ protected:
+  void Rejoin(int rank, bool shrink) {
+    JoinRequest join = Request(*nodes.at(rank), rank, 3);
+    join.rejoin = ranks.at(rank).Rejoin(shrink, 20s, OnlyRank(rank == 0 ? 1 : 0));
+    nodes.at(rank)->cluster.Add(join, next_ranks.at(rank), &ranks.at(rank), world.now);
+  }
+  void CutOffTheServer() {
+    JoinAll();
+    world.cut_off = {"10.0.0.1"};
+    Pass(kPeerTimeout, 10ms);
+  }
 };
 
 TEST_F(ClusterTest, AGroupFormsRunsAndLeavesNothingBehind) {
@@ -259,7 +276,7 @@ TEST_F(ClusterTest, AGroupWithNoRankAtTheServerFormsAndCanBeAbortedThere) {
   Pass();
   for (const int rank : {1, 2}) {
     JoinRequest join = Request(*nodes.at(rank), rank, 3);
-    join.rejoin = {1, true, OnlyRank(0), 1s};
+    join.rejoin = ranks.at(rank).Rejoin(true, 1s, OnlyRank(0));
     nodes.at(rank)->cluster.Add(join, next_ranks.at(rank), &ranks.at(rank), world.now);
   }
   Pass();
@@ -272,6 +289,175 @@ TEST_F(ClusterTest, AGroupWithNoRankAtTheServerFormsAndCanBeAbortedThere) {
   Pass();
   for (const int rank : {1, 2})
     EXPECT_THAT(next_ranks.at(rank).failure, HasSubstr("an operator said so"));
+}
+
+TEST_F(ClusterTest, AMajorityShrinksAtAStandbyAndTheCutOffServerDoesNot) {
+  CutOffTheServer();
+  for (const int rank : {0, 2}) Rejoin(rank, /*shrink=*/true);
+  Pass(1s);
+  Rejoin(1, /*shrink=*/true);
+  Pass(200ms);
+  EXPECT_THAT(next_ranks[1].assignment, FieldsAre(0, 2, 2));
+  EXPECT_THAT(next_ranks[2].assignment, FieldsAre(1, 2, 2));
+  EXPECT_THAT(c.transport.connected, ElementsAre("b", "c"));
+  Pass(20s, 100ms);
+  EXPECT_THAT(next_ranks[0].failure,
+              HasSubstr("only rank 0 came within 20 s, which is no majority"));
+  EXPECT_EQ(next_ranks[1].failure, "");
+}
+
+TEST_F(ClusterTest, AStandbyHandsItsJoinsBackWhenTheServerAnswersAgain) {
+  CutOffTheServer();
+  for (const int rank : {0, 1, 2}) Rejoin(rank, /*shrink=*/false);
+  Pass(1s);
+  world.cut_off.clear();
+  Pass(1200ms);
+  for (const int rank : {0, 1, 2})
+    EXPECT_THAT(next_ranks.at(rank).assignment, FieldsAre(rank, 3, 2));
+  EXPECT_THAT(world.listening, ElementsAre(testing::Key(server)));
+}
+
+TEST_F(ClusterTest, ARankThatMissedTheFormingOfAGenerationMayStillRejoin) {
+  JoinAll();
+  world.rewrite = [&](const peer::PeerMessage& message) {
+    if (message.has_group_formed() && message.group_formed().here() == 2)
+      world.cut_off = {"10.0.0.3"};
+  };
+  for (const int rank : {0, 1, 2}) Rejoin(rank, /*shrink=*/false);
+  Pass(kPeerTimeout, 10ms);
+  ASSERT_EQ(next_ranks[2].fences, 0);
+  world.rewrite = [](const auto&) {};
+  world.cut_off.clear();
+  std::array<FakeRank, 2> third;
+  for (const int rank : {0, 1}) {
+    JoinRequest join = Request(*nodes.at(rank), rank, 3);
+    join.rejoin = next_ranks.at(rank).Rejoin(false, 20s);
+    nodes.at(rank)->cluster.Add(join, third.at(rank), &next_ranks.at(rank), world.now);
+  }
+  Pass(1200ms);
+  EXPECT_THAT(next_ranks[2].assignment, FieldsAre(2, 3, 3));
+  for (const int rank : {0, 1})
+    nodes.at(rank)->cluster.Remove(third.at(rank), kLeftGroup, world.now);
+}
+
+// A job whose ranks shrink their group whenever they are told to, and believe all the others lost.
+// Events are a node's letter, whose ranks then rejoin, or one of these:
+//   1, 2, 3  only that node is cut off    F the next node to be told of a group is cut off instead
+//   H        all links are mended         T the peer timeout passes
+class ShrinkingJob {
+ public:
+  explicit ShrinkingJob(const std::string& placement) {
+    for (const char node : placement) {
+      Process& process = processes_.emplace_back(job_.nodes.at(node - 'a'));
+      Add(process, job_.Request(*process.node, std::ssize(processes_) - 1, std::ssize(placement)));
+    }
+    Pass(20ms);
+  }
+
+  void Apply(char event) {
+    FakeWorld& world = job_.world;
+    if (event >= '1' && event <= '3') world.cut_off = {fmt::format("10.0.0.{}", event)};
+    if (event == 'H') world.cut_off.clear();
+    if (event == 'F') {
+      world.rewrite = [&world, armed = true](const peer::PeerMessage& message) mutable {
+        if (!message.has_group_formed() || !std::exchange(armed, false)) return;
+        const std::string& name = message.group_formed().nodes(message.group_formed().here());
+        world.cut_off = {name.substr(name.find('(') + 1, std::string_view("10.0.0.1").size())};
+      };
+    }
+    for (Process& process : processes_) {
+      if (event < 'a' || process.node != job_.nodes.at(event - 'a') || process.next != nullptr)
+        continue;
+      const FakeRank& earlier = *process.current;
+      if (earlier.evicted_by != 0) continue;
+      const auto [rank, world_size, generation] = earlier.assignment;
+      JoinRequest join = job_.Request(*process.node, rank, world_size);
+      join.rejoin =
+          earlier.Rejoin(true, 12s, earlier.failure.empty() ? RankSet() : OthersOf(process));
+      Add(process, join);
+    }
+    Pass(event == 'T' ? kPeerTimeout : 20ms);
+  }
+
+  // Returns whether two generations, of which all ranks were told, have no process in common.
+  bool IsSplit() const {
+    std::vector<RankSet> complete;
+    for (const auto& [epoch, generation] : generations_) {
+      if (std::cmp_equal(generation.told.count(), generation.size))
+        complete.push_back(generation.told);
+    }
+    return std::ranges::any_of(complete, [&](const RankSet& one) {
+      return std::ranges::any_of(complete,
+                                 [&](const RankSet& other) { return (one & other).none(); });
+    });
+  }
+  bool HasShrunk() const { return generations_.rbegin()->second.size < std::ssize(processes_); }
+
+ private:
+  struct Process {
+    Node* node;
+    FakeRank* current = nullptr;
+    FakeRank* next = nullptr;
+  };
+  struct Generation {
+    int size = 0;
+    RankSet told;  // By process.
+  };
+
+  // Returns the ranks of the process's generation that are not on its node.
+  RankSet OthersOf(const Process& process) const {
+    RankSet others = AllRanks(process.current->assignment.world_size);
+    for (const Process& each : processes_) {
+      if (each.node == process.node &&
+          each.current->lineage.epoch == process.current->lineage.epoch)
+        others.reset(each.current->assignment.rank);
+    }
+    return others;
+  }
+
+  void Add(Process& process, JoinRequest join) try {
+    FakeRank& channel = channels_.emplace_back();
+    join.min_epoch = EpochNow();
+    process.node->cluster.Add(join, channel, process.current, job_.world.now);
+    process.next = &channel;
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): it is stale.
+  }
+
+  void Pass(Milliseconds time) {
+    job_.Pass(time, time / 20);
+    for (size_t i = 0; i < processes_.size(); ++i) {
+      Process& process = processes_[i];
+      FakeRank* next = process.next;
+      if (next == nullptr || (next->fences == 0 && next->failure.empty())) continue;
+      process.next = nullptr;
+      if (next->fences != 0) {
+        generations_[next->lineage.epoch].size = next->assignment.world_size;
+        generations_[next->lineage.epoch].told.set(i);
+        std::swap(next, process.current);
+      }
+      if (next != nullptr) process.node->cluster.Remove(*next, kLeftGroup, job_.world.now);
+    }
+  }
+
+  std::list<FakeRank> channels_;
+  ThreeNodes job_;
+  std::vector<Process> processes_;
+  std::map<uint64_t, Generation> generations_;  // By epoch.
+};
+
+TEST(CutLinkTest, NoOrderOfCutsAndRejoinsSplitsAGroup) {
+  for (const std::string placement : {"abc", "aabc", "abcc", "ab"}) {
+    int shrunk = 0;
+    for (std::string events : {"1HTabc", "2FTabc", "3HTabc"}) {
+      do {
+        ShrinkingJob job(placement);
+        for (const char event : events + "TabcTHabcT") job.Apply(event);
+        ASSERT_FALSE(job.IsSplit()) << placement << " " << events;
+        shrunk += job.HasShrunk() ? 1 : 0;
+      } while (std::ranges::next_permutation(events).found);
+    }
+    EXPECT_GT(shrunk, 0) << placement;
+  }
 }
 
 TEST_F(ClusterTest, ANodeThatCannotOpenItsTransportIsNamed) {

@@ -21,6 +21,11 @@ class ConnectProbe {
   const std::string& last_error() const { return last_error_; }
   // Records a failure, which may have come after a successful connection, and backs off.
   void Fail(std::string error, Time now);
+  // Ends the attempt and the backoff.
+  void Reset() {
+    attempt_ = nullptr;
+    backoff_ = {};
+  }
 
  private:
   PeerNetwork& network_;

@@ -86,6 +86,8 @@ class FakeNetwork final : public PeerNetwork {
   }
   void SetAcceptHandler(AcceptHandler handler) override { on_accept_ = std::move(handler); }
   ConnectAttempt TryConnect(const NetAddress& address) override {
+    if (world_.cut_off.contains(host_) || world_.cut_off.contains(address.host))
+      return [] { return std::optional<int>(); };
     return [open = world_.listening.contains(address)] { return open ? 0 : ECONNREFUSED; };
   }
   std::unique_ptr<PeerStream> OpenStream(const NetAddress& address) override {

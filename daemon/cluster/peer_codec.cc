@@ -1,6 +1,7 @@
 #include "daemon/cluster/peer_codec.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "base/printable.h"
 #include "base/version.h"
@@ -9,7 +10,7 @@ namespace gradbus::cluster {
 namespace {
 
 // Raise this with every change to peer.proto, or to what the inter-node executors send each other.
-constexpr uint32_t kPeerProtocol = 4;
+constexpr uint32_t kPeerProtocol = 5;
 constexpr Milliseconds kMinTimeout{100};
 
 template <class Ranks>
@@ -78,6 +79,38 @@ Error Read(const peer::Failure& failure) {
   return {code, Printable(failure.message()), ranks};
 }
 
+void Write(const Lineage& lineage, peer::Lineage& message) {
+  message.set_epoch(lineage.epoch);
+  message.set_parent(lineage.parent);
+  for (const int rank : Members(lineage.newcomers.Listed())) message.add_newcomers(rank);
+  message.set_reformed(lineage.reformed != 0);
+  message.set_spans_nodes(lineage.spans_nodes != 0);
+  message.set_dropped(lineage.dropped);
+}
+
+Lineage Read(const peer::Lineage& lineage) {
+  return {.epoch = lineage.epoch(),
+          .parent = lineage.parent(),
+          .newcomers = RankList::Of(ReadRanks(lineage.newcomers())),
+          .reformed = lineage.reformed() ? 1U : 0U,
+          .spans_nodes = lineage.spans_nodes() ? 1U : 0U,
+          .dropped = lineage.dropped()};
+}
+
+void Write(const std::vector<NetAddress>& standbys, AddressTexts& texts) {
+  for (size_t i = 0; i < std::min(standbys.size(), kMaxStandbys); ++i)
+    texts.Add(format_as(standbys[i]));
+}
+
+std::vector<NetAddress> Read(const AddressTexts& standbys) {
+  Expect(std::cmp_less_equal(standbys.size(), kMaxStandbys));
+  std::vector<NetAddress> addresses;
+  for (const std::string& text : standbys) {
+    if (const auto address = NetAddress::Parse(text)) addresses.push_back(*address);
+  }
+  return addresses;
+}
+
 peer::PeerMessage JoinMessage(uint64_t member, uint64_t earlier_member,
                               const JoinRequest& request) {
   peer::PeerMessage message;
@@ -98,6 +131,7 @@ peer::PeerMessage JoinMessage(uint64_t member, uint64_t earlier_member,
     for (const int rank : Members(rejoin->lost)) entry.add_lost(rank);
     entry.set_timeout_ms(rejoin->timeout.count());
     entry.set_earlier_member(earlier_member);
+    Write(rejoin->lineage, *entry.mutable_lineage());
   }
   return message;
 }
@@ -118,8 +152,9 @@ JoinRequest Read(const peer::Join& join) {
   request.fingerprint.program = join.program();
   if (join.has_rejoin()) {
     const peer::Join::RejoinInfo& entry = join.rejoin();
-    request.rejoin = {entry.generation(), entry.shrink(), ReadRanks(entry.lost()),
-                      BoundedTimeout(entry.timeout_ms())};
+    request.rejoin = {entry.generation(),      entry.shrink(),
+                      ReadRanks(entry.lost()), BoundedTimeout(entry.timeout_ms()),
+                      Read(entry.lineage()),   join.rank()};
   }
   return request;
 }

@@ -6,6 +6,7 @@
 
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "daemon/cluster/peer_stream.h"
 #include "daemon/queue/group_member.h"
@@ -32,6 +33,14 @@ Milliseconds ReadTimeout(uint64_t milliseconds);
 
 peer::PeerMessage RefusalMessage(uint64_t member, const Error& error);
 Error Read(const peer::Failure& failure);
+
+void Write(const Lineage& lineage, peer::Lineage& message);
+Lineage Read(const peer::Lineage& lineage);
+
+using AddressTexts = google::protobuf::RepeatedPtrField<std::string>;
+// Writes the first kMaxStandbys.
+void Write(const std::vector<NetAddress>& standbys, AddressTexts& texts);
+std::vector<NetAddress> Read(const AddressTexts& standbys);
 
 peer::PeerMessage JoinMessage(uint64_t member, uint64_t earlier_member, const JoinRequest& request);
 // Leaves out the secret, the user and the node, which the server knows from the stream.

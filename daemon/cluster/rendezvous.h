@@ -23,6 +23,7 @@ class Rendezvous {
   struct Dependencies : Cluster::Dependencies {
     ReportCollector& reports;
     std::function<void()> request_tick;
+    Standbys& standbys;
   };
 
   Rendezvous(Dependencies dependencies, std::string secret);

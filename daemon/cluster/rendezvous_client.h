@@ -1,10 +1,12 @@
 #pragma once
 
 #include <cstdint>
+#include <list>
 #include <map>
 #include <memory>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "daemon/cluster/connect_probe.h"
 #include "daemon/cluster/rendezvous.h"
@@ -12,7 +14,8 @@
 namespace gradbus::cluster {
 
 // A job whose ticket another daemon made. The client sends its ranks' joins to that server, and
-// puts them in this daemon's queue once the server says that their group has formed.
+// puts them in this daemon's queue once the server says that their group has formed. Without the
+// server, it turns to whichever standby answers first.
 class RendezvousClient final : public Rendezvous {
  public:
   RendezvousClient(Dependencies dependencies, std::string secret, const NetAddress& server);
@@ -24,21 +27,39 @@ class RendezvousClient final : public Rendezvous {
   void Remove(uint64_t id, const Departure& departure, Time now);
   void Abort(uint64_t id, const AbortRequest& request, Time now);
 
+  const NetAddress& ticket_address() const { return candidates_.front().address; }
+  // Whether joins wait, and it has no server.
+  bool stranded() const;
+  // Forgets all members, and returns the joins that wait for a server.
+  std::vector<PendingJoin> TakeJoins();
+  // Says whether to look for a server, and to keep one, although no join needs it.
+  void Search(bool searches);
+
   Time Tick(Time now) override;
   bool idle(Time now) const override { return now >= IdleTime(); }
-  void Disconnect() override { HangUp(""); }
+  void Disconnect() override { HangUp(); }
   void SendToServer(const peer::PeerMessage& message) override { stream_->Send(message); }
 
  private:
   struct Join {
     enum class State : uint8_t { kUnsent, kSent, kRefused, kInstalled };
 
-    JoinRequest request;
-    GroupMember* member = nullptr;
+    PendingJoin pending;
     uint64_t earlier = 0;
     Time connect_deadline;
     State state = State::kUnsent;
     std::optional<AbortRequest> abort = std::nullopt;
+  };
+
+  // A daemon that may be the job's server.
+  struct Candidate {
+    Candidate(PeerNetwork& network, const NetAddress& at) : address(at), probe(network, at) {}
+
+    const NetAddress address;
+    ConnectProbe probe;
+    NetworkInterface interface;
+    std::unique_ptr<PeerStream> stream;  // It has been sent a Hello.
+    int failed_handshakes = 0;           // Connections in a row on which no gradbusd answered.
   };
 
   std::vector<PeerStream*> Streams() const override;
@@ -47,22 +68,24 @@ class RendezvousClient final : public Rendezvous {
 
   Time IdleTime() const;
   Time ConnectToServer(Time now);
-  void SendHello();
+  void UpdateCandidates();
+  void SendHello(Candidate& candidate);
   void SendJoin(uint64_t id, Join& join);
   static void Refuse(Join& join, ErrorCode code, std::string_view cause);
+  static void RefuseAborted(Join& join, const AbortRequest& request);
   void RefuseAll(Join::State state, ErrorCode code, std::string_view cause);
   void OnMessage(const peer::PeerMessage& message);
-  void OnFirstMessage(const peer::PeerMessage& message);
+  void OnAnswer(Candidate& candidate, const peer::PeerMessage& message);
+  void OnNoAnswer(Candidate& candidate, const std::string& cause);
+  void Drop(Candidate& candidate, std::string cause);
   void OnGroupFormed(const peer::GroupFormed& formed);
   void OnLoss(const std::string& cause);
-  void HangUp(std::string cause);
+  void HangUp();
 
-  const NetAddress server_;
-  ConnectProbe probe_;
+  std::list<Candidate> candidates_;  // The first is the one that the ticket names.
+  bool searches_ = false;
+  std::unique_ptr<PeerStream> stream_;  // It is set once a server has welcomed this daemon.
   NetworkInterface interface_;
-  std::unique_ptr<PeerStream> stream_;
-  bool welcomed_ = false;
-  int failed_handshakes_ = 0;  // Connections in a row on which no gradbusd answered.
   std::string server_name_;
   std::map<uint64_t, int> server_nodes_;  // By group. It is -1 if the server has none of the ranks.
 

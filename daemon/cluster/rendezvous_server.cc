@@ -18,6 +18,13 @@ void RendezvousServer::RemoteMember::Fail(const Error& error) {
   if (!admitted && peer.stream) peer.stream->Send(RefusalMessage(id, error));
 }
 
+void RendezvousServer::RemoteMember::Evict(uint32_t generation) {
+  peer::PeerMessage message;
+  message.mutable_evicted()->set_member(id);
+  message.mutable_evicted()->set_generation(generation);
+  if (peer.stream) peer.stream->Send(message);
+}
+
 int RendezvousServer::FormedGroup::NodeOf(const Peer* peer) const {
   const auto node = std::ranges::find(nodes, peer, &Node::peer);
   return node == nodes.end() ? -1 : static_cast<int>(node - nodes.begin());
@@ -36,7 +43,7 @@ RendezvousServer::RendezvousServer(Dependencies dependencies, std::string secret
 RendezvousServer::~RendezvousServer() {
   Disconnect();
   for (Peer& peer : peers_) {
-    while (!peer.members.empty()) RemoveMember(peer, peer.members.begin()->first, kLeftGroup);
+    while (!peer.members.empty()) RemoveMember(peer, peer.members.begin()->first, kLostWithNode);
   }
 }
 
@@ -100,6 +107,7 @@ void RendezvousServer::AddPeer(std::unique_ptr<PeerStream> stream, const peer::H
   peer.stream = std::move(stream);
   peer.daemon = hello.daemon();
   peer.address = NetAddress::Of(hello.address()).value_or(NetAddress());
+  peer.standby = NetAddress::Parse(hello.standby());
   peer.name = DescribeNode(hello.name(), peer.address);
   peer.stream->set_timeout(std::min(deps().options.timeout, ReadTimeout(hello.timeout_ms())));
   peer.stream->Listen({std::bind_front(&RendezvousServer::OnMessage, this, std::ref(peer)),
@@ -109,6 +117,7 @@ void RendezvousServer::AddPeer(std::unique_ptr<PeerStream> stream, const peer::H
   welcome.set_name(deps().options.node_name);
   welcome.set_timeout_ms(peer.stream->timeout().count());
   *welcome.mutable_version() = OwnVersion();
+  Write(deps().standbys.addresses, *welcome.mutable_standbys());
   peer.stream->Send(message);
 }
 
@@ -151,6 +160,8 @@ void RendezvousServer::OnJoin(Peer& peer, const peer::Join& join) {
     JoinRequest request = Read(join);
     request.secret = secret();
     request.uid = user_;
+    request.client = peer.daemon;  // Two daemons may have one name.
+    request.min_epoch = EpochNow();
     request.remote_node = peer.name;
     deps().queue.Add(request, member, earlier != peer.members.end() ? &earlier->second : nullptr,
                      Now());
@@ -176,6 +187,9 @@ std::shared_ptr<queue::RemoteLink> RendezvousServer::OnGroupFormed(
   peer::GroupFormed& formed = *message.mutable_group_formed();
   formed.set_group(last_group_);
   formed.set_generation(members.generation());
+  Write(members.lineage(), *formed.mutable_lineage());
+  ChooseStandbys();
+  Write(deps().standbys.addresses, *formed.mutable_standbys());
   plan::Topology topology;
   for (const queue::MemberTable::Entry& entry : members.entries()) {
     const auto* remote = dynamic_cast<const RemoteMember*>(entry.member);
@@ -208,6 +222,24 @@ std::shared_ptr<queue::RemoteLink> RendezvousServer::OnGroupFormed(
     group.nodes[node].peer->stream->Send(message);
   }
   return OpenConnector(last_group_, std::move(topology), own.name, timeout);
+}
+
+void RendezvousServer::ChooseStandbys() {
+  Standbys& standbys = deps().standbys;
+  std::vector<NetAddress> chosen;
+  for (const Peer& peer : peers_) {
+    if (peer.standby) chosen.push_back(*peer.standby);
+  }
+  std::ranges::sort(chosen);
+  if (standbys.own) chosen.insert(chosen.begin(), standbys.own->address());
+  chosen.resize(std::min(chosen.size(), kMaxStandbys));
+  standbys.Add(chosen);
+  standbys.publish();
+}
+
+void RendezvousServer::FailGroups(const Error& cause) {
+  for (auto next = groups_.begin(); next != groups_.end();)
+    OnGroupFailed((next++)->first, -1, {cause});
 }
 
 void RendezvousServer::SendToServer(const peer::PeerMessage& message) {

@@ -17,7 +17,7 @@ namespace gradbus::cluster {
 // which the server adds the ranks of other nodes. Afterwards it only passes on transport addresses,
 // failures and queries.
 //
-// Since a job has one server, a cut link can never split a group into two.
+// A standby is such a server too, while it takes that daemon's place.
 class RendezvousServer final : public Rendezvous {
  public:
   using Bind = std::function<std::shared_ptr<PeerListener>(const NetAddress&)>;
@@ -31,6 +31,9 @@ class RendezvousServer final : public Rendezvous {
   // Takes a stream whose Hello has shown the secret.
   void AddPeer(std::unique_ptr<PeerStream> stream, const peer::Hello& hello);
   std::shared_ptr<queue::RemoteLink> OnGroupFormed(const queue::MemberTable& members);
+  // Whether any node is still in a group that has formed here with ranks of other nodes.
+  bool has_groups() const { return !groups_.empty(); }
+  void FailGroups(const Error& cause);
 
   Time Tick(Time now) override;
   bool idle(Time /*now*/) const override { return peers_.empty(); }
@@ -43,7 +46,10 @@ class RendezvousServer final : public Rendezvous {
   // A rank on another node, which hears from the queue only if its group fails before it forms.
   struct RemoteMember final : GroupMember {
     RemoteMember(Peer& node, uint64_t number) : peer(node), id(number) {}
-    void Admit(const RankAssignment& /*assignment*/) override { admitted = true; }
+    void Admit(const RankAssignment& /*assignment*/, const Lineage& /*lineage*/) override {
+      admitted = true;
+    }
+    void Evict(uint32_t generation) override;
     void Fail(const Error& error) override;
 
     Peer& peer;
@@ -55,6 +61,7 @@ class RendezvousServer final : public Rendezvous {
     std::unique_ptr<PeerStream> stream;  // Null after Disconnect().
     uint64_t daemon = 0;
     NetAddress address;
+    std::optional<NetAddress> standby;
     std::string name;
     std::map<uint64_t, RemoteMember> members;
   };
@@ -77,6 +84,8 @@ class RendezvousServer final : public Rendezvous {
   Milliseconds QueryTimeout() const override { return kReportTimeout; }
 
   Time UpdateListening(Time now);
+  // Makes the connected daemons with the lowest addresses the job's standbys.
+  void ChooseStandbys();
   void OnMessage(Peer& peer, const peer::PeerMessage& message);
   void OnJoin(Peer& peer, const peer::Join& join);
   void RemoveMember(Peer& peer, uint64_t id, const Departure& departure);

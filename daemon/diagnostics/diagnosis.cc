@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <fstream>
 
+#include "base/printable.h"
 #include "daemon/diagnostics/status_report.h"
 #include "daemon/queue/stragglers.h"
 #include "proto/control.pb.h"
@@ -148,6 +149,7 @@ class Diagnoser {
     report.set_pid(suspect->pid);
     report.set_node(suspect->node);
     if (suspect->remote) return;
+    report.set_location(Printable(suspect->location));
     Time latest;
     Time longest_wait = kNever;
     for (const GroupStatus& group : job_.groups) {

@@ -30,6 +30,7 @@ void MakePrintable(v1::Diagnosis& found) {
   for (auto* suspects : {found.mutable_suspects(), found.mutable_residents()}) {
     for (v1::Suspect& suspect : *suspects) {
       tame(suspect.mutable_node());
+      tame(suspect.mutable_location());
       if (suspect.has_last_finished()) tame(suspect.mutable_last_finished()->mutable_kind());
       if (suspect.has_waiting_for()) tame(suspect.mutable_waiting_for()->mutable_kind());
     }

@@ -26,12 +26,23 @@ struct FakeRank : RankEndpoint {
     request->staging = staged ? &slot : nullptr;
     rang = asleep;
   }
+  // Returns what the library would say when it rejoins after this generation.
+  RejoinInfo Rejoin(bool shrink, Milliseconds timeout, const RankSet& lost = {}) const {
+    RejoinInfo info = {assignment.generation, shrink, lost, timeout, lineage, assignment.rank};
+    if (fences > 1) info.lineage.dropped = 0;
+    return info;
+  }
   // Whether the doorbell has rung since the last call.
   bool TakeRing() { return std::exchange(rang, false); }
 
-  void Admit(const RankAssignment& given) override {
+  void Admit(const RankAssignment& given, const Lineage& its_lineage) override {
     assignment = given;
+    lineage = its_lineage;
     ++fences;
+  }
+  void Evict(uint32_t generation) override { evicted_by = generation; }
+  void SetStandbys(std::span<const NetAddress> given) override {
+    standbys.assign(given.begin(), given.end());
   }
   const Request* Next() override {
     ++polls;
@@ -53,6 +64,9 @@ struct FakeRank : RankEndpoint {
   std::optional<Request> request;
   std::byte slot{};
   RankAssignment assignment;
+  Lineage lineage;
+  uint32_t evicted_by = 0;
+  std::vector<NetAddress> standbys;
   uint64_t staged_steps = 0;
   uint64_t finished_steps = 0;
   int fences = 0;

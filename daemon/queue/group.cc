@@ -22,15 +22,29 @@ void Group::Add(const JoinRequest& join, GroupMember& member, Time now) {
   }
   if (RankEndpoint* endpoint = member.endpoint()) endpoint->ShareExchange(exchange_);
   const Milliseconds timeout = join.rejoin ? join.rejoin->timeout : join.timeout;
-  if (now + timeout < join_deadline_) {
-    join_deadline_ = now + timeout;
-    join_timeout_ = timeout;
-  }
-  if (members_.awaited().none()) Form();
+  join_limits_[join.rank] = {now + timeout, timeout};
+  LimitJoin(now + timeout, timeout);
+  if (members_.awaited().none() && members_.OutnumbersUnreachable()) Form();
 }
 
-void Group::Install(std::span<const FormedRank> ranks, std::shared_ptr<RemoteLink> link, Time now) {
+void Group::LimitJoin(Time deadline, Milliseconds timeout) {
+  if (deadline >= join_deadline_) return;
+  join_deadline_ = deadline;
+  join_timeout_ = timeout;
+}
+
+void Group::Eject(const RankSet& ranks) {
+  members_.Eject(ranks);
+  if (ranks.none()) return;
+  join_deadline_ = kNever;
+  for (const int rank : Members(members_.present()))
+    LimitJoin(join_limits_.at(rank).first, join_limits_.at(rank).second);
+}
+
+void Group::Install(std::span<const FormedRank> ranks, const Lineage& lineage,
+                    std::shared_ptr<RemoteLink> link, Time now) {
   for (const FormedRank& rank : ranks) members_.Set(rank.join, rank.member);
+  members_.Install(lineage);
   Start(std::move(link));
   for (const FormedRank& rank : ranks) {
     if (rank.member == nullptr && !rank.join.remote_node) Remove(rank.join.rank, kVanished, now);
@@ -38,14 +52,15 @@ void Group::Install(std::span<const FormedRank> ranks, std::shared_ptr<RemoteLin
 }
 
 void Group::Form() {
-  members_.Renumber();
+  members_.Form();
   const bool any_remote = std::ranges::any_of(members_.entries(), &MemberTable::Entry::remote);
   Start(any_remote ? deps_.on_formed(members_) : nullptr);
 }
 
 void Group::Start(std::shared_ptr<RemoteLink> link) {
   state_ = GroupState::kReady;
-  members_.MarkFormed();
+  deps_.on_start();
+  join_limits_.clear();
   exchange_.reset();
   join_deadline_ = kNever;
   link_ = std::move(link);
@@ -74,7 +89,7 @@ void Group::Start(std::shared_ptr<RemoteLink> link) {
     if (link_) entry.node = link_->topology().names[link_->topology().node_of[rank]];
     if (!link_ && entry.endpoint != nullptr) entry.endpoint->AllowExchange();
     if (entry.member != nullptr)
-      entry.member->Admit({rank, members_.world_size(), members_.generation()});
+      entry.member->Admit({rank, members_.world_size(), members_.generation()}, members_.lineage());
   }
 }
 
@@ -142,20 +157,35 @@ bool Group::AdvanceJoin(Time now) {
   const RankSet late = members_.awaited();
   if (now >= join_deadline_)
     join_deadline_ += members_.TakeStoppedTime(members_.present(), created_, now);
-  if (late.any() && now < join_deadline_) return false;
-  if (late.none() || members_.HasQuorum()) {
+  const bool overdue = now >= join_deadline_;
+  if ((late.none() || (overdue && members_.HasQuorum())) && members_.OutnumbersUnreachable()) {
     Form();
     return true;
   }
-  Fail({ErrorCode::kDeadlineExceeded,
+  if (!overdue) return false;
+  Fail(JoinFailure(), now);
+  members_.MarkTimedOut(late);
+  return true;
+}
+
+Error Group::JoinFailure() const {
+  const RankSet late = members_.awaited();
+  if (late.any() && (members_.OutnumbersUnreachable() || !members_.at_standby())) {
+    return {
+        ErrorCode::kDeadlineExceeded,
         fmt::format("{} did not join within {} s; {}, or raise the timeout", DescribeRanks(late),
                     Seconds(join_timeout_),
                     members_.reforming() ? "have every survivor rejoin, and replace the others"
                                          : "start every rank, with the same ticket and group name"),
-        RankList::Of(late)},
-       now);
-  members_.MarkTimedOut(late);
-  return true;
+        RankList::Of(late)};
+  }
+  const RankSet absent = AllRanks(members_.world_size()) & ~members_.present();
+  return {members_.at_standby() ? ErrorCode::kDaemonUnavailable : ErrorCode::kDeadlineExceeded,
+          fmt::format("{}only {} came within {} s, which is no majority, and the others may go on "
+                      "behind a cut link; mend the link, or replace the lost ranks instead",
+                      members_.at_standby() ? "cannot reach the job's first daemon, and " : "",
+                      DescribeRanks(members_.present()), Seconds(join_timeout_)),
+          RankList::Of(absent)};
 }
 
 RankSet Group::LateRanks(uint64_t operation) const {
@@ -260,6 +290,8 @@ GroupStatus Group::Status(Detail detail) const {
     RankStatus& copy = status.ranks.emplace_back(entry);
     copy.rank = rank;
     copy.waiting = operation_ && operation_->HasRequestOf(rank);
+    if (detail == Detail::kHistory && entry.member != nullptr)
+      copy.location = entry.member->Location();
     copy.queued = entry.endpoint != nullptr ? entry.endpoint->Backlog() : 0;
   }
   return status;

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <memory>
 #include <optional>
 #include <span>
@@ -36,6 +37,8 @@ class Group final : private RemoteLink::Listener {
     std::function<void()> wake;
     // Is called when the group forms with remote ranks.
     std::function<std::shared_ptr<RemoteLink>(const MemberTable&)> on_formed;
+    // Is called when any group has formed, here or elsewhere, before its ranks hear of that.
+    std::function<void()> on_start;
   };
 
   // `previous_generation` is 0 for the first.
@@ -49,9 +52,13 @@ class Group final : private RemoteLink::Listener {
   // first time, nobody can tell which rank is right, so that fails the group too.
   void Add(const JoinRequest& join, GroupMember& member, Time now);
   // Takes the place of Add() when the group has formed on another node.
-  void Install(std::span<const FormedRank> ranks, std::shared_ptr<RemoteLink> link, Time now);
+  void Install(std::span<const FormedRank> ranks, const Lineage& lineage,
+               std::shared_ptr<RemoteLink> link, Time now);
   void Remove(int rank, const Departure& departure, Time now);
   void MarkLost(const RankSet& ranks) { members_.MarkLost(ranks); }
+  void Follow(const MemberTable& earlier) { members_.Follow(earlier); }
+  // Undoes these ranks' joins of a forming group, and tells them nothing.
+  void Eject(const RankSet& ranks);
   // `cause` continues "rank 2 (pid 7) ...".
   void Abort(int rank, ErrorCode code, std::string_view cause, Time now);
   void Fail(const Error& cause, Time now) { End(GroupState::kFailed, cause, now); }
@@ -64,6 +71,8 @@ class Group final : private RemoteLink::Listener {
   const MemberTable& members() const { return members_; }
   // Returns the counts of its collectives and its messages together.
   Counts counts() const { return Counts(counts_) += message_counts_; }
+  // Returns the error that has ended it, or null.
+  const Error* error() const { return outcome_ ? &outcome_->error : nullptr; }
   Time created() const { return created_; }
   Time deadline() const {
     return std::min(operation_ ? operation_->next_poll() : join_deadline_,
@@ -99,6 +108,8 @@ class Group final : private RemoteLink::Listener {
     return operation_ && operation_->state() == Operation::State::kIdle;
   }
   bool AdvanceJoin(Time now);
+  void LimitJoin(Time deadline, Milliseconds timeout);
+  Error JoinFailure() const;
   void Form();
   void Start(std::shared_ptr<RemoteLink> link);
   // Ends the group if it has failed on another node, and returns whether it did.
@@ -127,7 +138,8 @@ class Group final : private RemoteLink::Listener {
   // These are set while it is forming.
   std::shared_ptr<ExchangeFile> exchange_ = std::make_shared<ExchangeFile>();
   Time join_deadline_ = kNever;
-  Milliseconds join_timeout_{};  // The one that set the deadline.
+  Milliseconds join_timeout_{};                               // The one that set the deadline.
+  std::map<int, std::pair<Time, Milliseconds>> join_limits_;  // Those two for each rank.
 
   // These are set while it is ready, and the executors stay afterwards. The link and the router
   // stay while it is closing.

@@ -2,8 +2,10 @@
 // loop, and nothing in them blocks.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <memory>
+#include <span>
 #include <string>
 #include <string_view>
 
@@ -28,7 +30,14 @@ class GroupMember {
   virtual ~GroupMember() = default;
 
   // Tells the rank that its group has formed.
-  virtual void Admit(const RankAssignment& assignment) = 0;
+  virtual void Admit(const RankAssignment& assignment, const Lineage& lineage) = 0;
+  // Tells the rank that this later generation has formed without it. It may then never rejoin, even
+  // at a daemon that knows nothing of that.
+  virtual void Evict(uint32_t generation) = 0;
+  // Tells the rank its job's standbys, which it brings along if it has to rejoin a new daemon.
+  virtual void SetStandbys(std::span<const NetAddress> /*standbys*/) {}
+  // Returns where the rank says that its program is, if it does. The text is unchecked.
+  virtual std::string Location() const { return {}; }
   // Ends every present and future wait of the rank. The daemon touches its buffers no more.
   virtual void Fail(const Error& error) = 0;
   // Does the same as Fail(), when the only cause is that another rank has left in good order.
@@ -61,6 +70,23 @@ inline constexpr Departure kVanished = {Departure::Kind::kLost,
 inline constexpr Departure kLostWithNode = {Departure::Kind::kLost, "was lost with its node"};
 inline constexpr Departure kGaveUp = {Departure::Kind::kGaveUp,
                                       "gave up on gradbusd, which had stopped answering; rejoin"};
+
+// A join whose group has not formed.
+struct PendingJoin {
+  // Returns the request for another try at `now`. A rejoin has only the rest of its time.
+  JoinRequest Resumed(Time now) const {
+    JoinRequest resumed = request;
+    if (resumed.rejoin) {
+      resumed.rejoin->timeout -=
+          std::min(resumed.rejoin->timeout, std::chrono::floor<Milliseconds>(now - since));
+    }
+    return resumed;
+  }
+
+  JoinRequest request;
+  GroupMember* member = nullptr;
+  Time since;
+};
 
 // A rank's request to fail its group.
 struct AbortRequest {

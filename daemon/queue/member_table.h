@@ -23,6 +23,7 @@ class MemberTable {
     GroupMember* member = nullptr;     // Null unless the rank is present.
     RankEndpoint* endpoint = nullptr;  // Null unless it is present and on this node.
     Milliseconds timeout{};
+    std::optional<RejoinInfo> rejoin = std::nullopt;
   };
 
   // `previous_generation` is 0 for the first.
@@ -41,6 +42,16 @@ class MemberTable {
   RankSet awaited() const;
   // Whether the group may form without the awaited ranks, who are too few to form a second one.
   bool HasQuorum() const { return shrinks_ && present_.count() > awaited().count(); }
+  // Whether the absent ranks cannot form a second group at another daemon, behind a cut link.
+  bool OutnumbersUnreachable() const;
+  // Whether this daemon takes the place of the one at which the earlier generation formed.
+  bool at_standby() const { return earlier_ == Origin::kElsewhere; }
+  // Returns that of the latest generation from which a present rank has come.
+  Lineage parent() const;
+  // It is set once the group has formed.
+  const Lineage& lineage() const { return lineage_; }
+  // Whether that rank of that earlier generation is in this one.
+  bool Continues(uint64_t epoch, int rank) const;
 
   Entry& operator[](int rank) { return entries_[rank]; }
   const Entry& operator[](int rank) const { return entries_[rank]; }
@@ -63,14 +74,23 @@ class MemberTable {
   void MarkLost(const RankSet& ranks) { lost_ |= ranks & ~present_; }
   // Records that these ranks have missed a deadline.
   void MarkTimedOut(const RankSet& ranks) { lost_ |= ranks; }
-  // Drops the absent ranks and numbers the others from 0, in their order.
-  void Renumber();
-  void MarkFormed() { state_ = State::kFormed; }
+  // Takes what this daemon knows of the ranks of the generation that parent() names.
+  void Follow(const MemberTable& earlier);
+  // Undoes the joins of stale ranks, and forgets what the rejoining ranks have said of the others.
+  void Eject(const RankSet& stale);
+  // Forms the group here. It drops the absent ranks, and numbers the others from 0 in their order.
+  void Form();
+  // Forms the group as another daemon has.
+  void Install(const Lineage& lineage);
 
  private:
   enum class State : uint8_t { kForming, kFormed, kIncomplete };
+  // Where a generation has formed.
+  enum class Origin : uint8_t { kUnknown, kHere, kElsewhere };
 
   void CheckFit(const JoinRequest& join) const;
+  // Returns how many ranks may be alive and go on elsewhere.
+  size_t CountUnreachable() const;
 
   State state_ = State::kForming;
   std::vector<Entry> entries_;
@@ -80,6 +100,10 @@ class MemberTable {
   RankSet newcomers_;                  // They were in no earlier generation.
   std::optional<int> first_rejoiner_;  // Its choice of `shrinks_` holds.
   bool shrinks_ = false;
+  Lineage lineage_;
+  Origin origin_ = Origin::kUnknown;
+  Origin earlier_ = Origin::kUnknown;
+  RankSet accounted_;  // They have died or left, or can rejoin only through this daemon.
 };
 
 }  // namespace gradbus::queue

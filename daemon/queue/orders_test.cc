@@ -32,10 +32,10 @@ class CheckedRank final : public FakeRank {
     gone = true;
   }
 
-  void Admit(const RankAssignment& given) override {
+  void Admit(const RankAssignment& given, const Lineage& its_lineage) override {
     CheckLive();
     Require(fences == 0, "a join completed twice");
-    FakeRank::Admit(given);
+    FakeRank::Admit(given, its_lineage);
   }
   const Request* Next() override {
     CheckLive();
@@ -149,8 +149,7 @@ class World {
     } else if (action == 'a') {
       queue_.Abort(*port, {"no"}, now_);
     } else if (action == 'r' || action == 'k') {
-      if (port->fences != 0)
-        Add(rank, port, RejoinInfo{port->assignment.generation, action == 'k', {}, kTimeout});
+      if (port->fences != 0) Add(rank, port, port->Rejoin(action == 'k', kTimeout));
     } else {
       port->Queue(std::string_view("gsm").find(action));
     }

@@ -50,26 +50,87 @@ void Queue::CheckSameLaunch(const JoinRequest& first, const JoinRequest& join) {
       RankList::Of(OnlyRank(join.rank)));
 }
 
-void Queue::CheckRejoin(Job& job, const JoinRequest& join, const RejoinInfo& rejoin) {
-  const uint32_t latest = LatestGeneration(job, join.group_name);
-  const auto live = FindLive(job, join.group_name);
-  // A remote rank may be in the latest generation without knowing, if the message was lost.
-  const auto was_not_told = [&](const Entry& entry) {
-    const MemberTable& members = entry.group.members();
-    return join.remote_node && entry.group.name() == join.group_name &&
-           members.generation() == latest && members.world_size() == join.world_size &&
-           members[join.rank].remote && members[join.rank].pid == join.pid;
+void Queue::CheckRejoin(const JoinRequest& join, const RejoinInfo& rejoin) {
+  const GenerationLog::Latest latest = generations_.Find(join.secret, join.group_name);
+  const auto refuse = [&](uint32_t generation) {
+    throw StaleRankError(join.group_name, join.rank, rejoin.generation, generation);
   };
-  if ((latest <= rejoin.generation || std::ranges::any_of(job.groups, was_not_told)) &&
-      (live == job.groups.end() || !live->group.members().formed())) {
-    return;
+  if (!latest.lineage.Admits(rejoin.lineage.epoch, join.rank)) refuse(latest.generation);
+  if (const auto job = std::ranges::find(jobs_, join.secret, &Job::secret); job != jobs_.end()) {
+    const auto live = FindLive(*job, join.group_name);
+    if (live != job->groups.end() && live->group.members().formed())
+      refuse(live->group.members().generation());
   }
-  throw Error(
-      ErrorCode::kRankLost,
-      fmt::format("rejoining group {:?}: it has gone on to generation {} without rank {} of "
-                  "generation {}; end this process",
-                  join.group_name, latest, join.rank, rejoin.generation),
-      RankList::Of(OnlyRank(join.rank)));
+  if (generations_.Update(join.secret, join.group_name, {rejoin.generation, rejoin.lineage}))
+    EjectStale(join);
+}
+
+void Queue::EjectStale(const JoinRequest& witness) {
+  const auto job = std::ranges::find(jobs_, witness.secret, &Job::secret);
+  if (job == jobs_.end()) return;
+  const auto entry = FindLive(*job, witness.group_name);
+  if (entry == job->groups.end()) return;
+  const GenerationLog::Latest latest = generations_.Find(witness.secret, witness.group_name);
+  const MemberTable& members = entry->group.members();
+  RankSet stale;
+  for (const int rank : Members(members.present())) {
+    const std::optional<RejoinInfo>& rejoin = members[rank].rejoin;
+    if (!rejoin || latest.lineage.Admits(rejoin->lineage.epoch, rank)) continue;
+    stale.set(rank);
+    locations_.erase(members[rank].member);
+    members[rank].member->Fail(
+        StaleRankError(witness.group_name, rank, rejoin->generation, latest.generation));
+  }
+  entry->group.Eject(stale);
+  if (members.present().none()) EraseGroup({job, entry});
+}
+
+void Queue::LinkToParent(Job& job, Group& next, const Lineage& parent) {
+  for (const Entry& entry : job.groups) {
+    const MemberTable& members = entry.group.members();
+    if (entry.group.name() == next.name() && members.formed() &&
+        members.lineage().epoch == parent.epoch) {
+      next.Follow(members);
+    }
+  }
+}
+
+RankSet Queue::LateElsewhere(const Job& job, const Group& group) {
+  const auto timed_out = [](const Group& each) {
+    return each.members().formed() && each.error() != nullptr &&
+           each.error()->code() == ErrorCode::kDeadlineExceeded;
+  };
+  RankSet late;
+  // Only a group to which a rank has passed the timeout on has no culprits of its own.
+  if (!timed_out(group) || group.error()->ranks().count != 0) return late;
+  for (const Entry& entry : job.groups) {
+    if (!timed_out(entry.group)) continue;
+    const MemberTable& others = entry.group.members();
+    for (const int culprit : Members(entry.group.error()->ranks().Listed() & others.present())) {
+      const MemberTable::Entry& process = others[culprit];
+      for (int rank = 0; rank < group.members().world_size(); ++rank) {
+        const MemberTable::Entry& own = group.members()[rank];
+        const bool same = own.remote
+                              ? own.pid != 0 && own.pid == process.pid && own.node == process.node
+                              : own.client == process.client;
+        if (same && own.remote == process.remote) late.set(rank);
+      }
+    }
+  }
+  return late;
+}
+
+void Queue::OnGroupStarted(Job& job, const Group& group) {
+  const MemberTable& members = group.members();
+  generations_.Update(job.secret, group.name(), {members.generation(), members.lineage()});
+  for (const Entry& entry : job.groups) {
+    const MemberTable& earlier = entry.group.members();
+    if (&earlier == &members || entry.group.name() != group.name() || !earlier.formed()) continue;
+    for (const int rank : Members(earlier.present())) {
+      if (!members.Continues(earlier.lineage().epoch, rank))
+        earlier[rank].member->Evict(members.generation());
+    }
+  }
 }
 
 std::list<Queue::Job>::iterator Queue::FindOrAddJob(const JoinRequest& join) {
@@ -99,6 +160,7 @@ Queue::Entries::iterator Queue::CreateGroup(std::list<Job>::iterator job,
         .wake = [this, &entry] { Wake(entry, entry.last_progress); },
         .on_formed = [this,
                       job](const MemberTable& members) { return on_formed_(job->secret, members); },
+        .on_start = [this, job, &entry] { OnGroupStarted(*job, entry.group); },
     };
   };
   return job->groups.emplace(job->groups.end(), first_join, previous_generation, dependencies_of,
@@ -122,18 +184,37 @@ void Queue::Record(const Event& event) {
 }
 
 RankSet Queue::Supersede(GroupMember& earlier, Time now) {
-  Group& group = locations_.at(&earlier).entry->group;
+  const auto found = locations_.find(&earlier);
+  if (found == locations_.end()) return {};
+  Group& group = found->second.entry->group;
   group.Abort(group.members().RankOf(earlier), ErrorCode::kAborted,
               "has begun to re-form the group; rejoin", now);
-  return group.members().lost();
+  return group.members().lost() | LateElsewhere(*found->second.job, group);
 }
 
-void Queue::Install(std::span<const FormedRank> ranks, uint32_t generation,
+std::vector<PendingJoin> Queue::WithdrawJoins(const std::string& secret) {
+  std::vector<PendingJoin> joins;
+  for (auto next = locations_.begin(); next != locations_.end();) {
+    const auto current = next++;
+    const Location location = current->second;
+    Group& group = location.entry->group;
+    if (location.job->secret != secret || !location.join || group.ended() ||
+        group.members().formed())
+      continue;
+    locations_.erase(current);
+    joins.push_back(*location.join);
+    group.Eject(OnlyRank(location.join->request.rank));
+    if (group.members().present().none()) EraseGroup(location);
+  }
+  return joins;
+}
+
+void Queue::Install(std::span<const FormedRank> ranks, uint32_t generation, const Lineage& lineage,
                     std::shared_ptr<RemoteLink> link, Time now) {
   const JoinRequest& join = std::ranges::find_if(ranks, &FormedRank::member)->join;
   const auto job = FindOrAddJob(join);
   const auto entry = CreateGroup(job, join, generation - 1, now);
-  entry->group.Install(ranks, std::move(link), now);
+  entry->group.Install(ranks, lineage, std::move(link), now);
   for (const FormedRank& rank : ranks) {
     if (rank.member != nullptr) locations_[rank.member] = {job, entry};
   }
@@ -159,22 +240,30 @@ uint64_t Queue::JobId(const std::string& secret) const {
 void Queue::Add(const JoinRequest& join, GroupMember& member, GroupMember* earlier, Time now) {
   JoinRequest request = join;
   if (earlier != nullptr && request.rejoin) request.rejoin->lost |= Supersede(*earlier, now);
+  if (const auto job = std::ranges::find(jobs_, join.secret, &Job::secret); job != jobs_.end())
+    CheckSameLaunch(job->first_join, request);
+  if (request.rejoin) CheckRejoin(request, *request.rejoin);
+  const Lineage latest = generations_.Find(join.secret, join.group_name).lineage;
+  request.min_epoch = std::max(request.min_epoch, latest.epoch + 1);
+  // A rank that has missed the latest generation's forming knows nothing of its losses.
+  if (request.rejoin && request.rejoin->lineage.epoch != latest.epoch) request.rejoin->lost.reset();
   const auto job = FindOrAddJob(request);
-  CheckSameLaunch(job->first_join, request);
-  if (request.rejoin) CheckRejoin(*job, request, *request.rejoin);
   auto entry = FindLive(*job, request.group_name);
   if (entry == job->groups.end()) {
     entry = CreateGroup(job, request, LatestGeneration(*job, request.group_name), now);
   }
+  if (request.rejoin && request.rejoin->lineage.epoch == latest.epoch)
+    LinkToParent(*job, entry->group, latest);
   // A new group always accepts its first rank, so a refusal leaves no empty group behind.
   entry->group.Add(request, member, now);
-  locations_[&member] = {job, entry};
+  locations_[&member] = {job, entry, PendingJoin{request, &member, now}};
   Wake(*entry, now);
 }
 
 void Queue::Remove(GroupMember& member, const Departure& departure, Time now) {
-  const Location location = locations_.at(&member);
-  locations_.erase(&member);
+  const auto found = locations_.extract(&member);
+  if (!found) return;
+  const Location& location = found.mapped();
   Group& group = location.entry->group;
   const int rank = group.members().RankOf(member);
   group.Remove(rank, departure, now);
@@ -183,6 +272,7 @@ void Queue::Remove(GroupMember& member, const Departure& departure, Time now) {
     const bool follows = group.members().formed() && !next->group.members().formed() &&
                          next->group.members().generation() == group.members().generation() + 1;
     if (follows && group.members().lost()[rank]) next->group.MarkLost(OnlyRank(rank));
+    if (follows) LinkToParent(*location.job, next->group, next->group.members().parent());
     Wake(*next, now);
   }
   if (group.members().present().none()) EraseGroup(location);
@@ -209,7 +299,9 @@ void Queue::EraseGroup(const Location& location) {
 }
 
 void Queue::Abort(GroupMember& member, const AbortRequest& request, Time now) {
-  Group& group = locations_.at(&member).entry->group;
+  const auto found = locations_.find(&member);
+  if (found == locations_.end()) return;
+  Group& group = found->second.entry->group;
   group.Abort(group.members().RankOf(member), request.GroupCode(), request.Describe(), now);
 }
 

@@ -11,6 +11,7 @@
 #include <utility>
 #include <vector>
 
+#include "daemon/queue/generation_log.h"
 #include "daemon/queue/group.h"
 
 namespace gradbus::queue {
@@ -43,16 +44,18 @@ class Queue final : public GroupRegistry {
 
   // Puts the rank in the job's group of that name, or in its next generation if that has ended.
   void Add(const JoinRequest& join, GroupMember& member, GroupMember* earlier, Time now) override;
+  // These and Supersede() ignore a member that is not in the queue, such as a stale one.
   void Remove(GroupMember& member, const Departure& departure, Time now) override;
   void Abort(GroupMember& member, const AbortRequest& request, Time now) override;
-  // Ignores a member that is not in the queue.
   void Wake(GroupMember& member, Time now) override;
   // Adds a group that has formed on another node. `ranks` lists all its ranks in order, and at
   // least one of them has a member.
-  void Install(std::span<const FormedRank> ranks, uint32_t generation,
+  void Install(std::span<const FormedRank> ranks, uint32_t generation, const Lineage& lineage,
                std::shared_ptr<RemoteLink> link, Time now);
   // Fails the group that a rejoining rank was in, and returns the ranks that it has lost.
   RankSet Supersede(GroupMember& earlier, Time now);
+  // Takes the job's waiting joins out of the queue, so that they can go to another daemon.
+  std::vector<PendingJoin> WithdrawJoins(const std::string& secret);
   // Fails the job's group of that name, or all its groups if that is empty. Returns their names.
   std::vector<std::string> AbortJob(uint64_t id, std::string_view group, const Error& cause,
                                     Time now);
@@ -114,6 +117,7 @@ class Queue final : public GroupRegistry {
   struct Location {
     std::list<Job>::iterator job;
     Entries::iterator entry;
+    std::optional<PendingJoin> join = std::nullopt;  // Empty if the group formed on another node.
   };
 
   bool Advance(Time now, Milliseconds polling_time);
@@ -127,7 +131,15 @@ class Queue final : public GroupRegistry {
   static Entries::iterator FindLive(Job& job, std::string_view name);
   static uint32_t LatestGeneration(const Job& job, std::string_view name);
   static void CheckSameLaunch(const JoinRequest& first, const JoinRequest& join);
-  static void CheckRejoin(Job& job, const JoinRequest& join, const RejoinInfo& rejoin);
+  // Throws if the rank is stale. If it comes from a later generation than this daemon knew of, the
+  // ranks that turn out to be stale lose their places.
+  void CheckRejoin(const JoinRequest& join, const RejoinInfo& rejoin);
+  void EjectStale(const JoinRequest& witness);
+  // Tells a forming group what is known of the ranks of the generation before.
+  static void LinkToParent(Job& job, Group& next, const Lineage& parent);
+  // Returns the ranks of `group` whose processes have missed a deadline in another of the job's.
+  static RankSet LateElsewhere(const Job& job, const Group& group);
+  void OnGroupStarted(Job& job, const Group& group);
   void Record(const Event& event);
 
   const engine::Engines engines_;
@@ -143,6 +155,7 @@ class Queue final : public GroupRegistry {
   Counts closed_counts_;
   std::deque<JobStatus> ended_;
   Statistics statistics_;
+  GenerationLog generations_;
 };
 
 }  // namespace gradbus::queue

@@ -25,7 +25,7 @@ class QueueTest : public testing::Test {
   // Brings `rank` back on its port of the second generation.
   void ComeBack(int rank, bool shrink) {
     JoinRequest join = {"secret", "job", "g", rank, 3, 10s, 100 + rank};
-    join.rejoin = {1, shrink, {}, 5s};
+    join.rejoin = ports.at(rank).Rejoin(shrink, 5s);
     queue.Add(join, next_ports.at(rank), &ports.at(rank), now);
   }
   void AddAll() {
@@ -100,7 +100,7 @@ TEST_F(QueueTest, TheSuccessorOfARemoteRankJoinsTheNextGenerationHoweverSoonItCo
   EXPECT_EQ(ports[0].fences, 1);
   EXPECT_EQ(next_ports[1].fences, 0);
 
-  near.rejoin = {1, false, {}, 5s};
+  near.rejoin = ports[0].Rejoin(false, 5s);
   host.Add(near, next_ports[0], ports.data(), now);
   EXPECT_EQ(next_ports[0].assignment.generation, 2);
   EXPECT_EQ(next_ports[1].assignment.generation, 2);

@@ -49,6 +49,7 @@ struct RankStatus {
   uint64_t queued = 0;         // Operations that it has submitted, and that have not finished.
   Clock::duration lateness{};  // How long after the first rank it arrived, in all operations.
   uint64_t nonfinite_gradients = 0;
+  std::string location;  // See GroupMember::Location(). Only a status with history has it.
 };
 
 // What happened to one operation, and when. kNever stands for what has not happened.

@@ -35,9 +35,29 @@ RankChannel::RankChannel(int file, const shm::ChannelGeometry& geometry, const B
       tracker_(tracker),
       user_(user) {}
 
-void RankChannel::Admit(const RankAssignment& assignment) {
+void RankChannel::Admit(const RankAssignment& assignment, const Lineage& lineage) {
   channel_.header().assignment = assignment_ = assignment;
+  channel_.header().lineage = lineage;
   Complete({});
+}
+
+void RankChannel::SetStandbys(std::span<const NetAddress> standbys) {
+  shm::Standbys texts;
+  for (size_t i = 0; i < std::min(standbys.size(), texts.size()); ++i)
+    texts.at(i) = shm::Standbys::value_type::Of(format_as(standbys[i]));
+  channel_.header().standbys = texts;
+}
+
+std::string RankChannel::Location() const {
+  const shm::ChannelHeader& header = channel_.header();
+  const uint32_t version = header.location_version;
+  std::string text;
+  for (const char character : header.location) {
+    if (character == 0) break;
+    text += character;
+  }
+  const bool current = header.located_at == header.submitted;
+  return current && version % 2 == 0 && version == header.location_version ? text : "";
 }
 
 const Request* RankChannel::Next() {
@@ -236,6 +256,7 @@ void RankChannel::Complete(const OpStats& stats) {
 }
 
 std::shared_ptr<ExchangeFile> RankChannel::TakeExchange(int world_size) try {
+  exchange_taken_ = true;
   std::shared_ptr<ExchangeFile> exchange = std::exchange(exchange_, nullptr);
   if (!exchange || !shm::ExchangeSegment::Serves(world_size)) return nullptr;
   if (!exchange->file) {

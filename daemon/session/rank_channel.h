@@ -23,7 +23,10 @@ class RankChannel final : public RankEndpoint {
   RankChannel(int file, const shm::ChannelGeometry& geometry, const Buffers& buffers,
               QuotaTracker& tracker, uint32_t user);
 
-  void Admit(const RankAssignment& assignment) override;
+  void Admit(const RankAssignment& assignment, const Lineage& lineage) override;
+  void Evict(uint32_t generation) override { channel_.header().evicted_by = generation; }
+  void SetStandbys(std::span<const NetAddress> standbys) override;
+  std::string Location() const override;
   const Request* Next() override;
   void ExpectLast() override;
   bool StreamArrived() const override;
@@ -34,9 +37,10 @@ class RankChannel final : public RankEndpoint {
   void Fail(const Error& error) override;
   void Close(const Error& error) override { End(error, shm::kClosing); }
   void ShareExchange(const std::shared_ptr<ExchangeFile>& exchange) override {
-    exchange_ = exchange;
+    has_groups_exchange_ = !exchange_taken_;
+    if (!exchange_taken_) exchange_ = exchange;
   }
-  void AllowExchange() override { channel_.header().on_one_node = 1; }
+  void AllowExchange() override { channel_.header().on_one_node = has_groups_exchange_ ? 1 : 0; }
   void DecideExchange(bool exchanges) override;
   void WakeIfUnattended() override;
   ExchangeReport ReadExchange() const override;
@@ -120,6 +124,9 @@ class RankChannel final : public RankEndpoint {
   Time counted_until_;                  // TakeStoppedTime() has returned the silence before this.
   bool has_request_ = false;
   bool exchanging_ = false;
+  bool exchange_taken_ = false;
+  // It is false if the join has moved to another group after the rank got its exchange, or none.
+  bool has_groups_exchange_ = false;
   bool failed_ = false;
   bool asleep_ = false;
   bool rejoining_ = false;

@@ -38,9 +38,13 @@ RendezvousAddress ReadRendezvous(const shm::Join& message) {
       message.node_span > static_cast<uint32_t>(RendezvousAddress::NodeSpan::kSeveralNodes)) {
     Throw(ErrorCode::kInvalidArgument, "the join names no valid place for daemons to meet");
   }
+  std::vector<NetAddress> standbys;
+  for (const auto& text : message.standbys) {
+    if (const auto standby = NetAddress::Parse(text.str())) standbys.push_back(*standby);
+  }
   return {static_cast<RendezvousAddress::Kind>(message.rendezvous),
           static_cast<RendezvousAddress::NodeSpan>(message.node_span),
-          address.value_or(NetAddress())};
+          address.value_or(NetAddress()), std::move(standbys)};
 }
 
 // An older ticket stays valid, but other nodes can use it only once a rank has joined with it here.
@@ -306,9 +310,11 @@ JoinRequest Session::ReadJoinRequest(const shm::Join& message) const {
   CheckWeight(request.weight);
   request.rendezvous = ReadRendezvous(message);
   request.fingerprint = message.fingerprint;
+  request.min_epoch = EpochNow();
   if (message.generation != 0) {
-    request.rejoin = {message.generation, message.shrink != 0, message.lost.Listed(),
-                      BoundedTimeout(message.rejoin_timeout_ms)};
+    request.rejoin = {message.generation,    message.shrink != 0,
+                      message.lost.Listed(), BoundedTimeout(message.rejoin_timeout_ms),
+                      message.lineage,       message.rank};
   }
   return request;
 }

@@ -18,6 +18,7 @@ from gradbus._errors import LOSSES, AbortedError, DaemonLostError, GradbusError,
 from gradbus._group import Group
 from gradbus._group_handle import GroupHandle
 from gradbus._launcher import launcher_recovers
+from gradbus._location import publish_location
 
 Owner = TypeVar("Owner")
 
@@ -201,8 +202,9 @@ def join_group(begin: Callable[[], tuple[GroupHandle, int]]) -> Group:
             raise cause
         _reform(cause)
     group = _groups[next(_numbers)] = Group(handle, handle.name)
-    if group.generation > 1:
+    if handle.is_replacement():
         _replaced.add(group)
+    publish_location(handle)
     return group
 
 

@@ -49,6 +49,11 @@ class Handle {
   }
 
   Ref Assignment();
+  // It keeps the GIL, since the interpreter's end would abort a background thread that waits for
+  // it.
+  void SetLocation(const char* location) {
+    if (!closed_) gradbus_set_location(group_, location);
+  }
   bool Rejoin(bool shrink, uint64_t timeout_ms, uint64_t wait_ms);
 
   OperationBuilder Begin(gradbus_kind kind, uint64_t timeout_ms, void* stream);

@@ -106,6 +106,12 @@ void AbortGroup(Handle& handle, uint32_t status, const char* reason) {
   handle.CallLibrary(gradbus_abort_with, static_cast<gradbus_status>(status), reason);
 }
 
+bool IsReplacement(Handle& handle) {
+  int replacement = 0;
+  handle.CallLibrary(gradbus_is_replacement, &replacement);
+  return replacement != 0;
+}
+
 void SetTimeout(Handle& handle, uint64_t timeout_ms) {
   handle.CallLibrary(gradbus_set_timeout, timeout_ms);
 }
@@ -144,6 +150,8 @@ void AddHandle(PyObject* module) {
       Bind<Message<GRADBUS_RECV>>("recv"),
       Bind<CheckGroup>("check"),
       Bind<AbortGroup>("_abort"),
+      Bind<IsReplacement>("is_replacement"),
+      Bind<&Handle::SetLocation>("set_location"),
       Bind<SetTimeout>("set_timeout"),
       Bind<OpenDescriptor>("open_descriptor"),
       Bind<ResultOf>("result"),

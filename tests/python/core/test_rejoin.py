@@ -152,6 +152,49 @@ def test_all_groups_shrink_by_a_rank_that_dies_between_two_of_them(start):
     assert [rank.hear() for rank in survivors] == ["4", "4"]
 
 
+def test_all_groups_shrink_at_once_by_a_rank_that_is_late_in_one(start):
+    survivor, frozen = start_job(start, 2, "ab")
+    frozen.send_signal(signal.SIGSTOP)
+    survivor.tell("groups[1].barrier(timeout=0.1).wait()")
+    assert survivor.hear().startswith("DeadlineExceededError (1,)")
+    assert survivor.tell("gradbus.rejoin(shrink=True) or total()").hear() == "1"
+
+
+@pytest.mark.parametrize("missed_its_replacement", [False, True])
+def test_a_replaced_rank_that_thaws_stays_out_of_a_new_daemon(
+    start, daemon, start_daemon, missed_its_replacement
+):
+    def restart(old):
+        old.process.kill()
+        old.stop()
+        return start_daemon()
+
+    survivor, stale = start_job(start, 2, "a")
+    stale.send_signal(signal.SIGSTOP)
+    if missed_its_replacement:
+        daemon = restart(daemon)
+    survivor.tell("gradbus.rejoin()")
+    wait_until_forming("a", 1)
+    replacement = start(1, 2, "join('a')")
+    assert (survivor.hear(), replacement.hear()) == ("None", "None")
+    restart(daemon)
+    stale.send_signal(signal.SIGCONT)
+    stale.tell("gradbus.rejoin()")
+    if missed_its_replacement:
+        wait_until_forming("a", 1)
+    survivor.tell("recover()")
+    assert "gone on to generation 2 without rank 1 of generation 1" in stale.hear()
+    assert (replacement.tell("recover()").hear(), survivor.hear()) == ("2", "2")
+
+
+def test_a_dropped_rank_forms_no_group_once_the_others_have_finished(start):
+    *others, dropped = start_job(start, 3, "a")
+    for rank in others:
+        rank.tell("gradbus.rejoin(shrink=True, timeout=1) or sys.exit()")
+    assert [rank.wait() for rank in others] == [0, 0]
+    assert "end this process" in dropped.tell("gradbus.rejoin(shrink=True)").hear()
+
+
 def test_a_loss_reaches_a_group_without_the_lost_rank_as_a_loss(start):
     bystander, witness = start_job(start, 2, "a")
     witness.tell("join('b')")

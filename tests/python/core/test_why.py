@@ -18,7 +18,9 @@ pytestmark = pytest.mark.usefixtures("daemon")
 
 
 def why(*arguments):
-    return subprocess.check_output(["gradbus", "why", *arguments], text=True)
+    outcome = run("gradbus", "why", *arguments)
+    assert outcome.returncode in (0, 5), outcome.stderr
+    return outcome.stdout
 
 
 def once_it_says(text):
@@ -46,6 +48,56 @@ group.barrier().wait()
     for process in others:
         process.kill()
         process.communicate()
+
+
+def test_the_exit_code_tells_a_stall_from_health(stalled):
+    fence, others = stalled
+    once_it_says("has waited")
+    assert [run("gradbus", "why", *flags).returncode for flags in ([], ["--json"])] == [5, 5]
+    for process in others:
+        process.stdin.write(b"\n")
+        process.stdin.flush()
+    fence.wait()
+    assert run("gradbus", "why").returncode == 0
+
+
+def test_a_late_rank_is_located_in_its_script_even_once_it_is_stopped(folder):
+    ticket, script = gradbus.connect().ticket(), folder / "tr\x1bain.py"
+    script.write_text(f"""import gradbus, threading
+def load():
+    threading.Event().wait()
+group = gradbus.connect().join({ticket!r}, 1, 2)
+load()
+""")
+    with subprocess.Popen([sys.executable, script]) as late:
+        try:
+            group = gradbus.connect().join(ticket, 0, 2)
+            group.barrier()
+            once_it_says("in load")
+            late.send_signal(signal.SIGSTOP)
+            assert re.search(
+                r"rank 1 is at .*threading.py:\d+ in wait, from tr\\x1bain.py:3 in load, "
+                r"from tr\\x1bain.py:5 in <module>",
+                once_it_says("stopped by a signal"),
+            )
+        finally:
+            late.kill()
+
+
+def test_a_trace_shows_the_operation_that_waits_throughout(stalled, folder):
+    once_it_says("has waited")
+    outcome = run("gradbus", "trace", "--duration", "200ms", "-o", folder / "trace.json")
+    assert "1 operation still waiting" in outcome.stdout
+    events = json.loads((folder / "trace.json").read_text())["traceEvents"]
+    tracks = {each["tid"]: each["args"]["name"] for each in events if each["name"] == "thread_name"}
+    spans = [each for each in events if each["ph"] == "X"]
+    assert [(tracks[span["tid"]], span["name"]) for span in spans] == [
+        ("group world", "barrier (unfinished)"),
+        ("group world, rank 0", "waits for other ranks"),
+    ]
+    for span in spans:
+        assert (span["ts"], span["args"]["awaited_ranks"]) == (0, [1, 2])
+        assert span["dur"] >= 200_000
 
 
 def test_a_slow_rank_is_running_and_the_job_goes_on_when_it_comes(stalled):

@@ -87,6 +87,17 @@ def test_only_one_side_of_a_cut_can_go_on(network, groups):
     assert on_every(groups[:2], count_ranks) == [2, 2]
 
 
+def test_the_majority_goes_on_if_the_rendezvous_server_is_cut_off(network, groups):
+    network.cut(network.nodes[0])
+    on_every(groups, failure)
+    with ThreadPoolExecutor() as pool:
+        alone = pool.submit(groups[0].rejoin, shrink=True, timeout=1)
+        on_every(groups[1:], lambda group: group.rejoin(shrink=True))
+        with pytest.raises(gradbus.DeadlineExceededError, match="no majority"):
+            alone.result()
+    assert on_every(groups[1:], count_ranks) == [2, 2]
+
+
 def test_a_cut_between_two_clients_is_found_too(network, groups):
     network.partition(*network.nodes[1:])
     for error in on_every(groups, failure):

@@ -60,9 +60,9 @@ def ports(node):
 
 
 def why(node, *arguments):
-    return subprocess.check_output(
-        ["gradbus", "why", "--socket", node.socket, *arguments], text=True
-    )
+    outcome = run("gradbus", "why", "--socket", node.socket, *arguments)
+    assert outcome.returncode in (0, 5), outcome.stderr
+    return outcome.stdout
 
 
 def test_ports_are_open_only_while_a_group_needs_them(start_node):

@@ -32,7 +32,9 @@ def meet_and_lose_rank_1(rank, then):
     if rank == 1:
         eventually(
             lambda: any(
-                each["waiting"] for group in status()["jobs"][0]["groups"] for each in group["ranks"]
+                each["waiting"]
+                for group in status()["jobs"][0]["groups"]
+                for each in group["ranks"]
             )
         )
         die()
