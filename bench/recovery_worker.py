@@ -108,7 +108,7 @@ def _with_torchft(model: Any) -> None:
 
     class Ddp(torchft.DistributedDataParallel):  # type: ignore[misc]
         @staticmethod
-        def _comm_hook(state: Any, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+        def _comm_hook(state: Any, bucket: Any) -> torch.futures.Future[torch.Tensor]:
             """Does what torchft's own does, which fails an assertion once a peer is lost."""
             state.allreduce(bucket.buffer()).wait()
             future: torch.futures.Future[torch.Tensor] = torch.futures.Future()

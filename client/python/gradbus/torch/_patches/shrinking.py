@@ -42,7 +42,7 @@ class _Renumbering:
         self._ranks = list(range(world.size()))  # By the numbers that c10d's tables have now.
 
     def apply(self, world: Any) -> None:
-        if world is not dist.group.WORLD or world.size() == self._first_size:
+        if world is not _c10d.group.WORLD or world.size() == self._first_size:
             return
         survivors = array("i", [0] * world.size())
         world.group.all_gather(array("i", [self._first_rank]), survivors).wait()

@@ -8,15 +8,22 @@ mix processes of different starts, all ranks start again with an empty store.
 
 import functools
 import importlib
-import os
 import time
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
+from torch._C._distributed_c10d import Store, TCPStore
 
-from gradbus._launcher import is_replaceable, is_replacement, launcher_recovers, restart_all_ranks
+from gradbus._launcher import (
+    is_replaceable,
+    is_replacement,
+    is_restarted,
+    launcher_recovers,
+    recovery_mode,
+    restart_all_ranks,
+)
 from gradbus.torch._patches.target import wrap
 
 _REPLACED_KEY = "gradbus/rank 0 was replaced"
@@ -28,22 +35,22 @@ _METHODS = (
 )
 
 
-class _LazyStore(dist.Store):
+class _LazyStore(Store):
     """Passes its calls on to rank 0's store, to which it connects at the first."""
 
-    def __init__(self, connect: Callable[[], dist.Store]) -> None:
+    def __init__(self, connect: Callable[[], Store]) -> None:
         super().__init__()
         self._connect = connect
-        self._store: dist.Store | None = None
+        self._store: Store | None = None
         _stores.append(self)
 
-    def clone(self) -> dist.Store:
-        return self._connected().clone()
+    def clone(self) -> Any:
+        return self._connected().clone()  # type: ignore[attr-defined]
 
     def has_extended_api(self) -> bool:
         return True
 
-    def _connected(self) -> dist.Store:
+    def _connected(self) -> Store:
         if self._store is None:
             if is_replacement():
                 restart_all_ranks("a replaced rank needs PyTorch's store, as a group on Gloo does")
@@ -60,7 +67,7 @@ def _forward(name: str) -> Callable[..., Any]:
         try:
             return getattr(store, name)(*args, **keywords)
         except dist.DistNetworkError:
-            if os.environ.get("GRADBUS_RECOVERY") == "replace":
+            if recovery_mode() == "replace":
                 restart_all_ranks("PyTorch's store was lost with rank 0")
             raise
 
@@ -70,7 +77,7 @@ def _forward(name: str) -> Callable[..., Any]:
 for _name in _METHODS:
     setattr(_LazyStore, _name, _forward(_name))
 
-_stores: list[dist.Store] = []  # c10d does not keep a store's Python object alive.
+_stores: list[Store] = []  # c10d does not keep a store's Python object alive.
 
 
 def patch_store() -> None:
@@ -79,21 +86,20 @@ def patch_store() -> None:
         wrap(module, "_create_c10d_store", _create, "hostname", "port", "rank", "world_size")
 
 
-def _create(original: Callable[..., dist.Store], **arguments: Any) -> dist.Store:
+def _create(original: Callable[..., Store], **arguments: Any) -> Store:
     if not is_replaceable(arguments["rank"], arguments["world_size"]):
         return original(**arguments)
     hostname, port, timeout = arguments["hostname"], arguments["port"], arguments["timeout"]
     if arguments["rank"] == 0:
         _stores.append(_serve(hostname, port, timeout))
-    return _LazyStore(functools.partial(dist.TCPStore, hostname, port, timeout=timeout))
+    return _LazyStore(functools.partial(TCPStore, hostname, port, timeout=timeout))
 
 
-def _serve(hostname: str, port: int, timeout: timedelta) -> dist.Store:
-    restarted = os.environ.get("GRADBUS_RESTART_COUNT", "0") != "0"
-    deadline = time.monotonic() + (_PORT_SECONDS if restarted else 0)
+def _serve(hostname: str, port: int, timeout: timedelta) -> Store:
+    deadline = time.monotonic() + (_PORT_SECONDS if is_restarted() else 0)
     while True:
         try:
-            server = dist.TCPStore(
+            server = TCPStore(
                 hostname, port, None, True, timeout, wait_for_workers=False, multi_tenant=True
             )
         except dist.DistNetworkError:
