@@ -71,9 +71,8 @@ class Stager {
   // Returns the signal that says when Advance() may have more to do. The exchange's knows nothing
   // of failures, so a thread must not sleep on it for long.
   shm::Signal& signal() const {
-    return exchanging()
-               ? exchange_->signal()
-               : channel_.header().step_signal;  // NOLINT(bugprone-unchecked-optional-access)
+    // NOLINTNEXTLINE(bugprone-unchecked-optional-access): exchanging() implies a value.
+    return exchanging() ? exchange_->signal() : channel_.header().step_signal;
   }
   bool exchanging() const { return exchanging_.load(std::memory_order_acquire); }
   // Stops for good. Once this returns, the stager touches the caller's memory no more.

@@ -50,7 +50,7 @@ class ExchangeSegment {
   // It is enough for any smaller group too, since a group may shrink as it forms.
   static size_t Bytes(StagingGeometry staging, int world_size) {
     const size_t set_bytes = (std::min<size_t>(world_size, kRanksPerTask) * staging.slot_bytes) +
-                             (world_size * 2 * kCellPadding);
+                             (2 * kCellPadding * world_size);
     return kCellsOffset + (world_size * kExchangeRounds * set_bytes);
   }
 

@@ -34,7 +34,10 @@ flags=(
 for folder in build/bazel-bin/../../../external/conda_headers/include/*; do
   flags+=(-isystem "$folder")
 done
-cxx_flags=(-std=c++20 -DSPDLOG_COMPILED_LIB -DSPDLOG_FMT_EXTERNAL -DHWY_COMPILE_ONLY_STATIC)
+cxx_flags=(
+  -std=c++20 -DSPDLOG_COMPILED_LIB -DSPDLOG_FMT_EXTERNAL -DHWY_COMPILE_ONLY_STATIC
+  -DPy_LIMITED_API=0x030a0000
+)
 
 # Runs clang-tidy on the files that standard input lists; the arguments are compiler flags.
 tidy() {

@@ -6,6 +6,7 @@
 #include <type_traits>
 #include <utility>
 
+#include "base/clock.h"
 #include "cli/process_exit.h"
 
 namespace gradbus::cli {

@@ -99,7 +99,7 @@ void RecoveryPolicy::NoteGroupFailures(std::span<const RankReport> reports) {
 
 void RecoveryPolicy::EndIfWaitingForFinishedRank(std::span<const RankReport> reports,
                                                  Messages& messages) {
-  const auto finished = std::ranges::find(ranks_, State::kFinished, &Rank::state);
+  const Rank* const finished = std::ranges::find(ranks_, State::kFinished, &Rank::state);
   if (shrinks() || finished == ranks_.end()) return;
   const auto waiting = std::ranges::find_if(reports, [&](const RankReport& report) {
     return report.phase == Phase::kRunning &&

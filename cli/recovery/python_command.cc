@@ -7,6 +7,21 @@
 #include "cli/exit_code.h"
 
 namespace gradbus::cli {
+namespace {
+
+// Makes separate words of the option at `letter` of a word, what precedes it, and its value.
+// Returns the option's new place.
+size_t SplitWord(std::vector<std::string>& command, size_t place, size_t letter) {
+  const std::string word = command[place];
+  std::vector<std::string> parts = {std::string{'-', word[letter]}};
+  if (letter + 1 < word.size()) parts.push_back(word.substr(letter + 1));
+  if (letter > 1) parts.insert(parts.begin(), word.substr(0, letter));
+  command.insert(command.erase(command.begin() + static_cast<ptrdiff_t>(place)), parts.begin(),
+                 parts.end());
+  return letter > 1 ? place + 1 : place;
+}
+
+}  // namespace
 
 std::vector<std::string> WithSpareSupport(std::vector<std::string> command) {
   const auto refuse = [&] {
@@ -29,13 +44,8 @@ std::vector<std::string> WithSpareSupport(std::vector<std::string> command) {
       if (!has_value) ++program;
       continue;
     }
-    std::vector<std::string> parts = {std::string{'-', word[letter]}};
-    if (has_value) parts.push_back(word.substr(letter + 1));
     if (!has_value && program + 1 == command.size()) throw refuse();
-    if (letter > 1) parts.insert(parts.begin(), word.substr(0, letter));
-    command.insert(command.erase(command.begin() + static_cast<ptrdiff_t>(program)), parts.begin(),
-                   parts.end());
-    if (letter > 1) ++program;
+    program = SplitWord(command, program, letter);
     break;
   }
   if (program >= command.size()) throw refuse();

@@ -47,6 +47,7 @@ class GroupHandle(_C.Handle):
         self._lock = threading.RLock()  # Of `_pending_writes`.
         self._pending_writes = PendingWrites()
         self._failure_reported = False
+        self.changed_timeout: float | None = None  # In seconds, if the program has set one.
         self.rejoining = False  # Whether an attempt has begun, and nobody has seen it end.
         # Groups that serve the same purpose. A failure of one that is reported counts for this too.
         self.reported_with: list[GroupHandle] = []
@@ -90,6 +91,10 @@ class GroupHandle(_C.Handle):
         """Returns whether an unfinished operation has outputs that go through a copy."""
         found = self._messages(fence) if _C.is_message(fence) else self._collectives(fence - 1)[:1]
         return any(Unfinished._make(operation).write_back for operation in found)
+
+    def set_timeout(self, timeout: int, /) -> None:
+        super().set_timeout(timeout)
+        self.changed_timeout = timeout / 1000 or None
 
     def invalid_argument(self, cause: str) -> InvalidArgumentError:
         rank = self.assignment()[0]

@@ -57,7 +57,7 @@ class TensorReader {
   ViewRef PlainView(PyObject* tensor, bool rows) const {
     const auto* const type = reinterpret_cast<PyObject*>(Py_TYPE(tensor));
     if (export_ == nullptr || (type != classes_[0].get() && type != classes_[1].get())) return {};
-    DLTensor plain{};
+    DLTensor plain{};  // NOLINT(bugprone-invalid-enum-default-initialization): filled below.
     if (export_(tensor, &plain) != 0) {
       PyErr_Clear();
       return {};
@@ -70,7 +70,7 @@ class TensorReader {
     const int64_t first_axis = plain.ndim == 0 ? 1 : plain.shape[0];
     const uint32_t dtype = DTypeCode(plain.dtype);
     const bool on_gpu = plain.device.device_type == kDLCUDA;
-    if (dtype == 0 || !(on_gpu || plain.device.device_type == kDLCPU)) return {};
+    if (dtype == 0 || (!on_gpu && plain.device.device_type != kDLCPU)) return {};
     // A tensor whose storage has been freed has its offset for an address.
     const auto address = reinterpret_cast<uintptr_t>(plain.data);
     if (address < kLowestAddress || Call(is_neg_, tensor).get() != Py_False) return {};

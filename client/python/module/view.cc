@@ -32,7 +32,7 @@ struct Buffer : Py_buffer {
     if (text.find_first_of("@=<") == 0) text.remove_prefix(1);
     const auto among = [&](const char* letters) { return text.find_first_of(letters) == 0; };
     if (text.size() != 1 || !among("bhilqnBHILQNcefd")) return 0;
-    DLDataTypeCode kind = kDLUInt;
+    uint8_t kind = kDLUInt;
     if (among("bhilqn")) kind = kDLInt;
     if (among("efd")) kind = kDLFloat;
     return DTypeCode({kind, static_cast<uint8_t>(8 * itemsize), 1});

@@ -14,7 +14,7 @@ import json, os, random, signal, sys
 import numpy as np
 import gradbus
 
-group = gradbus.connect().join(timeout=20)
+group = gradbus.connect().join()
 rank = group.rank
 random.seed(rank)
 np.random.seed(rank)
@@ -26,9 +26,9 @@ def first_time(name):
         return False
     return True
 
-def die_once(victim, name="fault"):
+def die_once(victim, name="fault", number=signal.SIGKILL):
     if os.environ.get("GRADBUS_RECOVERY") and rank == victim and first_time(name):
-        os.kill(os.getpid(), signal.SIGKILL)
+        os.kill(os.getpid(), number)
 
 def total(value):
     values = np.array([value], "float64")
@@ -135,6 +135,61 @@ def test_a_script_that_resumes_from_its_own_checkpoint_repeats_no_epoch(disturb)
                     seen.append([epoch, total(number)])
             open(saved, "w").close()
         result(seen)
+    """)
+
+
+def test_objects_in_a_dictionary_and_in_a_batch_are_restored_where_they_are(disturb):
+    disturb("""
+        import collections, dataclasses
+
+        @dataclasses.dataclass
+        class Record:
+            value: object
+
+        own, recent, record = np.random.default_rng(rank), collections.deque(maxlen=2), Record(0)
+        data = np.arange(4.0)
+        values = {"own": own, "recent": recent, "record": record, "rate": 1.0, "data": data}
+        state = gradbus.State(values)
+        for epoch in state.epochs(3):
+            rate = values["rate"] = values["rate"] / 2
+            own.shuffle(data)
+            for step in state.steps(Record(np.array(each)) for each in data):
+                with step as batch:
+                    batch.value *= rate
+                    recent.append(own.random() + batch.value)
+                    record.value += sum(recent)
+                    if step.number == 10:
+                        die_once(1)
+                    record.value += total(record.value)
+        result(record.value)
+    """)
+
+
+def test_a_break_after_a_spoiled_step_does_not_keep_its_result(disturb):
+    code = """
+        weights = np.zeros(1)
+        for step in gradbus.State(weights).steps(9):
+            with step:
+                if step.number == 3:
+                    die_once(1)
+                weights += total(1)
+            if step.number == 3:
+                break
+        result(weights[0])
+    """
+    disturb(code, all_restart=True)
+
+
+def test_a_rank_that_freezes_between_steps_misses_the_timeout_that_was_set_later(disturb):
+    disturb("""
+        sums = []
+        group.set_timeout(1)
+        for step in gradbus.State(sums).steps(4):
+            with step as number:
+                sums.append(total(number))
+                if number == 2:
+                    die_once(1, number=signal.SIGSTOP)
+        result(sums)
     """)
 
 

@@ -226,13 +226,14 @@ def test_ddp_goes_on_smaller(launch):
     assert launch(3, body, 0, "shrink") == [None, (0, 2), (1, 2)]
 
 
-@pytest.mark.parametrize("left_out", ["Adam", "StepLR", "GradScaler"])
+@pytest.mark.parametrize("left_out", ["Adam", "StepLR", "GradScaler", "AveragedModel"])
 def test_what_the_script_leaves_out_is_named(launch, left_out):
     def body(rank, fault):
         model = Language()
         optimizer = torch.optim.SGD(model.parameters(), 0.1)
         second = torch.optim.Adam(model.head.parameters())
         objects = optimizer, second, lr_scheduler.StepLR(optimizer, 2), torch.amp.GradScaler("cpu")
+        objects += (swa_utils.AveragedModel(model),)
         state = gradbus.State(model, *(o for o in objects if type(o).__name__ != left_out))
         with pytest.raises(gradbus.InvalidArgumentError, match=f"script's {left_out} would"):
             take_steps(state, second.step)

@@ -258,3 +258,17 @@ def test_accelerate(same_on_both):
         return seen, accelerator.reduce(losses.detach(), "mean"), list(model.parameters())
 
     same_on_both(2, body)
+
+
+@pytest.mark.every_torch
+def test_a_compiled_ddp_model_broadcasts_its_buffers(run_ranks):
+    def body(rank):
+        norm = torch.nn.BatchNorm1d(4)
+        model = torch.compile(torch.nn.parallel.DistributedDataParallel(norm), backend="eager")
+        model(torch.randn(4, 4)).sum().backward()
+        with torch.no_grad():
+            model.eval()(torch.randn(4, 4))
+        return norm.running_mean.tolist()
+
+    first, second = run_ranks(2, body)
+    assert first == second != [0] * 4

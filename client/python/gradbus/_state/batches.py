@@ -12,7 +12,7 @@ from gradbus._state.contents import Contents, Skeletons, pickled
 from gradbus._state.items import is_stateful
 from gradbus._state.trees import copy_tree, fingerprint
 
-END = object()
+END = Ellipsis  # Copying keeps its identity.
 
 
 def counts_up(values: object) -> TypeGuard[range]:
@@ -103,8 +103,9 @@ class Batches:
             )
         if fingerprint(first) != place.first:
             report(
-                "this process's data begins with another batch than its predecessor's did, so the "
-                "rest of this epoch differs from an undisturbed run; seed what shuffles the data"
+                "this process's first batch of the epoch is not its predecessor's, so the job will "
+                "differ from an undisturbed run; give State whatever the data depends on, and do "
+                "not keep iterators or a loader's workers from one epoch to the next"
             )
 
     def _length(self) -> int | None:

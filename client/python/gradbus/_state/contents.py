@@ -82,6 +82,12 @@ class Contents:
             self._torch.forget_step()
         self._load(skeletons, fill)
 
+    def restore_named(self, skeletons: Skeletons, fill: Callable[[list[Buffer]], None]) -> None:
+        """Restores the objects that are not PyTorch's models or optimizers, on this rank alone."""
+        if self._torch is not None:
+            self._torch.note_meshes()
+        self._load({name: each for name, each in skeletons.items() if name in self._named}, fill)
+
     def _load(self, skeletons: Skeletons, fill: Callable[[list[Buffer]], None]) -> None:
         reader = Reader()
         saved = [

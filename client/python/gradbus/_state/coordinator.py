@@ -5,14 +5,15 @@ at the top of the epoch, while the survivors replay the operations of both. Afte
 vote on whether they can go on together. If they cannot, all start again from the snapshot.
 """
 
+import os
 import pickle
 import sys
 import time
 from array import array
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
-from gradbus import _recovery
+from gradbus import _C, _recovery
 from gradbus._arguments import to_milliseconds
 from gradbus._client import connect, world
 from gradbus._confirmation import confirm, enable_recovery
@@ -25,7 +26,7 @@ from gradbus._errors import (
     InvalidArgumentError,
     MismatchError,
 )
-from gradbus._launcher import recovery_mode, report
+from gradbus._launcher import recovery_mode, report, restart_all_ranks
 from gradbus._snapshots import Buffer, Snapshots
 from gradbus._state import failures, startup
 from gradbus._state.batches import Batches, Place, counts_up
@@ -82,7 +83,6 @@ class Coordinator:
             world()
         self._startup = startup.end()
         self._group = connect().join(name="state", timeout=self._patience())
-        self._group.set_timeout(self._startup.timeout)
         self._snapshots = Snapshots(self._group)
         self._resumed = self._agree(is_new=True)  # What this process has yet to restore.
         contents.begin(
@@ -126,6 +126,8 @@ class Coordinator:
         assert self._batches is not None
         try:
             self._check_operations()
+            if self._group._handle.changed_timeout != self._startup.timeout:
+                self._group.set_timeout(self._startup.timeout)
             try:
                 self._submit_commit()
             except MismatchError:
@@ -173,6 +175,14 @@ class Coordinator:
         if self._reports:
             seconds = time.monotonic() - began
             report(f"resuming at step {self.steps}, {seconds:.2f} s after this: {loss}")
+
+    def leave_spoiled_step(self, loss: GradbusError) -> NoReturn:
+        """Ends a process whose loop has ended with a step that must be repeated."""
+        reason = f"the loop was left after a step that had failed ({loss})"
+        if recovery_mode() == "replace":
+            restart_all_ranks(reason)
+        report(f"{reason}; put the `break` within `with step:`")
+        os._exit(_C.EXIT_UNREPORTED_FAILURE)  # Python ignores what a closing generator raises.
 
     def _begin_epoch(self, epoch: Epoch, start: Skeletons) -> None:
         self._epoch, self._epoch_start, self._epoch_began = epoch, start, time.monotonic()
@@ -266,6 +276,8 @@ class Coordinator:
 
     def _restore(self, manifest: Manifest, *, is_new: bool) -> None:
         assert self._batches is not None
+        if is_new:  # The data may be among them.
+            self._contents.restore_named(manifest.skeletons, self._snapshots.restore)
         self._batches.go_to(manifest.place)
         (differs,) = self._vote(manifest.epoch_digest != self._epoch_top.digest)
         if self._mixed and differs:

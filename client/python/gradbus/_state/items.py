@@ -1,5 +1,6 @@
 """Saves and loads each kind of object that a program can name as its state."""
 
+import collections
 import importlib
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -8,7 +9,7 @@ from typing import Any
 from gradbus._errors import InvalidArgumentError
 from gradbus._state.arrays import is_instance, kind_of, size_of
 from gradbus._state.generators import Generator, generator_of
-from gradbus._state.trees import Reader, Writer, leaves_of
+from gradbus._state.trees import Reader, Writer, leaves_of, map_tree
 from gradbus._views import view_of
 
 
@@ -80,24 +81,56 @@ class ContainerItem(Item):
         _refill(self._value, saved)
 
     def whole(self, limit: float) -> Any:
-        return None if any(map(kind_of, leaves_of(self._value))) else self._value
+        return map_tree(lambda leaf, _: _Unchanged if kind_of(leaf) else leaf, self._value)
+
+
+class _Unchanged:
+    """Stands for an array that stays as it is."""
 
 
 def _refill(container: Any, saved: Any) -> None:
-    """Gives a container the saved contents. Nested ones stay too, as the program may hold them."""
+    """Gives a container the saved contents."""
     is_list = isinstance(container, list)
     before = dict(enumerate(container)) if is_list else dict(container)
-    contents = dict(enumerate(saved)) if is_list else dict(saved)
-    for key, value in contents.items():
-        if isinstance(value, (dict, list)) and type(before.get(key)) is type(value):
-            _refill(before[key], value)
-            contents[key] = before[key]
+    pairs = enumerate(saved) if is_list else saved.items()
+    contents = {key: _restored(before.get(key), value) for key, value in pairs}
     container.clear()
     if is_list:
         container.extend(contents.values())
     else:
         for key, value in contents.items():
             container[key] = value
+
+
+def _restored(live: Any, saved: Any) -> Any:
+    """Returns the saved value. It keeps a mutable object, which the program may hold elsewhere."""
+    if saved is _Unchanged or any(leaf is _Unchanged for leaf in _tuple_leaves(saved)):
+        return live
+    if type(live) is not type(saved) or live is saved:
+        return saved
+    if isinstance(live, (dict, list)):
+        _refill(live, saved)
+    elif isinstance(live, (set, collections.deque)):
+        live.clear()
+        (live.update if isinstance(live, set) else live.extend)(saved)
+    elif (target := generator_of(live)) and (source := generator_of(saved)):
+        target.set(source.get())
+    elif _is_mutable_record(live):
+        _refill(vars(live), vars(saved))
+    else:
+        return saved
+    return live
+
+
+def _tuple_leaves(value: Any) -> list[Any]:
+    return leaves_of(value) if isinstance(value, tuple) else []
+
+
+def _is_mutable_record(value: Any) -> bool:
+    """Whether it keeps its state in attributes. What has a hash of its own is not to be changed."""
+    by_identity = type(value).__hash__ in (None, object.__hash__)
+    plain = type(value).__reduce_ex__ is object.__reduce_ex__ and not hasattr(value, "__setstate__")
+    return by_identity and plain and hasattr(value, "__dict__") and not callable(value)
 
 
 class ArraysItem(Item):

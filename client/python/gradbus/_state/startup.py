@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from types import TracebackType
 from typing import Any
 
-from gradbus._errors import InvalidArgumentError
+from gradbus._errors import LOSSES, InvalidArgumentError
 from gradbus._group import _REDUCTIONS, Group
 from gradbus._launcher import is_replacement, recovery_mode, restart_this_rank
 from gradbus._state import failures
@@ -22,15 +22,20 @@ _DEFAULT_TIMEOUT = 30 * 60
 class Startup:
     """What a replacement of another rank will need from this one."""
 
-    def __init__(self, timeout: float | None) -> None:
+    def __init__(self, first: Group, timeout: float | None) -> None:
         self.recording = Recording()
-        self.timeout = timeout or _DEFAULT_TIMEOUT  # That of the first group.
+        self._first, self._timeout = first._handle, timeout or _DEFAULT_TIMEOUT
         # Whether it is a replacement that has yet to take a step.
         self.catching_up = is_replacement()
         self.is_over = False
         self.seconds = 0.0  # About how long it took.
         self._began = time.monotonic()
         self._models: list[weakref.ref[Any]] = []
+
+    @property
+    def timeout(self) -> float:
+        """That of the first group, as it is now."""
+        return self._first.changed_timeout or self._timeout
 
     def models(self) -> list[Any]:
         """Returns those that began with rank 0's values, which a replacement does not get."""
@@ -49,7 +54,7 @@ def note_join(group: Group, timeout: float | None) -> None:
     if not (mode := recovery_mode()):
         return
     if (startup := current()) is None:
-        startup = _startups[os.getpid()] = Startup(timeout)
+        startup = _startups[os.getpid()] = Startup(group, timeout)
         if mode == "replace":
             _restart_after_uncaught_loss(startup)
     if mode == "replace" and not startup.is_over:
@@ -96,7 +101,7 @@ def _restart_after_uncaught_loss(startup: Startup) -> None:
 
     def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
         loss = failures.loss_behind(error)
-        if loss is not error:
+        if loss is None or not isinstance(error, LOSSES):
             show(kind, error, trace)
         if startup.catching_up and failures.has_mismatch():
             failures.restart_all("a replacement's start-up differs from the others'")

@@ -2,6 +2,7 @@
 
 import gc
 import itertools
+import weakref
 from collections.abc import Iterable, Iterator
 from types import TracebackType
 from typing import Any, Generic, TypeVar, overload
@@ -142,7 +143,12 @@ class State:
                 continue
             step = Step(batch, coordinator.steps, index, coordinator)
             coordinator.steps += 1
-            yield step
+            try:
+                yield step
+            except GeneratorExit:
+                if step._loss is not None:
+                    coordinator.leave_spoiled_step(step._loss)
+                raise
             step._check_entered()
             if step._loss is None:
                 coordinator.commit()
@@ -153,7 +159,7 @@ class State:
         def checked() -> Iterator[Value]:
             # The search takes time, which only the job's first epoch has to spare.
             if recovery_mode() and self._is_in_first_epoch():
-                holders = gc.get_referrers(result)
+                holders = gc.get_referrers(reference())
                 holders += gc.get_referrers(*(each for each in holders if type(each) is tuple))
                 if counter := next((h for h in holders if isinstance(h, _COUNTERS)), None):
                     raise InvalidArgumentError(
@@ -163,6 +169,7 @@ class State:
             yield from loop
 
         result = checked()
+        reference = weakref.ref(result)  # A `break` must close the loop at once.
         return result
 
     def _is_in_first_epoch(self) -> bool:

@@ -51,8 +51,17 @@ def map_tree(function: Callable[[Any, str], Any], value: Any, path: str = "") ->
 
 
 def copy_tree(value: Any) -> Any:
-    """Copies containers and arrays. A deep copy would take all the storage that a slice views."""
-    return map_tree(lambda leaf, _: kind.copy(leaf) if (kind := kind_of(leaf)) else leaf, value)
+    """Copies deeply, but of an array only its elements, and not all the storage that it views."""
+    return map_tree(_copy_leaf, value)
+
+
+def _copy_leaf(leaf: Any, _path: str) -> Any:
+    if kind := kind_of(leaf):
+        return kind.copy(leaf)
+    try:
+        return copy.deepcopy(leaf)
+    except (TypeError, RuntimeError):  # Such as an open file.
+        return leaf
 
 
 def leaves_of(value: Any) -> list[Any]:

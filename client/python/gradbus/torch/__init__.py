@@ -9,7 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 import torch.distributed
 
+from gradbus.torch._backend.cuda import CudaWork
 from gradbus.torch._backend.process_group import BACKEND, ProcessGroup, create_process_group
+from gradbus.torch._backend.work import AllOf, Work
 from gradbus.torch._patches import patch_pytorch
 from gradbus.torch._tensors import empty
 
@@ -57,4 +59,4 @@ def __getattr__(name: str) -> Any:
 torch.distributed.Backend.register_backend(
     BACKEND, create_process_group, extended_api=True, devices=["cpu", "cuda"]
 )
-patch_pytorch(ProcessGroup)
+patch_pytorch(ProcessGroup, (Work, CudaWork, AllOf))

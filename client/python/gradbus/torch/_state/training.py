@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.optim.swa_utils import AveragedModel
 
 from gradbus._errors import InvalidArgumentError, UnsupportedError
 from gradbus._hsdp.unit import unit_of
@@ -64,8 +65,9 @@ class TrainingItem(Item):
         ours = [each for each in schedulers if getattr(each, "optimizer", None) in self._optimizers]
         scalers = [each for each in _instances(torch.amp.GradScaler) if each.is_enabled()]
         inner = [each for outer in ours for each in getattr(outer, "_schedulers", ())]
-        for each in ours + scalers:
-            if not any(each is other for other in self._held + inner):
+        held = [*self._held, *inner, *self._modules().values()]
+        for each in ours + scalers + _instances(AveragedModel):
+            if not any(each is other for other in held):
                 raise _left_out(each)
         for name, parameter in self._parameters(self._modules()).items():
             modules.check_parameter(name, parameter)
@@ -77,6 +79,10 @@ class TrainingItem(Item):
 
     def obstacle(self) -> str | None:
         return wrappers.obstacle(self._modules().values())
+
+    def note_meshes(self) -> None:
+        for parameter in filter(is_dtensor, self._parameters(self._modules()).values()):
+            note_mesh(parameter.device_mesh)  # type: ignore[attr-defined]
 
     def forget_step(self) -> None:
         wrappers.forget_step(self._modules().values())
@@ -123,8 +129,6 @@ class TrainingItem(Item):
                 f"State: the parameter {min(missing)!r} is in only one of the snapshot and this "
                 "process; make all parameters before the loop begins"
             )
-        for parameter in filter(is_dtensor, parameters.values()):
-            note_mesh(parameter.device_mesh)  # type: ignore[attr-defined]
         states = [states for _, states in self._states(parameters)]
         reader.prepare(skeleton, {"parameters": parameters, "states": states} | self._rest(found))
 
