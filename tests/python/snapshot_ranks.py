@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import signal
 import zlib
 
 import numpy as np
@@ -82,6 +83,7 @@ class Rank:
 
     @staticmethod
     def _serve(pipe):
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
         trainer = Trainer()
         while True:
             function, arguments, options = pipe.recv()
