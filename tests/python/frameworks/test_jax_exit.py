@@ -63,7 +63,8 @@ def test_the_last_collective_runs_and_its_failure_is_reported_once(daemon, endin
     "call", ["reduce(jnp.ones(2))", "gradbus.jax.all_reduce(1.0, group=group)"]
 )
 def test_ctrl_c_ends_a_rank_that_waits_in_a_collective(daemon, call):
-    process, group = start(f"{call}.block_until_ready()")
+    handler = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)"
+    process, group = start(f"{handler}\n{call}.block_until_ready()")
     eventually(lambda: "all-reduce" in run("gradbus", "why").stdout)
     process.send_signal(signal.SIGINT)
     errors = process.communicate()[1]
