@@ -171,10 +171,10 @@ def test_a_loop_with_the_stock_tools(disturb):
 
 def test_tensors_that_a_script_reduces_itself(disturb):
     def body(rank, fault):
-        weights = {"matrix": torch.randn(3, 4).T.requires_grad_(), "steps": torch.zeros(())}
+        weights = {"matrix": torch.randn(3, 4).T.requires_grad_(), "steps": torch.zeros(0)}
         for step in gradbus.State(weights).steps(4):
             with step as number:
-                weights["steps"] += 1
+                weights["steps"] = torch.cat([weights["steps"], torch.rand(1)])
                 (weights["matrix"] * torch.rand(4, 3)).square().sum().backward()
                 if number == 2:
                     fault()

@@ -2,6 +2,7 @@
 
 import collections
 import importlib
+import types
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -127,10 +128,18 @@ def _tuple_leaves(value: Any) -> list[Any]:
 
 
 def _is_mutable_record(value: Any) -> bool:
-    """Whether it keeps its state in attributes. What has a hash of its own is not to be changed."""
-    by_identity = type(value).__hash__ in (None, object.__hash__)
-    plain = type(value).__reduce_ex__ is object.__reduce_ex__ and not hasattr(value, "__setstate__")
-    return by_identity and plain and hasattr(value, "__dict__") and not callable(value)
+    """Whether its `__dict__` is all of its state. What has a hash of its own must not change."""
+    kind = type(value)
+    if kind is types.SimpleNamespace:
+        return True
+    return (
+        hasattr(value, "__dict__")
+        and kind.__basicsize__ == _Unchanged.__basicsize__  # It has no slots and no native fields.
+        and kind.__hash__ in (None, object.__hash__)
+        and (kind.__reduce__, kind.__reduce_ex__) == (object.__reduce__, object.__reduce_ex__)
+        and not hasattr(value, "__setstate__")
+        and not kind_of(value)
+    )
 
 
 class ArraysItem(Item):

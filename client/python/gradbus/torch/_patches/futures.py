@@ -28,6 +28,7 @@ def watch_backward(restore: _Restore) -> None:
 
 
 def _restoring(function: Callable[..., object], restore: _Restore) -> Callable[..., object]:
+    @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> object:
         try:
             return function(*args, **kwargs)
