@@ -24,7 +24,8 @@ def patch_pytorch(group_class: type, work_classes: Sequence[type]) -> None:
     """Applies the patches that `gradbus.torch` needs from its import on."""
     patch_c10d(group_class)
     patch_ddp(group_class)
-    hide_from_dynamo(group_class, *work_classes)
+    for each in (group_class, *work_classes):
+        hide_from_dynamo(vars(each).values())
     patch_store()
     patch_initial_broadcast(group_class)
     watch_allocator()

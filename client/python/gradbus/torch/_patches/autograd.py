@@ -12,12 +12,14 @@ from torch import Tensor
 
 from gradbus._errors import InvalidArgumentError
 from gradbus.torch._hsdp.shards import shard_of
+from gradbus.torch._patches.dynamo import hide_from_dynamo
 from gradbus.torch._patches.target import find
 
 
 @functools.cache
 def patch_autograd() -> None:
     original = find(torch.autograd, "_engine_run_backward", "t_outputs")
+    hide_from_dynamo([_run_backward])
     vars(torch.autograd)["_engine_run_backward"] = functools.partial(_run_backward, original)
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from gradbus.torch._patches.dynamo import hide_from_dynamo
 from gradbus.torch._patches.target import find, optional
 
 _Restore = Callable[[RuntimeError], RuntimeError]
@@ -40,4 +41,5 @@ def _restoring(function: Callable[..., object], restore: _Restore) -> Callable[.
         finally:
             del restored  # Its traceback holds this frame.
 
+    hide_from_dynamo([call])
     return call
