@@ -1,4 +1,4 @@
-"""Trains with four DDP ranks twice. The second time, rank 0 is killed and replaced.
+"""Trains with two DDP ranks twice. The second time, rank 0 is killed and replaced.
 
 It runs on GPUs if there are any.
 
@@ -49,7 +49,7 @@ def train() -> None:
 
 
 def final_loss(*, kill: bool) -> str:
-    command = ["gradbus", "run", "-n", "4", "--max-restarts", "1", sys.executable, __file__]
+    command = ["gradbus", "run", "-n", "2", "--max-restarts", "1", sys.executable, __file__]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as job:
         for line in job.stdout or ():
             print(line, end="", flush=True)

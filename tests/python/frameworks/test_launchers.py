@@ -164,7 +164,7 @@ def test_runs_command_line(arguments, code, text, daemon):
 @pytest.mark.parametrize(
     ("line", "text"),
     [
-        ("-n 2 --max-restarts 3 true", 'run has no option "--max-restarts"'),
+        ("-n 2 --monitor-interval 3 true", 'run has no option "--monitor-interval"'),
         ("-n 2 --nnodes 2 true", "pass --master-addr"),
         ("-n 2 --nnodes 1:4 true", "--nnodes"),
         ("-n 2 --node-rank 1 true", "--node-rank is 1, but must be less than --nnodes, which is 1"),

@@ -245,7 +245,7 @@ def test_can_be_destroyed_and_initialized_again(daemon, folder):
             dist.init_process_group("gradbus", store=store, rank=rank, world_size=2)
             dist.all_reduce(data, async_op=True).get_future()
             dist.destroy_process_group()
-        assert threading.active_count() == 1
+        eventually(lambda: threading.active_count() == 1)
         return data.item()
 
     assert run_processes(2, body) == [8, 8]

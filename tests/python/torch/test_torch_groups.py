@@ -204,7 +204,7 @@ def test_no_inherited_method_is_silently_ignored(run_ranks):
             if name[0] != "_" and callable(getattr(base, name)) and name not in vars(type(instance))
         }
 
-    assert run_ranks(1, body) == [{"BackendType", "boxed", "unbox", "name", "rank", "size"}]
+    assert run_ranks(1, body) == [{"BackendType", "boxed", "unbox", "name"}]
 
 
 @pytest.mark.parametrize("own_memory", [False, True])
