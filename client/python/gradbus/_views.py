@@ -118,17 +118,17 @@ def no_memory_error(tensor: object) -> UnsupportedError:
 
 
 def _from_dlpack(array: Any, stream: int) -> View:
+    # PyTorch would export a wrapper with its offset for an address.
+    if hasattr(array, "__torch_dispatch__"):
+        array = array.trigger_wait() if hasattr(array, "trigger_wait") else array
+        if lacks_memory(array):
+            raise no_memory_error(array)
     device = array.__dlpack_device__()[0]
     on_gpu = device in _DL_GPU_DEVICES
     if not on_gpu and device not in _DL_HOST_DEVICES:
         raise UnsupportedError(
             f"the array is on DLPack device {int(device)}; gradbus takes host and CUDA memory"
         )
-    # PyTorch would export a wrapper with its offset for an address.
-    if hasattr(array, "__torch_dispatch__"):
-        array = array.trigger_wait() if hasattr(array, "trigger_wait") else array
-        if lacks_memory(array):
-            raise no_memory_error(array)
     # The array's library then orders its own work before that stream's.
     order = {"stream": stream or _DL_DEFAULT_STREAM} if on_gpu else {}
     try:

@@ -64,6 +64,16 @@ def test_every_reduction_of_every_type(run_ranks, nodes):
     run_ranks(RANKS, body, nodes=nodes)
 
 
+def all_to_all(outputs, inputs, group=None):
+    """The oldest supported PyTorch has only the call for a single tensor on Gloo."""
+    if group is None:
+        dist.all_to_all(outputs, inputs)
+        return
+    dist.all_to_all_single(received := torch.stack(outputs), torch.stack(inputs), group=group)
+    for output, row in zip(outputs, received, strict=True):
+        output.copy_(row)
+
+
 @on_one_node_and_two
 def test_every_copy_of_every_type_and_shape(run_ranks, nodes):
     def body(rank):
@@ -79,7 +89,7 @@ def test_every_copy_of_every_type_and_shape(run_ranks, nodes):
             compare(dist.scatter, data, *[many] * (rank == 2), src=2)
             if not dtype.is_complex:
                 compare(dist.gather, data, *[many] * (rank == 1), dst=1)
-            compare(dist.all_to_all, many, [t + data for t in many])
+            compare(all_to_all, many, [t + data for t in many])
             if shape:
                 compare(dist.all_gather_into_tensor, torch.cat(many), data)
                 compare(dist.all_to_all_single, torch.zeros_like(data), data)
