@@ -129,7 +129,7 @@ def _tuple_leaves(value: Any) -> list[Any]:
 
 def _is_mutable_record(value: Any) -> bool:
     """Whether its `__dict__` is all of its state. What has a hash of its own must not change."""
-    kind = type(value)
+    kind: Any = type(value)
     if kind is types.SimpleNamespace:
         return True
     return (
