@@ -39,6 +39,7 @@ struct RendezvousAddress {
   NodeSpan node_span = NodeSpan::kUnknown;
   NetAddress address{};
   // Where other daemons of the job take the server's place while it is out of reach.
+  // NOLINTNEXTLINE(readability-redundant-member-init): initializers may then leave it out.
   std::vector<NetAddress> standbys{};
 };
 

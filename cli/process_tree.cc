@@ -29,7 +29,7 @@ void AddChildrenInOtherSessions(pid_t parent, std::vector<pid_t>& tree) {
   for (; thread != std::filesystem::directory_iterator(); thread.increment(gone)) {
     for (const std::string& word : ReadFileParts(thread->path() / "children", ' ')) {
       const pid_t child = PidIn(word);
-      if (child > 0 && !(listed_already && getsid(child) == session)) tree.push_back(child);
+      if (child > 0 && (!listed_already || getsid(child) != session)) tree.push_back(child);
     }
   }
 }

@@ -62,7 +62,7 @@ void WarnIfRedirectIsBlocked() {
 
 }  // namespace
 
-int RunRanks(RunOptions options) {
+int RunRanks(const RunOptions& options) {
   if (options.redirect) WarnIfRedirectIsBlocked();
   JobSetup job = SetUpJob(options);
   ExportJob(job, options);
