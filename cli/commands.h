@@ -43,7 +43,7 @@ ExitCode CheckConfig(const CommonOptions& common, const std::string& path);
 
 // Runs the command once for each rank, and stops the rest when one fails. Returns the exit code of
 // the first that did, as a shell would give it, or 0.
-int RunRanks(RunOptions options);
+int RunRanks(const RunOptions& options);
 
 // Lists the jobs for shell completion, with a short timeout. It is empty if no daemon answers.
 std::vector<std::string> JobNumbers(const CommonOptions& common);

@@ -142,7 +142,7 @@ void Exchange::Compute(const Task& task) {
     const bool receives = Includes(piece.destinations, rank_);
     if (receives && (IsReducing(plan_.spec().kind) || InOutput(piece) != sources[0]))
       destinations[count++] = InOutput(piece);
-    if (piece.destinations.count > (receives ? 1 : 0))
+    if (piece.destinations.count > (receives ? 1U : 0U))
       destinations[count++] = InCell(task.result_rank, task, piece);
     RunKernel({.spec = plan::SpecOf(plan_, plan::Stage::kDeliver),
                .sources = {sources.data(), piece.sources.count},

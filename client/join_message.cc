@@ -100,8 +100,8 @@ uint32_t WeightOf(const gradbus_group_options& options) {
 // Reads the variable that `gradbus run` sets when it recovers from failures.
 shm::ProcessId OwnProcessId() {
   shm::ProcessId id;
-  // NOLINTNEXTLINE(bugprone-unchecked-string-to-number-conversion): only gradbus run writes it.
   const int fields =
+      // NOLINTNEXTLINE(bugprone-unchecked-string-to-number-conversion): gradbus run writes it.
       std::sscanf(std::string(Variable("GRADBUS_PROCESS_ID")).c_str(),
                   "%" SCNx64 ".%" SCNu32 ".%" SCNu32, &id.launcher, &id.local_rank, &id.restarts);
   return fields == 3 ? id : shm::ProcessId();

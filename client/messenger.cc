@@ -80,7 +80,7 @@ uint64_t Messenger::Post(const LocalOp& op, int gpu) {
   if (index == numbers_.size()) numbers_.emplace_back();
   open_.emplace(number, std::move(open));
   // Another thread may have freed more indices meanwhile.
-  const auto taken = std::find(free_indices_.rbegin(), free_indices_.rend(), index);
+  const auto taken = std::ranges::find(free_indices_.rbegin(), free_indices_.rend(), index);
   if (taken != free_indices_.rend()) free_indices_.erase(std::prev(taken.base()));
   numbers_[index] = posted_ = number;
   deps_.channel.header().cpu.store(sched_getcpu(), std::memory_order_relaxed);

@@ -39,6 +39,7 @@ void LauncherGroup::Exchange(std::vector<RankReport>& reports, RecoveryPolicy& p
         if (policy.over()) return;
       }
       std::vector<RankReport> all(reports.size());
+      // NOLINTNEXTLINE(bugprone-unchecked-optional-access): the loop's condition has checked it.
       group_->AllReduce(BytesOf(std::span(reports)), BytesOf(std::span(all)), GRADBUS_MAX).Wait();
       reports = std::move(all);
       return;

@@ -14,6 +14,7 @@ namespace gradbus::cluster {
 
 // Opens one group's connections to the other nodes, and passes failures and queries between them
 // and the queue. Only the event loop calls it.
+// NOLINTNEXTLINE(misc-multiple-inheritance): the first is an interface.
 class GroupConnector final : public queue::RemoteLink,
                              public std::enable_shared_from_this<GroupConnector> {
  public:

@@ -14,7 +14,7 @@
 namespace gradbus::queue {
 namespace {
 
-constexpr Milliseconds kTimeout{10'000};
+constexpr Milliseconds kJoinTimeout{10'000};
 
 // Events are written as a letter and a process. The processes a, b and c begin as ranks 0, 1 and 2,
 // and A, B and C may replace them.
@@ -28,7 +28,7 @@ class Job {
   }
 
   void Apply(std::string_view event) {
-    now_ += event == "T" ? kTimeout : Milliseconds(1);
+    now_ += event == "T" ? kJoinTimeout : Milliseconds(1);
     if (event == "R") Restart();
     if (event.size() == 2) ApplyToProcess(event[0], event[1]);
     while (queue_->PrepareToSleep(now_)) {
@@ -75,14 +75,14 @@ class Job {
       for (FakeRank** channel : {&process.next, &process.current}) Leave(*channel);
       return;
     }
-    JoinRequest join = {"secret", "job", "g", (name | ' ') - 'a', ranks_, kTimeout, name};
+    JoinRequest join = {"secret", "job", "g", (name | ' ') - 'a', ranks_, kJoinTimeout, name};
     join.min_epoch = now_.time_since_epoch().count();
     if (action != 'j') {
       const FakeRank* earlier = process.current;
       if (earlier == nullptr || process.next != nullptr || earlier->evicted_by != 0) return;
       join.rank = earlier->assignment.rank;
       join.world_size = earlier->assignment.world_size;
-      join.rejoin = earlier->Rejoin(action == 'k', kTimeout);
+      join.rejoin = earlier->Rejoin(action == 'k', kJoinTimeout);
     }
     try {
       FakeRank& channel = channels_.emplace_back();
@@ -125,7 +125,7 @@ using Events = std::vector<std::string_view>;
 using Outcomes = std::set<std::string>;
 
 // Returns the processes that remain of the latest generation, for each order.
-Outcomes Explore(int ranks, const Events& first, Events events) {
+Outcomes ExploreFencing(int ranks, const Events& first, Events events) {
   Outcomes outcomes;
   std::ranges::sort(events);
   do {
@@ -143,31 +143,33 @@ Outcomes Explore(int ranks, const Events& first, Events events) {
 }
 
 TEST(FencingTest, AReplacedRankStaysOutWhateverTheDaemonForgets) {
-  EXPECT_EQ(Explore(2, {}, {"ra", "ra", "jB", "rB", "rb", "R", "R", "T"}), Outcomes({"ab", "Ba"}));
+  EXPECT_EQ(ExploreFencing(2, {}, {"ra", "ra", "jB", "rB", "rb", "R", "R", "T"}),
+            Outcomes({"ab", "Ba"}));
 }
 
 TEST(FencingTest, TwoReplacedRanksDoNotOutvoteTheRest) {
-  EXPECT_EQ(Explore(3, {"ra", "jB", "jC"}, {"kb", "kc", "ra", "rB", "rC", "R", "T"}),
+  EXPECT_EQ(ExploreFencing(3, {"ra", "jB", "jC"}, {"kb", "kc", "ra", "rB", "rC", "R", "T"}),
             Outcomes({"BCa"}));
 }
 
 TEST(FencingTest, ADroppedRankFormsNoGroupOnceTheOthersHaveFinished) {
-  EXPECT_EQ(Explore(3, {"ka", "kb", "T"}, {"la", "lb", "kc", "kc", "R", "T", "T"}), Outcomes({""}));
+  EXPECT_EQ(ExploreFencing(3, {"ka", "kb", "T"}, {"la", "lb", "kc", "kc", "R", "T", "T"}),
+            Outcomes({""}));
 }
 
 TEST(FencingTest, ARankThatNoDaemonCouldTellIsFencedByTheOthers) {
-  EXPECT_EQ(Explore(3, {"R", "ka", "kb", "T"}, {"ra", "rb", "rc", "kc", "R", "T", "T"}),
+  EXPECT_EQ(ExploreFencing(3, {"R", "ka", "kb", "T"}, {"ra", "rb", "rc", "kc", "R", "T", "T"}),
             Outcomes({"ab"}));
 }
 
 TEST(FencingTest, ANewLaunchGoesBeforeALaterGenerationOfTheOldOne) {
-  EXPECT_EQ(Explore(2, {"ra", "rb", "ra", "rb", "la", "R", "jA", "jB"},
-                    {"rb", "kb", "rA", "rB", "R", "R", "T"}),
+  EXPECT_EQ(ExploreFencing(2, {"ra", "rb", "ra", "rb", "la", "R", "jA", "jB"},
+                           {"rb", "kb", "rA", "rB", "R", "R", "T"}),
             Outcomes({"AB"}));
 }
 
 TEST(FencingTest, ALaunchMayStartAllRanksAnewAtAnyTime) {
-  EXPECT_EQ(Explore(2, {"ra", "rb"}, {"la", "lb", "jA", "jB", "rA", "rB", "R"}),
+  EXPECT_EQ(ExploreFencing(2, {"ra", "rb"}, {"la", "lb", "jA", "jB", "rA", "rB", "R"}),
             Outcomes({"", "AB"}));
 }
 

@@ -67,6 +67,7 @@ TEST_P(MessagesTest, TenThousandMayBeOpenAndMatchByTagAndThenInOrder) {
   std::vector<int> received(kCount, -1);
   std::iota(sent.begin(), sent.end(), 0);
   std::vector<Fence> fences;
+  fences.reserve(size_t{2} * kCount);
   // Each tag has two messages, and the tags are received backwards.
   for (int i = 0; i < kCount; ++i)
     fences.push_back(ranks[0].group.Send(std::span(sent).subspan(i, 1), 1, i / 2));
