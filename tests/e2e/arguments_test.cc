@@ -48,7 +48,7 @@ TEST_F(ArgumentsTest, RefusesUnknownValues) {
   ExpectRefusal([](auto& op, auto* t) { op.kind = GRADBUS_SCATTER, t[0].source = 2; },
                 "the source is 2");
   ExpectRefusal([](auto& op, auto*) { op.input_type = 0; }, "the input type is 0");
-  ExpectRefusal([](auto& op, auto*) { op.output_type = 13; }, "the output type is 13");
+  ExpectRefusal([](auto& op, auto*) { op.output_type = 15; }, "the output type is 15");
   ExpectRefusal([](auto& op, auto*) { op.scale = NAN; }, "must be a finite number");
 }
 
