@@ -44,5 +44,7 @@ if [[ $needs =~ ,(torch-[a-z]+), ]]; then
   activate_layer "${BASH_REMATCH[1]}"
 fi
 
+# The tests start thousands of processes, each of which would otherwise compile the package.
+unset PYTHONDONTWRITEBYTECODE
 cd "$root"
 exec pytest "$@"
