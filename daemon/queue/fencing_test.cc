@@ -66,7 +66,8 @@ class Job {
     for (FakeRank& channel : channels_) {
       if (channel.failure.empty()) channel.failure = "the daemon has exited";
     }
-    queue_.emplace(engine::Engines{engine_, engine_}, kStaging, [](const auto&...) {});
+    queue_ =
+        std::make_unique<Queue>(engine::Engines{engine_, engine_}, kStaging, [](const auto&...) {});
   }
 
   void ApplyToProcess(char action, char name) {
@@ -118,7 +119,7 @@ class Job {
   std::map<char, Process> processes_;
   uint64_t latest_ = 0;  // The epochs of the last two generations.
   uint64_t previous_ = 0;
-  std::optional<Queue> queue_;
+  std::unique_ptr<Queue> queue_;
 };
 
 using Events = std::vector<std::string_view>;

@@ -9,6 +9,16 @@
 
 #include "tests/support/node_test_fixture.h"
 
+namespace {
+const pid_t kTestProcess = getpid();
+}  // namespace
+
+// Keeps LeakSanitizer out of a forked child, which abandons its copy of the parent's library state.
+// NOLINTNEXTLINE(bugprone-reserved-identifier): the sanitizer looks for this name.
+extern "C" __attribute__((visibility("default"))) int __lsan_is_turned_off() {
+  return getpid() != kTestProcess ? 1 : 0;
+}
+
 namespace gradbus::test {
 namespace {
 
