@@ -126,8 +126,11 @@ TEST_F(ExchangeTest, ItNamesTheRankThatHandedInANan) {
   std::vector<Rank> ranks = JoinAll(3);
   std::vector<std::vector<float>> data(3, std::vector<float>(10'000, 1));
   data[2][5] = NAN;
-  for (const int rank : {1, 2}) ranks[rank].group.AllReduce(data[rank]);
+  const Fence second = ranks[1].group.AllReduce(data[1]);
+  const Fence third = ranks[2].group.AllReduce(data[2]);
   const gradbus_result result = ranks[0].group.AllReduce(data[0]).Result();
+  second.Wait();
+  third.Wait();
   EXPECT_EQ(result.nonfinite_count, 1);
   ASSERT_EQ(result.nonfinite_rank_count, 1);
   EXPECT_EQ(result.nonfinite_ranks[0], 2);
