@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from gradbus._errors import InvalidArgumentError
 from gradbus._state.arrays import Kind, Source, Target, is_instance
-from gradbus.torch._tensors import views_of
+from gradbus.torch._tensors import is_plain, views_of
 
 
 class _Split(NamedTuple):
@@ -80,10 +80,6 @@ def _layout_of(tensor: Any) -> _Layout | None:
     return tuple(local.shape), local.dtype, local.device, _order(local), split, trained
 
 
-def _is_dense(tensor: Tensor) -> bool:
-    return tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
-
-
 def _empty(layout: _Layout) -> Any:
     shape, dtype, device, order, split, _ = layout
     order = order or tuple(range(len(shape)))
@@ -106,7 +102,7 @@ class TorchTensors(Kind):
             return None
         local, split = local_part(value), layout[4]
         dense = _in_memory_order(local, layout[3])
-        if not _is_dense(dense):
+        if not is_plain(dense):
             dense = dense.detach().resolve_conj().resolve_neg().contiguous()
         identity = (local.data_ptr(), local.stride(), *layout[:5]) if local.numel() else id(value)
         replicas = split and _replicas(split.mesh, split.placements)
@@ -118,7 +114,7 @@ class TorchTensors(Kind):
         reused = found is not None and found[:5] == layout[:5] and live.is_leaf
         tensor = live if reused else _empty(layout)
         memory = _in_memory_order(local_part(tensor), layout[3]).detach()
-        dense = memory if _is_dense(memory) else memory.new_empty(memory.shape)
+        dense = memory if is_plain(memory) else memory.new_empty(memory.shape)
 
         def finish() -> Any:
             if dense is not memory:
