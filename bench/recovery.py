@@ -7,7 +7,6 @@ import contextlib
 import json
 import math
 import os
-import shutil
 import signal
 import socket
 import statistics
@@ -95,16 +94,14 @@ def _worker(loop: str, model: Path, tokens: int, sharded: bool) -> list[object]:
 
 
 def _run(*flags: object) -> list[object]:
-    return ["gradbus", "run", "-n", _RANKS, *flags, sys.executable]
+    return ["gradbus", "run", "-n", _RANKS, "--max-restarts", 9, *flags, sys.executable]
 
 
-def _gradbus(job: _Training, model: Path, sharded: bool, spares: int) -> Iterator[float]:
-    job.start(
-        _run("--max-restarts", 9, "--spares", spares) + _worker("state", model, _TOKENS, sharded)
-    )
+def _gradbus(job: _Training, model: Path, sharded: bool) -> Iterator[float]:
+    job.start(_run("--spares", 1) + _worker("state", model, _TOKENS, sharded))
     for kills, moment in enumerate(_KILL_MOMENTS):
-        ready = job.next(lambda e, k=kills: "step" in e and job.spares >= spares * (k + 1))  # type: ignore[misc]
-        yield job.kill(max(ready["step"] + 3, _CHECKPOINT_AT), moment)
+        ready = job.next(lambda e, k=kills: "step" in e and job.spares > k)  # type: ignore[misc]
+        yield job.kill(max(ready["step"] + 2, _CHECKPOINT_AT), moment)
 
 
 def _torchrun(job: _Training, model: Path, sharded: bool) -> Iterator[float]:
@@ -135,73 +132,77 @@ def _torchft(job: _Training, model: Path) -> Iterator[float]:
         yield job.kill(_CHECKPOINT_AT * (kills + 1), moment, start)
 
 
-def _recovery_table(model: Path) -> Iterator[str]:
-    yield "| seconds, median (worst) | spare | no spare | torchrun | ratio | torchft | ratio |"
-    yield "|---" * 7 + "|"
+def _recovery_row(model: Path, sharded: bool) -> str:
     losses: dict[tuple[int, int], float] = {}
 
     def measure(contender: Callable[..., Iterator[float]], *arguments: object) -> list[float]:
-        print(contender.__name__[1:], *arguments, file=sys.stderr)
         with _Training() as job:
             seconds = list(contender(job, model, *arguments))
+        print(contender.__name__[1:], model.name, *arguments, seconds, file=sys.stderr)
         for event in (each for each in job.events if "loss" in each):
             first = losses.setdefault((event["step"], event["rank"]), event["loss"])
             if not math.isclose(first, event["loss"], rel_tol=1e-3):
                 raise SystemExit(f"{contender.__name__[1:]} trained to another loss: {event}")
         return seconds
 
-    for name, sharded in (("DDP", False), ("sharded", True)):
-        spare, plain = (measure(_gradbus, sharded, spares) for spares in (1, 0))
-        peers = [measure(_torchrun, sharded), [] if sharded else measure(_torchft)]
-        cells = [f"{statistics.median(row):.2f} ({max(row):.2f})" for row in (spare, plain)]
-        for row in peers:
-            ratio = row and statistics.median(row) / statistics.median(spare)
-            cells += [
-                f"{statistics.median(row):.2f} ({max(row):.2f}) | {ratio:.1f}x" if row else "|"
-            ]
-        yield f"| {name} | {' | '.join(cells)} |"
+    def cell(seconds: list[float]) -> str:
+        return f"{statistics.median(seconds):.2f} ({max(seconds):.2f})"
+
+    ours = measure(_gradbus, sharded)
+    cells = [cell(ours)]
+    for theirs in (measure(_torchrun, sharded), None if sharded else measure(_torchft)):
+        ratio = theirs and statistics.median(theirs) / statistics.median(ours)
+        cells += [cell(theirs), f"{ratio:.1f}x"] if theirs else ["", ""]
+    return f"| {model.name}, {'sharded' if sharded else 'DDP'} | {' | '.join(cells)} |"
 
 
-def _step_times(
-    model: Path, tokens: int, sharded: bool, *flags: object
-) -> list[tuple[float, float]]:
-    """Returns, for each step after the first, its period and the time from its end to the next."""
+def _step_times(model: Path, tokens: int, sharded: bool) -> tuple[float, float, float]:
+    """Returns the median seconds of a step with a snapshot, of one without, and of a commit.
+
+    The worker takes two steps for each commit. Only the first has copies in its background.
+    """
     with _Training() as job:
-        job.start(_run(*flags) + _worker("state", model, tokens, sharded))
-        job.next(lambda e: e.get("step") == _COST_STEPS + 2)
-    began, ended = job.times("began"), job.times("step")
-    return [(began[n + 1] - began[n], began[n + 1] - ended[n]) for n in range(2, _COST_STEPS + 2)]
+        job.start([*_run(), *_worker("state", model, tokens, sharded), "--twice"])
+        job.next(lambda e: e.get("began") == _COST_STEPS + 3)
+    began, halfway, ended = map(job.times, ("began", "halfway", "step"))
+    # The first commits make the files.
+    steps = range(3, _COST_STEPS + 3)
+    return (
+        statistics.median(halfway[n] - ended[n - 1] for n in steps),
+        statistics.median(ended[n] - halfway[n] for n in steps),
+        statistics.median(began[n] - ended[n - 1] for n in steps),
+    )
 
 
 def _cost_table(model: Path, narrow: Path) -> Iterator[str]:
     yield "| | tokens | ms for a step | with snapshots | their cost | of that, committing |"
     yield "|---" * 6 + "|"
-    recovering = ("--max-restarts", 1)
     for name, sharded in (("DDP", False), ("sharded", True)):
-        commit = statistics.median(gap for _, gap in _step_times(narrow, 64, sharded, *recovering))
+        _, _, commit = _step_times(narrow, 64, sharded)
         for tokens in _COST_TOKENS:
-            print(f"{name}, {tokens} tokens", file=sys.stderr)
-            # The two take turns, so that a slow spell of the machine hits both.
-            runs = [_step_times(model, tokens, sharded, *f) for f in ((), recovering) * 2]
-            plain, saved = (
-                statistics.median(period for run in runs[first::2] for period, _ in run)
-                for first in (0, 1)
-            )
+            saved, plain, _ = _step_times(model, tokens, sharded)
             costs = f"{saved / plain - 1:.1%} | {commit / plain:.1%}"
-            yield f"| {name} | {tokens} | {1000 * plain:.0f} | {1000 * saved:.0f} | {costs} |"
+            row = f"| {name} | {tokens} | {1000 * plain:.0f} | {1000 * saved:.0f} | {costs} |"
+            print(row, file=sys.stderr)
+            yield row
 
 
 def tables() -> Iterator[str]:
     from transformers import GPT2Config, GPT2LMHeadModel  # noqa: PLC0415
 
-    folder = Path(tempfile.mkdtemp(dir="/dev/shm"))
-    try:
-        # The first has the shape of distilgpt2. The second has as many tensors, but tiny ones.
-        for name, width, words in (("model", 768, 50257), ("narrow", 12, 1000)):
-            config = GPT2Config(n_layer=6, n_embd=width, vocab_size=words)
-            GPT2LMHeadModel(config).save_pretrained(folder / name)
-        yield from _recovery_table(folder / "model")
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+
+        def model(name: str, width: int, heads: int, words: int) -> Path:
+            config = GPT2Config(n_layer=6, n_embd=width, n_head=heads, vocab_size=words)
+            config.bos_token_id = config.eos_token_id = 0
+            GPT2LMHeadModel(config).save_pretrained(Path(folder, name))
+            return Path(folder, name)
+
+        # The first has the shape of distilgpt2. The others have as many tensors.
+        large, small = model("82 million", 768, 12, 50257), model("14 million", 384, 6, 8192)
+        yield "| seconds, median (worst) | gradbus | torchrun | ratio | torchft | ratio |"
+        yield "|---" * 6 + "|"
+        for case in ((small, False), (large, False), (large, True)):
+            yield _recovery_row(*case)
         yield ""
-        yield from _cost_table(folder / "model", folder / "narrow")
-    finally:
-        shutil.rmtree(folder)
+        yield from _cost_table(large, model("narrow", 12, 12, 1000))

@@ -47,6 +47,9 @@ def _with_state(model: Any) -> None:
     for step in gradbus.State(model, optimizer).steps(sys.maxsize):
         with step as number:
             _say(began=number)
+            if OPTIONS.twice:
+                _train(model, optimizer, number)
+                _say(halfway=number)
             _say(step=number, loss=_train(model, optimizer, number))
 
 
@@ -108,7 +111,7 @@ def _with_torchft(model: Any) -> None:
 
     class Ddp(torchft.DistributedDataParallel):  # type: ignore[misc]
         @staticmethod
-        def _comm_hook(state: Any, bucket: Any) -> torch.futures.Future[torch.Tensor]:
+        def _comm_hook(state: Any, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
             """Does what torchft's own does, which fails an assertion once a peer is lost."""
             state.allreduce(bucket.buffer()).wait()
             future: torch.futures.Future[torch.Tensor] = torch.futures.Future()
@@ -136,6 +139,7 @@ if __name__ == "__main__":
     parser.add_argument("--checkpoint", type=Path)
     parser.add_argument("--checkpoint-at", type=int)
     parser.add_argument("--sharded", type=int, default=0)
+    parser.add_argument("--twice", action="store_true", help="trains twice between two commits")
     OPTIONS, RANK = parser.parse_args(), int(os.environ["RANK"])
     _say(pid=os.getpid())
     loops[OPTIONS.loop](GPT2LMHeadModel.from_pretrained(OPTIONS.model).train())

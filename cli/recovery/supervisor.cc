@@ -18,7 +18,7 @@ namespace {
 // A replacement that fails sooner than this is taken to have met the same error again.
 constexpr std::chrono::seconds kShortLife{60};
 // Used spares are replaced only this long after a recovery, whose first steps they would slow.
-constexpr std::chrono::seconds kReplenishDelay{2};
+constexpr std::chrono::seconds kReplenishDelay{5};
 // They wait no longer than this for a recovery to end.
 constexpr std::chrono::seconds kMaxReplenishDelay{30};
 // How long a launcher that is told to end tries to tell the other nodes.

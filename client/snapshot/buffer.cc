@@ -1,15 +1,11 @@
 #include "client/snapshot/buffer.h"
 
-#ifdef __SSE2__
-#include <emmintrin.h>
-#endif
-
 #include <algorithm>
 #include <array>
-#include <cstring>
 #include <functional>
 #include <set>
 #include <unordered_set>
+#include <utility>
 
 #include "base/limits.h"
 #include "client/gpu/pointer.h"
@@ -17,30 +13,6 @@
 
 namespace gradbus::client::snapshot {
 namespace {
-
-// Copies without reading the target into the cache, which saves a third of the memory traffic and
-// leaves the cache to the training step. memcpy() does so only for blocks of the cache's own size.
-void CopyPastCache(std::byte* to, const std::byte* from, size_t bytes) {
-#ifdef __SSE2__
-  constexpr size_t kLine = 64;
-  constexpr size_t kMinBytes = size_t{64} << 10;
-  if (bytes >= kMinBytes) {
-    size_t at = -reinterpret_cast<uintptr_t>(to) % kLine;
-    std::memcpy(to, from, at);
-    for (; at + kLine <= bytes; at += kLine) {
-      const auto* source = reinterpret_cast<const __m128i*>(from + at);
-      auto* target = reinterpret_cast<__m128i*>(to + at);
-#pragma GCC unroll 4
-      for (size_t i = 0; i < kLine / sizeof(__m128i); ++i)
-        _mm_stream_si128(target + i, _mm_loadu_si128(source + i));
-    }
-    _mm_sfence();
-    std::memcpy(to + at, from + at, bytes - at);
-    return;
-  }
-#endif
-  if (bytes != 0) std::memcpy(to, from, bytes);
-}
 
 Buffer ReadBuffer(const gradbus_buffer& given, size_t index) {
   if (given.name == nullptr)
@@ -121,20 +93,21 @@ void Copier::WaitForProgram(std::span<const Buffer> buffers) {
 }
 
 void Copier::CopyOut(const Buffer& buffer, uint64_t begin, std::span<std::byte> to) {
-  if (!buffer.gpu) return CopyPastCache(to.data(), buffer.data + begin, to.size());
+  if (!buffer.gpu) return CopyPastCache({to.data(), {buffer.data + begin, to.size()}});
   OnStream(*buffer.gpu, [&](const gpu::Driver& cu, CUstream stream) {
     return cu.cuMemcpyDtoHAsync(to.data(), DeviceAddress(buffer, begin), to.size(), stream);
   });
 }
 
 void Copier::CopyIn(const Buffer& buffer, uint64_t begin, std::span<const std::byte> from) {
-  if (!buffer.gpu) return CopyPastCache(buffer.data + begin, from.data(), from.size());
+  if (!buffer.gpu) return host_copies_.push_back({buffer.data + begin, from});
   OnStream(*buffer.gpu, [&](const gpu::Driver& cu, CUstream stream) {
     return cu.cuMemcpyHtoDAsync(DeviceAddress(buffer, begin), from.data(), from.size(), stream);
   });
 }
 
 void Copier::Wait() {
+  CopyInParallel(std::exchange(host_copies_, {}));
   for (const auto& [ordinal, unused] : streams_) {
     OnStream(ordinal,
              [](const gpu::Driver& cu, CUstream stream) { return cu.cuStreamSynchronize(stream); });

@@ -11,6 +11,7 @@
 
 #include "client/gpu/device_contexts.h"
 #include "client/include/gradbus.h"
+#include "client/snapshot/host_copy.h"
 
 namespace gradbus::client::snapshot {
 
@@ -32,7 +33,8 @@ struct Buffer {
 std::vector<Buffer> ReadBuffers(const gradbus_buffer* buffers, size_t count);
 
 // Copies between buffers and the host's memory. A copy on a GPU runs on a stream of its own, beside
-// the program's work, and is done only after Wait(). One thread at a time may call it.
+// the program's work. It is done only after Wait(), and so is any copy into a buffer. One thread at
+// a time may call it.
 class Copier {
  public:
   // Borrows `devices`.
@@ -64,6 +66,7 @@ class Copier {
 
   DeviceContexts& devices_;
   std::map<int, Stream> streams_;
+  std::vector<HostCopy> host_copies_;  // Those into buffers that Wait() has yet to make.
 };
 
 }  // namespace gradbus::client::snapshot

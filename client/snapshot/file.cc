@@ -8,6 +8,7 @@
 #include <cerrno>
 
 #include "base/error.h"
+#include "client/snapshot/host_copy.h"
 #include "shm/segment.h"
 
 // The fences order accesses of different processes, which TSan does not see anyway.
@@ -21,10 +22,7 @@ namespace {
 constexpr size_t kHugePageBytes = size_t{2} << 20;
 constexpr size_t kPieceAlignment = 64;
 
-// These are missing from older headers. A kernel that lacks them leaves the pages to faults.
-constexpr int kPopulateRead = 22;
-constexpr int kPopulateWrite = 23;
-constexpr int kCollapse = 25;
+constexpr int kCollapse = 25;  // MADV_COLLAPSE, which older headers lack.
 
 uint64_t RoundUpTo(uint64_t value, uint64_t unit) { return (value + unit - 1) / unit * unit; }
 

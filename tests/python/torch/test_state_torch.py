@@ -1,6 +1,7 @@
 """With `gradbus.State`, a killed rank changes no bit of what PyTorch trains."""
 
 import copy
+import multiprocessing
 import os
 from contextlib import nullcontext
 from datetime import timedelta
@@ -29,6 +30,9 @@ def launch(daemon, folder):
     """
 
     def launch(ranks, body, victim=None, mode="replace"):
+        finishers = ranks - (victim is not None and mode == "shrink")
+        finished = multiprocessing.get_context("fork").Barrier(finishers)
+
         def script(rank):
             def fault():
                 if rank == victim and os.environ["GRADBUS_REPLACEMENT"] == "0":
@@ -40,7 +44,10 @@ def launch(daemon, folder):
             dist.init_process_group(
                 "gradbus", store=store, rank=rank, world_size=ranks, timeout=timeout
             )
-            return body(rank, fault)
+            outcome = body(rank, fault)
+            # A rank that is still within a step would wait for this one to be replaced.
+            finished.wait(timeout.total_seconds())
+            return outcome
 
         def keep_running(rank):
             os.environ.update(GRADBUS_RECOVERY=mode, GRADBUS_REPLACEMENT="0")

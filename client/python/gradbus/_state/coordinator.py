@@ -159,6 +159,7 @@ class Coordinator:
         began = time.monotonic()
         cause, timeouts = loss, 0
         while True:
+            attempt_began = time.monotonic()
             try:
                 self._roll_back(cause)
                 break
@@ -172,6 +173,7 @@ class Coordinator:
                 if further is None or timeouts > _MAX_FRUITLESS_RECOVERIES:
                     raise
                 cause = further
+            self._epoch_began += time.monotonic() - attempt_began  # Waiting draws no batches.
         if self._reports:
             seconds = time.monotonic() - began
             report(f"resuming at step {self.steps}, {seconds:.2f} s after this: {loss}")
