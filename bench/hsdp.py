@@ -14,7 +14,7 @@ from typing import Any
 
 # Ranks, shard size, and tokens to a rank.
 _TRAININGS = ((2, 2, 64), (2, 2, 512), (4, 4, 64), (4, 2, 64), (4, 1, 64))
-_STEPS = 4
+_STEPS = 8
 
 
 def _run(ranks: int, kind: str, **options: object) -> Any:

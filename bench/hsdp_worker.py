@@ -19,6 +19,7 @@ import gradbus.torch
 from cases import MIB
 
 _WIDTH, _LAYERS, _VOCABULARY = 512, 6, 4096
+_WARM_UP_STEPS = 3
 
 
 def _timed(action: Callable[[], object]) -> float:
@@ -160,8 +161,8 @@ def _training(options: argparse.Namespace) -> dict[str, Any]:
         optimizer.zero_grad()
         losses.append(loss.item())
 
-    times = [_timed(step) for _ in range(options.samples + 2)]
-    return {"ms": times[2:], "start_up": start_up, "peak": _peak_mib(), "losses": losses}
+    times = [_timed(step) for _ in range(_WARM_UP_STEPS + options.samples)][_WARM_UP_STEPS:]
+    return {"ms": times, "start_up": start_up, "peak": _peak_mib(), "losses": losses}
 
 
 def main() -> None:
