@@ -27,6 +27,7 @@ unity(
     exclude = [
         "include/*",
         "python/**",
+        "terminate_handler.cc",
     ],
     linkopts = [
         "-ldl",
@@ -52,6 +53,7 @@ unity(
 # Carries its own C++ runtime, hidden, because frameworks bring theirs in every version.
 cc_binary(
     name = "libgradbus.so",
+    srcs = ["terminate_handler.cc"],
     additional_linker_inputs = ["libgradbus.map"],
     linkopts = [
         "-static-libgcc",

@@ -6,6 +6,7 @@
 #include <cstring>
 #include <numeric>
 
+#include "client/host_copy.h"
 #include "kernel/kernel.h"
 #include "plan/transfers.h"
 
@@ -64,6 +65,7 @@ void Exchange::Start(const OpSpec& spec, const RankAssignment& assignment) {
   world_size_ = assignment.world_size;
   plan_.Reset(spec, shapes_, world_size_, staging_);
   element_bytes_ = SizeOf(spec.input_type);
+  outgrows_cache_ = plan_.OutgrowsCache();
   tasks_ = plan_.steps().count() * TasksPerStep(world_size_);
   rounds_ = {rounds_.end, rounds_.end + ((tasks_ + world_size_ - 1) / world_size_)};
   stats_ = {};
@@ -107,8 +109,11 @@ void Exchange::Run(Phase phase, uint64_t round) {
   for (int turn = 1; turn <= world_size_; ++turn) {
     // Ranks begin at different sections, so that they do not all read one rank's cells at once.
     const int section = (rank_ + turn) % world_size_;
-    const uint64_t number = (tasks_ * section / world_size_) + round - rounds_.begin;
-    if (number >= tasks_ * (section + 1) / world_size_) continue;
+    const Range numbers = {tasks_ * section / world_size_, tasks_ * (section + 1) / world_size_};
+    if (round - rounds_.begin >= numbers.size()) continue;
+    // Each section begins at another place, or a whole round of an all-to-all would go to one rank.
+    const uint64_t start = numbers.size() * section / world_size_;
+    const uint64_t number = numbers.begin + ((start + round - rounds_.begin) % numbers.size());
     Task task = {number,  plan_.steps().Positions(number / parts, number % parts, parts),
                  round,   section,
                  section, (section + 1) % world_size_};
@@ -125,8 +130,10 @@ void Exchange::Run(Phase phase, uint64_t round) {
       const size_t bytes = piece.range.elements.size() * element_bytes_;
       if (phase == Phase::kPublish && Includes(piece.sources, rank_))
         std::memcpy(InCell(rank_, task, piece), InInput(piece), bytes);
-      if (phase == Phase::kCollect && Includes(piece.destinations, rank_))
-        std::memcpy(InOutput(piece), InCell(task.result_rank, task, piece), bytes);
+      if (phase != Phase::kCollect || !Includes(piece.destinations, rank_)) return;
+      const std::byte* result = InCell(task.result_rank, task, piece);
+      if (BypassesCache(piece)) return CopyPastCache({InOutput(piece), {result, bytes}});
+      std::memcpy(InOutput(piece), result, bytes);
     });
   }
 }
@@ -142,17 +149,23 @@ void Exchange::Compute(const Task& task) {
     const bool receives = Includes(piece.destinations, rank_);
     if (receives && (IsReducing(plan_.spec().kind) || InOutput(piece) != sources[0]))
       destinations[count++] = InOutput(piece);
-    if (piece.destinations.count > (receives ? 1U : 0U))
-      destinations[count++] = InCell(task.result_rank, task, piece);
+    const bool shares = piece.destinations.count > (receives ? 1U : 0U);
+    if (shares) destinations[count++] = InCell(task.result_rank, task, piece);
     RunKernel({.spec = plan::SpecOf(plan_, plan::Stage::kDeliver),
                .sources = {sources.data(), piece.sources.count},
                .destinations = {destinations.data(), count},
                .first_source_rank = static_cast<int>(piece.sources.first),
-               .count = piece.range.elements.size()},
+               .count = piece.range.elements.size(),
+               .bypass_cache = receives && !shares && BypassesCache(piece)},
               stats);
   });
   segment_.sums()[task.number] = std::exchange(stats.sum_of_squares, 0);
   stats_ += stats;
+}
+
+bool Exchange::BypassesCache(const plan::Piece& piece) const {
+  // What was just read is in the cache anyway.
+  return outgrows_cache_ && !(Includes(piece.sources, rank_) && InInput(piece) == InOutput(piece));
 }
 
 void Exchange::FindOwnCpu() {

@@ -72,6 +72,8 @@ class Exchange {
   void Compute(const Task& task);
   void Finish();
   void FindOwnCpu();
+  // Returns whether this rank's output of the piece is better written with non-temporal stores.
+  bool BypassesCache(const plan::Piece& piece) const;
 
   // These return where a piece begins in a cell of `rank`, and in this rank's own memory.
   std::byte* InCell(int rank, const Task& task, const plan::Piece& piece) const;
@@ -89,6 +91,7 @@ class Exchange {
   std::vector<Memory> memory_;
   plan::Plan plan_;
   size_t element_bytes_ = 0;
+  bool outgrows_cache_ = false;
   uint64_t tasks_ = 0;
   Range rounds_;
   OpStats stats_;

@@ -9,6 +9,8 @@
 #include "client/await_signal.h"
 #include "client/background_thread.h"
 #include "client/gpu/stream_gate.h"
+#include "client/host_copy.h"
+#include "plan/plan.h"
 
 namespace gradbus::client {
 namespace {
@@ -145,8 +147,11 @@ void Messenger::Handle(const shm::MessageEvent& event) {
   std::byte* slot = mailbox_->slot(event.slot);
   std::byte* user = open.data + event.offset;
   const bool fills = event.type == shm::MessageEvent::Type::kFill;
-  std::memcpy(fills ? slot : user, fills ? user : slot,
-              std::min<uint64_t>(mailbox_->slot_bytes(), open.envelope.bytes() - event.offset));
+  const auto bytes =
+      std::min<uint64_t>(mailbox_->slot_bytes(), open.envelope.bytes() - event.offset);
+  if (!fills && 2 * open.envelope.bytes() > plan::kCachedTraffic)
+    return CopyPastCache({user, {slot, bytes}});
+  std::memcpy(fills ? slot : user, fills ? user : slot, bytes);
 }
 
 void Messenger::Close(uint64_t number, int source) {

@@ -141,7 +141,7 @@ void Daemon::Run() {
       last_work = last_progress_ = now;
     } else if (now - last_work < kSpinTime && FindOwnCore(now)) {
       CpuRelax();
-    } else if (now - last_work < kYieldTime) {
+    } else if (now - last_work < kYieldTime && !WouldDelayRanks(now)) {
       sched_yield();
     } else if (cuda_->busy() || queue_.WaitsForGpu()) {
       WaitForGpu(now);
@@ -160,6 +160,9 @@ bool Daemon::FindOwnCore(Time now) {
   const NumaTopology& topology = host_.topology();
   return affinity_.Avoid(taken, topology.CpusOf(topology.NodesWith(taken)), now);
 }
+
+// Even a thread that only yields is given its share of a core, which an exchange could have used.
+bool Daemon::WouldDelayRanks(Time now) { return queue_.WatchesExchange() && !FindOwnCore(now); }
 
 void Daemon::Sleep() {
   if (const auto fault = cuda_->Fault(); fault && !queue_.HasLiveGroup()) throw Error(*fault);

@@ -12,6 +12,9 @@
 
 namespace gradbus::plan {
 
+// The bytes that an operation may read and write and still leave its results in the cache.
+inline constexpr uint64_t kCachedTraffic = 32 << 20;
+
 // An arithmetic sequence of ranks: `count` of them, starting at `first` and `stride` apart.
 struct Ranks {
   struct Iterator {
@@ -68,6 +71,8 @@ class Plan {
   uint64_t total_elements() const { return starts_.back(); }
   // Estimates the bytes that are read and written for that many elements.
   double TrafficOf(uint64_t elements) const;
+  // Whether it moves so much that little of its results stays in the last-level cache.
+  bool OutgrowsCache() const { return TrafficOf(total_elements()) > kCachedTraffic; }
 
   // Returns the longest piece at the front of the non-empty `positions`.
   Piece FirstPiece(Range positions) const;

@@ -10,8 +10,8 @@
 #include <vector>
 
 #include "client/gpu/device_contexts.h"
+#include "client/host_copy.h"
 #include "client/include/gradbus.h"
-#include "client/snapshot/host_copy.h"
 
 namespace gradbus::client::snapshot {
 

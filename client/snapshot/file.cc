@@ -8,7 +8,7 @@
 #include <cerrno>
 
 #include "base/error.h"
-#include "client/snapshot/host_copy.h"
+#include "client/host_copy.h"
 #include "shm/segment.h"
 
 // The fences order accesses of different processes, which TSan does not see anyway.

@@ -89,6 +89,9 @@ class Group final : private RemoteLink::Listener {
   bool waits_for_gpu() const {
     return (operation_ && operation_->waits_for_gpu()) || (router_ && router_->waits_for_gpu());
   }
+  bool exchanging() const {
+    return operation_ && operation_->state() == Operation::State::kExchanging;
+  }
   // Whether nothing can happen to it until a rank or a node acts, or the deadline passes.
   bool waits_for_ranks() const { return !waits_for_gpu() && !(operation_ && operation_->busy()); }
   GroupStatus Status(Detail detail) const;

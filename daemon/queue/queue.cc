@@ -397,6 +397,10 @@ bool Queue::WaitsForGpu() const {
                              [](const Entry* entry) { return entry->group.waits_for_gpu(); });
 }
 
+bool Queue::WatchesExchange() const {
+  return std::ranges::any_of(awake_, [](const Entry* entry) { return entry->group.exchanging(); });
+}
+
 bool Queue::HasLiveGroup() const {
   return std::ranges::any_of(locations_,
                              [](const auto& each) { return !each.second.entry->group.ended(); });

@@ -73,6 +73,8 @@ class Queue final : public GroupRegistry {
   Time NextDeadline() const { return next_deadline_; }
 
   bool WaitsForGpu() const;
+  // Whether the ranks of a recently active group are running an operation themselves.
+  bool WatchesExchange() const;
   // Whether any group is forming or running.
   bool HasLiveGroup() const;
   // Returns when the job's oldest forming group was created, or kNever if none is forming.

@@ -122,6 +122,28 @@ TEST_F(ExchangeTest, ResultsAndStatisticsHaveTheBitsOfTheDaemons) {
   }
 }
 
+TEST_F(ExchangeTest, ResultsThatBypassTheCacheArriveWhole) {
+  RestartDaemon({.chunk_bytes = size_t{256} << 10});
+  std::vector<Rank> ranks = JoinAll(3);
+  // With the odd count, the later chunks are not aligned.
+  for (const size_t chunk : {size_t{1} << 20, (size_t{1} << 20) + 3}) {
+    std::vector<float> expected(3 * chunk);
+    for (size_t i = 0; i < expected.size(); ++i) expected[i] = static_cast<float>(3 * (i % 1009));
+    std::vector wholes(3, expected);
+    std::vector parts(3, std::vector<float>(chunk));
+    std::vector<Fence> fences;
+    for (int rank = 0; rank < 3; ++rank) {
+      for (float& value : wholes[rank]) value /= 3;
+      ranks[rank].group.ReduceScatter(std::span(wholes[rank]), std::span(parts[rank]));
+      fences.push_back(
+          ranks[rank].group.AllGather(std::span(parts[rank]), std::span(wholes[rank])));
+    }
+    for (const Fence& fence : fences) fence.Wait();
+    EXPECT_EQ(std::ranges::count(wholes, expected), 3);
+  }
+  EXPECT_GT(TouchedExchange(), 0);
+}
+
 TEST_F(ExchangeTest, ItNamesTheRankThatHandedInANan) {
   std::vector<Rank> ranks = JoinAll(3);
   std::vector<std::vector<float>> data(3, std::vector<float>(10'000, 1));

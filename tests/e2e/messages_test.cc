@@ -70,6 +70,20 @@ TEST_P(MessagesTest, ArriveWholeBetweenAnyKindsOfMemory) {
   }
 }
 
+TEST_F(NodeTest, AMessageThatBypassesTheCacheArrivesWhole) {
+  RestartDaemon({.chunk_bytes = size_t{256} << 10});
+  std::vector<Rank> ranks = JoinAll(2);
+  std::vector<int> in((size_t{4} << 20) + 3);
+  std::vector<int> out(in.size() + 2);
+  std::iota(in.begin(), in.end(), 1);
+  const auto unaligned = std::span(out).subspan(1, in.size());
+  const Fence sent = ranks[0].group.Send(std::span(in), 1, 0);
+  ranks[1].group.Receive(unaligned, 0, 0).Wait();
+  sent.Wait();
+  EXPECT_TRUE(std::ranges::equal(in, unaligned));
+  EXPECT_EQ(out.front() + out.back(), 0);
+}
+
 TEST_P(MessagesTest, TenThousandMayBeOpenAndMatchByTagAndThenInOrder) {
   std::vector<Rank> ranks = JoinRanks(2);
   constexpr int kCount = 10'000;

@@ -69,6 +69,20 @@ TEST_F(SnapshotsTest, AReplacementGetsWhatAKilledRankHasCommitted) {
   replacement.get();
 }
 
+TEST_F(SnapshotsTest, ALargeBufferIsRestoredWholeAtAnyAlignment) {
+  Group group = Join(0, 1);
+  std::vector<int> saved((size_t{3} << 20) + 5);
+  std::iota(saved.begin(), saved.end(), 1);
+  group.AgreeOnSnapshot();
+  group.CommitSnapshot(1, std::array{SnapshotBuffer("large", saved)});
+  ASSERT_EQ(group.AgreeOnSnapshot(), 1);
+  std::vector<int> memory(saved.size() + 2);
+  const auto restored = std::span(memory).subspan(1, saved.size());
+  group.RestoreSnapshot(std::array{SnapshotBuffer("large", restored)});
+  EXPECT_TRUE(std::ranges::equal(saved, restored));
+  EXPECT_EQ(memory.front() + memory.back(), 0);
+}
+
 TEST_F(SnapshotsTest, InvalidBuffersAreRefused) {
   Group group = Join(0, 1);
   CommitTwoSteps(group);

@@ -13,8 +13,6 @@ namespace {
 // A piece with both stages runs this many elements at a time. The deliver stage then finds the
 // accumulators in the cache, and the two stages together cost one pass over memory.
 constexpr uint64_t kFusedElements = 4096;
-// An operation that moves more than this leaves little of its results in the last-level cache.
-constexpr double kCachedTraffic = 32 << 20;
 
 // Runs the transfers of one piece. It looks up each rank's addresses once, and moves them forward.
 class PieceRunner {
@@ -98,7 +96,7 @@ class PieceRunner {
 
 OpStats RunStep(const Work& work, uint64_t step, Range positions) {
   OpStats stats;
-  const bool outgrows_cache = work.plan->TrafficOf(work.plan->total_elements()) > kCachedTraffic;
+  const bool outgrows_cache = work.plan->OutgrowsCache();
   work.plan->ForEachPiece(positions, [&](const plan::Piece& piece) {
     PieceRunner(work, step, piece, outgrows_cache).Run(stats);
   });

@@ -4,7 +4,7 @@
 #include <cstddef>
 #include <span>
 
-namespace gradbus::client::snapshot {
+namespace gradbus::client {
 
 // Advice for madvise() that older headers lack. A kernel without it leaves the pages to faults.
 inline constexpr int kPopulateRead = 22;
@@ -23,4 +23,4 @@ void CopyPastCache(const HostCopy& copy);
 // on getting those than on the copy, while the other ranks' cores have nothing to do.
 void CopyInParallel(std::span<const HostCopy> copies);
 
-}  // namespace gradbus::client::snapshot
+}  // namespace gradbus::client

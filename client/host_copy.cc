@@ -1,4 +1,4 @@
-#include "client/snapshot/host_copy.h"
+#include "client/host_copy.h"
 
 #include <emmintrin.h>
 #include <sys/mman.h>
@@ -13,7 +13,7 @@
 
 #include "client/background_thread.h"
 
-namespace gradbus::client::snapshot {
+namespace gradbus::client {
 namespace {
 
 // Below this, a copy is too short to gain from a system call or from bypassing the cache.
@@ -73,4 +73,4 @@ void CopyInParallel(std::span<const HostCopy> copies) {
   work({});
 }
 
-}  // namespace gradbus::client::snapshot
+}  // namespace gradbus::client
