@@ -75,7 +75,7 @@ def abort_groups(cause: GradbusError | None = None) -> list[Group]:
     group's failure is a loss, the other ranks get an error of the same type.
     """
     groups = open_groups()
-    loss = _loss_among([cause, *_failures(groups)])
+    loss = loss_among([cause, *failures_of(groups)])
     for group in groups:
         _abort(group._handle, loss)
     # What is queued for one group may go on to use another.
@@ -119,11 +119,11 @@ class Rejoining:
 
     def check(self) -> None:
         """Raises if a group that has re-formed has failed again."""
-        failures = _failures(self._groups[: self._finished])
+        failures = failures_of(self._groups[: self._finished])
         if final := [failure for failure in failures if not _is_mendable(failure)]:
             raise final[0]
         if failures:
-            raise RejoinInterrupted(_loss_among(failures) or failures[0])
+            raise RejoinInterrupted(loss_among(failures) or failures[0])
 
     def _rejoin(self, handle: GroupHandle) -> None:
         # An earlier try has aborted its attempt, perhaps just after the group had formed.
@@ -189,7 +189,7 @@ def join_group(begin: Callable[[], tuple[GroupHandle, int]]) -> Group:
             break
         except RejoinInterrupted as interruption:
             cause = interruption.cause
-            _abort(handle, _loss_among([cause]))
+            _abort(handle, loss_among([cause]))
             handle.close()
         except BaseException:
             handle.close()
@@ -217,11 +217,11 @@ def _wait_for_join(handle: GroupHandle, formed: int) -> None:
         return
     try:
         while not handle.wait_briefly(formed, _WATCH_MS):
-            loss = _loss_among(_failures(groups))
+            loss = loss_among(failures_of(groups))
             if loss is not None and not handle.wait_briefly(formed, 0):
                 raise RejoinInterrupted(loss)
     except (*LOSSES, AbortedError) as error:
-        lost_too = _loss_among(_failures(groups)) is not None
+        lost_too = loss_among(failures_of(groups)) is not None
         if lost_too or isinstance(error, DaemonLostError) or _comes_from_abort(error):
             raise RejoinInterrupted(error) from None
         raise
@@ -243,10 +243,10 @@ def _reform(
 
 def _refuse_own_error(groups: list[Group]) -> None:
     """Raises on every rank if the failure is one of the program, which would come again."""
-    failures = _failures(groups)
+    failures = failures_of(groups)
     error: BaseException | None = next((each for each in failures if _OWN_ERROR in str(each)), None)
     if error is None:
-        if _loss_among(failures) is not None:
+        if loss_among(failures) is not None:
             _rejoined_at.clear()
             return
         if failures and all(map(_is_mendable, failures)):
@@ -282,12 +282,12 @@ def _abort(handle: GroupHandle, loss: GradbusError | None) -> None:
     handle.note_failure_reported()
 
 
-def _failures(groups: Sequence[Group]) -> list[GradbusError]:
+def failures_of(groups: Sequence[Group]) -> list[GradbusError]:
     failures = (group._handle.failure() for group in groups if group._handle.is_open)
     return [failure for failure in failures if failure is not None]
 
 
-def _loss_among(errors: Sequence[GradbusError | None]) -> GradbusError | None:
+def loss_among(errors: Sequence[GradbusError | None]) -> GradbusError | None:
     """Returns the first loss, preferring one that names its ranks to one that was passed on."""
     losses = [error for error in errors if isinstance(error, LOSSES)]
     return min(losses, key=lambda loss: not loss.ranks, default=None)

@@ -8,7 +8,7 @@ from gradbus._launcher import recovery_mode, restart_all_ranks
 
 
 def _group_failures() -> list[GradbusError]:
-    return _recovery._failures(_recovery.open_groups())
+    return _recovery.failures_of(_recovery.open_groups())
 
 
 def has_mismatch() -> bool:
@@ -23,7 +23,7 @@ def loss_behind(error: BaseException) -> GradbusError | None:
     """
     failures = _group_failures() if isinstance(error, Exception) else []
     only_losses = all(isinstance(failure, LOSSES) for failure in failures)
-    return _recovery._loss_among(failures) if only_losses else None
+    return _recovery.loss_among(failures) if only_losses else None
 
 
 def restart_all(reason: str) -> NoReturn:

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -71,6 +72,16 @@ def is_plain(tensor: Tensor) -> bool:
 def is_wrapper(tensor: Tensor) -> bool:
     dispatches = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
     return dispatches and lacks_memory(tensor)
+
+
+def is_dtensor(tensor: object) -> bool:
+    # Importing DTensor is slow, and a program that has not done so has none.
+    return isinstance(tensor, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
+
+
+def local_part(tensor: Any) -> Tensor:
+    local: Tensor = tensor._local_tensor if is_dtensor(tensor) else tensor
+    return local
 
 
 def _with_memory(tensor: Any) -> Tensor:

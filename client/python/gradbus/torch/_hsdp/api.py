@@ -20,12 +20,12 @@ from gradbus.torch._hsdp.jobs import job_for, schedules
 from gradbus.torch._hsdp.memory import rows_of
 from gradbus.torch._hsdp.meshes import Meshes
 from gradbus.torch._hsdp.schedule import Schedule
-from gradbus.torch._hsdp.shards import Shard, as_parameter, local_part, replace_parameter, shard_of
+from gradbus.torch._hsdp.shards import Shard, as_parameter, replace_parameter, shard_of
 from gradbus.torch._hsdp.unit import ForwardMethod, TorchUnit
 from gradbus.torch._hsdp.weights import check_one_device, mesh_shard_size
 from gradbus.torch._patches.autograd import patch_autograd
 from gradbus.torch._patches.dtensor import patch_dtensor
-from gradbus.torch._tensors import stream_of
+from gradbus.torch._tensors import local_part, stream_of
 
 Module = TypeVar("Module", bound=nn.Module)
 Blocks = Literal["auto"] | type[nn.Module] | Iterable[nn.Module | type[nn.Module]]

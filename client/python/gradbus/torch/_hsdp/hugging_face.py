@@ -16,8 +16,9 @@ from gradbus._errors import InvalidArgumentError, UnsupportedError
 from gradbus._hsdp.unit import unit_of
 from gradbus.torch._hsdp.export import await_all_ranks, distinct_tensors, rank_0_writes, write_file
 from gradbus.torch._hsdp.meshes import spec_for
-from gradbus.torch._hsdp.shards import as_parameter, local_part, shard_of
+from gradbus.torch._hsdp.shards import as_parameter, shard_of
 from gradbus.torch._hsdp.unit import ForwardMethod, TorchUnit
+from gradbus.torch._tensors import local_part
 
 
 def adapt(unit: TorchUnit) -> None:

@@ -16,7 +16,8 @@ from gradbus._errors import InvalidArgumentError
 from gradbus._fence import Result
 from gradbus._hsdp.options import invalid_argument
 from gradbus.torch._hsdp.meshes import sharded_dimensions
-from gradbus.torch._hsdp.shards import GRAD, Shard, local_part, shard_of
+from gradbus.torch._hsdp.shards import GRAD, Shard, shard_of
+from gradbus.torch._tensors import local_part
 
 Parameters = nn.Module | Tensor | Iterable[Tensor]
 

@@ -99,10 +99,6 @@ def shard_of(tensor: object) -> Shard | None:
     return _shards.get(id(tensor)) or getattr(tensor, "__dict__", {}).get(_REPLACED_BY)
 
 
-def local_part(tensor: Tensor) -> Tensor:
-    return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
-
-
 def as_parameter(local: Tensor, spec: DTensorSpec, *, requires_grad: bool) -> DTensor:
     parameter = as_dtensor(local, spec, requires_grad=requires_grad)
     parameter._is_param = True

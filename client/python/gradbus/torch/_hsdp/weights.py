@@ -13,8 +13,8 @@ from gradbus._hsdp.layout import parameter_dtype
 from gradbus._hsdp.options import Options
 from gradbus.torch._hsdp.memory import FreeableTensors, await_fence, rows_of, shared_zeros
 from gradbus.torch._hsdp.meshes import Meshes
-from gradbus.torch._hsdp.shards import Shard, local_part
-from gradbus.torch._tensors import stream_of
+from gradbus.torch._hsdp.shards import Shard
+from gradbus.torch._tensors import local_part, stream_of
 
 
 class Weights:

@@ -11,8 +11,8 @@ from gradbus._errors import InvalidArgumentError
 from gradbus._hsdp.options import checked_flag, invalid_argument
 from gradbus._hsdp.unit import unit_of
 from gradbus.torch._hsdp.memory import await_fence, rows_of
-from gradbus.torch._hsdp.shards import Shard, local_part, shard_of
-from gradbus.torch._tensors import stream_of
+from gradbus.torch._hsdp.shards import Shard, shard_of
+from gradbus.torch._tensors import local_part, stream_of
 
 
 @contextlib.contextmanager

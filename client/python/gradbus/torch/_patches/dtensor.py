@@ -28,10 +28,10 @@ from gradbus.torch._hsdp.meshes import (
     sharded_dimensions,
 )
 from gradbus.torch._hsdp.norms import total_norm
-from gradbus.torch._hsdp.shards import local_part
 from gradbus.torch._hsdp.state import gather_to_cpu
 from gradbus.torch._hsdp.write_through import GatheredCopy, WriteThroughView
 from gradbus.torch._patches.target import find, optional, wrap
+from gradbus.torch._tensors import local_part
 
 _DATA: Any = torch._C.TensorBase.data
 _RANDOM = {"bernoulli_", "normal_", "rand_like", "randint_like", "randn_like", "uniform_"}

@@ -8,7 +8,7 @@ from torch.optim import Optimizer
 from gradbus._state.arrays import is_instance
 from gradbus._state.items import Item, accumulation_error
 from gradbus._state.trees import Writer
-from gradbus.torch._state.tensors import local_part
+from gradbus.torch._tensors import local_part
 
 _APPLIED = "_gradbus_applied_at"
 

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from gradbus._errors import InvalidArgumentError
-from gradbus._state.arrays import Kind, Source, Target, is_instance
-from gradbus.torch._tensors import is_plain, views_of
+from gradbus._state.arrays import Kind, Source, Target
+from gradbus.torch._tensors import is_plain, local_part, views_of
 
 
 class _Split(NamedTuple):
@@ -27,15 +27,6 @@ _Layout = tuple[tuple[int, ...], torch.dtype, torch.device, tuple[int, ...] | No
 
 _meshes: dict[str, Any] = {}  # Those of the tensors that it has seen, by their descriptions.
 _descriptions: dict[int, tuple[str, Any]] = {}  # By the mesh's id, which the entry keeps its own.
-
-
-def is_dtensor(tensor: object) -> bool:
-    return is_instance(tensor, "torch.distributed.tensor", "DTensor")
-
-
-def local_part(tensor: Any) -> Tensor:
-    local: Tensor = tensor._local_tensor if is_dtensor(tensor) else tensor
-    return local
 
 
 def note_mesh(mesh: Any) -> str:

@@ -19,7 +19,8 @@ from gradbus._state.items import Item
 from gradbus._state.trees import Reader, Writer, leaves_of
 from gradbus.torch._state import modules, optimizers, wrappers
 from gradbus.torch._state.gradients import GradientsItem, note_applied
-from gradbus.torch._state.tensors import is_dtensor, note_mesh
+from gradbus.torch._state.tensors import note_mesh
+from gradbus.torch._tensors import is_dtensor
 
 
 def _with_attributes(value: object) -> Iterator[object]:
