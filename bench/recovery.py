@@ -4,6 +4,7 @@ See docs/performance.md.
 """
 
 import contextlib
+import itertools
 import json
 import math
 import os
@@ -76,8 +77,8 @@ class _Training(contextlib.ExitStack):
         """Kills a rank within a step. Returns the time to the next finished step, less a step."""
         if not any(e.get("began") == number and e["rank"] == _VICTIM for e in self.events):
             self.next(lambda e: e.get("began") == number and e["rank"] == _VICTIM)
-        began, ended = self.times("began"), self.times("step")
-        step = min(ended[each] - began[each] for each in list(ended)[-2:])
+        own = itertools.pairwise(e for e in self.events if e["rank"] == _VICTIM)
+        step = min([end["time"] - begin["time"] for begin, end in own if "step" in end][-3:])
         time.sleep(moment * step)
         pid = next(e["pid"] for e in reversed(self.events) if "pid" in e and e["rank"] == _VICTIM)
         killed = time.monotonic()
@@ -193,8 +194,14 @@ def tables() -> Iterator[str]:
     with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
 
         def model(name: str, width: int, heads: int, words: int) -> Path:
-            config = GPT2Config(n_layer=6, n_embd=width, n_head=heads, vocab_size=words)
-            config.bos_token_id = config.eos_token_id = 0
+            config = GPT2Config(
+                vocab_size=words,
+                n_embd=width,
+                n_layer=6,
+                n_head=heads,
+                bos_token_id=0,
+                eos_token_id=0,
+            )
             GPT2LMHeadModel(config).save_pretrained(Path(folder, name))
             return Path(folder, name)
 
