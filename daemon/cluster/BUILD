@@ -11,6 +11,7 @@ unity(
         "//daemon/loop",
         "//daemon/queue",
         "//proto:peer",
+        "@conda//:openssl",
     ],
 )
 

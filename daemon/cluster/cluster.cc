@@ -287,22 +287,43 @@ void Cluster::OnAccept(std::unique_ptr<PeerStream> stream) {
   RequestTick();
   PendingStream& pending =
       pending_streams_.emplace_back(std::move(stream), deps_.network.Now() + deps_.options.timeout);
-  pending.stream->Listen({std::bind_front(&Cluster::OnHello, this, std::ref(pending)),
-                          [&pending](const std::string&) { pending.stream.reset(); }});
+  pending.Listen(std::bind_front(&Cluster::OnHello, this, std::ref(pending)));
+}
+
+void Cluster::PendingStream::Listen(std::function<void(const peer::PeerMessage&)> on_message) {
+  stream->Listen({std::move(on_message), [this](const std::string&) { stream.reset(); }});
+}
+
+void Cluster::PendingStream::Refuse(const Error& error) {
+  stream->Send(RefusalMessage(0, error));
+  Listen(nullptr);
 }
 
 void Cluster::OnHello(PendingStream& pending, const peer::PeerMessage& message) try {
-  RequestTick();
   const peer::Hello& hello = message.hello();
-  const auto job = jobs_.find(hello.secret());
-  if (job == jobs_.end() || !job->second.server)
-    Throw(ErrorCode::kInvalidArgument, "it knows no job with this ticket");
   CheckVersion(hello.version(), hello.name(), deps_.options.node_name);
-  job->second.server->AddPeer(std::move(pending.stream), hello);
+  const Handshake handshake = {hello.nonce(), Handshake::CreateNonce()};
+  peer::PeerMessage challenge;
+  challenge.mutable_challenge()->set_nonce(handshake.server_nonce);
+  pending.stream->Send(challenge);
+  pending.Listen(std::bind_front(&Cluster::OnProof, this, std::ref(pending), hello, handshake));
 } catch (const Error& error) {
-  pending.stream->Send(RefusalMessage(0, error));
-  // Each stream gets one guess at a secret.
-  pending.stream->Listen({nullptr, [&pending](const std::string&) { pending.stream.reset(); }});
+  pending.Refuse(error);
+}
+
+void Cluster::OnProof(PendingStream& pending, const peer::Hello& hello, const Handshake& handshake,
+                      const peer::PeerMessage& message) try {
+  RequestTick();
+  // Nothing else says which job is meant.
+  for (const auto& [secret, job] : jobs_) {
+    if (job.server && handshake.Verify(Handshake::Role::kClient, secret, message.proof().hmac())) {
+      const std::string proof = handshake.Prove(Handshake::Role::kServer, secret);
+      return job.server->AddPeer(std::move(pending.stream), hello, proof);
+    }
+  }
+  Throw(ErrorCode::kInvalidArgument, "it knows no job with this ticket");
+} catch (const Error& error) {
+  pending.Refuse(error);
 }
 
 void Cluster::Tick(Time now) {

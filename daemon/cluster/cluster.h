@@ -11,6 +11,7 @@
 #include <unordered_map>
 #include <vector>
 
+#include "daemon/cluster/handshake.h"
 #include "daemon/cluster/options.h"
 #include "daemon/cluster/peer_network.h"
 #include "daemon/cluster/standbys.h"
@@ -109,8 +110,13 @@ class Cluster final : public GroupRegistry, public JobRegistry {
     GroupMember* member;
     uint64_t client_id;  // The rendezvous client's number for it, or 0 if it joined the queue.
   };
-  // A stream whose other end has not yet shown a secret.
+  // A stream whose other end has not yet proved that it holds a secret.
   struct PendingStream {
+    // Passes its next messages to `on_message`, or ignores them if that is empty.
+    void Listen(std::function<void(const peer::PeerMessage&)> on_message);
+    // Each stream gets one guess at a secret.
+    void Refuse(const Error& error);
+
     std::unique_ptr<PeerStream> stream;
     Time deadline;
   };
@@ -137,6 +143,8 @@ class Cluster final : public GroupRegistry, public JobRegistry {
   void PublishStandbys(const Job& job) const;
   void OnAccept(std::unique_ptr<PeerStream> stream);
   void OnHello(PendingStream& pending, const peer::PeerMessage& message);
+  void OnProof(PendingStream& pending, const peer::Hello& hello, const Handshake& handshake,
+               const peer::PeerMessage& message);
 
   const Dependencies deps_;
   Time next_tick_ = kNever;
@@ -145,7 +153,7 @@ class Cluster final : public GroupRegistry, public JobRegistry {
   std::shared_ptr<PeerListener> fixed_listener_;
   std::optional<PeerListener::Hold> fixed_listening_;
   std::list<PendingStream> pending_streams_;
-  // By secret. It is hashed, so that the time of a search tells a stranger nothing of the secrets.
+  // By secret. It is hashed, so that the time of a search tells a client nothing of the secrets.
   std::unordered_map<std::string, Job> jobs_;
   std::unordered_map<const GroupMember*, Membership> members_;
 };

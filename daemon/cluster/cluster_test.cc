@@ -172,6 +172,48 @@ TEST_F(ClusterTest, ANodeWithoutTheSecretLearnsNothingAndFailsNobody) {
   EXPECT_THAT(a.transport.connected, ElementsAre("a", "b"));
 }
 
+TEST_F(ClusterTest, TheSecretIsNeverSent) {
+  std::string traffic;
+  world.rewrite = [&](const peer::PeerMessage& message) { traffic += message.SerializeAsString(); };
+  JoinAll();
+  EXPECT_EQ(ranks[2].fences, 1);
+  EXPECT_THAT(traffic, testing::AllOf(HasSubstr("10.0.0.2"), testing::Not(HasSubstr("secret"))));
+}
+
+TEST_F(ClusterTest, ARecordedHandshakeAdmitsNobody) {
+  std::map<int, peer::PeerMessage> recorded;
+  world.rewrite = [&](peer::PeerMessage& message) {
+    if (message.has_hello() || message.has_proof())
+      message = recorded.try_emplace(message.body_case(), message).first->second;
+  };
+  Join(a, 0);
+  Join(b, 1);
+  Pass(10ms);
+  ASSERT_TRUE(b.cluster.connected());
+  JoinRequest stranger = Request(c, 2, 3);
+  stranger.secret = "a guess";
+  stranger.timeout = 500ms;
+  c.cluster.Add(stranger, ranks[2], nullptr, world.now);
+  Pass(500ms);
+  EXPECT_THAT(ranks[2].failure, HasSubstr("it knows no job with this ticket"));
+  EXPECT_TRUE(b.cluster.connected());
+}
+
+TEST_F(ClusterTest, AServerThatOnlyReturnsTheClientsProofGetsNoJoin) {
+  peer::Proof proof;
+  world.rewrite = [&](peer::PeerMessage& message) {
+    EXPECT_FALSE(message.has_join());
+    if (message.has_proof()) proof = message.proof();
+    if (message.has_welcome()) *message.mutable_welcome()->mutable_proof() = proof;
+  };
+  JoinRequest patient = Request(a, 0, 2);
+  patient.timeout = 10s;
+  a.cluster.Add(patient, ranks[0], nullptr, world.now);
+  Join(b, 1, 2);
+  Pass(2s);
+  EXPECT_THAT(ranks[1].failure, HasSubstr("does not hold the job's ticket"));
+}
+
 TEST_F(ClusterTest, DaemonsOfDifferentProtocolsRefuseEachOtherAtOnce) {
   Join(a, 0);
   for (const int rank : {1, 2}) {

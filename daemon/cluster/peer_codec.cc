@@ -10,7 +10,7 @@ namespace gradbus::cluster {
 namespace {
 
 // Raise this with every change to peer.proto, or to what the inter-node executors send each other.
-constexpr uint32_t kPeerProtocol = 5;
+constexpr uint32_t kPeerProtocol = 6;
 constexpr Milliseconds kMinTimeout{100};
 
 template <class Ranks>

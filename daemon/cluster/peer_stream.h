@@ -6,6 +6,7 @@
 #include "base/clock.h"
 
 namespace gradbus::peer::v1 {
+class Hello;
 class PeerMessage;
 }  // namespace gradbus::peer::v1
 

@@ -154,7 +154,8 @@ void RendezvousClient::UpdateCandidates() {
   }
 }
 
-void RendezvousClient::SendHello(Candidate& candidate) {
+void RendezvousClient::SendHello(Candidate& candidate) try {
+  candidate.handshake = {Handshake::CreateNonce(), ""};
   candidate.stream = deps().network.OpenStream(candidate.address);
   candidate.stream->Listen(
       {std::bind_front(&RendezvousClient::OnAnswer, this, std::ref(candidate)),
@@ -166,7 +167,7 @@ void RendezvousClient::SendHello(Candidate& candidate) {
   const Options& options = deps().options;
   peer::PeerMessage message;
   peer::Hello& hello = *message.mutable_hello();
-  hello.set_secret(secret());
+  hello.set_nonce(candidate.handshake.client_nonce);
   hello.set_daemon(options.daemon);
   hello.set_name(options.node_name);
   hello.set_address(host);
@@ -174,6 +175,8 @@ void RendezvousClient::SendHello(Candidate& candidate) {
   if (const auto& own = deps().standbys.own) hello.set_standby(format_as(own->address()));
   *hello.mutable_version() = OwnVersion();
   candidate.stream->Send(message);
+} catch (const Error& error) {
+  Drop(candidate, error.message());
 }
 
 void RendezvousClient::OnMessage(const peer::PeerMessage& message) try {
@@ -214,8 +217,18 @@ void RendezvousClient::OnMessage(const peer::PeerMessage& message) try {
   OnLoss(error.message());
 }
 
+void RendezvousClient::OnChallenge(Candidate& candidate, const peer::Challenge& challenge) try {
+  Expect(std::exchange(candidate.handshake.server_nonce, challenge.nonce()).empty());
+  peer::PeerMessage message;
+  message.mutable_proof()->set_hmac(candidate.handshake.Prove(Handshake::Role::kClient, secret()));
+  candidate.stream->Send(message);
+} catch (const Error& error) {
+  OnNoAnswer(candidate, error.message());
+}
+
 void RendezvousClient::OnAnswer(Candidate& candidate, const peer::PeerMessage& message) {
   deps().request_tick();
+  if (message.has_challenge()) return OnChallenge(candidate, message.challenge());
   if (!message.has_welcome() && !message.has_refusal())
     return OnNoAnswer(candidate, "sent what this gradbusd cannot read");
   candidate.failed_handshakes = 0;
@@ -223,6 +236,8 @@ void RendezvousClient::OnAnswer(Candidate& candidate, const peer::PeerMessage& m
   try {
     if (message.has_refusal()) throw Read(message.refusal().failure());
     CheckVersion(welcome.version(), welcome.name(), deps().options.node_name);
+    if (!candidate.handshake.Verify(Handshake::Role::kServer, secret(), welcome.proof().hmac()))
+      Throw(ErrorCode::kInvalidArgument, "what listens there does not hold the job's ticket");
     deps().standbys.Add(Read(welcome.standbys()));
   } catch (const Error& error) {
     // Any other refusal is retried, since a restarted server learns the secret again from its

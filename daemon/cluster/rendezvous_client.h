@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "daemon/cluster/connect_probe.h"
+#include "daemon/cluster/handshake.h"
 #include "daemon/cluster/rendezvous.h"
 
 namespace gradbus::cluster {
@@ -58,6 +59,7 @@ class RendezvousClient final : public Rendezvous {
     const NetAddress address;
     ConnectProbe probe;
     NetworkInterface interface;
+    Handshake handshake;
     std::unique_ptr<PeerStream> stream;  // It has been sent a Hello.
     int failed_handshakes = 0;           // Connections in a row on which no gradbusd answered.
   };
@@ -75,6 +77,7 @@ class RendezvousClient final : public Rendezvous {
   static void RefuseAborted(Join& join, const AbortRequest& request);
   void RefuseAll(Join::State state, ErrorCode code, std::string_view cause);
   void OnMessage(const peer::PeerMessage& message);
+  void OnChallenge(Candidate& candidate, const peer::Challenge& challenge);
   void OnAnswer(Candidate& candidate, const peer::PeerMessage& message);
   void OnNoAnswer(Candidate& candidate, const std::string& cause);
   void Drop(Candidate& candidate, std::string cause);

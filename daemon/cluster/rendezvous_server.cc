@@ -100,7 +100,8 @@ Time RendezvousServer::UpdateListening(Time now) {
   return peers_.empty() ? now + kListenCheckInterval : kNever;
 }
 
-void RendezvousServer::AddPeer(std::unique_ptr<PeerStream> stream, const peer::Hello& hello) {
+void RendezvousServer::AddPeer(std::unique_ptr<PeerStream> stream, const peer::Hello& hello,
+                               const std::string& proof) {
   const auto earlier = std::ranges::find(peers_, hello.daemon(), &Peer::daemon);
   if (earlier != peers_.end()) OnPeerLost(*earlier, "has restarted, or had lost touch");
   Peer& peer = peers_.emplace_back();
@@ -116,6 +117,7 @@ void RendezvousServer::AddPeer(std::unique_ptr<PeerStream> stream, const peer::H
   peer::Welcome& welcome = *message.mutable_welcome();
   welcome.set_name(deps().options.node_name);
   welcome.set_timeout_ms(peer.stream->timeout().count());
+  welcome.mutable_proof()->set_hmac(proof);
   *welcome.mutable_version() = OwnVersion();
   Write(deps().standbys.addresses, *welcome.mutable_standbys());
   peer.stream->Send(message);

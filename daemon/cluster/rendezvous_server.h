@@ -28,8 +28,10 @@ class RendezvousServer final : public Rendezvous {
 
   // Takes what a rank on this node says of the job's nodes, which decides where and when to listen.
   void ExpectPeers(const RendezvousAddress& rendezvous);
-  // Takes a stream whose Hello has shown the secret.
-  void AddPeer(std::unique_ptr<PeerStream> stream, const peer::Hello& hello);
+  // Takes a stream whose other end has proved that it holds the secret, and welcomes it with
+  // `proof`.
+  void AddPeer(std::unique_ptr<PeerStream> stream, const peer::Hello& hello,
+               const std::string& proof);
   std::shared_ptr<queue::RemoteLink> OnGroupFormed(const queue::MemberTable& members);
   // Whether any node is still in a group that has formed here with ranks of other nodes.
   bool has_groups() const { return !groups_.empty(); }

@@ -14,6 +14,7 @@ _LIBRARIES = {
     "fmt": ["fmt"],
     "grpc": ["grpc++", "protobuf"],
     "gtest": ["gmock_main"],
+    "openssl": ["libcrypto"],
     "prometheus": ["prometheus-cpp-pull"],
     "protobuf": ["protobuf"],
     "spdlog": ["spdlog"],
