@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import GradBucket
 from torch.distributed.rendezvous import rendezvous
 from torch.nn.parallel import DistributedDataParallel
 from transformers import GPT2LMHeadModel
@@ -111,7 +112,7 @@ def _with_torchft(model: Any) -> None:
 
     class Ddp(torchft.DistributedDataParallel):  # type: ignore[misc]
         @staticmethod
-        def _comm_hook(state: Any, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+        def _comm_hook(state: Any, bucket: GradBucket) -> torch.futures.Future[torch.Tensor]:
             """Does what torchft's own does, which fails an assertion once a peer is lost."""
             state.allreduce(bucket.buffer()).wait()
             future: torch.futures.Future[torch.Tensor] = torch.futures.Future()
