@@ -164,8 +164,8 @@ void Exchange::Compute(const Task& task) {
 }
 
 bool Exchange::BypassesCache(const plan::Piece& piece) const {
-  // What was just read is in the cache anyway.
-  return outgrows_cache_ && !(Includes(piece.sources, rank_) && InInput(piece) == InOutput(piece));
+  const bool in_place = Includes(piece.sources, rank_) && InInput(piece) == InOutput(piece);
+  return outgrows_cache_ && !in_place;  // What was just read is in the cache anyway.
 }
 
 void Exchange::FindOwnCpu() {

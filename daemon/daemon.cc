@@ -141,7 +141,7 @@ void Daemon::Run() {
       last_work = last_progress_ = now;
     } else if (now - last_work < kSpinTime && FindOwnCore(now)) {
       CpuRelax();
-    } else if (now - last_work < kYieldTime && !WouldDelayRanks(now)) {
+    } else if (KeepsYielding(last_work, now)) {
       sched_yield();
     } else if (cuda_->busy() || queue_.WaitsForGpu()) {
       WaitForGpu(now);
@@ -161,8 +161,10 @@ bool Daemon::FindOwnCore(Time now) {
   return affinity_.Avoid(taken, topology.CpusOf(topology.NodesWith(taken)), now);
 }
 
-// Even a thread that only yields is given its share of a core, which an exchange could have used.
-bool Daemon::WouldDelayRanks(Time now) { return queue_.WatchesExchange() && !FindOwnCore(now); }
+bool Daemon::KeepsYielding(Time last_work, Time now) {
+  // Even a thread that only yields is given its share of a core, which an exchange could have used.
+  return now - last_work < kYieldTime && (!queue_.WatchesExchange() || FindOwnCore(now));
+}
 
 void Daemon::Sleep() {
   if (const auto fault = cuda_->Fault(); fault && !queue_.HasLiveGroup()) throw Error(*fault);

@@ -65,7 +65,7 @@ class Daemon {
   // Drops the clients whose processes are dying, long before their sockets would close.
   ClientCheck ReapDeadClients(Time now);
   bool FindOwnCore(Time now);
-  bool WouldDelayRanks(Time now);
+  bool KeepsYielding(Time last_work, Time now);
   bool Stalled(Time now) const;
   void WaitForGpu(Time now);
   void Sleep();
