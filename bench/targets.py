@@ -11,7 +11,7 @@ from cases import KIB, MIB, Case, size_name
 from contenders import Contenders, Placement
 from rounds import measure
 
-_ROUNDS, _ROUNDS_OF_LARGEST = 9, 3
+_ROUNDS = 3
 # How many times as fast as the fastest peer an all-reduce is to be, by size.
 _SPEEDUPS = {MIB: 1.0, 25 * MIB: 2.0, 256 * MIB: 3.5}
 # At this size it is to add at most so many times the time from C to a backend that does nothing.
@@ -48,7 +48,7 @@ def _all_reduce(contenders: Contenders, ranks: int) -> Iterator[str]:
     settings["mpi"] = {name: settings["mpi"][name] for name in _MPI_SETTINGS}
     for nbytes in _SIZES:
         case = Case(ranks, "float32", nbytes)
-        row = measure(contenders, case, _ROUNDS_OF_LARGEST if nbytes == _SIZES[-1] else _ROUNDS)
+        row = measure(contenders, case, _ROUNDS)
         times = {name: result["median_us"] for name, result in row.items()}
         cells = " | ".join(f"{times[name]:,.1f}" if name in times else "" for name in _COLUMNS)
         print(ranks, size_name(nbytes), row, file=sys.stderr)
