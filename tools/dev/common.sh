@@ -79,12 +79,19 @@ build() {
   ) 9>"$out/.lock"
 }
 
+# Installs what Bazel would install before it compiles anything; see tools/bazel/conda.bzl.
+install_headers() {
+  PIP_NO_DEPS=1 environment headers >/dev/null
+}
+
 # Builds the product and the targets that follow $1. Then puts the product, and the Python of the
 # environment $1, in reach of later commands.
 build_and_activate() {
   local name=$1 python_env
   shift
-  # The environment downloads while the compiler works.
+  # The environment downloads while the compiler works. Installations take turns, so the one that
+  # the compiler needs comes first.
+  install_headers
   environment "$name" >/dev/null &
   build "$@"
   wait $!
