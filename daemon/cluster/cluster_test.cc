@@ -105,6 +105,15 @@ class ClusterTest : public testing::Test, protected ThreeNodes {
     join.rejoin = ranks.at(rank).Rejoin(shrink, 20s, OnlyRank(rank == 0 ? 1 : 0));
     nodes.at(rank)->cluster.Add(join, next_ranks.at(rank), &ranks.at(rank), world.now);
   }
+  // Has a rank on node c join with a wrong secret, and returns its error once it has given up.
+  std::string FailureOfStranger(int rank, int world_size) {
+    JoinRequest stranger = Request(c, rank, world_size);
+    stranger.secret = "a guess";
+    stranger.timeout = 500ms;
+    c.cluster.Add(stranger, next_ranks.at(rank), nullptr, world.now);
+    Pass(stranger.timeout);
+    return next_ranks.at(rank).failure;
+  }
   void CutOffTheServer() {
     JoinAll();
     world.cut_off = {"10.0.0.1"};
@@ -161,12 +170,7 @@ TEST_F(ClusterTest, AClientGivesUpOnAServerThatNeverListens) {
 
 TEST_F(ClusterTest, ANodeWithoutTheSecretLearnsNothingAndFailsNobody) {
   Join(a, 0, 2);
-  JoinRequest stranger = Request(c, 1, 2);
-  stranger.secret = "a guess";
-  stranger.timeout = 500ms;
-  c.cluster.Add(stranger, next_ranks[1], nullptr, world.now);
-  Pass(500ms);
-  EXPECT_THAT(next_ranks[1].failure, HasSubstr("it knows no job with this ticket"));
+  EXPECT_THAT(FailureOfStranger(1, 2), HasSubstr("it knows no job with this ticket"));
   Join(b, 1, 2);
   Pass(10ms);
   EXPECT_THAT(a.transport.connected, ElementsAre("a", "b"));
@@ -190,12 +194,7 @@ TEST_F(ClusterTest, ARecordedHandshakeAdmitsNobody) {
   Join(b, 1);
   Pass(10ms);
   ASSERT_TRUE(b.cluster.connected());
-  JoinRequest stranger = Request(c, 2, 3);
-  stranger.secret = "a guess";
-  stranger.timeout = 500ms;
-  c.cluster.Add(stranger, ranks[2], nullptr, world.now);
-  Pass(500ms);
-  EXPECT_THAT(ranks[2].failure, HasSubstr("it knows no job with this ticket"));
+  EXPECT_THAT(FailureOfStranger(2, 3), HasSubstr("it knows no job with this ticket"));
   EXPECT_TRUE(b.cluster.connected());
 }
 
