@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,6 +13,7 @@ from gradbus._client import connect, shape_of
 from gradbus._dtypes import DTYPES, DType
 from gradbus._errors import UnsupportedError
 from gradbus._overlap import Footprint
+from gradbus._state.arrays import is_instance
 from gradbus._views import PackableView, lacks_memory, no_memory_error
 
 NATIVE_TYPES = {getattr(torch, name): dtype for name, dtype in DTYPES.items()}
@@ -75,8 +75,7 @@ def is_wrapper(tensor: Tensor) -> bool:
 
 
 def is_dtensor(tensor: object) -> bool:
-    # Importing DTensor is slow, and a program that has not done so has none.
-    return isinstance(tensor, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
+    return is_instance(tensor, "torch.distributed.tensor", "DTensor")
 
 
 def local_part(tensor: Any) -> Tensor:
