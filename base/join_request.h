@@ -18,7 +18,7 @@ namespace gradbus {
 struct RejoinInfo {
   uint32_t generation = 0;  // The generation that it was in.
   bool shrink = false;      // The group goes on without its lost ranks.
-  RankSet lost;             // As far as this rank knows.
+  RankRanges lost;          // As far as this rank knows.
   Milliseconds timeout{};   // How long to wait for the others.
   Lineage lineage{};        // Of the generation that it was in.
   int rank = 0;             // In that generation.

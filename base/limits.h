@@ -7,7 +7,12 @@
 
 namespace gradbus {
 
-inline constexpr int kMaxWorldSize = 256;
+// Of one group.
+inline constexpr int kMaxWorldSize = 16384;
+inline constexpr int kMaxNodesPerGroup = 2048;
+inline constexpr int kMaxRanksPerNode = 256;
+// The status of a larger group lists only some of the ranks of other nodes.
+inline constexpr int kMaxReportedRanks = 256;
 inline constexpr size_t kMaxNameBytes = 255;
 inline constexpr uint32_t kMaxTensorsPerOp = 8192;
 // Keeps every byte count and offset far from overflowing 64 bits.

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 
 #include "base/ranks.h"
@@ -14,7 +15,8 @@ struct Lineage {
   // Whether a process that was `rank` in the generation of `its_epoch` still has a place. That
   // holds for the parent's ranks too, which may not have heard that this generation has formed.
   bool Admits(uint64_t its_epoch, int rank) const {
-    return its_epoch >= epoch || (parent != 0 && its_epoch == parent && !newcomers.Listed()[rank]);
+    return its_epoch >= epoch || (parent != 0 && its_epoch == parent &&
+                                  std::ranges::count(newcomers.members(), rank) == 0);
   }
 
   // The time of its forming by the wall clock, or else just after its parent's. Unlike the number

@@ -108,11 +108,11 @@ struct Envelope {
   uint64_t count = 0;
 };
 
-// What an operation reports about its full result. Every rank gets the same.
+// What an engine has seen of an operation's inputs and result.
 struct OpStats {
   double sum_of_squares = 0;
   uint64_t nonfinite_count = 0;
-  RankSet nonfinite_ranks;  // Who handed in a NaN or an infinity.
+  LocalRankSet nonfinite_ranks;  // Who handed in a NaN or an infinity.
 
   OpStats& operator+=(const OpStats& other) {
     sum_of_squares += other.sum_of_squares;
@@ -120,6 +120,13 @@ struct OpStats {
     nonfinite_ranks |= other.nonfinite_ranks;
     return *this;
   }
+};
+
+// What an operation reports about its full result. Every rank gets the same.
+struct OpResult {
+  double sum_of_squares = 0;
+  uint64_t nonfinite_count = 0;
+  RankList nonfinite_ranks;
 };
 
 // These throw unless the operation is one that gradbus can run. The client calls them to refuse

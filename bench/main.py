@@ -20,6 +20,7 @@ import nodes
 import operations
 import recovery
 import report
+import scaling
 import startup
 import steps
 import targets
@@ -46,7 +47,7 @@ def _arguments() -> argparse.Namespace:
     types = ["float32", "bfloat16"]
     parser.add_argument("--output", type=Path, required=True, help="default: build/bench")
     parts = ["targets", "steps", "operations", "startup", "all-reduce", "hsdp"]
-    parts += ["failure", "recovery", "neighbour", "scale", "nodes", "many-nodes"]
+    parts += ["failure", "recovery", "neighbour", "scale", "nodes", "many-nodes", "simulation"]
     parser.add_argument("--parts", type=str.lower, nargs="+", default=parts, choices=parts)
     parser.add_argument("--sizes", type=_size, nargs="+", default=SIZES, help="such as 25MiB")
     ranks = [2, 4, *(count for count in (8, 16) if count <= len(os.sched_getaffinity(0)))]
@@ -60,6 +61,9 @@ def _arguments() -> argparse.Namespace:
     )
     parser.add_argument("--types", type=str.lower, nargs="+", default=types, choices=types)
     parser.add_argument("--rounds", type=int, default=5, choices=range(1, 100), metavar="N")
+    parser.add_argument(
+        "--baseline", type=Path, help="another version's build folder, to compare many-nodes with"
+    )
     return parser.parse_args()
 
 
@@ -134,6 +138,7 @@ def main() -> None:
     arguments.output.mkdir(parents=True, exist_ok=True)
     if "all-reduce" in arguments.parts:
         _all_reduce(arguments)
+    simulate = arguments.programs.parent / "tests/scale/simulate"
     for part, lines in {
         "targets": targets.tables(
             arguments.programs, arguments.mpirun, arguments.output, arguments.ranks
@@ -147,7 +152,8 @@ def main() -> None:
         "neighbour": load.neighbour_table(),
         "scale": load.scale_table(arguments.programs / "load_worker"),
         "nodes": nodes.tables(arguments.programs, arguments.mpirun, arguments.rounds),
-        "many-nodes": nodes.cost_table(),
+        "many-nodes": scaling.real_tables(simulate, arguments.baseline, arguments.rounds),
+        "simulation": scaling.simulated_tables(simulate),
     }.items():
         if part in arguments.parts:
             _tabulate(part, arguments.output, lines)

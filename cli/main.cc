@@ -177,11 +177,11 @@ class CommandLine {
     run->add_option("-n,--ranks,--nproc-per-node,--nproc_per_node", run_.ranks,
                     "How many on this node")
         ->required()
-        ->check(CLI::Range(1, kMaxWorldSize));
+        ->check(CLI::Range(1, kMaxRanksPerNode));
     run->add_option("--nnodes", run_.nodes, "How many nodes; by default 1")
-        ->check(CLI::Range(1, kMaxWorldSize));
+        ->check(CLI::Range(1, kMaxNodesPerGroup));
     run->add_option("--node-rank,--node_rank", run_.node_rank, "This node's number, from 0")
-        ->check(CLI::Range(0, kMaxWorldSize - 1));
+        ->check(CLI::Range(0, kMaxNodesPerGroup - 1));
     run->add_option("--master-addr,--master_addr", run_.master_address,
                     "The address of node 0; on several nodes, by default $MASTER_ADDR")
         ->type_name("HOST");
@@ -196,7 +196,7 @@ class CommandLine {
         ->check(CLI::Range(0, 1'000'000));
     run->add_option("--spares", run_.spares,
                     "Keep so many Python processes on this node ready to replace a rank")
-        ->check(CLI::Range(0, kMaxWorldSize));
+        ->check(CLI::Range(0, kMaxRanksPerNode));
     run->add_option("--min-ranks,--min_ranks", run_.min_ranks,
                     "Go on without a rank that dies or hangs, while the job keeps so many")
         ->check(CLI::Range(1, kMaxWorldSize));

@@ -13,10 +13,10 @@ std::string Counts(const v1::Counts& counts) {
 }
 
 std::string GroupText(const v1::Group& group) {
-  std::string text =
-      fmt::format("  {}: {}, {} of {}, {}\n", GroupTitle(group),
-                  absl::AsciiStrToLower(v1::Group::State_Name(group.state())), group.ranks_size(),
-                  Counted(group.world_size(), "rank"), Counts(group.counts()));
+  std::string text = fmt::format("  {}: {}, {} of {}, {}\n", GroupTitle(group),
+                                 absl::AsciiStrToLower(v1::Group::State_Name(group.state())),
+                                 group.ranks_size() + group.unlisted_ranks(),
+                                 Counted(group.world_size(), "rank"), Counts(group.counts()));
   if (group.state() == v1::Group::FAILED) text += fmt::format("    {}\n", group.error());
   if (group.messages().operations() != 0 || group.open_messages() != 0) {
     text += fmt::format("    {}, {}; {} open\n", Counted(group.messages().operations(), "message"),

@@ -82,12 +82,13 @@ class Screen {
     const double bytes = Rate(before.counts().bytes(), group.counts().bytes());
     return {
         bytes,
-        fmt::format(kColumns, job.id(), Printable(job.name()), Printable(group.name()),
-                    absl::AsciiStrToLower(v1::Group::State_Name(group.state())),
-                    fmt::format("{}/{}", group.ranks_size(), group.world_size()),
-                    std::llround(Rate(before.counts().operations(), group.counts().operations())),
-                    Bytes(std::llround(bytes)), queued, Duration(group.waiting_seconds()),
-                    Latest(before, group))};
+        fmt::format(
+            kColumns, job.id(), Printable(job.name()), Printable(group.name()),
+            absl::AsciiStrToLower(v1::Group::State_Name(group.state())),
+            fmt::format("{}/{}", group.ranks_size() + group.unlisted_ranks(), group.world_size()),
+            std::llround(Rate(before.counts().operations(), group.counts().operations())),
+            Bytes(std::llround(bytes)), queued, Duration(group.waiting_seconds()),
+            Latest(before, group))};
   }
 
   const v1::GetStatusResponse& before_;

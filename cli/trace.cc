@@ -22,6 +22,16 @@
 namespace gradbus::cli {
 namespace {
 
+// Returns the seconds until each known rank's arrival.
+std::map<int, double> ArrivalsOf(const v1::Operation& operation) {
+  std::map<int, double> arrivals;
+  for (int i = 0; i < operation.arrival_seconds_size(); ++i) {
+    const int rank = i < operation.arrival_ranks_size() ? operation.arrival_ranks(i) : i;
+    arrivals[rank] = operation.arrival_seconds(i);
+  }
+  return arrivals;
+}
+
 using config::JsonString;
 
 std::atomic<bool> interrupted = false;
@@ -52,8 +62,8 @@ class TraceWriter {
         fmt::format(R"("operation": {}, "generation": {}, "bytes": {}, "nonfinite_ranks": [{}])",
                     operation.number(), event.generation(), operation.bytes(),
                     fmt::join(operation.nonfinite_ranks(), ", ")));
-    for (int rank = 0; rank < operation.arrival_seconds_size(); ++rank) {
-      const double arrival = opened + operation.arrival_seconds(rank);
+    for (const auto& [rank, seconds] : ArrivalsOf(operation)) {
+      const double arrival = opened + seconds;
       if (Microseconds(arrival) >= Microseconds(complete)) continue;
       WriteSpan(TrackOf(event, rank), "waits for other ranks", arrival, complete,
                 fmt::format(R"("operation": {})", operation.number()));
@@ -130,12 +140,13 @@ class TraceWriter {
               args);
     const auto record =
         std::ranges::find(found.history(), stall.operation(), &v1::Operation::number);
+    std::map<int, double> arrivals;
+    if (record != found.history().end()) arrivals = ArrivalsOf(*record);
     for (const v1::Rank& entry : found.group().ranks()) {
       const int rank = entry.rank();
       if (stall.awaited_ranks().empty() || std::ranges::count(stall.awaited_ranks(), rank) != 0)
         continue;
-      const bool known = record != found.history().end() && rank < record->arrival_seconds_size();
-      const double arrival = opened + (known ? std::max(record->arrival_seconds(rank), 0.0) : 0);
+      const double arrival = opened + std::max(arrivals[rank], 0.0);
       WriteSpan(TrackOf(event, rank), "waits for other ranks", arrival, now, args);
     }
   }

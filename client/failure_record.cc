@@ -28,16 +28,20 @@ Error FailureRecord::ErrorOf(uint64_t sequence) const {
                  flags);
   };
   if (last_success < shm::kJoinSequence) return failure;
-  if (touched == 0) return with("no failed operation has written anything", 0);
-  if (sequence == last_success + 1) {
-    return with(fmt::format("this operation's {} may be partly written", Describe(touched)),
-                touched);
+  const uint64_t index = sequence - last_success - 1;
+  if (index < touched.size() && touched[index] != 0) {
+    return with(fmt::format("this operation's {} may be partly written", Describe(touched[index])),
+                touched[index]);
   }
+  uint64_t first = 0;
+  while (first < touched.size() && touched[first] == 0) ++first;
+  if (first == touched.size()) return with("no failed operation has written anything", 0);
+  if (first > index) return with("this operation has written nothing, but a later one may have", 0);
   // The join has the first fence, and is no operation.
   return with(
       fmt::format(
           "this operation has written nothing, but the {} of operation {} may be partly written",
-          Describe(touched), last_success),
+          Describe(touched[first]), last_success + first),
       kTouchedEarlier);
 }
 

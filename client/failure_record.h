@@ -4,6 +4,7 @@
 #include <map>
 #include <optional>
 #include <utility>
+#include <vector>
 
 #include "base/error.h"
 
@@ -29,9 +30,8 @@ struct FailureRecord {
 
   Error failure;
   uint64_t last_success = 0;
-  // What the first failed operation may have written. Operations run one by one, so the later ones
-  // have written nothing.
-  uint32_t touched = 0;
+  // What each failed operation may have written, from the first. The later ones have not started.
+  std::vector<uint32_t> touched;
   uint64_t last_submitted = 0;
   std::optional<MessageFailures> messages = std::nullopt;
 };

@@ -149,11 +149,12 @@ auto Group::WithMessage(uint64_t fence, Body body) {
 }
 
 FailureRecord Group::RecordOf(const Error& failure) {
-  FailureRecord record = {failure, fences_.LastSuccess(), 0,
-                          submitted_.load(std::memory_order_acquire)};
-  const uint64_t first = record.last_success + 1;
-  if (fences_.Started(first) && first <= record.last_submitted)
-    record.touched = Recent(first).writes;
+  FailureRecord record = {
+      failure, fences_.LastSuccess(), {}, submitted_.load(std::memory_order_acquire)};
+  for (uint64_t sequence = record.last_success + 1;
+       sequence <= record.last_submitted && fences_.Started(sequence); ++sequence) {
+    record.touched.push_back(Recent(sequence).writes);
+  }
   return record;
 }
 
@@ -189,22 +190,24 @@ std::optional<Error> Group::UnreportedFailure(bool or_unfinished) const {
                            rank_.load(), name_, completed));
 }
 
-uint64_t Group::FrozenOperation() {
-  if (!connection_.frozen()) return 0;
+Range Group::FrozenOperations() {
+  if (!connection_.frozen()) return {};
   const uint64_t started = fences_.Revoke();
   const shm::ChannelHeader& header = channel_->header();
-  const bool over = header.failed.load() != 0 || started <= header.completed.load();
-  return over || started > last_fence() ? 0 : started;
+  const uint64_t completed = header.completed.load();
+  const bool over = header.failed.load() != 0 || started <= completed;
+  return over || started > last_fence() ? Range() : Range{completed + 1, started + 1};
 }
 
 void Group::WithdrawBuffers() {
   if (buffers_withdrawn_ || !connection_.frozen()) return;
-  const uint64_t sequence = FrozenOperation();
+  const Range frozen = FrozenOperations();
   std::set<uint64_t> written;
   if (const Messenger* messenger = messenger_)
     written = messenger->MatchedBuffers(/*on_gpu=*/false);
   const Range slots =
-      sequence == 0 ? Range() : Range{Recent(sequence - 1).ring_end, Recent(sequence).ring_end};
+      frozen.empty() ? Range()
+                     : Range{Recent(frozen.begin - 1).ring_end, Recent(frozen.end - 1).ring_end};
   for (uint64_t at = slots.begin; at < slots.end; ++at) {
     const auto slot = channel_->ReadSlot<shm::TensorDescriptor>(at);
     if (slot.tag == shm::SlotTag::kTensor) {
@@ -225,15 +228,17 @@ void Group::TryToWithdrawBuffers() {
 }
 
 void Group::CheckGpuMemoryIsSafe() {
-  const uint64_t sequence = FrozenOperation();
-  const bool collective = sequence != 0 && Recent(sequence).memory == Memory::kOnGpu;
+  Range frozen = FrozenOperations();
+  while (!frozen.empty() && Recent(frozen.begin).memory != Memory::kOnGpu) ++frozen.begin;
+  const bool collective = !frozen.empty();
   const Messenger* messenger = messenger_;
   const bool receives = messenger != nullptr && !messenger->MatchedBuffers(/*on_gpu=*/true).empty();
   if (!(collective || receives) || !connection_.StillFrozen()) return;
   Throw(ErrorCode::kDaemonLost,
         "rank {} of group {:?}: the frozen gradbusd would write GPU memory of {} if it "
         "resumed; kill or continue that process, then rejoin",
-        rank_.load(), name_, collective ? fmt::format("operation {}", sequence - 1) : "a receive");
+        rank_.load(), name_,
+        collective ? fmt::format("operation {}", frozen.begin - 1) : "a receive");
 }
 
 std::optional<FailureRecord> Group::FinalRecord() {

@@ -119,8 +119,8 @@ class Group {
   template <class Body>
   auto WithFailureDetails(uint64_t sequence, Body body);
   FailureRecord RecordOf(const Error& failure);
-  // Returns the operation that the daemon had begun when it was given up for frozen, or 0.
-  uint64_t FrozenOperation();
+  // Returns the operations that the daemon was running when it was given up for frozen.
+  Range FrozenOperations();
   // Calls WithdrawBuffers(). If memory is short, a rejoin tries again and reports it.
   void TryToWithdrawBuffers();
   uint64_t SubmitMessage(const gradbus_op* op);

@@ -7,8 +7,10 @@
 #include <cstring>
 
 #include "base/join_request.h"
+#include "client/job_key.h"
 #include "client/launch_identity.h"
 #include "client/launcher_env.h"
+#include "client/standard_error.h"
 #include "client/ticket.h"
 
 namespace gradbus::client {
@@ -45,6 +47,18 @@ void SetStandbys(shm::Join& join) {
   }
 }
 
+// Gives a job without a ticket its secret, and returns where its daemons meet. One that may well be
+// on a single node stays there if there can be no key.
+RendezvousAddress AddJobKey(const RendezvousAddress& rendezvous, shm::Join& join) try {
+  if (rendezvous.kind != RendezvousAddress::Kind::kNone)
+    join.secret = shm::Secret::Of(FindOrCreateJobKey());
+  return rendezvous;
+} catch (const Error& error) {
+  if (rendezvous.node_span == RendezvousAddress::NodeSpan::kSeveralNodes) throw;
+  PrintLine(fmt::format("this job stays on one node: {}", error.what()));
+  return {};
+}
+
 // Fills in the rank and the job.
 void Identify(const gradbus_group_options& options, const Connection& connection,
               const char* job_name, shm::Join& join) {
@@ -67,7 +81,7 @@ void Identify(const gradbus_group_options& options, const Connection& connection
   } else if (!job.name.empty()) {
     join.launch = decltype(join.launch)::Of(job.name);
     join.fingerprint = job.fingerprint;
-    SetRendezvous(job.rendezvous, join);
+    SetRendezvous(AddJobKey(job.rendezvous, join), join);
   } else if (join.world_size == 1) {
     join.secret = decltype(join.secret)::Of(CreateSecret());
   } else {

@@ -167,7 +167,7 @@ LaunchFingerprint FingerprintOfScript() {
   std::string name = Values({"GRADBUS_JOB_ID"});
   for (const std::string& word : OwnCommandLine()) {
     if (name.empty() && word.ends_with(".py"))
-      name = MaskRanks(std::filesystem::path(word).filename(), kMaxWorldSize);
+      name = MaskRanks(std::filesystem::path(word).filename(), kMaxRanksPerNode);
   }
   return {name.empty() ? 0 : std::hash<std::string>()(name) | 1};
 }

@@ -8,6 +8,8 @@
 #include <cstring>
 
 #include "base/error.h"
+#include "base/job_secret.h"
+#include "client/job_key.h"
 #include "client/launcher_env.h"
 
 namespace gradbus::client {
@@ -17,7 +19,10 @@ constexpr size_t kSecretDigits = 32;
 // A ticket's first characters identify the daemon's node and network namespace.
 constexpr size_t kNodePrefix = 12;
 
-std::string Prefix(uint64_t daemon_address) { return fmt::format("gb1-{:016x}-", daemon_address); }
+constexpr std::string_view kPlain = "gb1";
+constexpr std::string_view kKeyed = "gb2";
+
+std::string DaemonPart(uint64_t address) { return fmt::format("-{:016x}-", address); }
 
 }  // namespace
 
@@ -29,17 +34,22 @@ std::string CreateSecret() {
 
 std::string CreateTicket(Connection& connection) {
   const std::string secret = CreateSecret();
-  std::string ticket = Prefix(connection.daemon().address) + secret;
+  const NetAddress first_node = FirstNodeAddress();
+  const bool may_travel = FindNodeSpan(1) == RendezvousAddress::NodeSpan::kSeveralNodes ||
+                          (!first_node.empty() && !first_node.loopback());
+  const std::string key = may_travel ? FindJobKey() : "";
+  std::string ticket = fmt::format("{}{}{}", key.empty() ? kPlain : kKeyed,
+                                   DaemonPart(connection.daemon().address), secret);
   shm::RegisterTicket request;
-  request.secret = decltype(request.secret)::Of(secret);
-  request.known_peer = decltype(request.known_peer)::Of(FirstNodeAddress().host);
+  request.secret = shm::Secret::Of(key.empty() ? secret : WithKey(secret, key));
+  request.known_peer = decltype(request.known_peer)::Of(first_node.host);
   const std::string address =
       connection.Call(request, connection.timeout()).As<shm::TicketRegistered>().address.str();
   return address.empty() ? ticket : fmt::format("{}@{}", ticket, address);
 }
 
 bool IsTicketOf(std::string_view text, uint64_t daemon_address) {
-  return strcasestr(std::string(text).c_str(), Prefix(daemon_address).c_str()) != nullptr;
+  return strcasestr(std::string(text).c_str(), DaemonPart(daemon_address).c_str()) != nullptr;
 }
 
 Ticket ReadTicket(std::string_view text, uint64_t daemon_address,
@@ -49,12 +59,14 @@ Ticket ReadTicket(std::string_view text, uint64_t daemon_address,
   for (const unsigned char c : text) {
     if (std::isspace(c) == 0) clean += static_cast<char>(std::tolower(c));
   }
-  const std::string prefix = Prefix(daemon_address);
+  const bool keyed = clean.starts_with(kKeyed);
+  const std::string prefix = std::string(keyed ? kKeyed : kPlain) + DaemonPart(daemon_address);
   const size_t end = prefix.size() + kSecretDigits;
   const auto address =
       clean.find('@') == end ? NetAddress::Parse(clean.substr(end + 1)) : std::nullopt;
   // The messages leave the text out, since most of it may be the secret.
-  if (!clean.starts_with("gb1-") || (clean.size() != end && !address) ||
+  if (!clean.starts_with(prefix.substr(0, kPlain.size() + 1)) ||
+      (clean.size() != end && !address) ||
       clean.find_first_not_of("0123456789abcdef", prefix.size()) < end) {
     Throw(ErrorCode::kInvalidArgument,
           "the ticket ({} bytes) is not one that gradbus made; create one on one rank and pass all "
@@ -62,6 +74,14 @@ Ticket ReadTicket(std::string_view text, uint64_t daemon_address,
           text.size());
   }
   Ticket ticket = {clean.substr(prefix.size(), kSecretDigits), {}};
+  if (keyed) {
+    const std::string key = FindJobKey();
+    if (key.empty()) {
+      Throw(ErrorCode::kInvalidArgument,
+            "the ticket's maker has a job key, but this process has none; {}", kJobKeyFix);
+    }
+    ticket.secret = WithKey(ticket.secret, key);
+  }
   ticket.rendezvous.node_span = node_span;
   const bool ours = clean.starts_with(prefix);
   if (!address) {

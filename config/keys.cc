@@ -23,6 +23,7 @@ constexpr uint64_t kPage = 4096;
 constexpr Bounds<uint64_t> kAnyQuota = {1, uint64_t{1} << 60};
 constexpr Milliseconds kWeek = std::chrono::weeks(1);
 constexpr std::array<Text, 4> kLogLevels = {"info", "warning", "warn", "error"};
+constexpr std::array<Text, 3> kHostTransports = {"auto", "tcp", "ucx"};
 constexpr std::array<Text, 2> kLogFormats = {"text", "json"};
 
 std::string OrAuto(decltype(ReadCount) read, Text text, Bounds<uint64_t> bounds, uint64_t& number) {
@@ -162,7 +163,8 @@ constexpr auto kKeys = std::to_array<Key>({
      "routes to a job's other nodes",
      Plain<&Settings::interface>},
     {kNodes, "peer-port", "PORT", "", kAtRestart,
-     "The port on which to always listen for other daemons; 0 picks a free one. By default the "
+     "The port on which to always listen for other daemons and their data; 0 picks a free one. By "
+     "default the "
      "daemon listens only while a job needs it",
      ReadPeerPort},
     {kNodes, "peer-timeout", "DURATION", "10s", kAtRestart,
@@ -171,6 +173,12 @@ constexpr auto kKeys = std::to_array<Key>({
      Timeout<&Settings::peer_timeout, 100>},
     {kNodes, "node-name", "NAME", "", kAtRestart,
      "This node's name in messages. The default is the host name", Plain<&Settings::node_name>},
+    {kNodes, "host-transport", "NAME", "auto", kAtRestart,
+     "What carries host tensors between nodes: tcp, ucx or auto. With auto, it is UCX if all nodes "
+     "have RDMA, and otherwise TCP",
+     [](Text text, Settings& settings) {
+       return ReadChoice(text, kHostTransports, settings.host_transport);
+     }},
     {kNodes, "tls-cert", "PATH", "", kAtRestart,
      "This daemon's certificate, issued for the name gradbusd",
      Pem<&Settings::peer_tls, &TlsFiles::certificate>},
@@ -179,6 +187,9 @@ constexpr auto kKeys = std::to_array<Key>({
     {kNodes, "tls-ca", "PATH", "", kAtRestart,
      "The authority that signs every daemon's certificate",
      Pem<&Settings::peer_tls, &TlsFiles::authority>},
+    {kNodes, "trusted-network", "BOOL", "false", kAtRestart,
+     "Let NCCL and RDMA carry tensors unencrypted although TLS is set",
+     Switch<&Settings::trusted_network>},
     {kNodes, "single-node", "BOOL", "false", kAtRestart,
      "Never connect to other daemons or listen for them", Switch<&Settings::single_node>},
 

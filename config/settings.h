@@ -34,7 +34,9 @@ struct Settings {
   std::optional<uint16_t> peer_port;
   Milliseconds peer_timeout{};
   std::string node_name;
+  std::string host_transport;
   TlsFiles peer_tls;
+  bool trusted_network = false;
   bool single_node = false;
 
   std::optional<uint32_t> admin_group;

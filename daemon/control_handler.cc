@@ -61,7 +61,7 @@ void Fill(const Tracer::Batch& batch, Time now, v1::TraceResponse& report) {
     entry.set_generation(event.generation);
     entry.set_error(event.error);
     if (event.error.empty()) {
-      FillOperationReport(event.operation, now, *entry.mutable_operation());
+      FillOperationReport(event.operation, event.world_size, now, *entry.mutable_operation());
     } else {
       entry.mutable_operation()->set_seconds_ago(Seconds(now - event.operation.opened));
     }

@@ -61,7 +61,7 @@ Daemon::Daemon(DaemonOptions options, const Dependencies& dependencies)
       quotas_({}),
       host_(options_.threads, [this] { tasks_.Wake(); }),
       cuda_(engine::CudaEngine::Create(options_.cuda, tasks_)),
-      transport_(poller_, host_, *cuda_, options_.hello.staging),
+      transport_(poller_, host_, *cuda_, options_.network),
       queue_(
           {host_, *cuda_}, options_.hello.staging,
           [this](const queue::Queue::Event& event) {
@@ -70,7 +70,9 @@ Daemon::Daemon(DaemonOptions options, const Dependencies& dependencies)
           },
           std::bind_front(&cluster::Cluster::OnGroupFormed, &cluster_)),
       peer_reporter_(queue_, tasks_),
-      peer_network_(cluster::CreateGrpcPeerNetwork(options_.cluster, poller_, tasks_)),
+      peer_network_(cluster::CreateGrpcPeerNetwork(
+          options_.cluster, poller_, tasks_,
+          std::bind_front(&engine::NetworkTransport::Accept, &transport_))),
       cluster_({options_.cluster, *peer_network_, queue_, transport_,
                 [this] { lifecycle_.CheckTakesJobs(); },
                 std::bind_front(&PeerReporter::Diagnose, &peer_reporter_),

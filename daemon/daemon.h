@@ -14,7 +14,7 @@
 #include "daemon/diagnostics/tracer.h"
 #include "daemon/engine/cuda/cuda_engine.h"
 #include "daemon/engine/host/host_engine.h"
-#include "daemon/engine/net/ucx_transport.h"
+#include "daemon/engine/net/network_transport.h"
 #include "daemon/lifecycle.h"
 #include "daemon/loop/cpu_affinity.h"
 #include "daemon/loop/poller.h"
@@ -100,7 +100,7 @@ class Daemon {
   session::SnapshotStore snapshots_{quotas_, unmapper_};
   engine::HostEngine host_;
   const std::unique_ptr<engine::CudaEngine> cuda_;
-  engine::UcxTransport transport_;
+  engine::NetworkTransport transport_;
   queue::Queue queue_;
   PeerReporter peer_reporter_;
   const std::unique_ptr<cluster::PeerNetwork> peer_network_;

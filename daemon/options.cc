@@ -35,6 +35,22 @@ cluster::Options ClusterOf(const config::Settings& settings, const std::string& 
   return options;
 }
 
+engine::net::Options NetworkOf(const config::Settings& settings, const DaemonOptions& daemon) {
+  using enum engine::net::Options::HostTransport;
+  engine::net::Options options = {
+      daemon.hello.staging,  settings.host_transport == "tcp" ? kTcp : kAuto,
+      daemon.cluster.tls,    settings.trusted_network,
+      settings.peer_timeout, [](std::string_view text) { Log(LogLevel::kWarning, text); }};
+  if (settings.host_transport != "ucx") return options;
+  if (!options.allows_plain_text()) {
+    Throw(ErrorCode::kInvalidArgument,
+          "host-transport is ucx, which TLS does not cover; set it to auto, or set trusted-network "
+          "if nobody can read that network");
+  }
+  options.host_transport = kUcx;
+  return options;
+}
+
 }  // namespace
 
 DaemonOptions DaemonOptions::Of(const config::Settings& settings, const std::string& socket) {
@@ -46,6 +62,7 @@ DaemonOptions DaemonOptions::Of(const config::Settings& settings, const std::str
   options.cluster = ClusterOf(settings, socket);
   options.hello = {options.cluster.daemon,
                    {kStagingSlots, static_cast<uint32_t>(settings.chunk_bytes)}};
+  options.network = NetworkOf(settings, options);
   options.cuda = {
       .nccl_library = settings.nccl,
       .always_nccl = settings.always_nccl,

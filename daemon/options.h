@@ -8,6 +8,7 @@
 #include "daemon/cluster/options.h"
 #include "daemon/control/service.h"
 #include "daemon/engine/cuda/options.h"
+#include "daemon/engine/net/options.h"
 #include "daemon/session/session.h"
 
 namespace gradbus {
@@ -19,6 +20,7 @@ struct DaemonOptions {
   int threads = 1;
   session::HelloInfo hello;
   engine::cuda::Options cuda;
+  engine::net::Options network;
   cluster::Options cluster;
   std::optional<control::TcpOptions> control;
   NetAddress metrics_address;

@@ -204,9 +204,10 @@ void FloatTile(const KernelArgs& args, size_t begin, size_t count, OpStats& stat
   VisitStored<Reduce>(args.spec.input_type, [&]<class In>(In) HWY_ATTR {
     for (size_t s = 0; s < args.sources.size(); ++s) {
       const std::byte* source = args.sources[s] + (begin * sizeof(In));
-      if (!LoadRounded<In, Reduce>(source, count, s == 0 ? sums.data() : next.data())) {
-        stats.nonfinite_ranks.set(args.first_source_rank + s);
-      }
+      const bool finite =
+          LoadRounded<In, Reduce>(source, count, s == 0 ? sums.data() : next.data());
+      const size_t rank = args.first_source_rank + s;
+      if (!finite && rank < kMaxRanksPerNode) stats.nonfinite_ranks[rank] = true;
       if (s == 0) continue;
       Fold(args.spec.reduction, sums.data(), reinterpret_cast<const std::byte*>(next.data()),
            count);
@@ -221,10 +222,11 @@ void FloatTile(const KernelArgs& args, size_t begin, size_t count, OpStats& stat
   });
 }
 
-// Leaves the averages in `results` or, if it makes partial sums, all but their low bytes.
+// Leaves the averages in `results` or, if it makes partial sums, all but their low bits.
 template <class T>
 void AverageTile(const KernelArgs& args, size_t begin, size_t count, Tile<T>& results) {
-  const size_t low_bytes = (args.count * sizeof(T)) + begin;
+  using Low = ExactSum<T>::Low;
+  const size_t lows = (args.count * sizeof(T)) + (begin * sizeof(Low));
   alignas(64) Tile<ExactSum<T>> sums;
   for (const std::byte* source : args.sources) {
     if (args.terms == 0) {
@@ -233,7 +235,7 @@ void AverageTile(const KernelArgs& args, size_t begin, size_t count, Tile<T>& re
     }
     for (size_t i = 0; i < count; ++i) {
       sums[i].high += LoadElement<T>(source, begin + i);
-      sums[i].low += LoadElement<uint8_t>(source, low_bytes + i);
+      sums[i].low += LoadElement<Low>(source + lows, i);
     }
   }
   if (!args.makes_partials) {
@@ -243,8 +245,10 @@ void AverageTile(const KernelArgs& args, size_t begin, size_t count, Tile<T>& re
   }
   for (size_t i = 0; i < count; ++i) results[i] = static_cast<T>(sums[i].Carried().high);
   for (std::byte* destination : args.destinations) {
-    for (size_t i = 0; i < count; ++i)
-      destination[low_bytes + i] = static_cast<std::byte>(sums[i].Carried().low);
+    for (size_t i = 0; i < count; ++i) {
+      const auto low = static_cast<Low>(sums[i].Carried().low);
+      std::memcpy(destination + lows + (i * sizeof(low)), &low, sizeof(low));
+    }
   }
 }
 

@@ -55,7 +55,7 @@ Target& ChosenTarget() {
 
 void RunKernel(const KernelArgs& args, OpStats& stats) {
   const Target& target = ChosenTarget();
-  const auto fused = target.find_fused(args.spec, args.accumulates);
+  const auto fused = args.portable_stats ? nullptr : target.find_fused(args.spec, args.accumulates);
   size_t done = 0;
   while (done < args.count) {
     if (fused != nullptr) done = fused(args, done, stats);

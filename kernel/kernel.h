@@ -23,12 +23,12 @@ struct KernelArgs {
   // In rank order, at any alignment. A destination may be a source, but not overlap one otherwise.
   std::span<const std::byte* const> sources;
   std::span<std::byte* const> destinations;
-  int first_source_rank = 0;
+  int first_source_rank = 0;  // Its index in OpStats::nonfinite_ranks.
   size_t count = 0;
   // The sum is added to what the one destination holds, in the output type. It is not measured.
   bool accumulates = false;
   // The results are partial sums. For an average of integers they are exact: `count` values that
-  // hold all but the low byte of each sum, and then `count` low bytes.
+  // hold all but the low 16 bits of each sum, and then `count` times those bits.
   bool makes_partials = false;
   // If the sources are partial sums, the number of values that went into them, or else zero.
   uint32_t terms = 0;
@@ -39,6 +39,8 @@ struct KernelArgs {
   bool saturates = false;
   // Allows non-temporal stores, for results that would leave the cache before anyone reads them.
   bool bypass_cache = false;
+  // Makes the sum of squares independent of the processor too, which is slower.
+  bool portable_stats = false;
 };
 
 // Writes the results and adds what it saw to `stats`. The results do not depend on the processor.

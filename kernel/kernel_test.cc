@@ -177,7 +177,7 @@ TEST_P(KernelTest, EveryNanComesOutAsTheQuietOne) {
 }
 
 TEST_P(KernelTest, AveragesSmallIntegersOverManyRanks) {
-  const std::vector<Bytes> inputs(256, Bytes(70, std::byte{0x85}));
+  const std::vector<Bytes> inputs(kMaxWorldSize, Bytes(70, std::byte{0x85}));
   for (const DataType type : {kInt8, kUint8}) {
     ExpectReference({OpKind::kAllReduce, Reduction::kAverage, type, type, type}, inputs);
   }

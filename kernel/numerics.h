@@ -205,7 +205,7 @@ constexpr void VisitReduction(Reduction reduction, Visitor visit) {
 
 // A floating-point sum that is not finite is added again from terms that are divided by this. No
 // group has more ranks, so that sum cannot overflow.
-inline constexpr int kHeadroom = 256;
+inline constexpr int kHeadroom = 16384;
 
 template <class T>
 constexpr T ScaleDown(T value) {
@@ -229,25 +229,27 @@ constexpr T Accumulated(T held, T sum, T scaled_sum) {
   return IsFinite(held + sum) ? held + sum : (ScaleDown(held) + scaled_sum) * kHeadroom;
 }
 
-// The sum of up to kHeadroom integers of type T, which never wraps. It is 256 * high + low.
+// The sum of up to kHeadroom integers of type T, which never wraps. It is 65536 * high + low.
 template <class T>
 struct ExactSum {
   using High = std::common_type_t<T, int>;
+  using Low = uint16_t;
 
   constexpr void Add(T value) {
-    high += value >> 8;
-    low += static_cast<uint8_t>(value);
+    const High wide = value;  // NOLINT(bugprone-signed-char-misuse): it is a number.
+    high += wide >> 16;
+    low += static_cast<Low>(wide);
   }
-  // Returns the same sum in a form whose `high` fits in T, and whose `low` fits in a byte.
-  constexpr ExactSum Carried() const { return {high + static_cast<High>(low >> 8), low & 0xFF}; }
+  // Returns the same sum in a form whose `high` fits in T, and whose `low` fits in Low.
+  constexpr ExactSum Carried() const { return {high + static_cast<High>(low >> 16), low & 0xFFFF}; }
 
   // Truncates towards zero. The number of terms need not fit in T.
   constexpr T Average(uint32_t terms) const {
     const auto divisor = static_cast<High>(terms);
     High quotient = high / divisor;
     if constexpr (std::is_signed_v<High>) quotient -= quotient * divisor > high ? 1 : 0;
-    const uint32_t rest = (static_cast<uint32_t>(high - (quotient * divisor)) << 8) + low;
-    High average = (quotient * 256) + static_cast<High>(rest / terms);
+    const uint32_t rest = (static_cast<uint32_t>(high - (quotient * divisor)) << 16) + low;
+    High average = (quotient * 65536) + static_cast<High>(rest / terms);
     // So far it has rounded down.
     if constexpr (std::is_signed_v<High>) average += average < 0 && rest % terms != 0 ? 1 : 0;
     return static_cast<T>(average);

@@ -1,6 +1,8 @@
 // Cuts an operation into pieces. It is pure arithmetic, and touches no memory, thread or socket.
 #pragma once
 
+#include <algorithm>
+#include <compare>
 #include <cstdint>
 #include <span>
 #include <utility>
@@ -28,7 +30,10 @@ struct Ranks {
 
   Iterator begin() const { return {first, stride}; }
   Iterator end() const { return {first + (count * stride), stride}; }
-  bool operator==(const Ranks&) const = default;
+  bool Holds(uint32_t rank) const {
+    return rank >= first && (rank - first) % stride == 0 && (rank - first) / stride < count;
+  }
+  auto operator<=>(const Ranks&) const = default;
 
   uint32_t first = 0;
   uint32_t count = 0;
@@ -67,6 +72,16 @@ class Plan {
 
   const OpSpec& spec() const { return spec_; }
   uint32_t world_size() const { return world_size_; }
+  // Returns the number of ranks among which the first tensor's chunks are divided.
+  uint32_t shard_size() const {
+    return shapes_.empty() || shapes_[0].shard_size == 0 ? world_size_ : shapes_[0].shard_size;
+  }
+  // Whether the chunks of any tensor repeat.
+  bool HasReplicas() const {
+    return std::ranges::any_of(shapes_, [this](const TensorShape& shape) {
+      return shape.shard_size != 0 && shape.shard_size != world_size_;
+    });
+  }
   const Steps& steps() const { return steps_; }
   uint64_t total_elements() const { return starts_.back(); }
   // Estimates the bytes that are read and written for that many elements.

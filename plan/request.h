@@ -18,6 +18,12 @@ struct TensorMemory {
   std::byte* accumulator = nullptr;
 };
 
+// When a rank came to an operation.
+struct Arrival {
+  int rank = 0;
+  Time time = kNever;
+};
+
 struct Request {
   OpSpec spec;
   Milliseconds timeout{};  // Zero selects the group's timeout.

@@ -1,17 +1,65 @@
 #include "plan/transfers.h"
 
 #include <algorithm>
+#include <unordered_set>
+#include <utility>
 
 namespace gradbus::plan {
 namespace {
 
-void AddOnce(std::vector<int>& locations, int location) {
-  // Searching from the back is quick, since neighbouring ranks tend to share a location.
-  if (std::ranges::find(locations.rbegin(), locations.rend(), location) == locations.rend())
-    locations.push_back(location);
+// Removes all but the first of equal locations.
+std::vector<int> Distinct(std::vector<int> locations) {
+  std::unordered_set<int> seen;
+  std::erase_if(locations, [&](int location) { return !seen.insert(location).second; });
+  return locations;
+}
+
+// Calls `visit` with the number of each run of `length` consecutive ranks that has any of `ranks`.
+template <class Visitor>
+void ForEachRun(std::span<const int> ranks, uint32_t length, Visitor visit) {
+  for (uint32_t next = 0; const uint32_t rank : ranks) {
+    if (rank / length < next) continue;
+    visit(rank / length);
+    next = (rank / length) + 1;
+  }
 }
 
 }  // namespace
+
+std::vector<Transfer> TransfersOf(const Plan& plan, Range positions, std::span<const int> ranks) {
+  std::vector<Transfer> transfers;
+  while (!positions.empty()) {
+    const Piece piece = plan.FirstPiece(positions);
+    positions.begin += piece.range.elements.size();
+    const auto deliver = [&](const Operands& sources, const Ranks& destinations, bool measured) {
+      transfers.push_back(
+          {Stage::kDeliver, piece.range, sources, {Side::kOutput, destinations}, measured});
+    };
+    const Ranks& held = piece.accumulators;
+    if (plan.spec().kind == OpKind::kAllGather) {
+      const uint32_t size = piece.destinations.count;
+      ForEachRun(ranks, size, [&](uint32_t run) {
+        deliver({Side::kInput, {piece.sources.first + (run * size), 1}}, {run * size, size},
+                run == 0);
+      });
+    } else if (held.count == 0) {
+      if (piece.destinations.count != 0)
+        deliver({Side::kInput, piece.sources}, piece.destinations, true);
+    } else {
+      const uint32_t size = piece.sources.count / held.count;
+      ForEachRun(ranks, size, [&](uint32_t run) {
+        transfers.push_back({Stage::kAccumulate,
+                             piece.range,
+                             {Side::kInput, {run * size, size}},
+                             {Side::kAccumulator, {held.first + (run * held.stride), 1}}});
+      });
+      const auto accumulates = [&](int rank) { return held.Holds(rank); };
+      if (piece.destinations.count != 0 && std::ranges::any_of(ranks, accumulates))
+        deliver({Side::kAccumulator, held}, piece.destinations, true);
+    }
+  }
+  return transfers;
+}
 
 OpSpec SpecOf(const Plan& plan, Stage stage) {
   OpSpec spec = plan.spec();
@@ -26,15 +74,22 @@ OpSpec SpecOf(const Plan& plan, Stage stage) {
 
 std::vector<int> SplitTransfer::Locations() const {
   std::vector<int> locations = destinations;
-  for (const int source : sources) AddOnce(locations, source);
-  return locations;
+  locations.insert(locations.end(), sources.begin(), sources.end());
+  return Distinct(std::move(locations));
 }
 
 SplitTransfer Split(const Transfer& transfer, std::span<const int> location_of) {
-  SplitTransfer split = {transfer, {}, {}};
-  for (const int rank : transfer.sources.ranks) AddOnce(split.sources, location_of[rank]);
-  for (const int rank : transfer.destinations.ranks) AddOnce(split.destinations, location_of[rank]);
-  return split;
+  return {transfer, LocationsOf(transfer.sources.ranks, location_of),
+          LocationsOf(transfer.destinations.ranks, location_of)};
+}
+
+std::vector<int> LocationsOf(const Ranks& ranks, std::span<const int> location_of) {
+  std::vector<int> locations;
+  for (const int rank : ranks) {
+    if (locations.empty() || locations.back() != location_of[rank])
+      locations.push_back(location_of[rank]);
+  }
+  return Distinct(std::move(locations));
 }
 
 bool NeedsEverySource(const OpSpec& spec) {

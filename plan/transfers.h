@@ -56,13 +56,18 @@ void ForEachTransfer(const Piece& piece, Visitor visit) {
       Stage::kDeliver, piece.range, sources, {Side::kOutput, piece.destinations}, piece.measured});
 }
 
+// Returns the transfers of `positions` in which any of `ranks`, which ascend, is a source or a
+// destination. It takes no longer in a larger group. A scatter's transfers are all returned.
+std::vector<Transfer> TransfersOf(const Plan& plan, Range positions, std::span<const int> ranks);
+
 // Returns the arithmetic of the plan's transfers in `stage`. A floating-point average becomes a
 // scaled sum, because it divides by the number of ranks and not by the number of sources.
 OpSpec SpecOf(const Plan& plan, Stage stage);
 
 // A transfer whose ranks are in several locations, which are GPUs or nodes. Each source location
 // reduces its own ranks to a partial result, and the partial results are combined in the order of
-// `sources`. Where that would change the result, the locations exchange the sources themselves.
+// `sources`, or between nodes up a NodeTree over those. Where that would change the result, the
+// locations exchange the sources themselves.
 struct SplitTransfer {
   // Returns the destinations, followed by the sources that are not also destinations.
   std::vector<int> Locations() const;
@@ -75,6 +80,8 @@ struct SplitTransfer {
 
 // `location_of` has the location of each rank of the group.
 SplitTransfer Split(const Transfer& transfer, std::span<const int> location_of);
+// Lists each location of `ranks` once, in the order of its lowest rank.
+std::vector<int> LocationsOf(const Ranks& ranks, std::span<const int> location_of);
 
 // Whether the result depends so much on the grouping that a split transfer must exchange its
 // sources. That is so of a floating-point product, since a part of it may overflow or vanish.

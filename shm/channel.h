@@ -107,9 +107,9 @@ struct ChannelHeader {
   alignas(kCacheLine) std::atomic<uint64_t> copied_back;
 
   // The daemon sets `started` to an operation's number, reads `revoked`, and only then writes that
-  // operation's buffers. A client that gives up on the daemon sets `revoked`, then reads `started`.
-  // Both are sequentially consistent, so no later operation is ever written, even by a daemon that
-  // was frozen and thaws.
+  // operation's buffers. Earlier ones may be unfinished. A client that gives up on the daemon sets
+  // `revoked`, then reads `started`. Both are sequentially consistent, so no later operation is
+  // ever written, even by a daemon that was frozen and thaws.
   alignas(kCacheLine) std::atomic<uint64_t> started;
   std::atomic<uint32_t> revoked;
 
@@ -203,11 +203,7 @@ inline uint64_t SlotsOf(const OpSpec& spec, uint64_t tensors) {
   return 1 + (spec.schedule.accumulates ? 2 * tensors : tensors);
 }
 
-struct alignas(kCacheLine) Result {
-  double sum_of_squares = 0;
-  uint64_t nonfinite_count = 0;
-  RankList nonfinite_ranks;
-};
+struct alignas(kCacheLine) Result : OpResult {};
 
 static_assert(sizeof(OpDescriptor) == kCacheLine && sizeof(TensorDescriptor) == kCacheLine &&
               sizeof(AccumulatorDescriptor) == kCacheLine && sizeof(Result) == kCacheLine);

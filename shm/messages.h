@@ -49,6 +49,9 @@ enum class MessageType : uint32_t {
   kSnapshotFiles,
 };
 
+// A job's secret, as base/job_secret.h describes it.
+using Secret = Text<192>;
+
 template <class Message, MessageType Type>
 struct MessageHeader {  // NOLINT(bugprone-crtp-constructor-accessibility): it must stay plain.
   static constexpr MessageType kType = Type;
@@ -125,10 +128,10 @@ struct Join : MessageHeader<Join, MessageType::kJoin> {
   uint64_t timeout_ms = 0;
   int32_t rank = 0;
   int32_t world_size = 0;
-  Text<32> secret;
+  Secret secret;
   Text<kMaxNameBytes + 1> job_name;
   Text<kMaxNameBytes + 1> group_name;
-  Text<64> launch;      // The launcher's job, which replaces the secret among one user's clients.
+  Text<64> launch;      // The launcher's job, which identifies it among one user's clients.
   uint32_t weight = 0;  // 0 for the default.
 
   // The next six are set by a rank that rejoins. `rank` and `world_size` are then its old ones.
@@ -150,7 +153,7 @@ struct Join : MessageHeader<Join, MessageType::kJoin> {
 // Asks for the address at which other daemons will find this one, to put in a new ticket. The
 // daemon then accepts the secret for as long as the session lasts.
 struct RegisterTicket : MessageHeader<RegisterTicket, MessageType::kRegisterTicket> {
-  Text<32> secret;
+  Secret secret;
   Text<64> known_peer;  // The numeric address of some node of the job, or empty.
 };
 
@@ -160,7 +163,7 @@ struct TicketRegistered : MessageHeader<TicketRegistered, MessageType::kTicketRe
 
 // Says that a rank of a launcher's job has exited, so no new group of all its ranks can form.
 struct RankExited : MessageHeader<RankExited, MessageType::kRankExited> {
-  Text<32> secret;
+  Secret secret;
   int32_t rank = 0;
   int32_t world_size = 0;
 };
@@ -168,13 +171,13 @@ struct RankExited : MessageHeader<RankExited, MessageType::kRankExited> {
 // Asks what a launcher's processes are doing. From then on the job counts as running for as long as
 // the session lasts, even while all its ranks are being restarted.
 struct WatchJob : MessageHeader<WatchJob, MessageType::kWatchJob> {
-  Text<32> secret;
+  Secret secret;
   uint64_t launcher = 0;
 };
 
 struct JobReport : MessageHeader<JobReport, MessageType::kJobReport> {
   int32_t daemon_pid = 0;
-  std::array<ProcessReport, kMaxWorldSize> processes;  // By local rank.
+  std::array<ProcessReport, kMaxRanksPerNode> processes;  // By local rank.
 };
 
 // Adds a mailbox to a channel, and carries its memfd.
@@ -198,7 +201,7 @@ struct Leave : MessageHeader<Leave, MessageType::kLeave> {
 // Gives the session access to a job's snapshot files, which last as long as any hold on them.
 struct HoldSnapshots : MessageHeader<HoldSnapshots, MessageType::kHoldSnapshots> {
   uint64_t hold = 0;  // The number by which the client names the hold.
-  Text<32> secret;    // These two name the job, as in Join.
+  Secret secret;      // These two name the job, as in Join.
   Text<64> launch;
 };
 
@@ -246,10 +249,10 @@ inline Error ProtocolMismatch(std::string_view library_version, std::string_view
 
 static_assert(sizeof(Reply) == 2056 && sizeof(Hello) == 48 && sizeof(HelloReply) == 72);
 static_assert(sizeof(Import) == 24 && sizeof(Release) == 16 && sizeof(Leave) == 16);
-static_assert(sizeof(Join) == 1128 && sizeof(Abort) == 280 && sizeof(RegisterTicket) == 104 &&
+static_assert(sizeof(Join) == 1288 && sizeof(Abort) == 280 && sizeof(RegisterTicket) == 264 &&
               sizeof(TicketRegistered) == 72);
 static_assert(sizeof(ImportGpu) == 120 && sizeof(AwaitUnmapping) == 24);
-static_assert(sizeof(HoldSnapshots) == 112 && sizeof(AddSnapshotFile) == 32 &&
+static_assert(sizeof(HoldSnapshots) == 272 && sizeof(AddSnapshotFile) == 32 &&
               sizeof(SnapshotFiles) == 2064);
 
 }  // namespace gradbus::shm

@@ -38,7 +38,7 @@ class DaemonWatch {
   std::atomic<pid_t> private_pid_ = 0;  // 0 unless the daemon is private and visible from here.
   std::shared_ptr<client::Connection> connection_;
   uint32_t losses_ = 0;
-  std::array<uint8_t, kMaxWorldSize> join_timeouts_{};  // By local rank.
+  std::array<uint8_t, kMaxRanksPerNode> join_timeouts_{};  // By local rank.
   Time next_check_;
   int stopped_checks_ = 0;
 };

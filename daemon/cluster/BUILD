@@ -4,14 +4,17 @@ unity(
     name = "cluster",
     # It uses gRPC; see .bazelrc.
     apart = ["grpc_peer_network.cc"],
-    visibility = ["//daemon:__pkg__"],
+    visibility = [
+        "//daemon:__pkg__",
+        "//tests/scale:__pkg__",
+    ],
     deps = [
         "//base",
+        "//daemon/auth",
         "//daemon/engine",
         "//daemon/loop",
         "//daemon/queue",
         "//proto:peer",
-        "@conda//:openssl",
     ],
 )
 

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "base/job_secret.h"
 #include "daemon/cluster/rendezvous_client.h"
 #include "daemon/cluster/rendezvous_server.h"
 
@@ -15,8 +16,7 @@ Rendezvous* Cluster::Job::rendezvous() const {
   return client.get();
 }
 
-Cluster::Cluster(Dependencies dependencies)
-    : deps_(std::move(dependencies)), reports_(std::make_unique<ReportCollector>()) {
+Cluster::Cluster(Dependencies dependencies) : deps_(std::move(dependencies)) {
   deps_.network.SetAcceptHandler(std::bind_front(&Cluster::OnAccept, this));
   const Options& options = deps_.options;
   if (!options.port) return;
@@ -56,8 +56,7 @@ void Cluster::Route(Job& job, const JoinRequest& join, GroupMember& member, Grou
   uint64_t client_id = 0;
   if (job.client && !job.server) {
     JoinRequest request = join;
-    if (earlier != nullptr && request.rejoin)
-      request.rejoin->lost |= deps_.queue.Supersede(*earlier, now);
+    if (earlier != nullptr && request.rejoin) deps_.queue.Supersede(*earlier, *request.rejoin, now);
     client_id = job.client->Add(request, member,
                                 earlier != nullptr ? members_.at(earlier).client_id : 0, now);
   } else {
@@ -117,9 +116,9 @@ void Cluster::TakeOver(Job& job, const std::string& secret, Time now) {
   Reroute(job, joins, now);
 }
 
-void Cluster::ReserveStandby(Job& job, const std::string& host) try {
+NetAddress Cluster::ReservePeerPort(Job& job, const std::string& host) {
   if (!job.standbys.own) job.standbys.own = ListenerAt({host});
-} catch (const Error&) {  // NOLINT(bugprone-empty-catch): then this daemon is no standby.
+  return job.standbys.own->address();
 }
 
 void Cluster::PublishStandbys(const Job& job) const {
@@ -147,10 +146,10 @@ void Cluster::Abort(GroupMember& member, const AbortRequest& request, Time now) 
 
 template <class Role, class... Arguments>
 std::unique_ptr<Role> Cluster::CreateRendezvous(Job& job, Arguments&&... arguments) {
-  job.standbys.reserve = std::bind_front(&Cluster::ReserveStandby, this, std::ref(job));
+  job.standbys.reserve = std::bind_front(&Cluster::ReservePeerPort, this, std::ref(job));
   job.standbys.publish = std::bind_front(&Cluster::PublishStandbys, this, std::cref(job));
   return std::make_unique<Role>(
-      Rendezvous::Dependencies{deps_, *reports_, [this] { RequestTick(); }, job.standbys},
+      Rendezvous::Dependencies{deps_, [this] { RequestTick(); }, job.standbys},
       std::forward<Arguments>(arguments)...);
 }
 
@@ -302,7 +301,8 @@ void Cluster::PendingStream::Refuse(const Error& error) {
 void Cluster::OnHello(PendingStream& pending, const peer::PeerMessage& message) try {
   const peer::Hello& hello = message.hello();
   CheckVersion(hello.version(), hello.name(), deps_.options.node_name);
-  const Handshake handshake = {hello.nonce(), Handshake::CreateNonce()};
+  Expect(NetAddress::Parse(hello.peer_port()).has_value());
+  const auth::Handshake handshake = {hello.nonce(), auth::Handshake::CreateNonce()};
   peer::PeerMessage challenge;
   challenge.mutable_challenge()->set_nonce(handshake.server_nonce);
   pending.stream->Send(challenge);
@@ -311,19 +311,46 @@ void Cluster::OnHello(PendingStream& pending, const peer::PeerMessage& message) 
   pending.Refuse(error);
 }
 
-void Cluster::OnProof(PendingStream& pending, const peer::Hello& hello, const Handshake& handshake,
-                      const peer::PeerMessage& message) try {
+void Cluster::OnProof(PendingStream& pending, const peer::Hello& hello,
+                      const auth::Handshake& handshake, const peer::PeerMessage& message) try {
+  using enum auth::Handshake::Role;
   RequestTick();
+  const Job* with_other_key = nullptr;
   // Nothing else says which job is meant.
   for (const auto& [secret, job] : jobs_) {
-    if (job.server && handshake.Verify(Handshake::Role::kClient, secret, message.proof().hmac())) {
-      const std::string proof = handshake.Prove(Handshake::Role::kServer, secret);
-      return job.server->AddPeer(std::move(pending.stream), hello, proof);
-    }
+    // A daemon that looks for the server must not take a client for it.
+    if (!job.server && !(job.client && hello.redirected())) continue;
+    Children* children = job.rendezvous()->children();
+    if (children == nullptr) continue;
+    if (handshake.Verify(kClient, secret, message.proof().hmac()))
+      return Welcome(pending, hello, handshake.Prove(kServer, secret), *children);
+    if (!hello.job().empty() && hello.job() == PublicPartOf(secret)) with_other_key = &job;
   }
-  Throw(ErrorCode::kInvalidArgument, "it knows no job with this ticket");
+  if (with_other_key == nullptr)
+    Throw(ErrorCode::kInvalidArgument, "it knows no job with this ticket");
+  const std::string cause =
+      fmt::format("nodes {:?} and {:?} have different job keys; {}", deps_.options.node_name,
+                  hello.name().substr(0, kMaxNameBytes), kJobKeyFix);
+  deps_.warn(with_other_key->owner, cause);
+  throw Error(ErrorCode::kMismatch, cause);
 } catch (const Error& error) {
   pending.Refuse(error);
+}
+
+void Cluster::Welcome(PendingStream& pending, const peer::Hello& hello, const std::string& proof,
+                      Children& children) const {
+  pending.stream->set_timeout(std::min(deps_.options.timeout, ReadTimeout(hello.timeout_ms())));
+  peer::PeerMessage message;
+  peer::Welcome& welcome = *message.mutable_welcome();
+  welcome.set_name(deps_.options.node_name);
+  welcome.set_daemon(deps_.options.daemon);
+  welcome.set_timeout_ms(pending.stream->timeout().count());
+  welcome.mutable_proof()->set_hmac(proof);
+  *welcome.mutable_version() = OwnVersion();
+  welcome.set_redirect(children.ChooseRedirect());
+  pending.stream->Send(message);
+  if (!welcome.redirect().empty()) return pending.Listen(nullptr);
+  children.Add(std::move(pending.stream), hello);
 }
 
 void Cluster::Tick(Time now) {
@@ -349,8 +376,6 @@ void Cluster::Tick(Time now) {
       [now](const PendingStream& each) { return !each.stream || now >= each.deadline; });
   if (!pending_streams_.empty())
     next_tick_ = std::min(next_tick_, pending_streams_.front().deadline);
-  const Time next_report = reports_->Tick(now);
-  next_tick_ = std::min(next_tick_, next_report);
 }
 
 void Cluster::Disconnect() {

@@ -11,7 +11,7 @@
 #include <unordered_map>
 #include <vector>
 
-#include "daemon/cluster/handshake.h"
+#include "daemon/auth/handshake.h"
 #include "daemon/cluster/options.h"
 #include "daemon/cluster/peer_network.h"
 #include "daemon/cluster/standbys.h"
@@ -20,10 +20,10 @@
 
 namespace gradbus::cluster {
 
+class Children;
 class Rendezvous;
 class RendezvousClient;
 class RendezvousServer;
-class ReportCollector;
 
 // Owns every join on this node. It takes each rank to where its job's groups form, which is this
 // daemon's queue or the rendezvous server on another node. Only the event loop calls it.
@@ -139,16 +139,18 @@ class Cluster final : public GroupRegistry, public JobRegistry {
   // next.
   Time UpdateStandby(Job& job, const std::string& secret, Time now);
   void TakeOver(Job& job, const std::string& secret, Time now);
-  void ReserveStandby(Job& job, const std::string& host);
+  NetAddress ReservePeerPort(Job& job, const std::string& host);
   void PublishStandbys(const Job& job) const;
   void OnAccept(std::unique_ptr<PeerStream> stream);
   void OnHello(PendingStream& pending, const peer::PeerMessage& message);
-  void OnProof(PendingStream& pending, const peer::Hello& hello, const Handshake& handshake,
+  void OnProof(PendingStream& pending, const peer::Hello& hello, const auth::Handshake& handshake,
                const peer::PeerMessage& message);
+  // Takes the other end of the stream as a child, or sends it on to one.
+  void Welcome(PendingStream& pending, const peer::Hello& hello, const std::string& proof,
+               Children& children) const;
 
   const Dependencies deps_;
   Time next_tick_ = kNever;
-  const std::unique_ptr<ReportCollector> reports_;
   std::map<NetAddress, std::weak_ptr<PeerListener>> listeners_;
   std::shared_ptr<PeerListener> fixed_listener_;
   std::optional<PeerListener::Hold> fixed_listening_;

@@ -23,7 +23,7 @@ using testing::UnorderedElementsAre;
 constexpr Milliseconds kPeerTimeout = 5s;
 
 struct Node {
-  Node(FakeWorld& world, std::map<std::string, int>& started, const std::string& name, int number)
+  Node(FakeWorld& world, FakeTransport::Starts& started, const std::string& name, int number)
       : options{.daemon = static_cast<uint64_t>(number),
                 .node_name = name,
                 .interface = NetworkInterface{"eth0", {fmt::format("10.0.0.{}", number)}},
@@ -31,7 +31,7 @@ struct Node {
                 .timeout = kPeerTimeout,
                 .tls = std::nullopt},
         network(world, fmt::format("10.0.0.{}", number), kPeerTimeout),
-        transport(name, started) {}
+        transport(started) {}
 
   Options options;
   FakeNetwork network;
@@ -87,7 +87,7 @@ struct ThreeNodes {
   }
 
   FakeWorld world;
-  std::map<std::string, int> started;
+  FakeTransport::Starts started;
   std::array<FakeRank, 4> ranks;
   std::array<FakeRank, 3> next_ranks;
   Node a{world, started, "a", 1};
@@ -125,7 +125,8 @@ TEST_F(ClusterTest, AGroupFormsRunsAndLeavesNothingBehind) {
   JoinAll();
   for (int rank = 0; rank < 3; ++rank) {
     EXPECT_THAT(ranks.at(rank).assignment, FieldsAre(rank, 3, 1));
-    EXPECT_THAT(nodes.at(rank)->transport.connected, ElementsAre("a", "b", "c"));
+    EXPECT_THAT(nodes.at(rank)->transport.connected,
+                ElementsAre("10.0.0.1", "10.0.0.2", "10.0.0.3"));
     Submit(rank);
   }
   Pass();
@@ -173,7 +174,7 @@ TEST_F(ClusterTest, ANodeWithoutTheSecretLearnsNothingAndFailsNobody) {
   EXPECT_THAT(FailureOfStranger(1, 2), HasSubstr("it knows no job with this ticket"));
   Join(b, 1, 2);
   Pass(10ms);
-  EXPECT_THAT(a.transport.connected, ElementsAre("a", "b"));
+  EXPECT_THAT(a.transport.connected, ElementsAre("10.0.0.1", "10.0.0.2"));
 }
 
 TEST_F(ClusterTest, TheSecretIsNeverSent) {
@@ -201,7 +202,7 @@ TEST_F(ClusterTest, ARecordedHandshakeAdmitsNobody) {
 TEST_F(ClusterTest, AServerThatOnlyReturnsTheClientsProofGetsNoJoin) {
   peer::Proof proof;
   world.rewrite = [&](peer::PeerMessage& message) {
-    EXPECT_FALSE(message.has_join());
+    EXPECT_FALSE(message.has_upward());
     if (message.has_proof()) proof = message.proof();
     if (message.has_welcome()) *message.mutable_welcome()->mutable_proof() = proof;
   };
@@ -301,9 +302,8 @@ TEST_F(ClusterTest, ARankThatDiesWhileItsGroupFormsIsBlamedByItsOwnNode) {
   Join(b, 1);
   Join(b, 2);
   a.cluster.Add(Request(a, 0, 3), ranks[0], nullptr, world.now);
-  world.rewrite = [&](const peer::PeerMessage& message) {
-    if (message.has_group_formed())
-      world.in_transit.emplace_back([&] { b.cluster.Remove(ranks[2], kVanished, world.now); });
+  world.on_group_formed = [&](const std::string&) {
+    world.in_transit.emplace_back([&] { b.cluster.Remove(ranks[2], kVanished, world.now); });
   };
   Pass(10ms);
   for (int rank = 0; rank < 2; ++rank)
@@ -323,7 +323,7 @@ TEST_F(ClusterTest, AGroupWithNoRankAtTheServerFormsAndCanBeAbortedThere) {
   Pass();
   EXPECT_THAT(next_ranks[1].assignment, FieldsAre(0, 2, 2));
   EXPECT_THAT(next_ranks[2].assignment, FieldsAre(1, 2, 2));
-  EXPECT_THAT(c.transport.connected, ElementsAre("b", "c"));
+  EXPECT_THAT(c.transport.connected, ElementsAre("10.0.0.2", "10.0.0.3"));
 
   a.queue.AbortJob(a.queue.JobId("secret"), "", {ErrorCode::kAborted, "an operator said so"},
                    world.now);
@@ -340,7 +340,7 @@ TEST_F(ClusterTest, AMajorityShrinksAtAStandbyAndTheCutOffServerDoesNot) {
   Pass(200ms);
   EXPECT_THAT(next_ranks[1].assignment, FieldsAre(0, 2, 2));
   EXPECT_THAT(next_ranks[2].assignment, FieldsAre(1, 2, 2));
-  EXPECT_THAT(c.transport.connected, ElementsAre("b", "c"));
+  EXPECT_THAT(c.transport.connected, ElementsAre("10.0.0.2", "10.0.0.3"));
   Pass(20s, 100ms);
   EXPECT_THAT(next_ranks[0].failure,
               HasSubstr("only rank 0 came within 20 s, which is no majority"));
@@ -355,19 +355,21 @@ TEST_F(ClusterTest, AStandbyHandsItsJoinsBackWhenTheServerAnswersAgain) {
   Pass(1200ms);
   for (const int rank : {0, 1, 2})
     EXPECT_THAT(next_ranks.at(rank).assignment, FieldsAre(rank, 3, 2));
-  EXPECT_THAT(world.listening, ElementsAre(testing::Key(server)));
+  world.cut_off = {"10.0.0.2"};
+  Pass(kPeerTimeout, 10ms);
+  EXPECT_THAT(next_ranks[2].failure, HasSubstr("lost rank 1 on node \"b\""));
+  EXPECT_THAT(next_ranks[1].failure, HasSubstr("lost rank 0 on node \"a\""));
 }
 
 TEST_F(ClusterTest, ARankThatMissedTheFormingOfAGenerationMayStillRejoin) {
   JoinAll();
-  world.rewrite = [&](const peer::PeerMessage& message) {
-    if (message.has_group_formed() && message.group_formed().here() == 2)
-      world.cut_off = {"10.0.0.3"};
+  world.on_group_formed = [&](const std::string& host) {
+    if (host == "10.0.0.3") world.cut_off = {host};
   };
   for (const int rank : {0, 1, 2}) Rejoin(rank, /*shrink=*/false);
   Pass(kPeerTimeout, 10ms);
   ASSERT_EQ(next_ranks[2].fences, 0);
-  world.rewrite = [](const auto&) {};
+  world.on_group_formed = [](const auto&) {};
   world.cut_off.clear();
   std::array<FakeRank, 2> third;
   for (const int rank : {0, 1}) {
@@ -400,10 +402,8 @@ class ShrinkingJob {
     if (event >= '1' && event <= '3') world.cut_off = {fmt::format("10.0.0.{}", event)};
     if (event == 'H') world.cut_off.clear();
     if (event == 'F') {
-      world.rewrite = [&world, armed = true](const peer::PeerMessage& message) mutable {
-        if (!message.has_group_formed() || !std::exchange(armed, false)) return;
-        const std::string& name = message.group_formed().nodes(message.group_formed().here());
-        world.cut_off = {name.substr(name.find('(') + 1, std::string_view("10.0.0.1").size())};
+      world.on_group_formed = [&world, armed = true](const std::string& host) mutable {
+        if (std::exchange(armed, false)) world.cut_off = {host};
       };
     }
     for (Process& process : processes_) {

@@ -4,6 +4,7 @@
 #include <deque>
 #include <map>
 #include <memory>
+#include <ranges>
 #include <set>
 #include <string>
 #include <utility>
@@ -21,6 +22,8 @@ struct FakeWorld {
   std::map<NetAddress, PeerNetwork::AcceptHandler*> listening;
   std::set<std::string> cut_off;  // The hosts whose messages are dropped, in both directions.
   std::function<void(peer::PeerMessage&)> rewrite = [](peer::PeerMessage&) {};
+  // Is called before a host is sent the news that a group has formed.
+  std::function<void(const std::string& host)> on_group_formed = [](const std::string&) {};
 };
 
 class FakeStream final : public PeerStream {
@@ -50,6 +53,8 @@ class FakeStream final : public PeerStream {
   void Send(const peer::PeerMessage& sent) override {
     peer::PeerMessage message = sent;
     world_.rewrite(message);
+    if (message.has_downward() && Parse(message.downward().message()).has_group_formed())
+      world_.on_group_formed(other_->host);
     Transmit([&world = world_, other = other_, message] {
       other->last_heard = world.now;
       const auto on_message = other->listener.on_message;
@@ -120,23 +125,28 @@ class FakeNetwork final : public PeerNetwork {
 
 // Moves no data. An operation agrees once every node has started it, and is done unless `stalled`.
 struct FakeTransport final : engine::Transport {
-  struct Executor final : engine::InterNodeExecutor {
-    explicit Executor(FakeTransport& transport) : owner(transport) { ++owner.open; }
-    ~Executor() override { --owner.open; }
-    std::string TransportAddress() const override { return owner.address; }
-    void Connect(const std::vector<std::string>& addresses) override {
-      owner.connected = addresses;
+  // How many operations each node of each group has started.
+  using Starts = std::map<std::string, std::map<int, int>>;
+
+  // NOLINTNEXTLINE(misc-multiple-inheritance): both are interfaces.
+  struct Group final : engine::InterNodeGroup, engine::GroupExecutor {
+    Group(FakeTransport& transport, const Options& options)
+        : owner(transport),
+          nodes(options.topology->nodes()),
+          here(options.topology->here),
+          started(owner.started[options.group_id]) {
+      ++owner.open;
     }
+    ~Group() override { --owner.open; }
+    // A fake rank submits one operation at a time.
+    GroupExecutor& executor(size_t /*index*/) override { return *this; }
     void Start(const engine::Work& work) override {
       steps = work.plan->steps().count();
-      std::ranges::replace(work.arrivals, kNever, std::ranges::min(work.arrivals));
-      ++owner.started[owner.address];
+      ++started[here];
     }
-    bool Agree() override {
-      return !owner.connected.empty() &&
-             std::ranges::all_of(owner.connected, [this](const std::string& node) {
-               return owner.started[node] >= owner.started[owner.address];
-             });
+    bool Agree(bool /*inputs_ready*/) override {
+      return std::ranges::all_of(std::views::iota(0, nodes),
+                                 [this](int node) { return started[node] >= started[here]; });
     }
     Progress Run(uint64_t, OpStats&) override {
       return owner.stalled ? Progress() : Progress{true, steps, true};
@@ -145,20 +155,23 @@ struct FakeTransport final : engine::Transport {
     bool busy() const override { return true; }
 
     FakeTransport& owner;
+    const int nodes;
+    const int here;
+    std::map<int, int>& started;
     uint64_t steps = 0;
   };
 
-  FakeTransport(std::string own_address, std::map<std::string, int>& started_by_node)
-      : address(std::move(own_address)), started(started_by_node) {}
+  explicit FakeTransport(Starts& shared_starts) : started(shared_starts) {}
 
-  std::unique_ptr<engine::InterNodeExecutor> Open(const plan::Topology&, Options) override {
+  std::unique_ptr<engine::InterNodeGroup> Open(Options options) override {
     if (broken) Throw(ErrorCode::kUnsupported, "UCX is missing");
-    return std::make_unique<Executor>(*this);
+    connected.clear();
+    for (const NetAddress& address : options.addresses) connected.push_back(address.host);
+    return std::make_unique<Group>(*this, options);
   }
 
-  const std::string address;
-  std::map<std::string, int>& started;  // All nodes share it.
-  std::vector<std::string> connected;
+  Starts& started;                     // All nodes share it.
+  std::vector<std::string> connected;  // The hosts of the latest group.
   int open = 0;
   bool stalled = false;
   bool broken = false;

@@ -15,17 +15,16 @@
 #include <utility>
 
 #include "base/error.h"
+#include "daemon/auth/tls.h"
 #include "daemon/cluster/tcp.h"
 #include "proto/peer.grpc.pb.h"
 
 namespace gradbus::cluster {
 namespace {
 
-// Every daemon's certificate bears this name, since its address may change with every job.
-constexpr const char* kCertificateName = "gradbusd";
 // A peer that reads nothing, or floods, is cut off.
 constexpr size_t kMaxMessagesInTransit = 16384;
-constexpr int kMaxStreams = 4096;
+constexpr int kMaxStreams = 4 * kMaxNodesPerGroup;
 constexpr int kMaxMessageBytes = 16 << 20;
 // How long a connection may stay without a stream, or without finishing its handshake.
 constexpr int kIdleMilliseconds = 5000;
@@ -234,8 +233,9 @@ class GrpcStream final : public PeerStream {
 // NOLINTNEXTLINE(misc-multiple-inheritance): gRPC's service is a base class.
 class GrpcNetwork final : public PeerNetwork, private peer::Peer::CallbackService {
  public:
-  GrpcNetwork(const Options& options, Poller& poller, TaskQueue& loop)
-      : options_(options), poller_(poller), loop_(loop) {
+  GrpcNetwork(const Options& options, Poller& poller, TaskQueue& loop,
+              std::function<void(UniqueFd)> on_data)
+      : options_(options), poller_(poller), loop_(loop), on_data_(std::move(on_data)) {
     // Unusable TLS files should stop the daemon as it starts, and not fail some later job.
     if (options.tls) StartServer();
   }
@@ -248,10 +248,12 @@ class GrpcNetwork final : public PeerNetwork, private peer::Peer::CallbackServic
   Time Now() const override { return Clock::now(); }
 
   std::unique_ptr<PeerListener> Bind(const NetAddress& address) override {
-    return std::make_unique<TcpListener>(poller_, address, [this](UniqueFd connection) {
+    const auto on_stream = [this](UniqueFd connection) {
       StartServer();
       if (listener_->AcceptConnectedFd(connection.get()).ok()) connection.Release();
-    });
+    };
+    return std::make_unique<TcpListener>(poller_, address,
+                                         TcpListener::Handlers{on_stream, on_data_});
   }
 
   void SetAcceptHandler(AcceptHandler handler) override { on_accept_ = std::move(handler); }
@@ -267,7 +269,7 @@ class GrpcNetwork final : public PeerNetwork, private peer::Peer::CallbackServic
     std::shared_ptr<grpc::ChannelCredentials> credentials = grpc::InsecureChannelCredentials();
     if (const auto& tls = options_.tls) {
       credentials = grpc::SslCredentials({tls->authority, tls->key, tls->certificate});
-      arguments.SetSslTargetNameOverride(kCertificateName);
+      arguments.SetSslTargetNameOverride(auth::kCertificateName);
     }
     const std::string target = fmt::format("ipv{}:{}", address.ipv6() ? 6 : 4, address);
     const auto call = std::make_shared<ClientCall>(
@@ -316,6 +318,7 @@ class GrpcNetwork final : public PeerNetwork, private peer::Peer::CallbackServic
   const Options& options_;
   Poller& poller_;
   TaskQueue& loop_;
+  const std::function<void(UniqueFd)> on_data_;
   AcceptHandler on_accept_;
   CallCounter calls_;
   std::unique_ptr<grpc::experimental::PassiveListener> listener_;
@@ -325,8 +328,9 @@ class GrpcNetwork final : public PeerNetwork, private peer::Peer::CallbackServic
 }  // namespace
 
 std::unique_ptr<PeerNetwork> CreateGrpcPeerNetwork(const Options& options, Poller& poller,
-                                                   TaskQueue& loop) {
-  return std::make_unique<GrpcNetwork>(options, poller, loop);
+                                                   TaskQueue& loop,
+                                                   std::function<void(UniqueFd)> on_data) {
+  return std::make_unique<GrpcNetwork>(options, poller, loop, std::move(on_data));
 }
 
 }  // namespace gradbus::cluster

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 
 #include "daemon/cluster/options.h"
@@ -10,8 +11,10 @@
 namespace gradbus::cluster {
 
 // Returns the network that carries streams over gRPC, whose server starts on first use. It borrows
-// all three arguments, and must outlive its streams. Throws if the TLS files are unusable.
+// the first three arguments, and must outlive its streams. `on_data` gets the data connections that
+// arrive on its ports. Throws if the TLS files are unusable.
 std::unique_ptr<PeerNetwork> CreateGrpcPeerNetwork(const Options& options, Poller& poller,
-                                                   TaskQueue& loop);
+                                                   TaskQueue& loop,
+                                                   std::function<void(UniqueFd)> on_data);
 
 }  // namespace gradbus::cluster

@@ -5,12 +5,14 @@
 
 #include "base/printable.h"
 #include "base/version.h"
+#include "daemon/auth/handshake.h"
+#include "daemon/engine/wire_format.h"
 
 namespace gradbus::cluster {
 namespace {
 
 // Raise this with every change to peer.proto, or to what the inter-node executors send each other.
-constexpr uint32_t kPeerProtocol = 6;
+constexpr uint32_t kPeerProtocol = 7;
 constexpr Milliseconds kMinTimeout{100};
 
 template <class Ranks>
@@ -34,6 +36,10 @@ void Write(const Error& error, peer::Failure& failure) {
 
 void Expect(bool condition) {
   if (!condition) Throw(ErrorCode::kUnsupported, "sent what this gradbusd cannot read");
+}
+
+uint64_t RandomNumber() {
+  return engine::UnpackAs<uint64_t>(auth::RandomBytes(sizeof(uint64_t))) | 1;
 }
 
 std::string DescribeNode(std::string_view name, const NetAddress& address) {
@@ -128,7 +134,7 @@ peer::PeerMessage JoinMessage(uint64_t member, uint64_t earlier_member,
     peer::Join::RejoinInfo& entry = *join.mutable_rejoin();
     entry.set_generation(rejoin->generation);
     entry.set_shrink(rejoin->shrink);
-    for (const int rank : Members(rejoin->lost)) entry.add_lost(rank);
+    Write(rejoin->lost, *entry.mutable_lost());
     entry.set_timeout_ms(rejoin->timeout.count());
     entry.set_earlier_member(earlier_member);
     Write(rejoin->lineage, *entry.mutable_lineage());
@@ -152,9 +158,9 @@ JoinRequest Read(const peer::Join& join) {
   request.fingerprint.program = join.program();
   if (join.has_rejoin()) {
     const peer::Join::RejoinInfo& entry = join.rejoin();
-    request.rejoin = {entry.generation(),      entry.shrink(),
-                      ReadRanks(entry.lost()), BoundedTimeout(entry.timeout_ms()),
-                      Read(entry.lineage()),   join.rank()};
+    request.rejoin = {entry.generation(),    entry.shrink(),
+                      Read(entry.lost()),    BoundedTimeout(entry.timeout_ms()),
+                      Read(entry.lineage()), join.rank()};
   }
   return request;
 }
@@ -188,19 +194,51 @@ queue::GroupFailure Read(const peer::GroupFailed& failed) {
   return {Read(failed.cause()), failed.completed(), failed.orderly()};
 }
 
-plan::Topology Read(const peer::GroupFormed& formed) {
-  plan::Topology topology;
-  for (const std::string& name : formed.nodes()) topology.names.push_back(Printable(name));
-  Expect(formed.ranks_size() <= kMaxWorldSize && formed.generation() != 0);
-  uint32_t nodes = 0;
-  for (const peer::GroupFormed::Rank& rank : formed.ranks()) {
-    Expect(rank.node() <= nodes);
-    nodes = std::max(nodes, rank.node() + 1);
-    topology.node_of.push_back(static_cast<int>(rank.node()));
+plan::Topology Read(const peer::GroupFormed& formed, uint64_t daemon) {
+  const int nodes = formed.daemons_size();
+  const int world_size = formed.nodes_size();
+  Expect(nodes <= kMaxNodesPerGroup && formed.names_size() == nodes &&
+         formed.peer_ports_size() == nodes && world_size <= kMaxWorldSize &&
+         formed.pids_size() == world_size && formed.members_size() == world_size &&
+         formed.generation() != 0 && formed.id().size() == engine::Transport::kGroupIdBytes);
+  plan::Topology topology = {{},
+                             {formed.nodes().begin(), formed.nodes().end()},
+                             -1,
+                             {formed.pids().begin(), formed.pids().end()}};
+  topology.names.reserve(nodes);
+  for (const std::string& name : formed.names()) topology.names.push_back(Printable(name));
+  int seen = 0;
+  for (const int node : topology.node_of) {
+    Expect(node >= 0 && node <= seen);
+    seen = std::max(seen, node + 1);
   }
-  Expect(nodes == topology.names.size() && formed.here() < nodes);
-  topology.here = static_cast<int>(formed.here());
+  Expect(seen == nodes);
+  const auto own = std::ranges::find(formed.daemons(), daemon);
+  if (own != formed.daemons().end())
+    topology.here = static_cast<int>(own - formed.daemons().begin());
   return topology;
+}
+
+void Write(const RankRanges& ranges, RankBounds& bounds) {
+  for (const auto [first, last] : ranges) {
+    bounds.Add(first);
+    bounds.Add(last);
+  }
+}
+
+RankRanges Read(const RankBounds& bounds) {
+  RankRanges ranges;
+  for (int i = 1; i < bounds.size(); i += 2) {
+    Expect(bounds[i - 1] <= bounds[i] && bounds[i] < kMaxWorldSize);
+    ranges.push_back({static_cast<int>(bounds[i - 1]), static_cast<int>(bounds[i])});
+  }
+  return ranges;
+}
+
+peer::PeerMessage Parse(const std::string& bytes) {
+  peer::PeerMessage message;
+  Expect(message.ParseFromString(bytes));
+  return message;
 }
 
 }  // namespace gradbus::cluster

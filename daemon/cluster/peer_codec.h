@@ -22,6 +22,9 @@ namespace gradbus::cluster {
 // Throws unless `condition` holds, as it does for every message from a gradbusd.
 void Expect(bool condition);
 
+// Returns a number that is not 0, and that no other daemon will draw.
+uint64_t RandomNumber();
+
 // Returns text such as `"b" (10.0.0.2)`.
 std::string DescribeNode(std::string_view name, const NetAddress& address);
 
@@ -52,6 +55,14 @@ Departure Read(const peer::Leave& leave);
 peer::PeerMessage GroupFailedMessage(uint64_t group, const queue::GroupFailure& failure);
 queue::GroupFailure Read(const peer::GroupFailed& failed);
 
-plan::Topology Read(const peer::GroupFormed& formed);
+// `daemon` is this one's number.
+plan::Topology Read(const peer::GroupFormed& formed, uint64_t daemon);
+
+using RankBounds = google::protobuf::RepeatedField<uint32_t>;
+void Write(const RankRanges& ranges, RankBounds& bounds);
+RankRanges Read(const RankBounds& bounds);
+
+// Reads a session's message.
+peer::PeerMessage Parse(const std::string& bytes);
 
 }  // namespace gradbus::cluster

@@ -10,56 +10,44 @@ namespace gradbus::cluster {
 Rendezvous::Rendezvous(Dependencies dependencies, std::string secret)
     : deps_(std::move(dependencies)), secret_(std::move(secret)) {}
 
-std::optional<NetworkInterface> Rendezvous::InterfaceFor(const NetAddress& peer) const {
-  const std::optional<NetworkInterface>& chosen = deps_.options.interface;
-  return chosen && (chosen->address.loopback() || !peer.loopback()) ? chosen
-                                                                    : InterfaceToward(peer);
-}
-
-void Rendezvous::Query(const peer::Query& query, ReportCollector::Callback done) {
-  Collect(query, nullptr, std::move(done));
-}
-
-void Rendezvous::OnQueryMessage(PeerStream& from, const peer::PeerMessage& message) {
-  if (message.has_report()) return deps_.reports.OnReport(&from, message.report());
-  Expect(message.has_query());
-  Collect(message.query(), &from, [&from, id = message.query().id()](const peer::Report& report) {
-    peer::PeerMessage answer;
-    *answer.mutable_report() = report;
-    answer.mutable_report()->set_query_id(id);
-    from.Send(answer);
-  });
-}
-
-void Rendezvous::Collect(const peer::Query& query, const PeerStream* requester,
-                         ReportCollector::Callback done) {
-  std::vector<PeerStream*> peers = Streams();
-  std::erase(peers, requester);
-  const ReportCollector::Callback add_own_report = deps_.reports.Start(
-      {query, std::move(peers), Now() + QueryTimeout(), std::move(done), requester});
+peer::PeerMessage Rendezvous::StartQuery(const peer::Query& query,
+                                         std::unordered_set<uint64_t> others, Milliseconds timeout,
+                                         ReportCollector::Callback done) {
   deps_.request_tick();
-
-  if (!query.has_late_ranks()) {
-    return deps_.diagnose(secret_, [add_own_report](const std::optional<std::string>& diagnosis) {
-      peer::Report report;
-      if (diagnosis) report.add_diagnoses(*diagnosis);
-      add_own_report(report);
-    });
-  }
-  peer::Report report;
-  if (const auto found = connectors_.find(query.late_ranks().group()); found != connectors_.end()) {
-    for (const int rank : Members(found->second->OwnLateRanks(query.late_ranks().operation())))
-      report.add_late_ranks(rank);
-  }
-  add_own_report(report);
+  others.insert(ReportCollector::kSelf);
+  peer::PeerMessage message;
+  *message.mutable_query() = query;
+  message.mutable_query()->set_id(
+      reports_->Start(std::move(others), Now() + timeout, std::move(done)));
+  Answer(message.query(),
+         std::bind_front(&ReportCollector::OnReport, reports_.get(), ReportCollector::kSelf));
+  return message;
 }
 
-std::shared_ptr<GroupConnector> Rendezvous::OpenConnector(uint64_t group, plan::Topology topology,
-                                                          const std::string& interface,
-                                                          Milliseconds timeout) {
-  const auto connector = std::make_shared<GroupConnector>(*this, group, std::move(topology));
-  connector->OpenExecutor(deps_.transport, interface, timeout);
-  return connectors_[group] = connector;
+void Rendezvous::Answer(const peer::Query& query, ReportCollector::Callback done) {
+  peer::Report report;
+  report.set_query_id(query.id());
+  if (!query.has_late_ranks()) {
+    return deps_.diagnose(secret_,
+                          [report, done = std::move(done), alive = std::weak_ptr(reports_)](
+                              const std::optional<std::string>& diagnosis) mutable {
+                            if (diagnosis) report.add_diagnoses(*diagnosis);
+                            if (!alive.expired()) done(report);
+                          });
+  }
+  if (const auto found = connectors_.find(query.late_ranks().group()); found != connectors_.end()) {
+    Write(RangesOf(found->second->OwnLateRanks(query.late_ranks().operation())),
+          *report.mutable_late_ranks());
+  }
+  done(report);
+}
+
+std::shared_ptr<GroupConnector> Rendezvous::OpenConnector(
+    const peer::GroupFormed& formed, plan::Topology topology,
+    const std::shared_ptr<PeerListener>& port) {
+  const auto connector = std::make_shared<GroupConnector>(*this, formed, std::move(topology));
+  connector->Connect(deps_.transport, formed, secret_, port);
+  return connectors_[formed.group()] = connector;
 }
 
 void Rendezvous::CloseConnector(uint64_t group) {

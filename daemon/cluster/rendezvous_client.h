@@ -1,15 +1,12 @@
 #pragma once
 
 #include <cstdint>
-#include <list>
 #include <map>
-#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
 
-#include "daemon/cluster/connect_probe.h"
-#include "daemon/cluster/handshake.h"
+#include "daemon/cluster/client_session.h"
 #include "daemon/cluster/rendezvous.h"
 
 namespace gradbus::cluster {
@@ -28,7 +25,7 @@ class RendezvousClient final : public Rendezvous {
   void Remove(uint64_t id, const Departure& departure, Time now);
   void Abort(uint64_t id, const AbortRequest& request, Time now);
 
-  const NetAddress& ticket_address() const { return candidates_.front().address; }
+  const NetAddress& ticket_address() const { return session_.finder().ticket_address(); }
   // Whether joins wait, and it has no server.
   bool stranded() const;
   // Forgets all members, and returns the joins that wait for a server.
@@ -37,9 +34,12 @@ class RendezvousClient final : public Rendezvous {
   void Search(bool searches);
 
   Time Tick(Time now) override;
+  bool connected() const override { return session_.active(); }
   bool idle(Time now) const override { return now >= IdleTime(); }
-  void Disconnect() override { HangUp(); }
-  void SendToServer(const peer::PeerMessage& message) override { stream_->Send(message); }
+  void Disconnect() override;
+  Children* children() override { return session_.children(); }
+  void Query(const peer::Query& query, ReportCollector::Callback done) override;
+  void SendToServer(const peer::PeerMessage& message) override { session_.Send(message); }
 
  private:
   struct Join {
@@ -52,46 +52,22 @@ class RendezvousClient final : public Rendezvous {
     std::optional<AbortRequest> abort = std::nullopt;
   };
 
-  // A daemon that may be the job's server.
-  struct Candidate {
-    Candidate(PeerNetwork& network, const NetAddress& at) : address(at), probe(network, at) {}
-
-    const NetAddress address;
-    ConnectProbe probe;
-    NetworkInterface interface;
-    Handshake handshake;
-    std::unique_ptr<PeerStream> stream;  // It has been sent a Hello.
-    int failed_handshakes = 0;           // Connections in a row on which no gradbusd answered.
-  };
-
-  std::vector<PeerStream*> Streams() const override;
-  // The server has to hear from the other clients first.
-  Milliseconds QueryTimeout() const override { return 2 * kReportTimeout; }
-
   Time IdleTime() const;
-  Time ConnectToServer(Time now);
-  void UpdateCandidates();
-  void SendHello(Candidate& candidate);
+  // Refuses the joins that have waited too long for a server, and returns the next deadline.
+  Time ExpireJoins(Time now);
   void SendJoin(uint64_t id, Join& join);
   static void Refuse(Join& join, ErrorCode code, std::string_view cause);
   static void RefuseAborted(Join& join, const AbortRequest& request);
   void RefuseAll(Join::State state, ErrorCode code, std::string_view cause);
+  void OnSessionBegun();
   void OnMessage(const peer::PeerMessage& message);
-  void OnChallenge(Candidate& candidate, const peer::Challenge& challenge);
-  void OnAnswer(Candidate& candidate, const peer::PeerMessage& message);
-  void OnNoAnswer(Candidate& candidate, const std::string& cause);
-  void Drop(Candidate& candidate, std::string cause);
   void OnGroupFormed(const peer::GroupFormed& formed);
-  void OnLoss(const std::string& cause);
-  void HangUp();
+  // Fails the groups that have ranks at that daemon, or all.
+  void FailGroups(const peer::AncestorLost& lost, bool all);
+  void OnSessionEnded(const peer::AncestorLost& server);
 
-  std::list<Candidate> candidates_;  // The first is the one that the ticket names.
+  ClientSession session_;
   bool searches_ = false;
-  std::unique_ptr<PeerStream> stream_;  // It is set once a server has welcomed this daemon.
-  NetworkInterface interface_;
-  std::string server_name_;
-  std::map<uint64_t, int> server_nodes_;  // By group. It is -1 if the server has none of the ranks.
-
   uint64_t last_id_ = 0;
   std::map<uint64_t, Join> joins_;
   Time last_departure_;

@@ -3,64 +3,63 @@
 #include <algorithm>
 #include <utility>
 
+#include "daemon/auth/handshake.h"
 #include "daemon/cluster/group_connector.h"
 
 namespace gradbus::cluster {
 namespace {
 
-constexpr size_t kMaxRemoteMembers = 65536;  // In all the groups of one job.
-// How often a server without peers checks whether it still needs to listen.
+constexpr size_t kMaxRemoteMembers = size_t{64} * kMaxWorldSize;  // In all the groups of one job.
+// How often a server without clients checks whether it still needs to listen.
 constexpr Milliseconds kListenCheckInterval{250};
+// A report is cut into parts with this many nodes' diagnoses, so that each fits in a message.
+constexpr int kDiagnosesPerPart = 128;
 
 }  // namespace
 
 void RendezvousServer::RemoteMember::Fail(const Error& error) {
-  if (!admitted && peer.stream) peer.stream->Send(RefusalMessage(id, error));
+  if (!admitted) sessions.Send(session, RefusalMessage(id, error));
 }
 
 void RendezvousServer::RemoteMember::Evict(uint32_t generation) {
   peer::PeerMessage message;
   message.mutable_evicted()->set_member(id);
   message.mutable_evicted()->set_generation(generation);
-  if (peer.stream) peer.stream->Send(message);
+  sessions.Send(session, message);
 }
 
-int RendezvousServer::FormedGroup::NodeOf(const Peer* peer) const {
-  const auto node = std::ranges::find(nodes, peer, &Node::peer);
-  return node == nodes.end() ? -1 : static_cast<int>(node - nodes.begin());
-}
-
-void RendezvousServer::FormedGroup::Broadcast(const peer::PeerMessage& message) const {
-  for (const Node& node : nodes) {
-    if (node.peer != nullptr) node.peer->stream->Send(message);
-  }
+std::vector<ServerSessions::Session*> RendezvousServer::FormedGroup::Recipients() const {
+  std::vector<Session*> recipients = sessions;
+  std::erase(recipients, nullptr);
+  return recipients;
 }
 
 RendezvousServer::RendezvousServer(Dependencies dependencies, std::string secret, uint32_t user,
                                    Bind bind)
-    : Rendezvous(std::move(dependencies), std::move(secret)), user_(user), bind_(std::move(bind)) {}
+    : Rendezvous(std::move(dependencies), std::move(secret)),
+      user_(user),
+      bind_(std::move(bind)),
+      sessions_(deps(),
+                {std::bind_front(&RendezvousServer::OnMessage, this),
+                 std::bind_front(&RendezvousServer::OnSessionEnded, this),
+                 [this](const Session& session) {
+                   const auto first = members_.lower_bound({session.daemon, 0});
+                   return (first != members_.end() && first->first.first == session.daemon) ||
+                          std::ranges::any_of(groups_, [&](const auto& entry) {
+                            return entry.second.nodes.contains(&session);
+                          });
+                 }}) {}
 
 RendezvousServer::~RendezvousServer() {
   Disconnect();
-  for (Peer& peer : peers_) {
-    while (!peer.members.empty()) RemoveMember(peer, peer.members.begin()->first, kLostWithNode);
-  }
+  for (const auto& [daemon, session] : sessions_.all()) RemoveMembers(session);
 }
 
 void RendezvousServer::Disconnect() {
   groups_.clear();
   CloseConnectors();
-  for (Peer& peer : peers_) {
-    if (const auto stream = std::move(peer.stream)) deps().reports.Forget(*stream);
-  }
-}
-
-std::vector<PeerStream*> RendezvousServer::Streams() const {
-  std::vector<PeerStream*> streams;
-  for (const Peer& peer : peers_) {
-    if (peer.stream) streams.push_back(peer.stream.get());
-  }
-  return streams;
+  sessions_.Disconnect();
+  reports().EndAll();
 }
 
 // A job on one node should open no port, but the server cannot know whether the ranks that it waits
@@ -78,83 +77,61 @@ void RendezvousServer::ExpectPeers(const RendezvousAddress& rendezvous) {
 
 Time RendezvousServer::Tick(Time now) {
   for (const peer::PeerMessage& message : std::exchange(own_messages_, {}))
-    OnGroupMessage(nullptr, message);
-  Time next = UpdateListening(now);
-  for (PeerStream* stream : Streams()) next = std::min(next, stream->Tick(now));
-  return next;
+    OnGroupFailed(nullptr, message.group_failed());
+  return std::min({sessions_.Tick(now), UpdateListening(now), reports().Tick(now)});
 }
 
 Time RendezvousServer::UpdateListening(Time now) {
   const Time forming = deps().queue.FormingSince(secret());
   const Time start = forming == kNever ? kNever : forming + listen_delay_;
-  if (peers_.empty() && now < start) {
+  if (sessions_.empty() && now < start) {
     listening_.reset();
+    port_.reset();
     return start;
   }
   try {
-    if (!listening_) listening_.emplace(bind_(address_));
+    if (!listening_) listening_.emplace(port_ = bind_(address_));
   } catch (const Error& error) {
     // This fails nobody, since all the job's ranks may yet turn out to be on this node.
     if (!std::exchange(warned_, true)) deps().warn(user_, error.message());
   }
-  return peers_.empty() ? now + kListenCheckInterval : kNever;
+  return sessions_.empty() ? now + kListenCheckInterval : kNever;
 }
 
-void RendezvousServer::AddPeer(std::unique_ptr<PeerStream> stream, const peer::Hello& hello,
-                               const std::string& proof) {
-  const auto earlier = std::ranges::find(peers_, hello.daemon(), &Peer::daemon);
-  if (earlier != peers_.end()) OnPeerLost(*earlier, "has restarted, or had lost touch");
-  Peer& peer = peers_.emplace_back();
-  peer.stream = std::move(stream);
-  peer.daemon = hello.daemon();
-  peer.address = NetAddress::Of(hello.address()).value_or(NetAddress());
-  peer.standby = NetAddress::Parse(hello.standby());
-  peer.name = DescribeNode(hello.name(), peer.address);
-  peer.stream->set_timeout(std::min(deps().options.timeout, ReadTimeout(hello.timeout_ms())));
-  peer.stream->Listen({std::bind_front(&RendezvousServer::OnMessage, this, std::ref(peer)),
-                       std::bind_front(&RendezvousServer::OnPeerLost, this, std::ref(peer))});
-  peer::PeerMessage message;
-  peer::Welcome& welcome = *message.mutable_welcome();
-  welcome.set_name(deps().options.node_name);
-  welcome.set_timeout_ms(peer.stream->timeout().count());
-  welcome.mutable_proof()->set_hmac(proof);
-  *welcome.mutable_version() = OwnVersion();
-  Write(deps().standbys.addresses, *welcome.mutable_standbys());
-  peer.stream->Send(message);
-}
-
-void RendezvousServer::OnMessage(Peer& peer, const peer::PeerMessage& message) try {
-  deps().request_tick();
+void RendezvousServer::OnMessage(Session& session, const peer::PeerMessage& message) {
   switch (message.body_case()) {
     case peer::PeerMessage::kJoin:
-      return OnJoin(peer, message.join());
+      return OnJoin(session, message.join());
     case peer::PeerMessage::kLeave:
-      return RemoveMember(peer, message.leave().member(), Read(message.leave()));
+      return RemoveMember(session, message.leave().member(), Read(message.leave()));
     case peer::PeerMessage::kAbort:
-      if (const auto found = peer.members.find(message.abort().member());
-          found != peer.members.end()) {
+      if (const auto found = members_.find({session.daemon, message.abort().member()});
+          found != members_.end()) {
         deps().queue.Abort(found->second,
                            {message.abort().reason().substr(0, kMaxNameBytes),
                             static_cast<ErrorCode>(message.abort().code())},
                            Now());
       }
       return;
-    case peer::PeerMessage::kTransportAddresses:
     case peer::PeerMessage::kGroupFailed:
-      return OnGroupMessage(&peer, message);
+      return OnGroupFailed(&session, message.group_failed());
+    case peer::PeerMessage::kReport:
+      Expect(message.report().late_ranks_size() % 2 == 0);
+      Read(message.report().late_ranks());
+      return reports().OnReport(session.id, message.report());
     default:
-      return OnQueryMessage(*peer.stream, message);
+      Expect(message.has_query());
+      return OnQuery(session, message.query());
   }
-} catch (const Error& error) {
-  OnPeerLost(peer, error.message());
 }
 
-void RendezvousServer::OnJoin(Peer& peer, const peer::Join& join) {
-  const auto earlier = peer.members.find(join.rejoin().earlier_member());
-  Expect(join.member() != 0 && !peer.members.contains(join.member()));
-  RemoteMember& member = peer.members.try_emplace(join.member(), peer, join.member()).first->second;
+void RendezvousServer::OnJoin(Session& session, const peer::Join& join) {
+  const std::pair key = {session.daemon, join.member()};
+  const auto earlier = members_.find({session.daemon, join.rejoin().earlier_member()});
+  Expect(join.member() != 0 && !members_.contains(key));
+  RemoteMember& member = members_.try_emplace(key, sessions_, session, join.member()).first->second;
   try {
-    if (remote_members_ == kMaxRemoteMembers) {
+    if (members_.size() > kMaxRemoteMembers) {
       Throw(ErrorCode::kResourceExhausted,
             "a job's groups may have {} ranks in all on other nodes; leave some",
             kMaxRemoteMembers);
@@ -162,75 +139,76 @@ void RendezvousServer::OnJoin(Peer& peer, const peer::Join& join) {
     JoinRequest request = Read(join);
     request.secret = secret();
     request.uid = user_;
-    request.client = peer.daemon;  // Two daemons may have one name.
+    request.client = session.daemon;  // Two daemons may have one name.
     request.min_epoch = EpochNow();
-    request.remote_node = peer.name;
-    deps().queue.Add(request, member, earlier != peer.members.end() ? &earlier->second : nullptr,
+    request.remote_node = session.name;
+    deps().queue.Add(request, member, earlier != members_.end() ? &earlier->second : nullptr,
                      Now());
-    ++remote_members_;
   } catch (const Error& error) {
     member.Fail(error);
-    peer.members.erase(join.member());
+    members_.erase(key);
   }
 }
 
-void RendezvousServer::RemoveMember(Peer& peer, uint64_t id, const Departure& departure) {
-  const auto found = peer.members.find(id);
-  if (found == peer.members.end()) return;
+void RendezvousServer::RemoveMember(const Session& session, uint64_t id,
+                                    const Departure& departure) {
+  const auto found = members_.find({session.daemon, id});
+  if (found == members_.end()) return;
   deps().queue.Remove(found->second, departure, Now());
-  peer.members.erase(found);
-  --remote_members_;
+  members_.erase(found);
+}
+
+void RendezvousServer::RemoveMembers(const Session& session) {
+  for (auto next = members_.lower_bound({session.daemon, 0});
+       next != members_.end() && next->first.first == session.daemon;) {
+    RemoveMember(session, next++->first.second, kLostWithNode);
+  }
 }
 
 std::shared_ptr<queue::RemoteLink> RendezvousServer::OnGroupFormed(
     const queue::MemberTable& members) {
+  UpdateListening(Now());
+  ChooseStandbys();
   FormedGroup& group = groups_[++last_group_];
   peer::PeerMessage message;
   peer::GroupFormed& formed = *message.mutable_group_formed();
   formed.set_group(last_group_);
   formed.set_generation(members.generation());
   Write(members.lineage(), *formed.mutable_lineage());
-  ChooseStandbys();
   Write(deps().standbys.addresses, *formed.mutable_standbys());
-  plan::Topology topology;
-  for (const queue::MemberTable::Entry& entry : members.entries()) {
-    const auto* remote = dynamic_cast<const RemoteMember*>(entry.member);
-    Peer* peer = remote != nullptr ? &remote->peer : nullptr;
-    if (group.NodeOf(peer) < 0) group.nodes.push_back({peer, "", false});
-    topology.node_of.push_back(group.NodeOf(peer));
-    peer::GroupFormed::Rank& rank = *formed.add_ranks();
-    rank.set_node(topology.node_of.back());
-    rank.set_pid(entry.pid);
-    rank.set_member(remote != nullptr ? remote->id : 0);
-  }
-  topology.here = group.NodeOf(nullptr);
-
-  std::optional<NetworkInterface> interface;
+  formed.set_id(auth::RandomBytes(engine::Transport::kGroupIdBytes));
+  Session own = {
+      .daemon = deps().options.daemon,
+      .name = DescribeNode(deps().options.node_name, port_ ? port_->address() : address_),
+      .peer_port = port_ ? std::optional(port_->address()) : std::nullopt};
   Milliseconds timeout = deps().options.timeout;
-  for (const FormedGroup::Node& node : group.nodes) {
-    if (node.peer == nullptr) continue;
-    if (!interface) interface = InterfaceFor(node.peer->address);
-    timeout = std::min(timeout, node.peer->stream->timeout());
+  for (const auto& [rank, entry] : members.entries()) {
+    const auto* remote = dynamic_cast<const RemoteMember*>(entry.member);
+    Session* session = remote != nullptr ? &remote->session : nullptr;
+    const auto [node, is_new] = group.nodes.try_emplace(session, group.unfailed);
+    formed.add_nodes(node->second);
+    formed.add_pids(entry.pid);
+    formed.add_members(remote != nullptr ? remote->id : 0);
+    if (!is_new) continue;
+    ++group.unfailed;
+    group.sessions.push_back(session);
+    const Session& described = session != nullptr ? *session : own;
+    formed.add_daemons(described.daemon);
+    formed.add_names(described.name);
+    formed.add_peer_ports(described.peer_port ? format_as(*described.peer_port) : "");
+    if (session != nullptr) timeout = std::min(timeout, session->timeout);
   }
-  const NetworkInterface own = interface.value_or(NetworkInterface());
-  for (const FormedGroup::Node& node : group.nodes) {
-    topology.names.push_back(node.peer != nullptr
-                                 ? node.peer->name
-                                 : DescribeNode(deps().options.node_name, own.address));
-    formed.add_nodes(topology.names.back());
-  }
-  for (const int node : topology.Peers()) {
-    formed.set_here(node);
-    group.nodes[node].peer->stream->Send(message);
-  }
-  return OpenConnector(last_group_, std::move(topology), own.name, timeout);
+  group.failed.resize(group.unfailed);
+  formed.set_timeout_ms(timeout.count());
+  sessions_.Send(group.Recipients(), message);
+  return OpenConnector(formed, Read(formed, own.daemon), port_);
 }
 
 void RendezvousServer::ChooseStandbys() {
   Standbys& standbys = deps().standbys;
   std::vector<NetAddress> chosen;
-  for (const Peer& peer : peers_) {
-    if (peer.standby) chosen.push_back(*peer.standby);
+  for (const auto& [daemon, session] : sessions_.all()) {
+    if (session.peer_port) chosen.push_back(*session.peer_port);
   }
   std::ranges::sort(chosen);
   if (standbys.own) chosen.insert(chosen.begin(), standbys.own->address());
@@ -240,8 +218,7 @@ void RendezvousServer::ChooseStandbys() {
 }
 
 void RendezvousServer::FailGroups(const Error& cause) {
-  for (auto next = groups_.begin(); next != groups_.end();)
-    OnGroupFailed((next++)->first, -1, {cause});
+  for (auto next = groups_.begin(); next != groups_.end();) FailGroup((next++)->first, -1, {cause});
 }
 
 void RendezvousServer::SendToServer(const peer::PeerMessage& message) {
@@ -249,61 +226,103 @@ void RendezvousServer::SendToServer(const peer::PeerMessage& message) {
   deps().request_tick();
 }
 
-void RendezvousServer::OnGroupMessage(const Peer* from, const peer::PeerMessage& message) {
-  const peer::TransportAddresses& addresses = message.transport_addresses();
-  const uint64_t id =
-      message.has_group_failed() ? message.group_failed().group() : addresses.group();
-  const auto found = groups_.find(id);
-  if (found == groups_.end()) return;
-  const FormedGroup& group = found->second;
-  const int node = from != nullptr ? group.NodeOf(from) : connectors().at(id)->topology().here;
-  Expect(node >= 0 || from == nullptr);
-  if (message.has_group_failed()) return OnGroupFailed(id, node, Read(message.group_failed()));
-  Expect(addresses.addresses_size() == 1 && group.nodes[node].transport_address.empty());
-  OnTransportAddress(id, node, addresses.addresses(0));
+void RendezvousServer::OnGroupFailed(const Session* from, const peer::GroupFailed& failed) {
+  const auto group = groups_.find(failed.group());
+  if (group == groups_.end()) return;
+  const auto node = group->second.nodes.find(from);
+  const bool has_ranks = node != group->second.nodes.end();
+  Expect(has_ranks || from == nullptr);
+  FailGroup(failed.group(), has_ranks ? node->second : -1, Read(failed));
 }
 
-void RendezvousServer::OnTransportAddress(uint64_t id, int node, const std::string& address) {
+void RendezvousServer::FailGroup(uint64_t id, int node, const queue::GroupFailure& failure) {
   FormedGroup& group = groups_.at(id);
-  group.nodes[node].transport_address = address;
-  if (std::ranges::any_of(group.nodes, &std::string::empty, &FormedGroup::Node::transport_address))
-    return;
-  peer::PeerMessage message;
-  peer::TransportAddresses& all = *message.mutable_transport_addresses();
-  all.set_group(id);
-  for (const FormedGroup::Node& each : group.nodes) all.add_addresses(each.transport_address);
-  group.Broadcast(message);
-  connectors().at(id)->Connect(all);
-}
-
-void RendezvousServer::OnGroupFailed(uint64_t id, int node, const queue::GroupFailure& failure) {
-  FormedGroup& group = groups_.at(id);
-  if (node >= 0 && std::exchange(group.nodes[node].failed, true)) return;
+  if (node >= 0) {
+    if (group.failed[node]) return;
+    group.failed[node] = true;
+    --group.unfailed;
+  }
   if (failure.completed < group.completed) {
     group.completed = failure.completed;
-    group.Broadcast(GroupFailedMessage(id, failure));
+    sessions_.Send(group.Recipients(), GroupFailedMessage(id, failure));
     connectors().at(id)->Fail(failure);
   }
-  if (!std::ranges::all_of(group.nodes, &FormedGroup::Node::failed)) return;
+  if (group.unfailed != 0) return;
   peer::PeerMessage message;
   message.mutable_group_closed()->set_group(id);
-  group.Broadcast(message);
+  sessions_.Send(group.Recipients(), message);
   groups_.erase(id);
   CloseConnector(id);
 }
 
-void RendezvousServer::OnPeerLost(Peer& peer, const std::string& cause) {
+void RendezvousServer::OnSessionEnded(Session& session, const std::string& cause) {
+  deps().request_tick();
   for (auto next = groups_.begin(); next != groups_.end();) {
     auto& [id, group] = *next++;
-    const int node = group.NodeOf(&peer);
-    if (node < 0) continue;
-    group.nodes[node].peer = nullptr;
-    OnGroupFailed(id, node, connectors().at(id)->LossOf(node, peer.name, cause));
+    const auto found = group.nodes.extract(&session);
+    if (!found) continue;
+    const int node = found.mapped();
+    group.sessions[node] = nullptr;
+    if (!group.failed[node])
+      FailGroup(id, node, connectors().at(id)->LossOf(node, session.name, cause));
   }
-  while (!peer.members.empty()) RemoveMember(peer, peer.members.begin()->first, kLostWithNode);
-  deps().reports.Forget(*peer.stream);
-  peers_.remove_if([&](const Peer& each) { return &each == &peer; });
-  deps().request_tick();
+  RemoveMembers(session);
+  reports().Forget(session.id);
+}
+
+void RendezvousServer::OnQuery(const Session& session, const peer::Query& query) {
+  Collect(query, &session,
+          [this, daemon = session.daemon, session_id = session.id,
+           id = query.id()](const peer::Report& report) {
+            const auto requester = sessions_.all().find(daemon);
+            if (requester == sessions_.all().end() || requester->second.id != session_id) return;
+            peer::PeerMessage message;
+            peer::Report& part = *message.mutable_report();
+            part.set_query_id(id);
+            for (const std::string& diagnosis : report.diagnoses()) {
+              part.add_diagnoses(diagnosis);
+              if (part.diagnoses_size() < kDiagnosesPerPart) continue;
+              part.set_more(true);
+              sessions_.Send(requester->second, message);
+              part.clear_diagnoses();
+            }
+            part.set_more(false);
+            *part.mutable_late_ranks() = report.late_ranks();
+            sessions_.Send(requester->second, message);
+          });
+}
+
+void RendezvousServer::Collect(const peer::Query& query, const Session* requester,
+                               ReportCollector::Callback done) {
+  if (query.has_late_ranks()) return CollectLateRanks(query, std::move(done));
+  std::vector<Session*> others;
+  for (auto& [daemon, session] : sessions_.all()) {
+    if (&session != requester) others.push_back(&session);
+  }
+  Ask(others, query, std::move(done));
+}
+
+void RendezvousServer::CollectLateRanks(const peer::Query& query, ReportCollector::Callback done) {
+  const std::pair key = {query.late_ranks().group(), query.late_ranks().operation()};
+  std::vector<ReportCollector::Callback>& waiting = late_queries_[key];
+  waiting.push_back(std::move(done));
+  if (waiting.size() > 1) return;
+  const auto group = groups_.find(key.first);
+  Ask(group != groups_.end() ? group->second.Recipients() : std::vector<Session*>(), query,
+      [this, key](const peer::Report& report) {
+        // The ranges of neighbouring nodes join up.
+        peer::Report merged;
+        Write(RangesOf(SetOf(Read(report.late_ranks()))), *merged.mutable_late_ranks());
+        const auto answered = late_queries_.extract(key);
+        for (const ReportCollector::Callback& each : answered.mapped()) each(merged);
+      });
+}
+
+void RendezvousServer::Ask(const std::vector<Session*>& sessions, const peer::Query& query,
+                           ReportCollector::Callback done) {
+  std::unordered_set<uint64_t> awaited;
+  for (const Session* session : sessions) awaited.insert(session->id);
+  sessions_.Send(sessions, StartQuery(query, std::move(awaited), kReportTimeout, std::move(done)));
 }
 
 }  // namespace gradbus::cluster

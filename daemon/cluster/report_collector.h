@@ -3,41 +3,36 @@
 #include <cstdint>
 #include <functional>
 #include <map>
-#include <set>
-#include <vector>
+#include <unordered_set>
 
 #include "daemon/cluster/peer_codec.h"
 
 namespace gradbus::cluster {
 
-// Sends queries to peers and merges their reports with this node's. A query ends when everybody has
-// answered or been lost, or at its deadline. Only the event loop calls it.
+// Merges the reports that answer queries. A query ends when everybody has answered or been lost, or
+// at its deadline. Only the event loop calls it.
 class ReportCollector {
  public:
+  // It gets whatever has come, and must not call the collector.
   using Callback = std::function<void(const peer::Report&)>;
 
-  struct Request {
-    peer::Query query;
-    std::vector<PeerStream*> peers;
-    Time deadline;
-    Callback done;  // Gets whatever has come. It must not call the collector.
-    // The peer on whose behalf the query runs, if any. If that one is lost, `done` is not called.
-    const PeerStream* requester = nullptr;
-  };
+  // Stands for this node among those that answer. The others have any other numbers.
+  static constexpr uint64_t kSelf = 0;
 
-  // Starts a query. Returns the function that takes this node's report, which may be called at any
-  // time while the collector lives.
-  Callback Start(Request request);
-  void OnReport(const PeerStream* from, const peer::Report& report);
-  // Must be called before a stream is destroyed.
-  void Forget(const PeerStream& stream);
+  // Starts a query, and returns its id.
+  uint64_t Start(std::unordered_set<uint64_t> awaited, Time deadline, Callback done);
+  void OnReport(uint64_t from, const peer::Report& report);
+  // Stops waiting for one node's answers, or for all.
+  void Forget(uint64_t node);
+  void EndAll() { Tick(kNever); }
   // Ends the queries that are overdue, and returns the next deadline.
   Time Tick(Time now);
 
  private:
   struct Pending {
-    Request request;
-    std::set<const PeerStream*> awaited;  // Null stands for this node.
+    std::unordered_set<uint64_t> awaited;
+    Time deadline;
+    Callback done;
     peer::Report report;
   };
 

@@ -40,10 +40,11 @@ struct Standbys {
   }
 
   std::vector<NetAddress> addresses;  // The most recently announced come first.
-  std::shared_ptr<PeerListener> own;  // This daemon's port, which listens only while it serves.
+  std::shared_ptr<PeerListener> own;  // This daemon's peer port for the job.
   bool server_lost = false;  // It holds until the server that the ticket names answers again.
-  // Reserves `own` on that host's interface, if it can.
-  std::function<void(const std::string& host)> reserve;
+  // Reserves `own` on that host's interface if need be, and returns its address. Throws if it
+  // cannot.
+  std::function<NetAddress(const std::string& host)> reserve;
   // Passes `addresses` on to the job's ranks on this node.
   std::function<void()> publish;
 };

@@ -1,18 +1,17 @@
 #include "daemon/cluster/tcp.h"
 
-#include <netinet/in.h>
-#include <netinet/tcp.h>
 #include <poll.h>
 
 #include <utility>
 
+#include "daemon/loop/tcp.h"
+
 namespace gradbus::cluster {
 namespace {
 
-void Enable(const UniqueFd& socket, int level, int option) {
-  const int on = 1;
-  setsockopt(socket.get(), level, option, &on, sizeof(on));
-}
+// A connection that stays silent gives way to a newer one after this long, or among this many.
+constexpr std::chrono::seconds kMaxSilence{30};
+constexpr size_t kMaxSilent = 2 * kMaxNodesPerGroup;
 
 [[noreturn]] void ThrowCannotListen(const NetAddress& address, int error) {
   Throw(ErrorCode::kDaemonUnavailable,
@@ -20,24 +19,18 @@ void Enable(const UniqueFd& socket, int level, int option) {
         address, DescribeErrno(error));
 }
 
-UniqueFd TcpSocket(const NetAddress& address) {
-  return UniqueFd::Checked(
-      socket(address.ipv6() ? AF_INET6 : AF_INET, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0),
-      "create a TCP socket");
-}
-
 }  // namespace
 
-TcpListener::TcpListener(Poller& poller, NetAddress address,
-                         std::function<void(UniqueFd)> on_connection)
-    : poller_(poller), address_(std::move(address)), on_connection_(std::move(on_connection)) {
+TcpListener::TcpListener(Poller& poller, NetAddress address, Handlers handlers)
+    : poller_(poller), address_(std::move(address)), handlers_(std::move(handlers)) {
   Reserve();
 }
 
 void TcpListener::Reserve() {
-  UniqueFd socket = TcpSocket(address_);
+  UniqueFd socket = OpenTcpSocket(address_);
   // Otherwise the connections of a daemon that has just exited would block its port.
-  Enable(socket, SOL_SOCKET, SO_REUSEADDR);
+  const int on = 1;
+  setsockopt(socket.get(), SOL_SOCKET, SO_REUSEADDR, &on, sizeof(on));
   sockaddr_storage storage = address_.ToSocket();
   auto* address = reinterpret_cast<sockaddr*>(&storage);
   socklen_t size = sizeof(storage);
@@ -57,26 +50,42 @@ void TcpListener::Listen() {
 
 void TcpListener::StopListening() try {
   watch_.reset();
+  silent_.clear();
   socket_.Reset();
   Reserve();
 } catch (const Error&) {  // NOLINT(bugprone-empty-catch): Listen() tries again.
 }
 
 void TcpListener::Accept() {
-  while (
-      UniqueFd connection{accept4(socket_.get(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK)}) {
-    Enable(connection, IPPROTO_TCP, TCP_NODELAY);
-    on_connection_(std::move(connection));
+  while (UniqueFd socket = AcceptTcp(socket_)) {
+    const Time now = Clock::now();
+    while (!silent_.empty() &&
+           (silent_.size() >= kMaxSilent || now - silent_.front().accepted > kMaxSilence)) {
+      silent_.pop_front();
+    }
+    const auto connection = silent_.emplace(silent_.end(), std::move(socket), now);
+    try {
+      connection->watch.emplace(poller_, connection->socket.get(), /*edge_triggered=*/false,
+                                [this, connection] { Dispatch(connection); });
+    } catch (const Error&) {
+      silent_.erase(connection);
+    }
   }
 }
 
+void TcpListener::Dispatch(std::list<Silent>::iterator connection) {
+  connection->watch.reset();
+  UniqueFd socket = std::move(connection->socket);
+  silent_.erase(connection);
+  char first = 0;
+  if (recv(socket.get(), &first, 1, MSG_PEEK) != 1) return;
+  if (first != kDataConnectionByte) return handlers_.on_stream(std::move(socket));
+  if (recv(socket.get(), &first, 1, 0) == 1) handlers_.on_data(std::move(socket));
+}
+
 PeerNetwork::ConnectAttempt TryTcpConnect(const NetAddress& address) {
-  UniqueFd socket = TcpSocket(address);
-  const sockaddr_storage storage = address.ToSocket();
-  if (connect(socket.get(), reinterpret_cast<const sockaddr*>(&storage), sizeof(storage)) != 0 &&
-      errno != EINPROGRESS) {
-    return [error = errno] { return error; };
-  }
+  UniqueFd socket = OpenTcpSocket(address);
+  if (const int error = StartConnecting(socket, address)) return [error] { return error; };
   return [socket = std::move(socket)]() -> std::optional<int> {
     pollfd writable = {.fd = socket.get(), .events = POLLOUT, .revents = 0};
     if (poll(&writable, 1, 0) <= 0) return std::nullopt;

@@ -4,6 +4,8 @@
 
 #include <algorithm>
 #include <fstream>
+#include <optional>
+#include <ranges>
 
 #include "base/printable.h"
 #include "daemon/diagnostics/status_report.h"
@@ -53,12 +55,6 @@ v1::Suspect::Process ProcessOf(const RankStatus& rank) {
   return state == 'D' ? v1::Suspect::BLOCKED : v1::Suspect::RUNNING;
 }
 
-template <class Field>
-const RankStatus* FindRank(const GroupStatus& group, Field value, Field RankStatus::* field) {
-  const auto found = std::ranges::find(group.ranks, value, field);
-  return found == group.ranks.end() ? nullptr : &*found;
-}
-
 class Diagnoser {
  public:
   Diagnoser(const JobStatus& job, const GroupStatus& group, Time now)
@@ -79,13 +75,14 @@ class Diagnoser {
       Fill(message, *report.add_awaited_messages());
       if (message.envelope.peer != kAnySource) suspects.set(message.envelope.peer);
     }
-    for (const int rank : Members(suspects)) FillSuspect(rank, *report.add_suspects());
+    for (const int rank : Members(suspects) | std::views::take(kMaxReportedRanks))
+      FillSuspect(rank, *report.add_suspects());
     for (const queue::Straggler& straggler : queue::FindStragglers(group_.history)) {
       Fill(straggler, *report.add_stragglers());
     }
     if (!history) return;
     for (const OpRecord& record : group_.history)
-      FillOperationReport(record, now_, *report.add_history());
+      FillOperationReport(record, group_.world_size, now_, *report.add_history());
   }
 
   void FillLocalRanks(v1::Diagnosis& report) const {
@@ -114,8 +111,9 @@ class Diagnoser {
 
   void Fill(const queue::Straggler& straggler, v1::Straggler& report) const {
     report.set_rank(straggler.rank);
-    report.set_pid(group_.ranks.at(straggler.rank).pid);
-    report.set_node(group_.ranks.at(straggler.rank).node);
+    const RankStatus rank = group_.Find(straggler.rank).value_or(RankStatus());
+    report.set_pid(rank.pid);
+    report.set_node(rank.node);
     report.set_late_operations(straggler.late_operations);
     report.set_operations(straggler.operations);
     report.set_late_seconds(Seconds(straggler.lateness));
@@ -131,21 +129,20 @@ class Diagnoser {
   }
 
   // A rank that a group's next generation waits for is known from the one before.
-  const RankStatus* Identify(int rank) const {
-    if (const RankStatus* member = FindRank(group_, rank, &RankStatus::rank)) return member;
+  std::optional<RankStatus> Identify(int rank) const {
+    if (std::optional<RankStatus> member = group_.Find(rank)) return member;
     for (const GroupStatus& other : job_.groups) {
-      if (other.name == group_.name && other.generation + 1 == group_.generation) {
-        return FindRank(other, rank, &RankStatus::rank);
-      }
+      if (other.name == group_.name && other.generation + 1 == group_.generation)
+        return other.Find(rank);
     }
-    return nullptr;
+    return std::nullopt;
   }
 
   void FillSuspect(int rank, v1::Suspect& report) const {
     report.set_rank(rank);
-    const RankStatus* suspect = Identify(rank);
-    report.set_process(suspect != nullptr ? ProcessOf(*suspect) : v1::Suspect::NEVER_JOINED);
-    if (suspect == nullptr) return;
+    const std::optional<RankStatus> suspect = Identify(rank);
+    report.set_process(suspect ? ProcessOf(*suspect) : v1::Suspect::NEVER_JOINED);
+    if (!suspect) return;
     report.set_pid(suspect->pid);
     report.set_node(suspect->node);
     if (suspect->remote) return;
@@ -153,8 +150,10 @@ class Diagnoser {
     Time latest;
     Time longest_wait = kNever;
     for (const GroupStatus& group : job_.groups) {
-      const RankStatus* member = FindRank(group, suspect->client, &RankStatus::client);
-      if (member == nullptr) continue;
+      const auto member = std::ranges::find_if(group.ranks, [&](const RankStatus& each) {
+        return !each.remote && each.client == suspect->client;
+      });
+      if (member == group.ranks.end()) continue;
       for (const OpRecord& record : group.history) {
         if (record.finished == kNever || record.finished < latest) continue;
         latest = record.finished;

@@ -7,7 +7,7 @@
 
 #include "daemon/diagnostics/gpu_checks.h"
 #include "daemon/engine/host/cpu_budget.h"
-#include "daemon/engine/net/ucx_transport.h"
+#include "daemon/engine/net/network_transport.h"
 
 namespace gradbus {
 namespace {
@@ -53,11 +53,15 @@ Finding OfInterface(const cluster::Options& options) {
           "set interface to one that they can, or set single-node"};
 }
 
-Finding OfUcx(const cluster::Options& options) try {
-  if (options.single_node) return {"ucx", kSkipped, "single-node is set"};
+Finding OfUcx(const DaemonOptions& options) try {
+  if (options.cluster.single_node) return {"ucx", kSkipped, "single-node is set"};
+  if (options.network.host_transport == engine::net::Options::HostTransport::kTcp)
+    return {"ucx", kSkipped, "host-transport is tcp"};
+  if (!options.network.allows_plain_text())
+    return {"ucx", kSkipped, "TLS does not cover RDMA, and trusted-network is not set"};
   const std::vector<std::string> ports = engine::ProbeUcx();
-  if (ports.empty()) return {"ucx", kOk, "TCP"};
-  const std::string text = fmt::format("TCP, and RDMA on {}", fmt::join(ports, ", "));
+  if (ports.empty()) return {"ucx", kOk, "there is no RDMA port, so host memory goes over TCP"};
+  const std::string text = fmt::format("RDMA on {}", fmt::join(ports, ", "));
   if (Limit(RLIMIT_MEMLOCK) == RLIM_INFINITY) return {"ucx", kOk, text};
   return {"ucx", kWarning, text,
           "let the daemon lock memory for RDMA: ulimit -l unlimited, or LimitMEMLOCK=infinity"};
@@ -70,7 +74,7 @@ Finding OfUcx(const cluster::Options& options) try {
 std::vector<Finding> RunDoctorChecks(const DaemonOptions& options, const DaemonStatus& status) {
   std::vector<Finding> findings = CheckGpus(options, status);
   findings.insert(findings.begin(), OfLimits(options));
-  findings.insert(findings.end(), {OfInterface(options.cluster), OfUcx(options.cluster)});
+  findings.insert(findings.end(), {OfInterface(options.cluster), OfUcx(options)});
   return findings;
 }
 

@@ -84,25 +84,50 @@ void MergeStalls(const Views& views, v1::Diagnosis& merged) {
 // Each node knows the messages that its own ranks wait for. Their peers are suspects.
 void MergeMessages(const Views& views, v1::Diagnosis& merged) {
   merged.clear_awaited_messages();
+  std::set<int> suspects;
+  for (const v1::Suspect& suspect : merged.suspects()) suspects.insert(suspect.rank());
   for (const v1::Diagnosis* view : views) {
     for (const v1::AwaitedMessage& message : view->awaited_messages()) {
       *merged.add_awaited_messages() = message;
-      const auto is_peer = [&](const v1::Suspect& each) { return each.rank() == message.peer(); };
-      const auto peer = std::ranges::find_if(view->suspects(), is_peer);
-      if (peer != view->suspects().end() && std::ranges::none_of(merged.suspects(), is_peer))
+      const auto peer = std::ranges::find(view->suspects(), message.peer(), &v1::Suspect::rank);
+      if (peer != view->suspects().end() && suspects.insert(peer->rank()).second)
         *merged.add_suspects() = *peer;
     }
   }
 }
 
 void Identify(const Views& views, v1::Diagnosis& merged) {
+  std::map<int, const v1::Suspect*> known;
+  for (const v1::Diagnosis* view : views) {
+    for (const v1::Suspect& local_rank : view->residents()) known[local_rank.rank()] = &local_rank;
+  }
   for (v1::Suspect& suspect : *merged.mutable_suspects()) {
-    for (const v1::Diagnosis* view : views) {
-      const auto local_rank =
-          std::ranges::find(view->residents(), suspect.rank(), &v1::Suspect::rank);
-      if (local_rank != view->residents().end()) suspect = *local_rank;
+    if (const auto found = known.find(suspect.rank()); found != known.end())
+      suspect = *found->second;
+  }
+}
+
+// A node that sees a rank straggle may be the only one, since a large group samples its arrivals.
+void MergeStragglers(const Views& views, v1::Diagnosis& merged) {
+  std::set<int> known;
+  for (const v1::Straggler& straggler : merged.stragglers()) known.insert(straggler.rank());
+  for (const v1::Diagnosis* view : views) {
+    for (const v1::Straggler& straggler : view->stragglers()) {
+      if (std::ranges::count(view->residents(), straggler.rank(), &v1::Suspect::rank) != 0 &&
+          known.insert(straggler.rank()).second) {
+        *merged.add_stragglers() = straggler;
+      }
     }
   }
+}
+
+// Keeps the entries that sort first.
+template <class Entries, class Projection>
+void Shorten(Entries& entries, Projection projection) {
+  if (entries.size() <= kMaxReportedRanks) return;
+  std::stable_sort(entries.pointer_begin(), entries.pointer_end(),
+                   [&](const auto* a, const auto* b) { return projection(*a) < projection(*b); });
+  entries.DeleteSubrange(kMaxReportedRanks, entries.size() - kMaxReportedRanks);
 }
 
 }  // namespace
@@ -136,6 +161,12 @@ void MergeReports(const JobReports& job_reports, const v1::DiagnoseRequest& requ
     if (merged.group().state() == v1::Group::FORMING && earlier != views.end())
       Identify(earlier->second, merged);
     Identify(of_group, merged);
+    MergeStragglers(of_group, merged);
+    Shorten(*merged.mutable_suspects(),
+            [](const v1::Suspect& each) { return each.process() == v1::Suspect::RUNNING; });
+    Shorten(*merged.mutable_awaited_messages(),
+            [](const v1::AwaitedMessage& each) { return -each.seconds(); });
+    Shorten(*merged.mutable_stragglers(), [](const v1::Straggler& each) { return -each.share(); });
   }
 }
 

@@ -46,6 +46,7 @@ void FillGroupReport(const queue::GroupStatus& group, Time now, v1::Group& repor
   Fill(group.counts, *report.mutable_counts());
   Fill(group.messages, *report.mutable_messages());
   report.set_open_messages(group.open_messages);
+  report.set_unlisted_ranks(group.unlisted_ranks);
   for (const queue::RankStatus& rank : group.ranks) {
     if (rank.departure) continue;
     v1::Rank& entry = *report.add_ranks();
@@ -62,18 +63,23 @@ void FillGroupReport(const queue::GroupStatus& group, Time now, v1::Group& repor
   if (const auto& first = group.first_nonfinite) {
     v1::NonFinite& entry = *report.mutable_first_nonfinite();
     entry.set_operation(first->operation);
-    for (const int rank : Members(first->ranks)) entry.add_ranks(rank);
+    entry.mutable_ranks()->Assign(first->ranks.begin(), first->ranks.end());
     entry.set_seconds_ago(Seconds(now - first->when));
   }
 }
 
-void FillOperationReport(const queue::OpRecord& record, Time now, v1::Operation& report) {
+void FillOperationReport(const queue::OpRecord& record, int world_size, Time now,
+                         v1::Operation& report) {
   report.set_number(record.number);
   report.set_kind(fmt::to_string(record.kind));
   report.set_bytes(record.bytes);
   report.set_seconds_ago(Seconds(now - record.opened));
-  for (const Time arrival : record.arrivals) {
-    report.add_arrival_seconds(arrival == kNever ? -1 : Seconds(arrival - record.opened));
+  const bool by_rank = world_size <= kMaxReportedRanks && !record.message;
+  if (by_rank) report.mutable_arrival_seconds()->Resize(world_size, -1);
+  for (const auto [rank, time] : record.arrivals) {
+    const double seconds = time == kNever ? -1 : Seconds(time - record.opened);
+    by_rank ? report.set_arrival_seconds(rank, seconds) : report.add_arrival_seconds(seconds);
+    if (!by_rank && !record.message) report.add_arrival_ranks(rank);
   }
   if (const auto& message = record.message) {
     report.mutable_message()->set_sender(message->sender);
@@ -81,12 +87,13 @@ void FillOperationReport(const queue::OpRecord& record, Time now, v1::Operation&
     report.mutable_message()->set_tag(message->tag);
   }
   if (record.finished == kNever) return;
-  const Time complete = std::ranges::max(record.arrivals);
+  const Time complete = record.last_arrival();
   report.set_finished(true);
   report.set_arriving_seconds(Seconds(complete - record.opened));
   report.set_staging_seconds(Seconds(record.finished - complete - record.engine));
   report.set_engine_seconds(Seconds(record.engine));
-  for (const int rank : Members(record.nonfinite_ranks)) report.add_nonfinite_ranks(rank);
+  report.mutable_nonfinite_ranks()->Assign(record.nonfinite_ranks.begin(),
+                                           record.nonfinite_ranks.end());
 }
 
 void FillStatusReport(const DaemonStatus& status, v1::GetStatusResponse& report) {

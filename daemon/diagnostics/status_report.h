@@ -8,7 +8,8 @@ namespace gradbus {
 
 // Leaves out the ranks' GPUs.
 void FillGroupReport(const queue::GroupStatus& group, Time now, v1::Group& report);
-void FillOperationReport(const queue::OpRecord& record, Time now, v1::Operation& report);
+void FillOperationReport(const queue::OpRecord& record, int world_size, Time now,
+                         v1::Operation& report);
 void FillStatusReport(const DaemonStatus& status, v1::GetStatusResponse& report);
 
 }  // namespace gradbus

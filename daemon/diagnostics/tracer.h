@@ -23,6 +23,7 @@ class Tracer {
     uint32_t generation = 0;
     queue::OpRecord operation;  // Of a failure, only `opened` is set.
     std::string error;
+    int world_size = 0;
   };
   struct Batch {
     std::vector<Event> events;
@@ -67,6 +68,7 @@ class Tracer {
     }
     Event& kept = batch.events.emplace_back(event.tenant.job, std::string(event.job_name),
                                             event.group.name(), event.group.members().generation());
+    kept.world_size = event.group.members().world_size();
     if (event.operation != nullptr) {
       kept.operation = *event.operation;
     } else {
@@ -74,7 +76,7 @@ class Tracer {
       kept.error = event.failure->message();
     }
     batch.bytes += sizeof(kept) + kept.job_name.size() + kept.group.size() + kept.error.size() +
-                   (kept.operation.arrivals.size() * sizeof(Time));
+                   (kept.operation.arrivals.size() * sizeof(Arrival));
   }
 
   std::list<Trace> traces_;

@@ -1,9 +1,12 @@
 // The interface between the queue, which decides what runs, and the engines, which run it.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
+#include <vector>
 
 #include "base/clock.h"
 #include "plan/fair_share.h"
@@ -15,14 +18,26 @@ namespace gradbus::engine {
 struct Work {
   plan::Priority priority() const { return {tenant, plan->spec().kind}; }
 
+  // Returns the index of a rank among this node's, or -1.
+  int LocalIndexOf(int rank) const {
+    const auto found = std::ranges::lower_bound(ranks, rank);
+    return found != ranks.end() && *found == rank ? static_cast<int>(found - ranks.begin()) : -1;
+  }
+
   const plan::Plan* plan = nullptr;
   plan::Tenant tenant;
-  std::span<const Request* const> ranks;  // By rank. Those of other nodes are null.
-  std::span<Time> arrivals;               // By rank. Agree() fills in those of other nodes.
+  // This node's ranks in ascending order, and their requests. On one node, an index is a rank.
+  std::span<const int> ranks;
+  std::span<const Request* const> requests;
+  // It begins with those of `ranks`. Agree() adds what it learns of other nodes' ranks.
+  std::vector<Arrival>* arrivals = nullptr;
+  // The GPU of every rank of the group, if that spans nodes.
+  std::span<const int> gpus{};  // NOLINT(readability-redundant-member-init)
 };
 
 // Runs one group's operations, one at a time. The host engine, the CUDA engine and the inter-node
-// engine all implement it. Executors share their engine fairly, and none waits for another.
+// engine all implement it. Executors share their engine fairly, and none waits for another. A group
+// that overlaps its operations has an executor for each that is in flight.
 //
 // An operation is Start(), then Agree() until it returns true, then Run() until it is done. Any of
 // these throws an Error that lists the ranks concerned if the operation fails. The caller must then
@@ -43,12 +58,11 @@ class GroupExecutor {
   // No operation may be running.
   virtual ~GroupExecutor() = default;
 
-  // Begins an operation, and borrows what `work` points to until it is done or cancelled. The
-  // inputs of the first step must be ready.
+  // Begins an operation, and borrows what `work` points to until it is done or cancelled.
   virtual void Start(const Work& work) = 0;
   // Returns whether every node has started the same operation. Until then no rank's memory is
-  // written.
-  virtual bool Agree() { return true; }
+  // written. It may read the inputs of the first step once they are ready.
+  virtual bool Agree(bool /*inputs_ready*/) { return true; }
   // Works on the first `ready_steps` steps without blocking. Adds to `stats` in a fixed order, so
   // that their value does not depend on timing.
   virtual Progress Run(uint64_t ready_steps, OpStats& stats) = 0;
@@ -57,8 +71,11 @@ class GroupExecutor {
 
   // Whether threads or kernels have work of the operation. If so, Run() needs to be polled.
   virtual bool busy() const = 0;
-  // Returns the ranks of the nodes that Agree() is still waiting for.
+  // Returns the ranks of the nodes that Agree() knows not to have come.
   virtual RankSet AbsentRanks() const { return {}; }
+  // Returns the ranks of all nodes that handed in a non-finite value, once an operation is done. It
+  // returns nothing if there is only this node.
+  virtual std::optional<RankList> NonfiniteRanks() const { return std::nullopt; }
 };
 
 class Engine {

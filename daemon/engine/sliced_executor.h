@@ -16,7 +16,7 @@ class SlicedExecutor : public GroupExecutor {
     slice_ = {};
     max_steps_ = MaxSliceSteps();
     // A slice of half the slots leaves the rank the other half to fill and empty meanwhile.
-    if (std::ranges::any_of(work.ranks, &Request::staging))
+    if (std::ranges::any_of(work.requests, &Request::staging))
       max_steps_ = std::min<uint64_t>(max_steps_, work.plan->steps().slots() / 2);
   }
 

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "base/error.h"
+#include "base/net_address.h"
 #include "daemon/engine/engine.h"
 #include "plan/topology.h"
 
@@ -28,41 +29,54 @@ class MessageLink {
   virtual ~MessageLink() = default;
 
   virtual const plan::Topology& topology() const = 0;
+  // Returns the nodes to which this one is connected, or is connecting. The list only grows.
+  virtual const std::vector<int>& contacts() const = 0;
+  // Adds a node to the contacts, and this one to that node's.
+  virtual void Contact(int node) = 0;
   virtual void SendPacket(int node, std::string bytes) = 0;
   virtual std::optional<Received> TakePacket() = 0;
-  // Turns on or off the pinging of silent nodes, which LossOf() needs.
+  // Turns on or off the pinging of silent contacts, which LossOf() needs.
   virtual void MonitorForMessages(bool monitor) = 0;
-  // Returns why that node cannot be reached, or null.
+  // Returns why a contact cannot be reached, or null.
   virtual const Error* LossOf(int node) const = 0;
+  // Whether a contact has closed its end. All the packets that it had sent can then be taken.
+  virtual bool HasHungUp(int node) const = 0;
   // See InterNodeEngine.
   virtual std::unique_ptr<GroupExecutor> CreateGpuExecutor(Connections& connections) = 0;
 };
 
-// The executor of a group that spans nodes. Operations wait until it is connected.
-class InterNodeExecutor : public GroupExecutor {
+// One group's share of the inter-node engine.
+class InterNodeGroup {
  public:
-  // Returns the opaque address at which the group's other nodes reach this one.
-  virtual std::string TransportAddress() const = 0;
-  // Takes the transport address of every node.
-  virtual void Connect(const std::vector<std::string>& addresses) = 0;
+  // One operation agrees while the one before it moves its data.
+  static constexpr size_t kExecutors = 2;
+
+  virtual ~InterNodeGroup() = default;
+
+  // The group's operations take the executors in turn. One may run once the one before has written
+  // all its steps.
+  virtual GroupExecutor& executor(size_t index) = 0;
   // Returns the link for the group's messages, which lives as long as this, or null.
   virtual MessageLink* message_link() { return nullptr; }
 };
 
-// Carries data between nodes. The cluster opens an executor on it for each group that spans them.
+// Carries data between nodes. The cluster opens it for each group that spans them.
 class Transport {
  public:
   struct Options {
-    std::string interface;
-    Milliseconds timeout{};      // How long a node may stay silent before it counts as lost.
-    std::function<void()> wake;  // Is called when the executor may be able to go on.
+    std::shared_ptr<const plan::Topology> topology;
+    std::vector<NetAddress> addresses;  // Each node's peer port.
+    std::string group_id;               // Random, and the same on all nodes.
+    std::string secret;                 // The job's. Both ends of a connection must prove it.
+    Milliseconds timeout{};             // How long a node may stay silent before it counts as lost.
+    std::function<void()> wake;         // Is called when an executor may be able to go on.
   };
+  static constexpr size_t kGroupIdBytes = 16;
 
   virtual ~Transport() = default;
 
-  // Throws if the network cannot be used. The executor must not outlive the transport.
-  virtual std::unique_ptr<InterNodeExecutor> Open(const plan::Topology& topology,
-                                                  Options options) = 0;
+  // Throws if the network cannot be used. The result must not outlive the transport.
+  virtual std::unique_ptr<InterNodeGroup> Open(Options options) = 0;
 };
 
 // Carries short messages between the nodes of one group. The receiver asks for a message by its
@@ -70,15 +84,19 @@ class Transport {
 class Connections {
  public:
   enum class Topic : uint8_t {
+    kSettings,
     kPing,
     kPong,
+    kData,
+    kReceipt,
+    kPacket,
     kHandshake,
     kMismatch,
     kStats,
+    kGpus,
     kLaunchOrder,
     kNcclId,
     kOverflow,
-    kPacket
   };
   struct Message {
     std::string bytes;
@@ -90,12 +108,6 @@ class Connections {
   virtual const plan::Topology& topology() const = 0;
   virtual void Send(int node, Topic topic, uint64_t number, std::string_view bytes) = 0;
   virtual std::optional<Message> Take(int node, Topic topic, uint64_t number) = 0;
-  // Returns one message of each other node, in their order, or none until all have arrived.
-  virtual std::vector<Message> TakeAll(Topic topic, uint64_t number) = 0;
-
-  void SendAll(Topic topic, uint64_t number, std::string_view bytes) {
-    for (const int node : topology().Peers()) Send(node, topic, number, bytes);
-  }
 };
 
 // An engine that moves data between nodes by itself, as the CUDA engine does with NCCL.
@@ -103,8 +115,7 @@ class InterNodeEngine {
  public:
   virtual ~InterNodeEngine() = default;
 
-  // The executor borrows `connections`. Its work has a request for each rank of other nodes too,
-  // which names only that rank's GPU.
+  // The executor borrows `connections`.
   virtual std::unique_ptr<GroupExecutor> CreateExecutor(Connections& connections) = 0;
 };
 

@@ -43,4 +43,11 @@ void Unpack(std::string_view& bytes, Values&... values) {
    ...);
 }
 
+template <class T>
+T UnpackAs(std::string_view bytes) {
+  T value{};
+  Unpack(bytes, value);
+  return value;
+}
+
 }  // namespace gradbus::engine

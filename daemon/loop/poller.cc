@@ -9,9 +9,12 @@
 namespace gradbus {
 
 Poller::Watch::Watch(Poller& poller, int fd, bool edge_triggered, std::function<void()> on_readable)
-    : poller_(poller), fd_(fd), id_(++poller.last_id_), on_readable_(std::move(on_readable)) {
-  epoll_event event = {.events = EPOLLIN | EPOLLRDHUP | (edge_triggered ? EPOLLET : 0U),
-                       .data = {.u64 = id_}};
+    : poller_(poller),
+      fd_(fd),
+      id_(++poller.last_id_),
+      events_(EPOLLIN | EPOLLRDHUP | (edge_triggered ? EPOLLET : 0U)),
+      on_readable_(std::move(on_readable)) {
+  epoll_event event = {.events = events_, .data = {.u64 = id_}};
   if (epoll_ctl(poller_.epoll_.get(), EPOLL_CTL_ADD, fd_, &event) != 0) {
     ThrowSystemError(errno, "watch a descriptor");
   }
@@ -21,6 +24,13 @@ Poller::Watch::Watch(Poller& poller, int fd, bool edge_triggered, std::function<
 Poller::Watch::~Watch() {
   epoll_ctl(poller_.epoll_.get(), EPOLL_CTL_DEL, fd_, nullptr);
   poller_.watches_.erase(id_);
+}
+
+void Poller::Watch::AwaitWritable(bool await) {
+  if (await == ((events_ & EPOLLOUT) != 0)) return;
+  events_ ^= EPOLLOUT;
+  epoll_event event = {.events = events_, .data = {.u64 = id_}};
+  epoll_ctl(poller_.epoll_.get(), EPOLL_CTL_MOD, fd_, &event);
 }
 
 Poller::Poller(int batch)

@@ -21,12 +21,16 @@ class Poller {
     Watch& operator=(const Watch&) = delete;
     ~Watch();
 
+    // Says whether to call back while the descriptor is writable too.
+    void AwaitWritable(bool await);
+
    private:
     friend Poller;
 
     Poller& poller_;
     const int fd_;
     const uint64_t id_;
+    uint32_t events_;
     const std::function<void()> on_readable_;
   };
 

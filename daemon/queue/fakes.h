@@ -28,7 +28,8 @@ struct FakeRank : RankEndpoint {
   }
   // Returns what the library would say when it rejoins after this generation.
   RejoinInfo Rejoin(bool shrink, Milliseconds timeout, const RankSet& lost = {}) const {
-    RejoinInfo info = {assignment.generation, shrink, lost, timeout, lineage, assignment.rank};
+    RejoinInfo info = {assignment.generation, shrink, RangesOf(lost), timeout, lineage,
+                       assignment.rank};
     if (fences > 1) info.lineage.dropped = 0;
     return info;
   }
@@ -46,15 +47,16 @@ struct FakeRank : RankEndpoint {
   }
   const Request* Next() override {
     ++polls;
-    return request ? &*request : nullptr;
+    return request && !std::exchange(taken, true) ? &*request : nullptr;
   }
   void ExpectLast() override { last = true; }
-  bool StreamArrived() const override { return stream_arrived; }
-  bool Begin() override { return !revoked; }
+  bool StreamArrived(size_t /*ahead*/) const override { return stream_arrived; }
+  bool Begin(size_t /*ahead*/) override { return !revoked; }
   uint64_t StagedSteps() const override { return staged_steps; }
   void FinishSteps(uint64_t steps) override { finished_steps = steps; }
-  void Complete(const OpStats& /*stats*/) override {
+  void Complete(const OpResult& /*result*/) override {
     ++fences;
+    taken = false;
     request.reset();
   }
   void Fail(const Error& error) override { failure = error.message(); }
@@ -62,6 +64,7 @@ struct FakeRank : RankEndpoint {
   int cpu() const override { return 0; }
 
   std::optional<Request> request;
+  bool taken = false;
   std::byte slot{};
   RankAssignment assignment;
   Lineage lineage;
@@ -89,7 +92,7 @@ struct FakeEngine final : engine::Engine {
     uint64_t MaxSliceSteps() const override { return 256; }
     void StartSlice(Range steps) override {
       owner.slices.push_back(steps);
-      held.assign(work().ranks.begin(), work().ranks.end());
+      held.assign(work().requests.begin(), work().requests.end());
       owner.writing.insert(owner.writing.end(), held.begin(), held.end());
     }
     bool TryFinishSlice(OpStats&) override {

@@ -1,7 +1,9 @@
 #pragma once
 
 #include <cstdint>
+#include <deque>
 #include <optional>
+#include <span>
 #include <vector>
 
 #include "base/operation.h"
@@ -15,17 +17,19 @@ class FlightRecorder {
  public:
   static constexpr size_t kCapacity = 128;
 
-  // Begins the next operation's record, in place of the oldest.
-  void Open(OpKind kind, int world_size, Time now);
-  OpRecord& current() { return records_[(opened_ - 1) % kCapacity]; }
-  const OpRecord& current() const { return records_[(opened_ - 1) % kCapacity]; }
-  void Close(const OpSpec& spec, const OpStats& stats, Time now);
+  // Begins the next operation's record in place of the oldest, and returns its number. `ranks` are
+  // this node's.
+  uint64_t Open(OpKind kind, std::span<const int> ranks, Time now);
+  OpRecord& operator[](uint64_t number) { return records_[(number - 1) % kCapacity]; }
+  // Ends a record, whose non-finite ranks are filled in.
+  void Close(uint64_t number, const OpSpec& spec, Time now);
 
   const std::optional<NonFinite>& first_nonfinite() const { return first_nonfinite_; }
+  // Returns the finished records, and then the first unfinished one.
   std::vector<OpRecord> History() const;
 
  private:
-  std::vector<OpRecord> records_;
+  std::deque<OpRecord> records_;  // Operations in flight refer to theirs, so they must not move.
   uint64_t opened_ = 0;
   std::optional<NonFinite> first_nonfinite_;
 };

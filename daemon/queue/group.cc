@@ -47,13 +47,13 @@ void Group::Install(std::span<const FormedRank> ranks, const Lineage& lineage,
   members_.Install(lineage);
   Start(std::move(link));
   for (const FormedRank& rank : ranks) {
-    if (rank.member == nullptr && !rank.join.remote_node) Remove(rank.join.rank, kVanished, now);
+    if (rank.member == nullptr) Remove(rank.join.rank, kVanished, now);
   }
 }
 
 void Group::Form() {
   members_.Form();
-  const bool any_remote = std::ranges::any_of(members_.entries(), &MemberTable::Entry::remote);
+  const bool any_remote = members_.local().size() != members_.entries().size();
   Start(any_remote ? deps_.on_formed(members_) : nullptr);
 }
 
@@ -64,18 +64,21 @@ void Group::Start(std::shared_ptr<RemoteLink> link) {
   exchange_.reset();
   join_deadline_ = kNever;
   link_ = std::move(link);
-  if (link_) link_->Attach(*this);
-  host_executor_ = deps_.engines.host.CreateExecutor();
-  gpu_executor_ = deps_.engines.gpu.CreateExecutor();
-  operation_.emplace(Operation::Dependencies{
-      members_, recorder_, deps_.staging, deps_.tenant, *host_executor_, *gpu_executor_,
-      link_ && link_->executor() != nullptr ? link_.get() : nullptr,
-      [this](const OpRecord& record) {
-        counts_ += {1, record.bytes};
-        deps_.on_success(record);
-      }});
-  engine::MessageLink* message_link = link_ ? link_->message_link() : nullptr;
-  if (message_link != nullptr || std::ranges::none_of(members_.entries(), &RankStatus::remote)) {
+  if (link_) {
+    link_->Attach(*this);
+    members_.SetTopology(link_->topology());
+  }
+  engine::InterNodeGroup* transport = link_ ? link_->transport() : nullptr;
+  const auto on_success = [this](const OpRecord& record) {
+    counts_ += {1, record.bytes};
+    deps_.on_success(record);
+  };
+  operations_.emplace(
+      Operation::Dependencies{members_, recorder_, deps_.staging, deps_.tenant,
+                              transport != nullptr ? link_.get() : nullptr, on_success},
+      CreateExecutors(transport));
+  engine::MessageLink* message_link = transport != nullptr ? transport->message_link() : nullptr;
+  if (message_link != nullptr || std::cmp_equal(members_.local().size(), members_.world_size())) {
     router_.emplace(
         Router::Dependencies{members_,
                              {deps_.staging, deps_.tenant, deps_.engines.gpu, message_link},
@@ -84,13 +87,23 @@ void Group::Start(std::shared_ptr<RemoteLink> link) {
                                deps_.on_success(record);
                              }});
   }
-  for (int rank = 0; rank < members_.world_size(); ++rank) {
-    MemberTable::Entry& entry = members_[rank];
-    if (link_) entry.node = link_->topology().names[link_->topology().node_of[rank]];
+  for (const auto& [rank, entry] : members_.entries()) {
     if (!link_ && entry.endpoint != nullptr) entry.endpoint->AllowExchange();
     if (entry.member != nullptr)
       entry.member->Admit({rank, members_.world_size(), members_.generation()}, members_.lineage());
   }
+}
+
+std::vector<Operation::Executors> Group::CreateExecutors(engine::InterNodeGroup* transport) {
+  std::vector<Operation::Executors> executors;
+  if (transport != nullptr) {
+    for (size_t index = 0; index < engine::InterNodeGroup::kExecutors; ++index)
+      executors.push_back({transport->executor(index), transport->executor(index)});
+    return executors;
+  }
+  engine::GroupExecutor& host = *executors_.emplace_back(deps_.engines.host.CreateExecutor());
+  executors.push_back({host, *executors_.emplace_back(deps_.engines.gpu.CreateExecutor())});
+  return executors;
 }
 
 void Group::Remove(int rank, const Departure& departure, Time now) {
@@ -121,8 +134,8 @@ void Group::Abort(int rank, ErrorCode code, std::string_view cause, Time now) {
 }
 
 void Group::SetAsleep(bool asleep) const {
-  for (const MemberTable::Entry& entry : members_.entries()) {
-    if (entry.endpoint != nullptr) entry.endpoint->SetAsleep(asleep);
+  for (const MemberTable::Entry* entry : members_.local()) {
+    if (entry->endpoint != nullptr) entry->endpoint->SetAsleep(asleep);
   }
 }
 
@@ -131,7 +144,7 @@ bool Group::Advance(Time now) {
   try {
     // Messages come first, since the last packets of a node may arrive with its failure.
     const bool advanced = router_ && AdvanceMessages(now);
-    return ApplyRemoteFailure(now) || (operation_ && operation_->Advance(now)) || advanced;
+    return ApplyRemoteFailure(now) || (operations_ && operations_->Advance(now)) || advanced;
   } catch (const Error& error) {
     Fail(error, now);
   } catch (const std::bad_alloc&) {
@@ -189,13 +202,14 @@ Error Group::JoinFailure() const {
 }
 
 RankSet Group::LateRanks(uint64_t operation) const {
-  return operation_ && operation > counts_.operations ? operation_->LateRanks() : RankSet();
+  return operations_ && operation > counts_.operations ? operations_->current().LateRanks()
+                                                       : RankSet();
 }
 
 bool Group::ApplyRemoteFailure(Time now) {
-  if (!link_ || !operation_) return false;
+  if (!link_ || !operations_) return false;
   const std::optional<GroupFailure> failure = link_->remote_failure();
-  if (!failure || (counts_.operations < failure->completed && operation_->has_local_ranks()))
+  if (!failure || (counts_.operations < failure->completed && !members_.local().empty()))
     return false;
   End(failure->orderly && BetweenOperations() ? GroupState::kClosing : GroupState::kFailed,
       failure->cause, now);
@@ -221,10 +235,11 @@ void Group::Conclude(GroupState state, const Error& cause, const std::string& co
   exchange_.reset();
   join_deadline_ = kNever;
   // A rank may reuse its buffers as soon as it sees the failure, so the executors stop first.
-  operation_.reset();
+  operations_.reset();
   if (router_ && !orderly) router_->ReportFailure(cause);
+  if (router_ && orderly) router_->ExpectDepartures();
   if (!router_ || !orderly) Stop();
-  for (const MemberTable::Entry& entry : members_.entries()) {
+  for (const auto& [rank, entry] : members_.entries()) {
     if (entry.member != nullptr) orderly ? entry.member->Close(error) : entry.member->Fail(error);
   }
   if (!orderly) deps_.on_failure(error);
@@ -235,19 +250,19 @@ void Group::CloseMessages(const Error& cause) {
   Stop();
   const Error error(cause.code(), fmt::format("{}: {}", DescribeGroup(), cause.what()),
                     cause.ranks());
-  for (const MemberTable::Entry& entry : members_.entries()) {
-    if (entry.endpoint != nullptr) entry.endpoint->Fail(error);
+  for (const MemberTable::Entry* entry : members_.local()) {
+    if (entry->endpoint != nullptr) entry->endpoint->Fail(error);
   }
 }
 
 void Group::Stop() {
-  operation_.reset();
+  operations_.reset();
   router_.reset();
   if (link_) std::exchange(link_, nullptr)->Detach();
 }
 
 std::optional<Stall> Group::CurrentStall() const {
-  if (operation_) return operation_->CurrentStall();
+  if (operations_) return operations_->current().CurrentStall();
   return Stall{.since = created_, .awaited = members_.awaited()};
 }
 
@@ -259,8 +274,9 @@ std::string Group::DescribeGroup() const {
 
 std::string Group::DescribeProgress() const {
   if (!members_.formed()) return "joining " + DescribeGroup();
-  const std::string kind =
-      BetweenOperations() ? "" : fmt::format(" ({})", recorder_.current().kind);
+  const std::string kind = !operations_ || BetweenOperations()
+                               ? ""
+                               : fmt::format(" ({})", operations_->current().kind());
   return fmt::format("operation {}{} of {}", counts_.operations + 1, kind, DescribeGroup());
 }
 
@@ -284,17 +300,33 @@ GroupStatus Group::Status(Detail detail) const {
     status.culprits = outcome_->error.ranks().Listed();
     status.failed_at = outcome_->when;
   }
-  for (int rank = 0; rank < members_.world_size(); ++rank) {
-    const MemberTable::Entry& entry = members_[rank];
-    if (entry.member == nullptr && !entry.departure && !entry.remote) continue;
+  ListRanks(detail, status);
+  return status;
+}
+
+void Group::ListRanks(Detail detail, GroupStatus& status) const {
+  status.topology = members_.topology();
+  const int world_size = members_.world_size();
+  RankSet listed = world_size <= kMaxReportedRanks ? AllRanks(world_size) : status.culprits;
+  for (const MemberTable::Entry* entry : members_.local()) listed.set(entry->rank);
+  const bool knows_all = members_.entries().size() > members_.local().size() || !status.topology;
+  status.unlisted_ranks =
+      static_cast<int>(((knows_all ? members_.present() : AllRanks(world_size)) & ~listed).count());
+  size_t local_index = 0;
+  for (const int rank : Members(listed & AllRanks(world_size))) {
+    const auto found = members_.entries().find(rank);
+    if (found == members_.entries().end()) {
+      if (status.topology) status.ranks.push_back(RankStatus::OnOtherNode(*status.topology, rank));
+      continue;
+    }
+    const MemberTable::Entry& entry = found->second;
     RankStatus& copy = status.ranks.emplace_back(entry);
-    copy.rank = rank;
-    copy.waiting = operation_ && operation_->HasRequestOf(rank);
+    copy.waiting =
+        operations_ && !entry.remote && operations_->current().HasRequestOf(local_index++);
     if (detail == Detail::kHistory && entry.member != nullptr)
       copy.location = entry.member->Location();
     copy.queued = entry.endpoint != nullptr ? entry.endpoint->Backlog() : 0;
   }
-  return status;
 }
 
 }  // namespace gradbus::queue

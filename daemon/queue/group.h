@@ -8,20 +8,21 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "daemon/queue/messages/router.h"
-#include "daemon/queue/operation.h"
+#include "daemon/queue/operation_window.h"
 
 namespace gradbus::queue {
 
-// One rank of a group that has formed on another node.
+// One of this node's ranks in a group that has formed on another.
 struct FormedRank {
   JoinRequest join;
-  GroupMember* member = nullptr;  // Null if the rank is remote, or has gone since it joined.
+  GroupMember* member = nullptr;  // Null if the rank has gone since it joined.
 };
 
 // One generation of a group of ranks. It forms once its ranks have joined, and then runs their
-// collectives one at a time, in order, and their messages beside those. The first failure is final:
+// collectives in order, and their messages beside those. The first failure is final:
 // it ends every wait, and the next generation is another object.
 //
 // A group that spans nodes forms at its rendezvous server. Each node then has a Group for its own
@@ -75,7 +76,7 @@ class Group final : private RemoteLink::Listener {
   const Error* error() const { return outcome_ ? &outcome_->error : nullptr; }
   Time created() const { return created_; }
   Time deadline() const {
-    return std::min(operation_ ? operation_->next_poll() : join_deadline_,
+    return std::min(operations_ ? operations_->current().next_poll() : join_deadline_,
                     router_ ? router_->deadline() : kNever);
   }
   bool ended() const { return state_ == GroupState::kClosing || state_ == GroupState::kFailed; }
@@ -87,13 +88,13 @@ class Group final : private RemoteLink::Listener {
   bool had_fault() const { return state_ == GroupState::kFailed || recorder_.first_nonfinite(); }
   // Streams and kernels ring no doorbell, so a group that waits for them has to be polled.
   bool waits_for_gpu() const {
-    return (operation_ && operation_->waits_for_gpu()) || (router_ && router_->waits_for_gpu());
+    return (operations_ && operations_->waits_for_gpu()) || (router_ && router_->waits_for_gpu());
   }
   bool exchanging() const {
-    return operation_ && operation_->state() == Operation::State::kExchanging;
+    return operations_ && operations_->current().state() == Operation::State::kExchanging;
   }
   // Whether nothing can happen to it until a rank or a node acts, or the deadline passes.
-  bool waits_for_ranks() const { return !waits_for_gpu() && !(operation_ && operation_->busy()); }
+  bool waits_for_ranks() const { return !waits_for_gpu() && !(operations_ && operations_->busy()); }
   GroupStatus Status(Detail detail) const;
 
  private:
@@ -108,13 +109,14 @@ class Group final : private RemoteLink::Listener {
   RankSet LateRanks(uint64_t operation) const override;
 
   bool BetweenOperations() const {
-    return operation_ && operation_->state() == Operation::State::kIdle;
+    return operations_ && operations_->current().state() == Operation::State::kIdle;
   }
   bool AdvanceJoin(Time now);
   void LimitJoin(Time deadline, Milliseconds timeout);
   Error JoinFailure() const;
   void Form();
   void Start(std::shared_ptr<RemoteLink> link);
+  std::vector<Operation::Executors> CreateExecutors(engine::InterNodeGroup* transport);
   // Ends the group if it has failed on another node, and returns whether it did.
   bool ApplyRemoteFailure(Time now);
   bool AdvanceMessages(Time now);
@@ -128,6 +130,7 @@ class Group final : private RemoteLink::Listener {
   std::optional<Stall> CurrentStall() const;
   std::string DescribeGroup() const;
   std::string DescribeProgress() const;
+  void ListRanks(Detail detail, GroupStatus& status) const;
 
   const std::string name_;
   const Dependencies deps_;
@@ -147,9 +150,8 @@ class Group final : private RemoteLink::Listener {
   // These are set while it is ready, and the executors stay afterwards. The link and the router
   // stay while it is closing.
   std::shared_ptr<RemoteLink> link_;
-  std::unique_ptr<engine::GroupExecutor> host_executor_;
-  std::unique_ptr<engine::GroupExecutor> gpu_executor_;
-  std::optional<Operation> operation_;
+  std::vector<std::unique_ptr<engine::GroupExecutor>> executors_;
+  std::optional<OperationWindow> operations_;
   std::optional<Router> router_;
 
   std::optional<Outcome> outcome_;  // It is set once the group has ended.

@@ -1,17 +1,28 @@
 #include "daemon/queue/member_table.h"
 
 #include <algorithm>
+#include <ranges>
 
 namespace gradbus::queue {
 
-int MemberTable::RankOf(const GroupMember& member) const {
-  return std::ranges::find(entries_, &member, &Entry::member) - entries_.begin();
+MemberTable::Process MemberTable::ProcessOf(const Entry& entry) {
+  return {entry.remote, entry.client, entry.remote ? entry.pid : 0};
+}
+
+RankSet MemberTable::RanksOfProcess(const Entry& process) const {
+  RankSet ranks;
+  if (process.remote && process.pid == 0) return ranks;
+  const auto [first, end] = processes_.equal_range(ProcessOf(process));
+  for (const auto& [key, rank] : std::ranges::subrange(first, end)) ranks.set(rank);
+  return ranks;
 }
 
 std::string MemberTable::Describe(int rank) const {
-  const Entry& entry = entries_[rank];
-  return fmt::format("rank {}{}{}", rank, entry.pid == 0 ? "" : fmt::format(" (pid {})", entry.pid),
-                     entry.node.empty() ? "" : " on node " + entry.node);
+  const RankStatus status =
+      IsRemote(rank) ? RankStatus::OnOtherNode(*topology_, rank) : RankStatus((*this)[rank]);
+  return fmt::format("rank {}{}{}", rank,
+                     status.pid == 0 ? "" : fmt::format(" (pid {})", status.pid),
+                     status.node.empty() ? "" : " on node " + status.node);
 }
 
 Error MemberTable::Blame(ErrorCode code, int rank, std::string_view cause) const {
@@ -21,7 +32,7 @@ Error MemberTable::Blame(ErrorCode code, int rank, std::string_view cause) const
 Clock::duration MemberTable::TakeStoppedTime(const RankSet& ranks, Time since, Time now) const {
   std::optional<Clock::duration> least;
   for (const int rank : Members(ranks & present_)) {
-    const Clock::duration stopped = entries_[rank].member->TakeStoppedTime(since, now);
+    const Clock::duration stopped = (*this)[rank].member->TakeStoppedTime(since, now);
     least = std::min(least.value_or(stopped), stopped);
   }
   return least.value_or(Clock::duration());
@@ -40,11 +51,11 @@ void MemberTable::CheckFit(const JoinRequest& join) const {
   }
   if (present_[rank]) {
     refuse(rank, fmt::format("pids {} and {} both claim rank {}; give each process its own rank",
-                             entries_[rank].pid, join.pid, rank));
+                             (*this)[rank].pid, join.pid, rank));
   }
   // A newcomer has planned for the rank and the world size that it asked for.
   const RankSet newcomers = join.rejoin ? newcomers_ & present_ : OnlyRank(rank);
-  if (newcomers.any() && (join.rejoin ? join.rejoin->shrink : shrinks_)) {
+  if ((join.rejoin ? join.rejoin->shrink : shrinks_) && newcomers.any()) {
     refuse(RankList::Of(newcomers).lowest[0],
            fmt::format("a new process joins as {} while others shrink the group; replace the lost "
                        "ranks or shrink, but not both",
@@ -58,19 +69,54 @@ void MemberTable::CheckFit(const JoinRequest& join) const {
   }
 }
 
+void MemberTable::CheckRoom(const JoinRequest& join) const {
+  const auto node = ranks_per_node_.find(NodeOf(join.remote_node.has_value(), join.client));
+  const bool is_new = node == ranks_per_node_.end();
+  if (is_new ? ranks_per_node_.size() < kMaxNodesPerGroup : node->second < kMaxRanksPerNode) return;
+  throw Error(
+      ErrorCode::kResourceExhausted,
+      is_new
+          ? fmt::format("a group may span {} nodes; put more ranks on each", kMaxNodesPerGroup)
+          : fmt::format("a group may have {} ranks on one node; use more nodes", kMaxRanksPerNode),
+      RankList::Of(OnlyRank(join.rank)));
+}
+
 void MemberTable::Set(const JoinRequest& join, GroupMember* member) {
   Entry& entry = entries_[join.rank] = {
       {}, member, member != nullptr ? member->endpoint() : nullptr, join.timeout, join.rejoin};
+  entry.rank = join.rank;
   entry.pid = join.pid;
   entry.uid = join.uid;
   entry.client = join.client;
   entry.remote = join.remote_node.has_value();
   entry.node = join.remote_node.value_or("");
+  std::erase(local_, &entry);
+  if (!entry.remote)
+    local_.insert(std::ranges::upper_bound(local_, entry.rank, {}, &Entry::rank), &entry);
   present_[join.rank] = member != nullptr;
+  if (member == nullptr) return;
+  ranks_[member] = join.rank;
+  ++ranks_per_node_[NodeOf(entry.remote, entry.client)];
+  if (!join.rejoin) return;
+  const Lineage& lineage = join.rejoin->lineage;
+  ++parents_.try_emplace(KeyOf(lineage), lineage, 0).first->second.second;
+}
+
+void MemberTable::Unlist(Entry& entry) {
+  if (entry.member == nullptr) return;
+  ranks_.erase(entry.member);
+  entry.member = entry.endpoint = nullptr;
+  present_.reset(entry.rank);
+  const auto node = ranks_per_node_.find(NodeOf(entry.remote, entry.client));
+  if (--node->second == 0) ranks_per_node_.erase(node);
+  if (!entry.rejoin) return;
+  const auto parent = parents_.find(KeyOf(entry.rejoin->lineage));
+  if (--parent->second.second == 0) parents_.erase(parent);
 }
 
 void MemberTable::Add(const JoinRequest& join, GroupMember& member) {
   CheckFit(join);
+  CheckRoom(join);
   Set(join, &member);
   const int rank = join.rank;
   lineage_.epoch = std::max(lineage_.epoch, join.min_epoch);
@@ -80,49 +126,39 @@ void MemberTable::Add(const JoinRequest& join, GroupMember& member) {
   first_rejoiner_ = first_rejoiner_.value_or(rank);
   shrinks_ = join.rejoin->shrink;
   generation_ = std::max(generation_, join.rejoin->generation + 1);
-  MarkLost(join.rejoin->lost);
+  MarkLost(SetOf(join.rejoin->lost));
 }
 
 void MemberTable::Remove(int rank, const Departure& departure) {
   if (formed()) state_ = State::kIncomplete;
-  entries_[rank].member = entries_[rank].endpoint = nullptr;
-  entries_[rank].departure = departure;
-  present_.reset(rank);
-  if (departure.kind != Departure::Kind::kGaveUp) lost_.set(rank);
+  Entry& entry = (*this)[rank];
+  Unlist(entry);
+  entry.departure = departure;
+  const bool gave_up = departure.kind == Departure::Kind::kGaveUp;
+  if (!gave_up) lost_.set(rank);
+  accountable_[rank] = !gave_up && departure.cause != kLostWithNode.cause;
 }
 
 RankSet MemberTable::awaited() const {
   return AllRanks(world_size()) & ~present_ & (shrinks_ ? ~lost_ : ~RankSet());
 }
 
+// One rank that has finished a collective shows that all knew of the generation.
 Lineage MemberTable::parent() const {
-  Lineage latest;
-  for (const Entry& entry : entries_) {
-    if (entry.member == nullptr || !entry.rejoin) continue;
-    const Lineage& lineage = entry.rejoin->lineage;
-    // One rank that has finished a collective shows that all knew of the generation.
-    if (lineage.epoch > latest.epoch ||
-        (lineage.epoch == latest.epoch && lineage.dropped < latest.dropped)) {
-      latest = lineage;
-    }
-  }
-  return latest;
+  return parents_.empty() ? Lineage() : parents_.rbegin()->second.first;
 }
 
-bool MemberTable::Continues(uint64_t epoch, int rank) const {
-  return std::ranges::any_of(entries_, [&](const Entry& entry) {
-    return entry.rejoin && entry.rejoin->lineage.epoch == epoch && entry.rejoin->rank == rank;
-  });
+RankSet MemberTable::Continuing(uint64_t epoch) const {
+  RankSet ranks;
+  for (const auto& [rank, entry] : entries_) {
+    if (entry.rejoin && entry.rejoin->lineage.epoch == epoch) ranks.set(entry.rejoin->rank);
+  }
+  return ranks;
 }
 
 void MemberTable::Follow(const MemberTable& earlier) {
   earlier_ = earlier.origin_;
-  for (int rank = 0; rank < earlier.world_size(); ++rank) {
-    const std::optional<Departure>& departure = earlier[rank].departure;
-    accounted_[rank] = departure ? departure->kind != Departure::Kind::kGaveUp &&
-                                       departure->cause != kLostWithNode.cause
-                                 : !earlier[rank].remote;
-  }
+  accounted_ = earlier.accountable_;
 }
 
 size_t MemberTable::CountUnreachable() const {
@@ -141,8 +177,11 @@ bool MemberTable::OutnumbersUnreachable() const {
 }
 
 void MemberTable::Eject(const RankSet& stale) {
-  for (const int rank : Members(stale)) entries_[rank] = {};
-  present_ &= ~stale;
+  for (const int rank : Members(stale)) {
+    Unlist((*this)[rank]);
+    std::erase(local_, &(*this)[rank]);
+    entries_.erase(rank);
+  }
   lost_.reset();
   accounted_.reset();
   earlier_ = Origin::kUnknown;
@@ -159,24 +198,41 @@ void MemberTable::Form() {
     lineage_.parent = parent().epoch;
     lineage_.newcomers = RankList::Of(newcomers);
   }
-  std::erase_if(entries_, [](const Entry& entry) { return entry.member == nullptr; });
-  const auto elsewhere = [&](const Entry& entry) {
-    return entry.remote != entries_[0].remote ||
-           (entry.remote && entry.client != entries_[0].client);
-  };
-  lineage_.spans_nodes = std::ranges::any_of(entries_, elsewhere) ? 1 : 0;
+  lineage_.spans_nodes = ranks_per_node_.size() > 1 ? 1 : 0;
+  std::erase_if(local_, [](const Entry* entry) { return entry->member == nullptr; });
+  // The entries stay where they are in memory.
+  std::map<int, Entry> joined = std::exchange(entries_, {});
+  for (world_size_ = 0; !joined.empty();) {
+    auto node = joined.extract(joined.begin());
+    if (node.mapped().member == nullptr) continue;
+    ranks_[node.mapped().member] = node.key() = node.mapped().rank = world_size_++;
+    entries_.insert(entries_.end(), std::move(node));
+  }
   present_ = AllRanks(world_size());
   lost_.reset();
   first_rejoiner_.reset();
   shrinks_ = false;
-  state_ = State::kFormed;
-  origin_ = Origin::kHere;
+  FinishForming(Origin::kHere);
 }
 
 void MemberTable::Install(const Lineage& lineage) {
   lineage_ = lineage;
+  FinishForming(Origin::kElsewhere);
+}
+
+void MemberTable::FinishForming(Origin origin) {
   state_ = State::kFormed;
-  origin_ = Origin::kElsewhere;
+  origin_ = origin;
+  accountable_.reset();
+  for (const auto& [rank, entry] : entries_) {
+    accountable_[rank] = !entry.remote;
+    processes_.emplace(ProcessOf(entry), rank);
+  }
+}
+
+void MemberTable::SetTopology(std::shared_ptr<const plan::Topology> topology) {
+  topology_ = std::move(topology);
+  for (auto& [rank, entry] : entries_) entry.node = topology_->names[topology_->node_of[rank]];
 }
 
 }  // namespace gradbus::queue

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <functional>
 #include <optional>
+#include <span>
 #include <vector>
 
 #include "daemon/engine/engine.h"
@@ -13,8 +14,8 @@
 
 namespace gradbus::queue {
 
-// A group's current operation. It collects a request from each rank on this node, checks that they
-// match, and drives the executor until it can signal their fences. Then it becomes the next
+// One of a group's operations. It collects a request from each rank on this node, checks that they
+// match, and drives the executor until it can signal their fences. Then it becomes a later
 // operation, so that a group allocates nothing as it runs. If all ranks offer to run it in their
 // exchange, it lets them, and only watches their progress.
 class Operation {
@@ -26,6 +27,7 @@ class Operation {
     kAgreeing,    // The executor waits for the other nodes to get as far.
     kRunning,
     kExchanging,  // The ranks run it themselves.
+    kDone,        // Only an earlier operation's fence keeps it from signalling its own.
   };
 
   // The operation borrows what these refer to. The group has formed.
@@ -34,27 +36,46 @@ class Operation {
     FlightRecorder& recorder;
     StagingGeometry staging;
     plan::Tenant tenant;
-    engine::GroupExecutor& host;
-    engine::GroupExecutor& gpu;
-    RemoteLink* link;  // Null unless the group spans nodes. Its executor then runs everything.
+    RemoteLink* link;  // Null unless the group spans nodes.
     std::function<void(const OpRecord&)> on_success;
   };
+  // By the kind of memory. Across nodes, they are the same.
+  struct Executors {
+    engine::GroupExecutor& host;
+    engine::GroupExecutor& gpu;
+  };
+  // Where it stands among the group's unfinished operations.
+  struct Position {
+    size_t ahead = 0;      // How many come before it.
+    bool blocked = false;  // One of those has yet to write its results.
+  };
 
-  explicit Operation(Dependencies dependencies);
+  // Borrows all that the arguments refer to.
+  Operation(const Dependencies& dependencies, Executors executors);
   Operation(const Operation&) = delete;
   Operation& operator=(const Operation&) = delete;
   // Stops the executor, so that nothing touches the ranks' memory afterwards.
   ~Operation() { executor_->Cancel(); }
 
   // Does what can be done without blocking, and returns whether there was anything. If it throws,
-  // the operation has failed and must be destroyed.
-  bool Advance(Time now);
+  // the operation has failed and must be destroyed. It keeps a failure to itself, and has no
+  // deadline, while others come before it.
+  bool Advance(Time now, Position position);
 
   State state() const { return state_; }
-  bool has_local_ranks() const { return !local_ranks_.empty(); }
-  bool HasRequestOf(int rank) const { return requests_[rank] != nullptr; }
+  // Returns how many operations it has been.
+  uint64_t completions() const { return completions_; }
+  OpKind kind() const { return record().kind; }
+  // Whether its executor has it, so that the next operation may begin.
+  bool started() const { return state_ >= State::kAgreeing && !failure_; }
+  bool written() const {
+    return state_ >= State::kRunning && !failure_ && finished_steps_ == plan_.steps().count();
+  }
+  bool HasRequestOf(size_t local_index) const { return requests_[local_index] != nullptr; }
   bool busy() const { return executor_->busy(); }
-  bool waits_for_gpu() const { return state_ >= State::kMatched && on_gpu_; }
+  bool waits_for_gpu() const {
+    return state_ >= State::kMatched && !failure_ && on_gpu_ && !written();
+  }
   // A deadline bounds the wait for ranks. This node's engines finish their work by themselves.
   Time deadline() const { return BusyLocally() ? kNever : deadline_; }
   // Returns when it must be polled again, even if no rank acts.
@@ -66,13 +87,16 @@ class Operation {
  private:
   bool BusyLocally() const { return deps_.link == nullptr && busy(); }
   bool WaitsForArrivals() const { return state_ < State::kMatched || state_ == State::kAgreeing; }
-  RankEndpoint& Endpoint(int rank) const { return *deps_.members[rank].endpoint; }
-  OpRecord& record() const { return deps_.recorder.current(); }
+  // From here on, an index counts this node's ranks.
+  MemberTable::Entry& Member(size_t index) const { return *deps_.members.local()[index]; }
+  RankEndpoint& Endpoint(size_t index) const { return *Member(index).endpoint; }
+  OpRecord& record() const { return deps_.recorder[number_]; }
 
+  void MoveTo(Position position, Time now);
   bool Step(Time now);
   bool CollectRequests(Time now);
-  void AddRequest(int rank, const Request& request, Time now);
-  uint64_t ReadySteps(int rank) const;
+  void AddRequest(size_t index, const Request& request, Time now);
+  uint64_t ReadySteps(size_t index) const;
   void AnswerOffers(Time now);
   bool WatchExchange(Time now);
   bool Execute(Time now);
@@ -81,14 +105,20 @@ class Operation {
   void Complete(Time now);
   bool CheckDeadline(Time now);
 
-  const Dependencies deps_;
-  std::vector<int> local_ranks_;
+  const Dependencies& deps_;
+  const Executors executors_;
+  std::vector<int> ranks_;  // This node's.
   engine::GroupExecutor* executor_;
 
   State state_ = State::kIdle;
-  std::vector<const Request*> requests_;  // By rank. Null until that rank has submitted.
+  Position position_;
+  Time unblocked_;  // No rank counts as having arrived before this.
+  std::optional<Error> failure_;
+  uint64_t number_ = 0;
+  uint64_t completions_ = 0;
+  std::vector<const Request*> requests_;  // Null until that rank has submitted.
   size_t collected_ = 0;
-  int first_rank_ = 0;  // The first to submit, with whom the others are compared.
+  size_t first_ = 0;  // The first to submit, with whom the others are compared.
   bool on_gpu_ = false;
   plan::Plan plan_;
   uint64_t finished_steps_ = 0;

@@ -46,15 +46,15 @@ class CheckedRank final : public FakeRank {
     rang = false;
     return FakeRank::Next();
   }
-  bool Begin() override {
+  bool Begin(size_t /*ahead*/) override {
     CheckLive();
     return true;
   }
-  void Complete(const OpStats& stats) override {
+  void Complete(const OpResult& result) override {
     CheckLive();
     CheckIdle();
     Require(request.has_value(), "a fence completed twice, or before its operation");
-    FakeRank::Complete(stats);
+    FakeRank::Complete(result);
   }
   void Fail(const Error& error) override {
     CheckLive();

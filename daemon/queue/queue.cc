@@ -106,16 +106,8 @@ RankSet Queue::LateElsewhere(const Job& job, const Group& group) {
   for (const Entry& entry : job.groups) {
     if (!timed_out(entry.group)) continue;
     const MemberTable& others = entry.group.members();
-    for (const int culprit : Members(entry.group.error()->ranks().Listed() & others.present())) {
-      const MemberTable::Entry& process = others[culprit];
-      for (int rank = 0; rank < group.members().world_size(); ++rank) {
-        const MemberTable::Entry& own = group.members()[rank];
-        const bool same = own.remote
-                              ? own.pid != 0 && own.pid == process.pid && own.node == process.node
-                              : own.client == process.client;
-        if (same && own.remote == process.remote) late.set(rank);
-      }
-    }
+    for (const int culprit : Members(entry.group.error()->ranks().Listed() & others.present()))
+      late |= group.members().RanksOfProcess(others[culprit]);
   }
   return late;
 }
@@ -126,10 +118,9 @@ void Queue::OnGroupStarted(Job& job, const Group& group) {
   for (const Entry& entry : job.groups) {
     const MemberTable& earlier = entry.group.members();
     if (&earlier == &members || entry.group.name() != group.name() || !earlier.formed()) continue;
-    for (const int rank : Members(earlier.present())) {
-      if (!members.Continues(earlier.lineage().epoch, rank))
-        earlier[rank].member->Evict(members.generation());
-    }
+    const RankSet continuing = members.Continuing(earlier.lineage().epoch);
+    for (const int rank : Members(earlier.present() & ~continuing))
+      earlier[rank].member->Evict(members.generation());
   }
 }
 
@@ -170,7 +161,7 @@ Queue::Entries::iterator Queue::CreateGroup(std::list<Job>::iterator job,
 void Queue::Record(const Event& event) {
   if (const OpRecord* record = event.operation) {
     Statistics::OfKind& totals = statistics_.kinds.at(static_cast<size_t>(record->kind));
-    const Time complete = std::ranges::max(record->arrivals);
+    const Time complete = record->last_arrival();
     ++totals.operations;
     totals.bytes += record->bytes;
     totals.waiting.Add(complete - record->opened);
@@ -183,28 +174,30 @@ void Queue::Record(const Event& event) {
   if (subscriber_) subscriber_(event);
 }
 
-RankSet Queue::Supersede(GroupMember& earlier, Time now) {
+void Queue::Supersede(GroupMember& earlier, RejoinInfo& rejoin, Time now) {
   const auto found = locations_.find(&earlier);
-  if (found == locations_.end()) return {};
+  if (found == locations_.end()) return;
   Group& group = found->second.entry->group;
   group.Abort(group.members().RankOf(earlier), ErrorCode::kAborted,
               "has begun to re-form the group; rejoin", now);
-  return group.members().lost() | LateElsewhere(*found->second.job, group);
+  rejoin.lost = RangesOf(SetOf(rejoin.lost) | group.members().lost() |
+                         LateElsewhere(*found->second.job, group));
 }
 
 std::vector<PendingJoin> Queue::WithdrawJoins(const std::string& secret) {
   std::vector<PendingJoin> joins;
-  for (auto next = locations_.begin(); next != locations_.end();) {
-    const auto current = next++;
-    const Location location = current->second;
-    Group& group = location.entry->group;
-    if (location.job->secret != secret || !location.join || group.ended() ||
-        group.members().formed())
-      continue;
-    locations_.erase(current);
-    joins.push_back(*location.join);
-    group.Eject(OnlyRank(location.join->request.rank));
-    if (group.members().present().none()) EraseGroup(location);
+  const auto job = std::ranges::find(jobs_, secret, &Job::secret);
+  if (job == jobs_.end()) return joins;
+  std::vector<Location> forming;
+  for (auto entry = job->groups.begin(); entry != job->groups.end(); ++entry) {
+    if (!entry->group.ended() && !entry->group.members().formed()) forming.push_back({job, entry});
+  }
+  for (const Location& location : forming) {
+    for (const auto& [rank, entry] : location.entry->group.members().entries()) {
+      const auto withdrawn = locations_.extract(entry.member);
+      if (withdrawn && withdrawn.mapped().join) joins.push_back(*withdrawn.mapped().join);
+    }
+    EraseGroup(location);
   }
   return joins;
 }
@@ -239,14 +232,14 @@ uint64_t Queue::JobId(const std::string& secret) const {
 
 void Queue::Add(const JoinRequest& join, GroupMember& member, GroupMember* earlier, Time now) {
   JoinRequest request = join;
-  if (earlier != nullptr && request.rejoin) request.rejoin->lost |= Supersede(*earlier, now);
+  if (earlier != nullptr && request.rejoin) Supersede(*earlier, *request.rejoin, now);
   if (const auto job = std::ranges::find(jobs_, join.secret, &Job::secret); job != jobs_.end())
     CheckSameLaunch(job->first_join, request);
   if (request.rejoin) CheckRejoin(request, *request.rejoin);
   const Lineage latest = generations_.Find(join.secret, join.group_name).lineage;
   request.min_epoch = std::max(request.min_epoch, latest.epoch + 1);
   // A rank that has missed the latest generation's forming knows nothing of its losses.
-  if (request.rejoin && request.rejoin->lineage.epoch != latest.epoch) request.rejoin->lost.reset();
+  if (request.rejoin && request.rejoin->lineage.epoch != latest.epoch) request.rejoin->lost.clear();
   const auto job = FindOrAddJob(request);
   auto entry = FindLive(*job, request.group_name);
   if (entry == job->groups.end()) {

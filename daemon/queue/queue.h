@@ -48,12 +48,12 @@ class Queue final : public GroupRegistry {
   void Remove(GroupMember& member, const Departure& departure, Time now) override;
   void Abort(GroupMember& member, const AbortRequest& request, Time now) override;
   void Wake(GroupMember& member, Time now) override;
-  // Adds a group that has formed on another node. `ranks` lists all its ranks in order, and at
-  // least one of them has a member.
+  // Adds a group that has formed on another node. `ranks` lists this node's, and at least one of
+  // them has a member.
   void Install(std::span<const FormedRank> ranks, uint32_t generation, const Lineage& lineage,
                std::shared_ptr<RemoteLink> link, Time now);
-  // Fails the group that a rejoining rank was in, and returns the ranks that it has lost.
-  RankSet Supersede(GroupMember& earlier, Time now);
+  // Fails the group that a rejoining rank was in, and adds the ranks that it has lost to `rejoin`.
+  void Supersede(GroupMember& earlier, RejoinInfo& rejoin, Time now);
   // Takes the job's waiting joins out of the queue, so that they can go to another daemon.
   std::vector<PendingJoin> WithdrawJoins(const std::string& secret);
   // Fails the job's group of that name, or all its groups if that is empty. Returns their names.
@@ -87,8 +87,8 @@ class Queue final : public GroupRegistry {
   template <class Visitor>
   void ForEachCpu(Visitor visit) const {
     for (const Entry* entry : awake_) {
-      for (const MemberTable::Entry& rank : entry->group.members().entries()) {
-        if (rank.endpoint != nullptr) visit(rank.endpoint->cpu());
+      for (const MemberTable::Entry* rank : entry->group.members().local()) {
+        if (rank->endpoint != nullptr) visit(rank->endpoint->cpu());
       }
     }
   }

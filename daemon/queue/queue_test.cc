@@ -15,6 +15,7 @@ namespace {
 
 using namespace std::chrono_literals;  // NOLINT(google-build-using-namespace)
 using testing::ElementsAre;
+using testing::FieldsAre;
 using testing::HasSubstr;
 
 class QueueTest : public testing::Test {
@@ -68,14 +69,15 @@ TEST_F(QueueTest, TheDeadlineRunsFromTheFirstArrival) {
 struct SilentLink final : RemoteLink {
   void Attach(Listener&) override {}
   void Detach() override {}
-  const plan::Topology& topology() const override { return nodes; }
-  engine::GroupExecutor* executor() override { return nullptr; }
+  const std::shared_ptr<const plan::Topology>& topology() const override { return nodes; }
+  engine::InterNodeGroup* transport() override { return nullptr; }
   void ReportFailure(const GroupFailure&) override {}
   const std::optional<GroupFailure>& remote_failure() const override { return failure; }
   void QueryLateRanks(uint64_t) override {}
   const std::optional<RankSet>& late_ranks() const override { return late; }
 
-  plan::Topology nodes = {{"near", "far"}, {0, 1}, 0};
+  std::shared_ptr<const plan::Topology> nodes =
+      std::make_shared<plan::Topology>(plan::Topology{{"near", "far"}, {0, 1}, 0, {100, 101}});
   std::optional<GroupFailure> failure;
   std::optional<RankSet> late;
 };
@@ -261,7 +263,8 @@ TEST_F(QueueTest, RecordsArrivalsAndTheEnginesTimeOfTheLatestOperations) {
   ASSERT_EQ(history.size(), 128);
   EXPECT_EQ(history.front().number, 173);
   const OpRecord& last = history.back();
-  EXPECT_THAT(last.arrivals, ElementsAre(last.opened, last.opened + 2ms, last.opened + 4ms));
+  EXPECT_THAT(last.arrivals, ElementsAre(FieldsAre(0, last.opened), FieldsAre(1, last.opened + 2ms),
+                                         FieldsAre(2, last.opened + 4ms)));
   EXPECT_EQ(last.engine, 7ms);
   EXPECT_EQ(last.finished, now);
 }

@@ -16,22 +16,26 @@ class RankEndpoint : public GroupMember {
  public:
   RankEndpoint* endpoint() final { return this; }
 
-  // Returns the rank's next operation, or null if it has submitted none. The request and the memory
-  // it names stay valid until Complete() or Fail(). Throws if the rank submitted something invalid.
+  // Returns the operation after the last that it has returned, or null if the rank has submitted
+  // none. The request and the memory it names stay valid until its Complete(), or Fail(). Throws if
+  // the rank submitted something invalid, and must not be called after that.
+  //
+  // The other calls are about the current operation, which is the oldest that is unfinished, or the
+  // one that many `ahead` of it.
   virtual const Request* Next() = 0;
   // Tells the rank that every other rank has already submitted its next operation.
   virtual void ExpectLast() = 0;
-  // Whether the rank's stream has reached the current operation, which is on a GPU.
-  virtual bool StreamArrived() const = 0;
-  // Must be called before the current operation writes anything. If it returns false, the rank has
-  // given up on the daemon and takes its buffers to be untouched.
-  virtual bool Begin() = 0;
+  // Whether the rank's stream has reached an operation that is on a GPU.
+  virtual bool StreamArrived(size_t ahead) const = 0;
+  // Must be called, in their order, before operations write anything. If it returns false, the rank
+  // has given up on the daemon and takes its buffers to be untouched.
+  virtual bool Begin(size_t ahead) = 0;
   // Returns how many steps of the current operation the rank claims to have staged.
   virtual uint64_t StagedSteps() const = 0;
   // Hands back the staging slots of the current operation's first `steps` steps.
   virtual void FinishSteps(uint64_t steps) = 0;
   // Signals the current operation's fence.
-  virtual void Complete(const OpStats& stats) = 0;
+  virtual void Complete(const OpResult& result) = 0;
 
   // Gives a rank that has just joined what all ranks of its group get.
   virtual void ShareExchange(const std::shared_ptr<ExchangeFile>& /*exchange*/) {}

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <optional>
 
 #include "base/error.h"
@@ -19,7 +20,7 @@ struct GroupFailure {
 };
 
 // Connects a group to the same group on other nodes. The group and the cluster share it, so its
-// executor lives until every node has finished with it. Only the event loop calls it.
+// connections live until every node has finished with them. Only the event loop calls it.
 class RemoteLink {
  public:
   class Listener {
@@ -38,10 +39,9 @@ class RemoteLink {
   virtual void Attach(Listener& listener) = 0;
   virtual void Detach() = 0;
 
-  virtual const plan::Topology& topology() const = 0;
+  virtual const std::shared_ptr<const plan::Topology>& topology() const = 0;
   // Returns null unless this node has some of the ranks but not all.
-  virtual engine::GroupExecutor* executor() = 0;
-  virtual engine::MessageLink* message_link() { return nullptr; }
+  virtual engine::InterNodeGroup* transport() = 0;
 
   // Tells the other nodes that the group has failed here.
   virtual void ReportFailure(const GroupFailure& failure) = 0;

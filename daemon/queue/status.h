@@ -1,7 +1,9 @@
 // A copy of the queue's state, from which the status, the diagnosis and the metrics are made.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -14,6 +16,8 @@
 #include "base/types.h"
 #include "daemon/queue/group_member.h"
 #include "daemon/queue/statistics.h"
+#include "plan/request.h"
+#include "plan/topology.h"
 
 namespace gradbus::queue {
 
@@ -36,6 +40,15 @@ enum class GroupState : uint8_t {
 };
 
 struct RankStatus {
+  static RankStatus OnOtherNode(const plan::Topology& topology, int rank) {
+    RankStatus status;
+    status.rank = rank;
+    status.pid = topology.pids[rank];
+    status.remote = true;
+    status.node = topology.names[topology.node_of[rank]];
+    return status;
+  }
+
   int rank = 0;
   int pid = 0;
   uint32_t uid = 0;
@@ -63,15 +76,19 @@ struct OpRecord {
     int32_t tag = 0;
   };
 
+  Time last_arrival() const { return std::ranges::max(arrivals, {}, &Arrival::time).time; }
+
   uint64_t number = 0;  // In its generation, from 1.
   OpKind kind = OpKind::kBarrier;
   uint64_t bytes = 0;
-  Time opened = kNever;        // The first rank submitted it.
-  std::vector<Time> arrivals;  // By rank.
-  Clock::duration engine{};    // The time for which the executor had steps to work on.
+  Time opened = kNever;  // The first rank submitted it.
+  // Those of this node's ranks in order, and then those of other nodes. Of a large group's, only
+  // evenly spaced ones are known, with the first and the last among them.
+  std::vector<Arrival> arrivals;
+  Clock::duration engine{};  // The time for which the executor had steps to work on.
   Time finished = kNever;
-  RankSet nonfinite_ranks;
-  bool nonfinite_gradient = false;  // Whether those ranks' non-finite values were to be added up.
+  std::vector<int> nonfinite_ranks;  // All of this node's, and the group's lowest.
+  bool nonfinite_gradient = false;   // Whether those ranks' non-finite values were to be added up.
   // Set for a message. Those are numbered apart, and their arrivals are those of their two sides.
   std::optional<Message> message;
 };
@@ -96,11 +113,19 @@ struct AwaitedMessage {
 
 struct NonFinite {
   uint64_t operation = 0;
-  RankSet ranks;
+  std::vector<int> ranks;
   Time when;
 };
 
 struct GroupStatus {
+  // Returns what is known of a rank, or nothing if it has never joined.
+  std::optional<RankStatus> Find(int rank) const {
+    const auto listed = std::ranges::lower_bound(ranks, rank, {}, &RankStatus::rank);
+    if (listed != ranks.end() && listed->rank == rank) return *listed;
+    if (!topology || rank >= world_size) return std::nullopt;
+    return RankStatus::OnOtherNode(*topology, rank);
+  }
+
   std::string name;
   uint32_t generation = 0;
   int world_size = 0;
@@ -112,7 +137,10 @@ struct GroupStatus {
   Counts messages;  // They are not among `counts`.
   uint64_t open_messages = 0;
   std::vector<AwaitedMessage> awaited_messages;  // Those that have waited longest.
-  std::vector<RankStatus> ranks;                 // Those that are present, or were.
+  // Those that are present, or were, in order. A large group lists few of other nodes.
+  std::vector<RankStatus> ranks;
+  int unlisted_ranks = 0;                          // Those that are present all the same.
+  std::shared_ptr<const plan::Topology> topology;  // Null unless it has formed across nodes.
   std::optional<Stall> stall;
   std::optional<NonFinite> first_nonfinite;
   std::vector<OpRecord> history;  // Oldest first. The last may be unfinished.

@@ -1,6 +1,7 @@
 #include "daemon/queue/stragglers.h"
 
 #include <algorithm>
+#include <functional>
 #include <map>
 #include <numeric>
 
@@ -12,10 +13,10 @@ constexpr size_t kMinTimes = 8;
 constexpr double kMinPersistence = 0.75;
 constexpr double kMinShare = 0.1;
 
-template <class T>
-T LowerMedian(std::vector<T> values) {
+template <class T, class Projection = std::identity>
+T LowerMedian(std::vector<T> values, Projection projection = {}) {
   const auto middle = values.begin() + ((values.size() - 1) / 2);
-  std::ranges::nth_element(values, middle);
+  std::ranges::nth_element(values, middle, {}, projection);
   return *middle;
 }
 
@@ -27,12 +28,11 @@ std::vector<Straggler> FindStragglers(std::span<const OpRecord> history) {
   std::map<int, std::vector<Clock::duration>> delays;
   size_t held_up = 0;
   for (const OpRecord& record : history) {
-    const Time punctual = LowerMedian(record.arrivals);
-    for (size_t rank = 0; rank < record.arrivals.size(); ++rank) {
-      const Clock::duration delay = record.arrivals[rank] - punctual;
-      if (delay >= kLate) delays[rank].push_back(delay);
+    const Time punctual = LowerMedian(record.arrivals, &Arrival::time).time;
+    for (const auto [rank, time] : record.arrivals) {
+      if (time - punctual >= kLate) delays[rank].push_back(time - punctual);
     }
-    if (std::ranges::max(record.arrivals) - punctual >= kLate) ++held_up;
+    if (record.last_arrival() - punctual >= kLate) ++held_up;
   }
 
   std::vector<Straggler> stragglers;

@@ -70,59 +70,64 @@ const Request* RankChannel::Next() {
       shm::SlotsOf(op.spec, op.tensor_count) > available) {
     ThrowCorruptRing(position_);
   }
-  op_position_ = position_++;
+  if (unfinished_ == submissions_.size()) submissions_.push_back(std::make_unique<Submission>());
+  Submission& submission = *submissions_[unfinished_];
+  Request& request = submission.request;
+  submission.position = position_++;
   CheckSpec(op.spec);
-  if (IsMessage(op.spec.kind)) ThrowCorruptRing(op_position_);
+  if (IsMessage(op.spec.kind)) ThrowCorruptRing(submission.position);
   CheckTensorCount(op.spec.kind, op.tensor_count);
-  if (op.tensor_count > tensors_charge_.amount()) {
-    tensors_charge_.Add(op.tensor_count - tensors_charge_.amount());
+  if (op.tensor_count > submission.capacity) {
+    tensors_charge_.Add(op.tensor_count - submission.capacity);
+    submission.capacity = op.tensor_count;
   }
-  request_.spec = op.spec;
-  request_.timeout = BoundedTimeout(op.timeout_ms);
+  request.spec = op.spec;
+  request.timeout = BoundedTimeout(op.timeout_ms);
 
   descriptors_.clear();
-  request_.shapes.clear();
+  request.shapes.clear();
   for (uint32_t i = 0; i < op.tensor_count; ++i, ++position_) {
     const auto& tensor =
         descriptors_.emplace_back(channel_.ReadSlot<shm::TensorDescriptor>(position_));
     if (tensor.tag != shm::SlotTag::kTensor) ThrowCorruptRing(position_);
-    request_.shapes.push_back({tensor.count, tensor.chunk, tensor.first_rank, tensor.shard_size,
-                               op.spec.kind == OpKind::kScatter ? tensor.source : 0});
+    request.shapes.push_back({tensor.count, tensor.chunk, tensor.first_rank, tensor.shard_size,
+                              op.spec.kind == OpKind::kScatter ? tensor.source : 0});
   }
-  CheckShapes(op.spec.kind, request_.shapes, assignment_.world_size);
+  CheckShapes(op.spec.kind, request.shapes, assignment_.world_size);
 
-  request_.staged_bytes = 0;
-  request_.staging = nullptr;
-  request_.gpu = kHost;
-  request_.cpu = cpu();
-  gpu_known_ = false;
-  request_.memory.clear();
+  request.staged_bytes = 0;
+  request.staging = nullptr;
+  request.gpu = kHost;
+  request.cpu = cpu();
+  submission.gpu_known = false;
+  request.memory.clear();
   for (uint32_t i = 0; i < op.tensor_count; ++i) {
-    const uint64_t inputs = InputRange(op.spec, request_.shapes[i], assignment_.rank).size();
-    const uint64_t outputs = OutputRange(op.spec, request_.shapes[i], assignment_.rank).size();
-    request_.memory.push_back(
-        {Resolve({descriptors_[i].input, inputs, op.spec.input_type, "input", i}),
-         Resolve({descriptors_[i].output, outputs, op.spec.output_type, "output", i})});
+    const uint64_t inputs = InputRange(op.spec, request.shapes[i], assignment_.rank).size();
+    const uint64_t outputs = OutputRange(op.spec, request.shapes[i], assignment_.rank).size();
+    request.memory.push_back(
+        {Resolve({descriptors_[i].input, inputs, op.spec.input_type, "input", i}, submission),
+         Resolve({descriptors_[i].output, outputs, op.spec.output_type, "output", i}, submission)});
     if (!op.spec.schedule.accumulates) continue;
     const auto slot = channel_.ReadSlot<shm::AccumulatorDescriptor>(position_);
     if (slot.tag != shm::SlotTag::kAccumulator) ThrowCorruptRing(position_);
     ++position_;
-    const uint64_t held = AccumulatorRange(op.spec, request_.shapes[i], assignment_.rank).size();
-    request_.memory.back().accumulator =
-        Resolve({slot.memory, held, op.spec.reduce_type, "accumulator", i});
+    const uint64_t held = AccumulatorRange(op.spec, request.shapes[i], assignment_.rank).size();
+    request.memory.back().accumulator =
+        Resolve({slot.memory, held, op.spec.reduce_type, "accumulator", i}, submission);
   }
-  request_.offers_exchange = op.offers_exchange != 0 && request_.staging != nullptr;
-  has_request_ = true;
-  return &request_;
+  request.offers_exchange = op.offers_exchange != 0 && request.staging != nullptr;
+  ++unfinished_;
+  return &request;
 }
 
-std::byte* RankChannel::Resolve(const Side& side) {
+std::byte* RankChannel::Resolve(const Side& side, Submission& submission) {
+  Request& request = submission.request;
   const uint64_t bytes = side.elements * SizeOf(side.type);
   if (bytes == 0) return nullptr;
   if (side.ref.buffer == shm::kStagedBuffer) {
-    CheckDevice(side, kHost);
-    request_.staged_bytes += bytes;
-    request_.staging = staging().data();
+    CheckDevice(side, kHost, submission);
+    request.staged_bytes += bytes;
+    request.staging = staging().data();
     return nullptr;
   }
   if (side.ref.buffer == shm::kOverrunBuffer) {
@@ -131,26 +136,24 @@ std::byte* RankChannel::Resolve(const Side& side) {
           "{}; pass a count that fits",
           side.role, side.tensor, bytes, side.ref.offset);
   }
-  const Mapping& mapping = Pin(side);
+  const Mapping& mapping = *submission.pinned.emplace_back(FindBuffer(side));
   if (side.ref.offset > mapping.size || bytes > mapping.size - side.ref.offset) {
     Throw(ErrorCode::kOutOfRange,
           "the {} of tensor {} is out of range: it needs {} bytes from offset {} of an allocation "
           "of {}; pass a count that fits",
           side.role, side.tensor, bytes, side.ref.offset, mapping.size);
   }
-  CheckDevice(side, mapping.gpu);
-  if (mapping.cpu >= 0 && pinned_.size() == 1) request_.cpu = mapping.cpu;
-  if (mapping.staging) request_.staged_bytes += bytes;
+  CheckDevice(side, mapping.gpu, submission);
+  if (mapping.cpu >= 0 && submission.pinned.size() == 1) request.cpu = mapping.cpu;
+  if (mapping.staging) request.staged_bytes += bytes;
   return mapping.data + side.ref.offset;
 }
 
-const Mapping& RankChannel::Pin(const Side& side) {
-  if (const auto live = buffers_.find(side.ref.buffer); live != buffers_.end()) {
-    return *pinned_.emplace_back(live->second);
-  }
+const std::shared_ptr<const Mapping>& RankChannel::FindBuffer(const Side& side) const {
+  if (const auto live = buffers_.find(side.ref.buffer); live != buffers_.end()) return live->second;
   if (const auto named = buffer_uses_.find(side.ref.buffer);
       named != buffer_uses_.end() && named->second.kept) {
-    return *pinned_.emplace_back(named->second.kept);
+    return named->second.kept;
   }
   Throw(ErrorCode::kOutOfRange,
         "the {} of tensor {} is in no buffer of that rank's; submit before freeing", side.role,
@@ -158,23 +161,23 @@ const Mapping& RankChannel::Pin(const Side& side) {
 }
 
 // A kernel that strays faults, and a fault ends every job on the GPU.
-void RankChannel::CheckDevice(const Side& side, int gpu) {
-  if (std::exchange(gpu_known_, true) && gpu != request_.gpu) {
+void RankChannel::CheckDevice(const Side& side, int gpu, Submission& submission) {
+  if (std::exchange(submission.gpu_known, true) && gpu != submission.request.gpu) {
     Throw(ErrorCode::kInvalidArgument,
           "the {} of tensor {} lies on another device than the memory before it; use one operation "
           "for each device",
           side.role, side.tensor);
   }
-  request_.gpu = gpu;
+  submission.request.gpu = gpu;
   if (gpu != kHost && side.ref.offset % SizeOf(side.type) != 0) {
     Throw(ErrorCode::kInvalidArgument,
           "the {} of tensor {} is not aligned to its elements; align it", side.role, side.tensor);
   }
 }
 
-bool RankChannel::StreamArrived() const {
-  return std::atomic_ref(channel_.ready(op_position_)).load(std::memory_order_acquire) ==
-         completed_ + 1;
+bool RankChannel::StreamArrived(size_t ahead) const {
+  const std::atomic_ref ready(channel_.ready(submissions_[ahead]->position));
+  return ready.load(std::memory_order_acquire) == completed_ + 1 + ahead;
 }
 
 void RankChannel::ExpectLast() {
@@ -182,8 +185,8 @@ void RankChannel::ExpectLast() {
   channel_.header().imminent.store(completed_ + 1, std::memory_order_relaxed);
 }
 
-bool RankChannel::Begin() {
-  channel_.header().started.store(completed_ + 1);
+bool RankChannel::Begin(size_t ahead) {
+  channel_.header().started.store(completed_ + 1 + ahead);
   return !revoked();
 }
 
@@ -234,18 +237,22 @@ Clock::duration RankChannel::TakeStoppedTime(Time since, Time now) {
   return stopped;
 }
 
-void RankChannel::Complete(const OpStats& stats) {
-  has_request_ = exchanging_ = false;
+void RankChannel::Complete(const OpResult& result) {
+  exchanging_ = false;
   steps_before_ = steps_finished_;
-  channel_.result(++completed_) = {stats.sum_of_squares, stats.nonfinite_count,
-                                   RankList::Of(stats.nonfinite_ranks)};
+  channel_.result(++completed_) = {result};
   shm::ChannelHeader& header = channel_.header();
   // Orders the results and the output buffers before the fence.
   header.completed.store(completed_, std::memory_order_release);
   header.gate.fetch_add(1, std::memory_order_release);
   header.fence_signal.Notify();
   header.step_signal.Notify();
-  pinned_.clear();
+  // The join is no submission.
+  if (unfinished_ != 0) {
+    submissions_.front()->pinned.clear();
+    const auto first = submissions_.begin();
+    std::rotate(first, first + 1, first + static_cast<ptrdiff_t>(unfinished_--));
+  }
   if (position_ < next_expiry_) return;
   std::erase_if(buffer_uses_,
                 [this](const auto& entry) { return entry.second.until <= position_; });
@@ -320,7 +327,7 @@ void RankChannel::End(const Error& error, uint32_t how) {
   header.idle_signal.Notify();
   header.fence_signal.Notify();
   header.step_signal.Notify();
-  pinned_.clear();
+  for (const auto& submission : submissions_) submission->pinned.clear();
   buffer_uses_.clear();
 }
 

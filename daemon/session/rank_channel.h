@@ -29,11 +29,11 @@ class RankChannel final : public RankEndpoint {
   std::string Location() const override;
   const Request* Next() override;
   void ExpectLast() override;
-  bool StreamArrived() const override;
-  bool Begin() override;
+  bool StreamArrived(size_t ahead) const override;
+  bool Begin(size_t ahead) override;
   uint64_t StagedSteps() const override;
   void FinishSteps(uint64_t steps) override;
-  void Complete(const OpStats& stats) override;
+  void Complete(const OpResult& result) override;
   void Fail(const Error& error) override;
   void Close(const Error& error) override { End(error, shm::kClosing); }
   void ShareExchange(const std::shared_ptr<ExchangeFile>& exchange) override {
@@ -62,7 +62,7 @@ class RankChannel final : public RankEndpoint {
   bool dead() const;
   // Whether its rank has a join or an operation that the queue has seen and not finished.
   bool waiting() const {
-    return (!failed_ && (completed_ == 0 || has_request_)) ||
+    return (!failed_ && (completed_ == 0 || unfinished_ != 0)) ||
            (mailbox_ && mailbox_->has_open_messages());
   }
   // Adds its state to the report of its process.
@@ -87,6 +87,15 @@ class RankChannel final : public RankEndpoint {
     std::shared_ptr<const Mapping> kept;  // It is set once the client has released the buffer.
   };
 
+  // An operation that has been read from the ring.
+  struct Submission {
+    Request request;
+    uint64_t position = 0;   // That of its descriptor.
+    uint32_t capacity = 0;   // The most tensors that `request` has had room for.
+    bool gpu_known = false;  // Whether request.gpu has been set.
+    std::vector<std::shared_ptr<const Mapping>> pinned;  // The buffers that `request` points into.
+  };
+
   // One side of one tensor.
   struct Side {
     shm::BufferRef ref;
@@ -96,14 +105,14 @@ class RankChannel final : public RankEndpoint {
     uint32_t tensor = 0;
   };
 
-  std::byte* Resolve(const Side& side);
-  const Mapping& Pin(const Side& side);
-  void CheckDevice(const Side& side, int gpu);
+  std::byte* Resolve(const Side& side, Submission& submission);
+  const std::shared_ptr<const Mapping>& FindBuffer(const Side& side) const;
+  static void CheckDevice(const Side& side, int gpu, Submission& submission);
   void ScanRing();
 
   const QuotaTracker::Charge group_charge_;
   const QuotaTracker::Charge bytes_charge_;
-  QuotaTracker::Charge tensors_charge_;  // The most that request_ has had room for.
+  QuotaTracker::Charge tensors_charge_;  // The capacities of all submissions.
   const shm::Channel channel_;
   const Buffers& buffers_;
   QuotaTracker& tracker_;
@@ -113,8 +122,7 @@ class RankChannel final : public RankEndpoint {
   std::optional<RankMailbox> mailbox_;
   std::optional<Error> failure_;  // Set by Fail(), for a mailbox that is opened later.
 
-  uint64_t position_ = 0;     // The ring position of the next descriptor to read.
-  uint64_t op_position_ = 0;  // That of the current operation's descriptor.
+  uint64_t position_ = 0;  // The ring position of the next descriptor to read.
   uint64_t completed_ = 0;
   uint64_t steps_before_ = 0;  // Staged steps of earlier operations.
   uint64_t steps_finished_ = 0;
@@ -122,7 +130,6 @@ class RankChannel final : public RankEndpoint {
   Time last_ring_;
   std::pair<Time, Time> last_silence_;  // The latest long time between two rings.
   Time counted_until_;                  // TakeStoppedTime() has returned the silence before this.
-  bool has_request_ = false;
   bool exchanging_ = false;
   bool exchange_taken_ = false;
   // It is false if the join has moved to another group after the rank got its exchange, or none.
@@ -131,10 +138,10 @@ class RankChannel final : public RankEndpoint {
   bool asleep_ = false;
   bool rejoining_ = false;
 
-  Request request_;
-  bool gpu_known_ = false;  // Whether request_.gpu has been set.
+  // The unfinished ones come first, in order. The others keep their storage for later.
+  std::vector<std::unique_ptr<Submission>> submissions_;
+  size_t unfinished_ = 0;
   std::vector<shm::TensorDescriptor> descriptors_;
-  std::vector<std::shared_ptr<const Mapping>> pinned_;  // The buffers that request_ points into.
 
   // Each slot is scanned once, however many buffers the client releases.
   uint64_t scanned_ = 0;

@@ -8,6 +8,7 @@
 #include <string>
 #include <utility>
 
+#include "base/job_secret.h"
 #include "base/limits.h"
 #include "base/version.h"
 #include "daemon/session/refusal.h"
@@ -309,12 +310,17 @@ JoinRequest Session::ReadJoinRequest(const shm::Join& message) const {
   };
   CheckWeight(request.weight);
   request.rendezvous = ReadRendezvous(message);
+  if (request.rendezvous.kind != RendezvousAddress::Kind::kNone && message.secret.str().empty())
+    Throw(ErrorCode::kInvalidArgument, "a job that may span nodes needs a ticket or a job key");
   request.fingerprint = message.fingerprint;
   request.min_epoch = EpochNow();
   if (message.generation != 0) {
-    request.rejoin = {message.generation,    message.shrink != 0,
-                      message.lost.Listed(), BoundedTimeout(message.rejoin_timeout_ms),
-                      message.lineage,       message.rank};
+    request.rejoin = {message.generation,
+                      message.shrink != 0,
+                      RangesOf(message.lost.Listed()),
+                      BoundedTimeout(message.rejoin_timeout_ms),
+                      message.lineage,
+                      message.rank};
   }
   return request;
 }
@@ -410,9 +416,10 @@ RankChannel& Session::FindChannel(uint64_t number) {
   return *found->second;
 }
 
-std::string Session::SecretOf(const std::string& ticket_secret, const std::string& launch) const {
-  return launch.empty() ? SecretOfTicket(ticket_secret)
-                        : fmt::format("user {} {}", peer_.uid, launch);
+std::string Session::SecretOf(const std::string& secret, const std::string& launch) const {
+  if (launch.empty()) return SecretOfTicket(secret);
+  const std::string job = fmt::format("user {} {}", peer_.uid, launch);
+  return secret.empty() ? job : WithKey(job, secret);
 }
 
 void Session::HoldSnapshots(const shm::HoldSnapshots& message) {

@@ -93,7 +93,7 @@ class Session {
   void WatchJob(const shm::WatchJob& message);
   void Leave(const shm::Leave& message);
   RankChannel& FindChannel(uint64_t number);
-  std::string SecretOf(const std::string& ticket_secret, const std::string& launch) const;
+  std::string SecretOf(const std::string& secret, const std::string& launch) const;
   void HoldSnapshots(const shm::HoldSnapshots& message);
   // Answers any kind of shm::SnapshotRequest.
   void ServeSnapshotRequest(shm::Packet& packet);

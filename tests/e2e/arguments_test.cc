@@ -218,7 +218,7 @@ TEST_F(ArgumentsTest, RefusesBadJoins) {
   };
   EXPECT_THAT([&] { Join(2, 2); },
               refused("the rank is 2, but a world size of 2 has ranks 0 to 1"));
-  EXPECT_THAT([&] { Join(0, 257); }, refused("a group has 1 to 256 ranks"));
+  EXPECT_THAT([&] { Join(0, 16385); }, refused("a group has 1 to 16384 ranks"));
   EXPECT_THAT([&] { Join(0, 1, {.name = std::string(256, 'x')}); }, refused("shorten it to 255"));
   EXPECT_THAT([&] { Join(0, 1, {.job_name = "\xff"}); }, refused(R"("\xff" is not UTF-8)"));
   const Client& client = ranks[0].client;

@@ -213,6 +213,46 @@ TEST_F(NodesTest, GroupsMaySubmitInDifferentOrders) {
   EXPECT_THAT(data, Each(Each(2)));
 }
 
+TEST_F(NodesTest, AnOperationSucceedsAlthoughTheOneBehindItMismatches) {
+  std::vector<Rank> ranks = JoinOn({0, 1});
+  constexpr size_t kCount = 200'000;
+  std::vector<Buffer<int>> sums;
+  std::vector<Buffer<int>> others;
+  std::vector<Fence> fences;
+  for (Rank& rank : ranks) {
+    std::ranges::fill(sums.emplace_back(rank.client.Allocate<int>(kCount)), 1);
+    fences.push_back(rank.group.AllReduce(sums.back()));
+    fences.push_back(rank.group.AllReduce(
+        others.emplace_back(rank.client.Allocate<int>(kCount + fences.size()))));
+  }
+  for (const int rank : {0, 1}) {
+    fences.at(size_t{2} * rank).Wait();
+    EXPECT_THAT(std::span(sums[rank]), Each(2));
+    EXPECT_THAT(WaitingFor(fences.at((size_t{2} * rank) + 1)),
+                Touches(0, "disagree on the element"));
+  }
+}
+
+TEST_F(NodesTest, QueuedOperationsReadWhatThoseBeforeThemWrote) {
+  std::vector<Rank> ranks = JoinOn({0, 1, 2});
+  std::vector<Buffer<int>> data;
+  std::vector<Fence> fences;
+  for (Rank& rank : ranks) {
+    const std::span whole(data.emplace_back(rank.client.Allocate<int>(30'000)));
+    std::ranges::fill(whole, 1);
+    // The small ones travel in their handshakes, which must not begin early.
+    for (int round = 0; round < 4; ++round) {
+      rank.group.AllReduce(whole);
+      fences.push_back(rank.group.AllReduce(whole.last(4)));
+    }
+  }
+  for (const Fence& fence : fences) fence.Wait();
+  for (const Buffer<int>& each : data) {
+    EXPECT_THAT(std::span(each).first(29'996), Each(81));
+    EXPECT_THAT(std::span(each).last(4), Each(81 * 81));
+  }
+}
+
 TEST_F(NodesTest, AGroupMayLieWhollyOnAGuest) {
   std::vector<Rank> world = JoinOn({0, 1});
   std::vector<Rank> ranks = JoinOn({1, 1}, {.name = "guests"});
@@ -264,7 +304,9 @@ TEST_F(NodesTest, DaemonsMustHaveTheSameChunkSize) {
 }
 
 TEST_F(NodesTest, ANodeWhoseNetworkEngineDoesNotStartIsNamed) {
-  RestartDaemon({.environment = {{"UCX_TLS", "no-such-transport"}}, .node = 1});
+  RestartDaemon({.flags = {"--host-transport", "ucx"},
+                 .environment = {{"UCX_TLS", "no-such-transport"}},
+                 .node = 1});
   std::vector<Rank> ranks = JoinOn({0, 1});
   for (Rank& rank : ranks) {
     EXPECT_THAT(

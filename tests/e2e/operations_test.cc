@@ -75,6 +75,7 @@ constexpr auto kLayouts = std::to_array<std::pair<std::string_view, bool>>({
     {"001122", false},
     {"102222", true},
     {"01234", true},
+    {"0123450123", false},  // Two levels, with shard groups that straddle subtrees.
 });
 
 class AcrossNodesTest : public RandomOpsFixture, public testing::WithParamInterface<int> {};
@@ -95,13 +96,25 @@ TEST_P(AcrossNodesTest, RandomOperationsEqualTheReferenceToTheBit) {
     ASSERT_TRUE(Eventually(
         [&] { return std::getline(std::ifstream(folder() + "/ticket"), ticket_).good(); }));
   }
-  RunOn(nodes, GetParam(), stage);
+  RunOn(nodes, GetParam() % 8, stage);
 }
 
 INSTANTIATE_TEST_SUITE_P(Layouts, AcrossNodesTest, testing::Range<int>(0, kLayouts.size()),
                          [](const auto& each) {
                            return std::string(kLayouts.at(each.param).first);
                          });
+
+using OverUcxTest = RandomOpsFixture;
+
+TEST_F(OverUcxTest, RandomOperationsEqualTheReferenceToTheBit) {
+  for (const int node : {0, 1, 2}) {
+    const DaemonOptions options = {.flags = {"--host-transport", "ucx"},
+                                   .environment = {{"UCX_TLS", "tcp"}, {"UCX_NET_DEVICES", "lo"}},
+                                   .node = node};
+    node == 0 ? RestartDaemon(options) : StartDaemon(options);
+  }
+  RunOn({0, 1, 1, 2}, 3);
+}
 
 using OperationsTest = NodeTest;
 

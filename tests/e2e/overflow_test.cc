@@ -42,7 +42,7 @@ TEST_P(OverflowTest, AResultThatFitsIsRight) {
 
 INSTANTIATE_TEST_SUITE_P(Nodes, OverflowTest,
                          testing::Values("0000", "0011", "0101", "0112", "0123", "0000000",
-                                         "0001122"),
+                                         "0001122", "0123455"),
                          [](const auto& test) { return test.param; });
 
 }  // namespace

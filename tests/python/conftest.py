@@ -1,4 +1,5 @@
 import os
+import secrets
 import signal
 import subprocess
 import tarfile
@@ -8,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+import gradbus
+import namespaces
 from gradbus import _exit
 from harness import ROOT, Daemon, eventually, is_running, private_daemons, run
 from launched_job import LaunchedJob
@@ -21,6 +24,8 @@ def folder(monkeypatch):
         monkeypatch.setenv("TMPDIR", name)
         monkeypatch.delenv("GRADBUS_SOCKET", raising=False)
         monkeypatch.setenv("GRADBUS_INTERFACE", "lo")
+        # No test may read or make the key file of whoever runs it.
+        monkeypatch.setenv("GRADBUS_JOB_KEY", secrets.token_hex(16))
         monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
         monkeypatch.setenv("OMP_NUM_THREADS", "1")
         yield Path(name)
@@ -61,6 +66,41 @@ def start_daemon(folder):
 @pytest.fixture
 def daemon(start_daemon):
     return start_daemon()
+
+
+@pytest.fixture
+def start_node(start_daemon, folder):
+    def start(number, *flags):
+        path = str(folder / f"{number}.sock")
+        node = start_daemon("--socket", path, "--node-name", f"n{number}", *flags)
+        node.socket = path
+        return node
+
+    return start
+
+
+@pytest.fixture
+def network(no_daemon, monkeypatch):
+    if reason := namespaces.why_unavailable():
+        pytest.skip(f"cannot make network namespaces: {reason}")
+    monkeypatch.delenv("GRADBUS_INTERFACE")
+    with namespaces.Network(3) as made:
+        yield made
+
+
+@pytest.fixture
+def connect(network, folder):
+    """Starts a daemon on that node, and returns a client of it."""
+    started = []
+
+    def start(node, *flags):
+        path = str(folder / f"{node.name}.sock")
+        started.append(Daemon("--socket", path, *flags, prefix=node.prefix))
+        return gradbus.Client(path)
+
+    yield start
+    for daemon in started:
+        daemon.stop()
 
 
 @pytest.fixture

@@ -88,7 +88,7 @@ class RandomOp {
     for (const Array& array : arrays_) EXPECT_TRUE(array.IsAsExpected());
     EXPECT_PRED3(SameSumOfSquares, result.sum_of_squares, stats_.sum_of_squares, count_);
     EXPECT_EQ(result.nonfinite_count, stats_.nonfinite_count);
-    RankSet ranks;
+    LocalRankSet ranks;
     for (const int rank : std::span(result.nonfinite_ranks, result.nonfinite_rank_count)) {
       ranks.set(rank);
     }

@@ -6,6 +6,7 @@
 #include <cstring>
 #include <functional>
 #include <limits>
+#include <utility>
 
 namespace gradbus::test {
 namespace {
@@ -123,20 +124,22 @@ double Largest(DataType type) {
   return Decode(type, (f.top_exponent() << f.fraction_bits) - 1);
 }
 
-// A sum, and the same sum of terms that were divided by 256. A double has more than twice a float's
-// digits, so rounding its sum or product to float gives what float arithmetic would.
+constexpr double kDivisor = 16384;
+
+// A sum, and the same sum of terms that were divided by 16,384. A double has more than twice a
+// float's digits, so rounding its sum or product to float gives what float arithmetic would.
 struct FloatSum {
   explicit FloatSum(const OpSpec& spec)
       : type(spec.reduce_type == DataType::kFloat64 ? DataType::kFloat64 : DataType::kFloat32) {}
 
-  void Add(double value) { Add(value, Round(type, value / 256)); }
+  void Add(double value) { Add(value, Round(type, value / kDivisor)); }
   void Add(double value, double divided_value) {
     plain = Round(type, plain + value);
     divided = Round(type, divided + divided_value);
   }
   double Times(double factor) const {
     if (std::isfinite(plain)) return Round(type, plain * Round(type, factor));
-    return Round(type, 256 * Round(type, divided * Round(type, factor)));
+    return Round(type, kDivisor * Round(type, divided * Round(type, factor)));
   }
 
   DataType type;
@@ -167,23 +170,40 @@ DataType WithRange(DataType type) {
   return type == DataType::kFloat16 || IsFloat8(type) ? DataType::kFloat32 : type;
 }
 
-FloatSum SumOf(const OpSpec& spec, const std::vector<std::vector<double>>& by_node) {
-  const DataType wire = WithRange(spec.reduce_type);
-  const bool alone = std::ranges::all_of(by_node, [](const auto& own) { return own.size() == 1; });
+// Adds a node's or a subtree's sum, as it would arrive in the type `wire`.
+void AddPartial(FloatSum& total, const FloatSum& own, DataType wire, bool marks_large) {
+  const double partial = Round(wire, own.Times(1));
+  if ((marks_large && std::fabs(partial) >= 0x1p113) || !std::isfinite(partial)) {
+    total.Add(INFINITY, own.Times(1 / kDivisor));
+  } else {
+    total.Add(partial);
+  }
+}
+
+// Adds up to `capacity` nodes, in as few groups of at most a quarter of that as can hold them.
+FloatSum SumOfNodes(const OpSpec& spec, std::span<const std::vector<double>> nodes, size_t capacity,
+                    bool alone) {
   FloatSum total(spec);
-  for (const std::vector<double>& values : by_node) {
-    FloatSum own(spec);
-    for (const double value : values) own.Add(value);
-    if (by_node.size() == 1) return own;
-    const double partial = Round(wire, own.Times(1));
-    const bool large = wire == DataType::kBFloat16 && !alone && std::fabs(partial) >= 0x1p119;
-    if (large || !std::isfinite(partial)) {
-      total.Add(INFINITY, own.Times(1.0 / 256));
-    } else {
-      total.Add(partial);
-    }
+  if (capacity == 1) {
+    for (const double value : nodes[0]) total.Add(value);
+    return total;
+  }
+  const size_t each = capacity / 4;
+  for (size_t groups = (nodes.size() + each - 1) / each; groups != 0; --groups) {
+    const size_t size = (nodes.size() + groups - 1) / groups;
+    const DataType wire = each == 1 ? WithRange(spec.reduce_type) : total.type;
+    AddPartial(total, SumOfNodes(spec, nodes.first(size), each, alone), wire,
+               wire == DataType::kBFloat16 && !alone);
+    nodes = nodes.subspan(size);
   }
   return total;
+}
+
+FloatSum SumOf(const OpSpec& spec, const std::vector<std::vector<double>>& by_node) {
+  size_t capacity = 1;
+  while (capacity < by_node.size()) capacity *= 4;
+  const bool alone = std::ranges::all_of(by_node, [](const auto& own) { return own.size() == 1; });
+  return SumOfNodes(spec, by_node, capacity, alone);
 }
 
 // Returns the scaled result of one element, before it is rounded to the output type.
@@ -327,7 +347,10 @@ Bytes Accumulated(const OpSpec& spec, const Bytes& held, std::span<const Bytes> 
   const DataType type = spec.reduce_type;
   Bytes after;
   for (size_t i = 0; i < held.size() / SizeOf(type); ++i) {
-    FloatSum sum = SumOf(spec, ValuesByNode(spec, sources, i, nodes));
+    const std::vector<std::vector<double>> by_node = ValuesByNode(spec, sources, i, nodes);
+    FloatSum sum = SumOf(spec, by_node);
+    // The nodes' total travels to the accumulator as a partial sum does.
+    if (by_node.size() > 1) AddPartial(sum, std::exchange(sum, FloatSum(spec)), sum.type, false);
     sum.Add(Decode(type, LoadBits(held, type, i)));
     Append(after, type, EncodeOne(type, sum.Times(1)));
   }

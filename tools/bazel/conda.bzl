@@ -14,7 +14,7 @@ _LIBRARIES = {
     "fmt": ["fmt"],
     "grpc": ["grpc++", "protobuf"],
     "gtest": ["gmock_main"],
-    "openssl": ["libcrypto"],
+    "openssl": ["libssl", "libcrypto"],
     "prometheus": ["prometheus-cpp-pull"],
     "protobuf": ["protobuf"],
     "spdlog": ["spdlog"],

@@ -14,6 +14,9 @@ fi
 if [[ $needs == *,gpu-programs,* ]]; then
   targets+=(//tests/gpu:libc10_cuda.so //bench/gpu:gpu_worker)
 fi
+if [[ $needs == *,simulation,* ]]; then
+  targets+=(//tests/scale:simulate)
+fi
 build_and_activate python "${targets[@]}"
 add_binutils
 
@@ -24,6 +27,9 @@ if [[ $needs == *,driver,* ]]; then
 fi
 if [[ $needs == *,gpu-programs,* ]]; then
   install -CD -t "$out/test" "$out"/bazel-bin/{tests/gpu/libc10_cuda.so,bench/gpu/gpu_worker}
+fi
+if [[ $needs == *,simulation,* ]]; then
+  install -CD -t "$out/test" "$out/bazel-bin/tests/scale/simulate"
 fi
 if [[ $needs == *,mpi,* ]]; then
   GRADBUS_TEST_MPIRUN=$(environment mpi)/bin/mpirun

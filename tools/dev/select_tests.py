@@ -42,22 +42,22 @@ _TORCH_MARKER = "every_torch"
 _SUITES = (*_CONFIGS, "python", *_TORCH_VERSIONS)
 _PYTHON_TESTS = Path("tests/python")
 _QUICK_TARGETS = (
-    "tests(//...) except (//tests/fuzz/... + //tests/gpu/..."
+    "tests(//...) except (//tests/fuzz/... + //tests/gpu/... + //tests/scale/..."
     " + //tests/e2e:operations_test + //tests/e2e:overflow_test + //tests/e2e:nodes_test)"
 )
 _QUICK_FOLDERS = ("core", "tools")
 _BAZEL_OPTIONS = ("--test_", "--runs_per_test", "--nocache_test_results")
 
 # What the Python tests of a folder need besides the product; pytest.sh provides it. "driver" is the
-# simulated CUDA driver, "operations" is environment-operations.yml, and "trainers" is the layer
-# with DeepSpeed and Ray. Other folders get it all.
-_EVERY_NEED = ("driver", "gpu-programs", "mpi", "operations", "trainers")
+# simulated CUDA driver, "operations" is environment-operations.yml, "simulation" is the program of
+# tests/scale, and "trainers" is the layer with DeepSpeed and Ray. Other folders get it all.
+_EVERY_NEED = ("driver", "gpu-programs", "mpi", "operations", "simulation", "trainers")
 _NEEDS = {
     "core": ("driver", "operations"),
     "deploy": ("operations",),
     "frameworks": ("driver", "mpi"),
     "gpu": ("driver", "gpu-programs", "operations"),
-    "nodes": (),
+    "nodes": ("driver", "simulation"),
     "packaging": ("driver", "gpu-programs", "operations"),
     "recipes": ("operations", "trainers"),
     "recovery": ("driver",),

@@ -42,7 +42,8 @@ void CudaExecutor::StartSlice(Range steps) {
   ranks.gpu_of.resize(plan.world_size());
   for (size_t rank = 0; rank < ranks.gpu_of.size(); ++rank) {
     const int node = bootstrap_ ? bootstrap_->topology().node_of[rank] : 0;
-    ranks.gpu_of[rank] = (node * kGpusPerNode) + work().ranks[rank]->gpu;
+    ranks.gpu_of[rank] = (node * kGpusPerNode) +
+                         (work().gpus.empty() ? work().requests[rank]->gpu : work().gpus[rank]);
   }
   CheckDevices();
   if (bootstrap_) bootstrap_->BeginSlice(LocalDevices());
@@ -57,7 +58,7 @@ void CudaExecutor::StartSlice(Range steps) {
   // The fused kernel reads the inputs, and keeps the accumulators in registers between the stages.
   OpSpec spec = plan::SpecOf(plan, plan::Stage::kDeliver);
   spec.input_type = plan.spec().input_type;
-  fused_.emplace(*DeviceOf(0), work().tenant, operation_.ArithmeticOf(spec),
+  fused_.emplace(*DeviceOf(0), work(), operation_.ArithmeticOf(spec),
                  std::span(kEveryRank).first(plan.world_size()),
                  [this, positions](KernelStream& stream) { AddPieces(positions, stream); });
 }
@@ -112,7 +113,7 @@ void CudaExecutor::StartSet(const TransferSet& set) {
   }
   running.input_ranks = set.InputRanks(operation_.ranks, set.gpus[0]);
   running.work = std::make_unique<SingleGpuWork>(
-      *devices[0], work().tenant, operation_.ArithmeticOf(set.spec), running.input_ranks,
+      *devices[0], work(), operation_.ArithmeticOf(set.spec), running.input_ranks,
       [&](KernelStream& stream) { AddTransfers(operation_, set, running.input_ranks, stream); });
 }
 
@@ -138,7 +139,7 @@ bool CudaExecutor::AdvanceStages(OpStats& stats) {
 
 Devices CudaExecutor::LocalDevices() const {
   Devices devices;
-  for (size_t rank = 0; rank < work().ranks.size(); ++rank) {
+  for (const int rank : work().ranks) {
     Device* device = DeviceOf(rank);
     if (device != nullptr && std::ranges::count(devices, device) == 0) devices.push_back(device);
   }
@@ -147,7 +148,7 @@ Devices CudaExecutor::LocalDevices() const {
 
 RankSet CudaExecutor::RanksOn(const Device& device) const {
   RankSet ranks;
-  for (size_t rank = 0; rank < work().ranks.size(); ++rank) ranks[rank] = DeviceOf(rank) == &device;
+  for (const int rank : work().ranks) ranks[rank] = DeviceOf(rank) == &device;
   return ranks;
 }
 

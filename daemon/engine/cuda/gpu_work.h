@@ -42,7 +42,7 @@ struct GpuOperation {
     for (const int rank : operands.ranks) {
       if (ranks.gpu_of[rank] != gpu) continue;
       addresses.push_back(std::bit_cast<CUdeviceptr>(
-          work->plan->Find(*work->ranks[rank], rank, operands.side, range)));
+          work->plan->Find(*work->requests[work->LocalIndexOf(rank)], rank, operands.side, range)));
     }
     return addresses.size() - before;
   }
@@ -68,11 +68,12 @@ inline OperandCounts CountsOf(plan::Stage stage, uint32_t sources, uint32_t dest
                                            : OperandCounts{sources, 0, destinations};
 }
 
-inline void AddStats(const KernelStats& seen, std::span<const int> input_ranks, OpStats& stats) {
+inline void AddStats(const KernelStats& seen, const Work& work, std::span<const int> input_ranks,
+                     OpStats& stats) {
   stats.sum_of_squares += seen.sum_of_squares;
   stats.nonfinite_count += seen.nonfinite_count;
   for (uint32_t source = 0; source < input_ranks.size(); ++source) {
-    if (seen.Blames(source)) stats.nonfinite_ranks.set(input_ranks[source]);
+    if (seen.Blames(source)) stats.nonfinite_ranks.set(work.LocalIndexOf(input_ranks[source]));
   }
 }
 

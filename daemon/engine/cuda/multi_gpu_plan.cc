@@ -16,6 +16,10 @@ std::vector<int> TransferSet::InputRanks(const RankGpus& ranks, int gpu) const {
 
 std::vector<std::vector<TransferSet>> PlanAcrossGpus(const plan::Plan& plan, Range positions,
                                                      const RankGpus& ranks) {
+  std::vector<int> local_ranks;
+  for (int rank = 0; rank < std::ssize(ranks.gpu_of); ++rank) {
+    if (ranks.IsLocal(ranks.gpu_of[rank])) local_ranks.push_back(rank);
+  }
   std::vector<std::vector<TransferSet>> stages(2);
   const auto add = [&](const plan::Transfer& transfer) {
     plan::SplitTransfer split = plan::Split(transfer, ranks.gpu_of);
@@ -31,8 +35,7 @@ std::vector<std::vector<TransferSet>> PlanAcrossGpus(const plan::Plan& plan, Ran
       set = sets.insert(set, {plan::SpecOf(plan, transfer.stage), std::move(gpus), scatters, {}});
     set->transfers.push_back(std::move(split));
   };
-  plan.ForEachPiece(positions,
-                    [&](const plan::Piece& piece) { plan::ForEachTransfer(piece, add); });
+  std::ranges::for_each(plan::TransfersOf(plan, positions, local_ranks), add);
   std::erase_if(stages, [](const auto& sets) { return sets.empty(); });
   return stages;
 }

@@ -12,11 +12,12 @@ namespace gradbus::engine::cuda {
 // Runs one batch of kernels on one GPU, as soon as the GPU can lend its tenant a stream.
 class SingleGpuWork final : public GpuWork {
  public:
-  // `fill` adds the pieces. Borrows `device` and `input_ranks`.
-  SingleGpuWork(Device& device, const plan::Tenant& tenant, const Arithmetic& arithmetic,
+  // `fill` adds the pieces. Borrows `device`, `work` and `input_ranks`.
+  SingleGpuWork(Device& device, const Work& work, const Arithmetic& arithmetic,
                 std::span<const int> input_ranks, std::function<void(KernelStream&)> fill)
       : device_(device),
-        tenant_(tenant),
+        work_(work),
+        tenant_(work.tenant),
         arithmetic_(arithmetic),
         input_ranks_(input_ranks),
         fill_(std::move(fill)) {
@@ -42,12 +43,13 @@ class SingleGpuWork final : public GpuWork {
       device_.Charge(tenant_, stream_->traffic());
     }
     const std::optional<KernelStats> seen = stream_->TryFinish();
-    if (seen) AddStats(*seen, input_ranks_, stats);
+    if (seen) AddStats(*seen, work_, input_ranks_, stats);
     return seen.has_value();
   }
 
  private:
   Device& device_;
+  const Work& work_;
   const plan::Tenant tenant_;
   const Arithmetic arithmetic_;
   const std::span<const int> input_ranks_;

@@ -28,7 +28,7 @@ class HostExecutor final : public SlicedExecutor, HostEngine::Batch {
  private:
   static constexpr uint64_t kMaxSliceTasks = 256;
 
-  uint64_t TasksPerStep() const { return gradbus::TasksPerStep(work().ranks.size()); }
+  uint64_t TasksPerStep() const { return gradbus::TasksPerStep(work().requests.size()); }
   uint64_t MaxSliceSteps() const override { return kMaxSliceTasks / TasksPerStep(); }
 
   void StartSlice(Range steps) override {
@@ -98,10 +98,9 @@ std::unique_ptr<GroupExecutor> HostEngine::CreateExecutor() {
 
 NumaTopology::Nodes HostEngine::NodesFor(const Work& work) const {
   if (topology_.nodes() == 1) return ~NumaTopology::Nodes();
-  std::array<int, kMaxWorldSize> cpus;
-  std::ranges::transform(work.ranks, cpus.begin(),
-                         [](const Request* rank) { return rank != nullptr ? rank->cpu : -1; });
-  const NumaTopology::Nodes nearest = topology_.Nearest({cpus.data(), work.ranks.size()});
+  std::array<int, kMaxRanksPerNode> cpus;
+  std::ranges::transform(work.requests, cpus.begin(), &Request::cpu);
+  const NumaTopology::Nodes nearest = topology_.Nearest({cpus.data(), work.requests.size()});
   // Distant helpers are better than none.
   const bool staffed = std::ranges::any_of(helper_nodes_, [&](int node) { return nearest[node]; });
   return staffed ? nearest : ~NumaTopology::Nodes();

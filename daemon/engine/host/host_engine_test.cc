@@ -25,7 +25,7 @@ struct Running {
     Start();
   }
   void Start() const {
-    executor->Start({&plan, tenant, ranks, {}});
+    executor->Start({&plan, tenant, {}, ranks});
     Finished();
   }
   bool Finished() const {

@@ -78,9 +78,9 @@ TEST(NumaTest, OnlyTheHelpersOfThoseNodesRunABatch) {
   for (const int cpu : {cpus[1], cpus[0]}) {
     Request request;
     request.cpu = cpu;
-    const std::array<const Request*, 2> ranks = {&request, nullptr};
+    const std::array<const Request*, 1> requests = {&request};
     Recorder batch;
-    batch.nodes = engine.NodesFor({nullptr, {}, ranks, {}});
+    batch.nodes = engine.NodesFor({nullptr, {}, {}, requests});
     engine.Submit(batch, batch.seen.size());
     while (batch.left != 0) std::this_thread::yield();
     EXPECT_THAT(batch.seen, Each(cpu));

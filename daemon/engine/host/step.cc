@@ -20,7 +20,7 @@ class PieceRunner {
   PieceRunner(const Work& work, uint64_t step, const plan::Piece& piece, bool outgrows_cache)
       : plan_(*work.plan), piece_(piece), bypass_cache_(outgrows_cache) {
     const auto find = [&](int rank, plan::Side side) {
-      return plan_.Find(*work.ranks[rank], rank, side, piece.range, step);
+      return plan_.Find(*work.requests[rank], rank, side, piece.range, step);
     };
     for (size_t i = 0; const int rank : piece.sources)
       inputs_[i++] = find(rank, plan::Side::kInput);
@@ -34,7 +34,8 @@ class PieceRunner {
       const bool in_place = own < piece.sources.count && inputs_[own] == output;
       if (in_place && copies) continue;
       // What was just read is in the cache anyway, and a staging slot is about to be read.
-      bypass_cache_ &= !in_place && work.ranks[rank]->memory[piece.range.tensor].output != nullptr;
+      bypass_cache_ &=
+          !in_place && work.requests[rank]->memory[piece.range.tensor].output != nullptr;
       outputs_[output_count_++] = output;
     }
   }
@@ -68,7 +69,7 @@ class PieceRunner {
 
   void Run(const plan::Transfer& transfer, uint64_t count, OpStats& stats) {
     const bool accumulates = transfer.stage == plan::Stage::kAccumulate;
-    const RankSet blamed = stats.nonfinite_ranks;
+    const LocalRankSet blamed = stats.nonfinite_ranks;
     OpStats unmeasured;
     RunKernel({.spec = plan::SpecOf(plan_, transfer.stage),
                .sources = Addresses(transfer.sources),
@@ -85,9 +86,9 @@ class PieceRunner {
 
   const plan::Plan& plan_;
   const plan::Piece& piece_;
-  std::array<std::byte*, kMaxWorldSize> inputs_;
-  std::array<std::byte*, kMaxWorldSize> accumulators_;
-  std::array<std::byte*, kMaxWorldSize> outputs_;
+  std::array<std::byte*, kMaxRanksPerNode> inputs_;
+  std::array<std::byte*, kMaxRanksPerNode> accumulators_;
+  std::array<std::byte*, kMaxRanksPerNode> outputs_;
   size_t output_count_ = 0;  // An output that would be copied onto itself is left out.
   bool bypass_cache_;
 };

@@ -2,49 +2,63 @@
 
 #include <cstdint>
 #include <string>
-#include <string_view>
 #include <vector>
 
-#include "daemon/engine/transport.h"
+#include "daemon/engine/net/group_connections.h"
+#include "daemon/engine/net/step_program.h"
 
 namespace gradbus::engine::net {
 
-// Checks that all nodes of a group run the same operation. Each node sends every other a digest of
-// its own and waits for theirs, which takes one trip and not a round trip. The message can carry a
-// payload, which is how a small operation's data travels.
+// Checks that all nodes of a group run the same operation. At each level of the group's NodeTree, a
+// node sends a digest of its own to its dependents and waits for its partners'. It climbs only once
+// they are equal, so the top is reached only if all nodes have come and agree. The messages also
+// gather a summary of the nodes, and can carry a small operation's data.
 class OpHandshake {
  public:
-  // Borrows `connections` and `work`.
-  OpHandshake(Connections& connections, uint64_t operation, const Work& work);
+  // What holds on any node.
+  struct Flags {
+    uint8_t stages = 0;
+    uint8_t moved_gpus = 0;  // A rank uses another GPU than in the last operation on GPUs.
+    uint8_t lacks_ucx = 0;
+  };
 
-  void Send(int node, std::string_view payload) const;
-  // Returns whether all nodes have arrived and agree. Throws kMismatch if one disagrees.
+  // Sends the first messages. Borrows the references, and `program` unless that is null. It is one
+  // in which every node combines, and all its rounds but the last are run here.
+  OpHandshake(GroupConnections& connections, uint64_t operation, const Work& work, Flags flags,
+              StepProgram* program, OpStats& stats);
+
+  // Returns whether all nodes have arrived and agree. Throws kMismatch if a partner disagrees.
   bool TryFinish();
   RankSet AbsentRanks() const;
 
-  // Returns the request of one rank on this node.
-  const Request& own() const { return *work_.ranks[first_rank_]; }
-  // These are known once the handshake has finished.
-  bool any_rank_stages() const { return staged_; }
-  std::string_view PayloadOf(int node) const { return payloads_[node]; }
-  int GpuOf(int rank) const { return gpus_[rank]; }
+  // These cover all nodes once the handshake has finished. The second needs a program.
+  const Flags& flags() const { return flags_; }
+  const RankList& nonfinite_ranks() const { return nonfinite_ranks_; }
 
  private:
+  void SendLevel();
+  void ThinArrivals();
   void Read(int node, const Connections::Message& message);
   // Throws the mismatch with `node`, once its whole description of the operation has arrived.
   void ExplainMismatch(int node);
 
-  Connections& connections_;
+  GroupConnections& connections_;
   const uint64_t operation_;
   const Work& work_;
-  int first_rank_ = 0;
+  StepProgram* const program_;
+  OpStats& stats_;
   uint64_t digest_ = 0;
-  bool staged_ = false;
-  std::string header_;  // What this node sends before each payload.
+  int level_ = 0;
   std::vector<int> awaited_;
   std::vector<int> mismatched_;
-  std::vector<std::string> payloads_;
-  std::vector<int> gpus_;
+
+  // The summary of the nodes that have been heard of.
+  Flags flags_;
+  RankList nonfinite_ranks_;
+  std::vector<Arrival> arrivals_;
 };
+
+// Returns the ranks of `work` that `stats` blames.
+RankList NonfiniteRanksOf(const Work& work, const OpStats& stats);
 
 }  // namespace gradbus::engine::net

@@ -3,29 +3,36 @@
 #include <sched.h>
 
 #include <algorithm>
+#include <set>
 #include <utility>
 
 namespace gradbus::engine::net {
+namespace {
 
-void Pipeline::Slot::Open(UcxConnections& connections, uint64_t number) {
+// This many steps are in flight for each level of the tree, since each adds two trips.
+constexpr uint64_t kStepsPerLevel = 8;
+constexpr uint64_t kMaxStepsInFlight = 32;
+
+}  // namespace
+
+void Pipeline::Slot::Open(GroupConnections& connections, uint64_t number) {
   number_ = number;
   round_ = 0;
   stats = {};
-  for (int round = 0; round < StepSchedule::kRounds; ++round) {
-    for (int node = 0; node < connections.topology().nodes(); ++node) {
-      const std::span<std::byte> bytes = schedule.Incoming(round, node);
-      if (!bytes.empty())
-        connections.ReceiveData(node, MessageNumber(round), bytes, receiving_.at(round));
+  for (int round = 0; round < program.rounds(); ++round) {
+    for (const auto& [node, region] : program.incoming(round)) {
+      connections.ReceiveData(node, MessageNumber(round), program.RoomOf(region),
+                              receiving_.at(round));
     }
   }
 }
 
-bool Pipeline::Slot::Advance(UcxConnections& connections, HostEngine& engine) {
+bool Pipeline::Slot::Advance(GroupConnections& connections, HostEngine& engine) {
   bool advanced = false;
-  for (; round_ < StepSchedule::kRounds; ++round_) {
+  for (; round_ < program.rounds(); ++round_) {
     if (!submitted_) {
       if (round_ != 0 && receiving_.at(round_ - 1) != 0) break;
-      if (!schedule.HasKernels(round_)) continue;
+      if (!program.HasKernels(round_)) continue;
       advanced = submitted_ = true;
       running_.store(true, std::memory_order_relaxed);
       engine.Submit(*this, 1);
@@ -33,16 +40,14 @@ bool Pipeline::Slot::Advance(UcxConnections& connections, HostEngine& engine) {
     if (running_.load(std::memory_order_acquire)) break;
     advanced = true;
     submitted_ = false;
-    for (int node = 0; node < connections.topology().nodes(); ++node) {
-      const std::span<std::byte> bytes = schedule.Outgoing(round_, node);
-      if (!bytes.empty()) connections.SendData(node, MessageNumber(round_), bytes, sending_);
-    }
+    for (const auto& [node, region] : program.outgoing(round_))
+      connections.SendData(node, MessageNumber(round_), program.BytesOf(region), sending_);
   }
   return advanced;
 }
 
 bool Pipeline::Slot::RunTask(uint64_t /*task*/) {
-  schedule.Run(round_, stats);
+  program.Run(round_, stats);
   running_.store(false, std::memory_order_release);
   return true;
 }
@@ -52,18 +57,42 @@ void Pipeline::Slot::Cancel(HostEngine& engine) {
   while (running_.load(std::memory_order_acquire)) sched_yield();
 }
 
-void Pipeline::Start(const Work& work, const plan::Topology& topology, bool interleave) {
+void Pipeline::Start(const Work& work, bool in_order) {
   work_ = &work;
-  topology_ = &topology;
+  const NodeList& all = lists_.All();
+  // NOLINTNEXTLINE(bugprone-unchecked-optional-access): this node is among all.
+  uint64_t depth = std::min(kMaxStepsInFlight, kStepsPerLevel * all.tree->levels().size());
   // Fewer steps stay in the cache, and still fill the one link between two nodes.
-  depth_ = topology.nodes() == 2 ? kDepth / 2 : kDepth;
-  interleaving_ = interleave ? topology.nodes() : 1;
+  if (all.nodes.size() == 2) depth /= 2;
+  while (slots_.size() < depth) slots_.emplace_back();
+  const OpKind kind = work.plan->spec().kind;
+  const bool chunked = kind != OpKind::kAllReduce && kind != OpKind::kBroadcast;
+  interleaving_ = chunked && !in_order ? lists_.Of({0, work.plan->shard_size()}).nodes.size() : 1;
   opened_ = finished_ = 0;
   const NumaTopology::Nodes nodes = engine_.NodesFor(work);
   for (Slot& slot : slots_) {
     slot.priority = work.priority();
     slot.nodes = nodes;
   }
+}
+
+uint32_t Pipeline::CountOwners(uint64_t sequence) const {
+  const plan::Plan& plan = *work_->plan;
+  std::set<int> owners;
+  for (uint64_t at = sequence; at < std::min(plan.steps().count(), sequence + kStepsPerLevel);
+       ++at) {
+    // A step may hold many chunks, so a few of its elements are looked at.
+    const Range positions = plan.steps().Positions(StepOf(at));
+    for (uint64_t part = 0; part < kStepsPerLevel; ++part) {
+      const plan::Piece piece = plan.FirstPiece(
+          {positions.begin + (part * positions.size() / kStepsPerLevel), positions.end});
+      const plan::Ranks& ranks = !IsReducing(plan.spec().kind)   ? piece.sources
+                                 : piece.destinations.count != 0 ? piece.destinations
+                                                                 : piece.accumulators;
+      owners.insert(lists_.topology().node_of[ranks.first]);
+    }
+  }
+  return owners.size();
 }
 
 uint64_t Pipeline::StepOf(uint64_t sequence) const {
@@ -73,16 +102,16 @@ uint64_t Pipeline::StepOf(uint64_t sequence) const {
          (sequence / interleaving_);
 }
 
-GroupExecutor::Progress Pipeline::Run(UcxConnections& connections, uint64_t ready_steps,
+GroupExecutor::Progress Pipeline::Run(GroupConnections& connections, uint64_t ready_steps,
                                       OpStats& stats) {
   const uint64_t steps = work_->plan->steps().count();
-  const auto busy_owners = static_cast<uint32_t>(std::min({interleaving_, depth_, steps}));
   bool advanced = false;
-  for (uint64_t sequence = finished_; sequence < std::min(ready_steps, finished_ + depth_);
+  for (uint64_t sequence = finished_; sequence < std::min(ready_steps, finished_ + slots_.size());
        ++sequence) {
-    Slot& slot = slots_.at(sequence % depth_);
+    Slot& slot = slots_[sequence % slots_.size()];
     if (sequence == opened_) {
-      slot.schedule.Build(*work_, *topology_, {StepOf(sequence), sequence, busy_owners});
+      if (sequence % kStepsPerLevel == 0) busy_owners_ = CountOwners(sequence);
+      BuildStep(*work_, lists_, {StepOf(sequence), sequence, busy_owners_}, slot.program);
       ++opened_;
       slot.Open(connections, opened_ever_++);
       advanced = true;

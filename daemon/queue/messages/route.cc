@@ -12,6 +12,7 @@ namespace {
 constexpr size_t kSlotWindow = 4;
 // This is far more than a correct executor can be ahead by.
 constexpr size_t kMaxUnreadEngineMessages = 64;
+constexpr std::array kEnds = {0, 1};
 
 }  // namespace
 
@@ -154,10 +155,10 @@ void Route::StartOnGpus(const Match& match) {
   requests_[0].gpu = match.send->gpu;
   requests_[1].memory = {{.output = match.receive != nullptr ? match.receive->memory : nullptr}};
   requests_[1].gpu = match.receiver_gpu;
-  arrivals_.fill(match.when);
+  gpus_ = {requests_[0].gpu, requests_[1].gpu};
   plan_.Reset(requests_[0].spec, requests_[0].shapes, 2, deps_.staging);
   running_ = true;
-  executor_->Start({&plan_, deps_.tenant, ranks_, arrivals_});
+  executor_->Start({&plan_, deps_.tenant, kEnds, pointers_, nullptr, gpus_});
 }
 
 void Route::Send(int /*node*/, Topic topic, uint64_t number, std::string_view bytes) {
@@ -176,12 +177,6 @@ std::optional<engine::Connections::Message> Route::Take(int /*node*/, Topic topi
   const auto entry = inbox_.extract({static_cast<uint64_t>(topic), number});
   if (!entry) return std::nullopt;
   return Connections::Message{std::move(entry.mapped()), last_progress_};
-}
-
-std::vector<engine::Connections::Message> Route::TakeAll(Topic topic, uint64_t number) {
-  std::vector<Connections::Message> messages;
-  if (auto message = Take(remote_node_, topic, number)) messages.push_back(std::move(*message));
-  return messages;
 }
 
 }  // namespace gradbus::queue

@@ -60,7 +60,6 @@ class Route final : private engine::Connections {
   const plan::Topology& topology() const override { return topology_; }
   void Send(int node, Topic topic, uint64_t number, std::string_view bytes) override;
   std::optional<Connections::Message> Take(int node, Topic topic, uint64_t number) override;
-  std::vector<Connections::Message> TakeAll(Topic topic, uint64_t number) override;
 
   bool AdvanceOnHost(const Match& match);
   bool RequestFills(const queue::Message& send);
@@ -85,8 +84,8 @@ class Route final : private engine::Connections {
   plan::Topology topology_;  // Of the two ends, as ranks 0 and 1.
   std::map<std::pair<uint64_t, uint64_t>, std::string> inbox_;  // By topic and number.
   std::array<Request, 2> requests_;
-  std::array<const Request*, 2> ranks_ = {requests_.data(), &requests_[1]};
-  std::array<Time, 2> arrivals_;
+  std::array<const Request*, 2> pointers_ = {requests_.data(), &requests_[1]};
+  std::array<int, 2> gpus_{};
   plan::Plan plan_;
   std::unique_ptr<engine::GroupExecutor> executor_;
   bool running_ = false;

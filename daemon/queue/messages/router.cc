@@ -33,20 +33,23 @@ Router::~Router() {
 }
 
 int Router::RemoteNodeOf(int rank) const {
-  return deps_.members[rank].remote ? link()->topology().node_of[rank] : -1;
+  return deps_.members.IsRemote(rank) ? link()->topology().node_of[rank] : -1;
 }
 
 bool Router::Advance(Time now) {
   bool advanced = link() != nullptr && ReadPackets(now);
-  for (int rank = 0; rank < deps_.members.world_size(); ++rank) {
-    RankEndpoint* endpoint = deps_.members[rank].endpoint;
+  for (const MemberTable::Entry* entry : deps_.members.local()) {
+    RankEndpoint* endpoint = entry->endpoint;
     if (MessageEndpoint* mailbox = endpoint != nullptr ? endpoint->mailbox() : nullptr)
-      advanced |= ReadPosts(rank, *mailbox, now);
+      advanced |= ReadPosts(entry->rank, *mailbox, now);
   }
   if (!arriving_.empty()) advanced |= AdmitArrivals(now);
   if (!busy_routes_.empty()) advanced |= AdvanceRoutes(now);
   if (now >= next_deadline_) CheckDeadlines(now);
-  if (link() != nullptr) link()->MonitorForMessages(!open_.empty());
+  if (link() == nullptr) return advanced;
+  GreetContacts();
+  if (!open_.empty()) CheckContacts(now);
+  link()->MonitorForMessages(!open_.empty());
   return advanced;
 }
 
@@ -87,6 +90,8 @@ void Router::Open(int rank, MessageEndpoint& mailbox, const PostedMessage& poste
   message.posted = now;
   if (message.gpu != kHost) deps_.members[rank].gpu = message.gpu;
   CheckPeer(message);
+  const int peer = message.envelope.peer;
+  if (peer != kAnySource && RemoteNodeOf(peer) >= 0) link()->Contact(RemoteNodeOf(peer));
   const Sequence sequence = {rank, message.is_send(), message.envelope.peer, message.envelope.tag};
   if (message.gpu == kHost && !arriving_.contains(sequence)) return Admit(message, now);
   arriving_[sequence].push_back(&message);
@@ -177,9 +182,10 @@ void Router::Complete(const Route::Match& match, Time now) {
   }
   record.number = ++completed_;
   record.bytes = send.envelope.bytes();
-  record.arrivals = {send.posted, match.receive != nullptr ? match.receive->posted : match.when};
-  record.opened = std::ranges::min(record.arrivals);
-  record.engine = now - std::ranges::max(record.arrivals);
+  const Time received = match.receive != nullptr ? match.receive->posted : match.when;
+  record.arrivals = {{0, send.posted}, {1, received}};
+  record.opened = std::min(send.posted, received);
+  record.engine = now - record.last_arrival();
   record.finished = now;
   record.message = {send.rank, send.receiver(), send.envelope.tag};
   if (match.receive != nullptr) open_.erase(KeyOf(match.receive->rank, match.receive->number));
@@ -193,14 +199,46 @@ bool Router::ReadPackets(Time now) {
     OnPacket(packet->node, std::move(packet->bytes), now);
     any = true;
   }
-  if (open_.empty()) return any;
-  const plan::Topology& topology = link()->topology();
-  for (int node = 0; node < topology.nodes(); ++node) {
-    const Error* loss = node == topology.here ? nullptr : link()->LossOf(node);
-    if (loss == nullptr) continue;
-    for (const int rank : Members(topology.RanksOn(node))) Forget(rank, *loss);
-  }
   return any;
+}
+
+void Router::GreetContacts() {
+  for (; greeted_ < link()->contacts().size(); ++greeted_) {
+    for (const MemberTable::Entry* entry : deps_.members.local()) {
+      if (const auto gone = departed_.find(entry->rank); gone != departed_.end())
+        SendDeparture(link()->contacts()[greeted_], entry->rank, gone->second);
+    }
+  }
+}
+
+void Router::CheckContacts(Time now) {
+  const plan::Topology& topology = link()->topology();
+  const auto from_anybody = [](const auto& entry) {
+    return entry.second.envelope.peer == kAnySource;
+  };
+  // Such a receive fails once all other ranks have gone, which only their own nodes can tell.
+  if (closing_ && std::ssize(link()->contacts()) < topology.nodes() - 1 &&
+      std::ranges::any_of(open_, from_anybody)) {
+    for (int node = 0; node < topology.nodes(); ++node) {
+      if (node != topology.here) link()->Contact(node);
+    }
+  }
+  for (const int node : link()->contacts()) {
+    const Error* loss = link()->LossOf(node);
+    // A node also hangs up after a failure, which is then the better cause.
+    const bool gone = closing_ && !remote_failure_ && link()->HasHungUp(node);
+    if ((loss == nullptr && !gone) || !lost_nodes_.insert(node).second) continue;
+    // The node's last packets may finish a message.
+    while (AdvanceRoutes(now)) {
+    }
+    const RankSet ranks = topology.RanksOn(node);
+    const Error cause = loss != nullptr
+                            ? *loss
+                            : Error(ErrorCode::kRankLost,
+                                    fmt::format("{} left the group", topology.Describe(ranks)),
+                                    RankList::Of(ranks));
+    for (const int rank : Members(ranks)) Forget(rank, cause);
+  }
 }
 
 void Router::OnPacket(int node, std::string bytes, Time now) {
@@ -280,20 +318,22 @@ void Router::OnProgress(int node, const Packet& packet, std::string bytes, Time 
   }
 }
 
+void Router::SendDeparture(int node, int rank, const Error& cause) const {
+  SendPacket(*link(), node, {Packet::Type::kDeparted, rank, 0, static_cast<int64_t>(cause.code())},
+             cause.message());
+}
+
 void Router::Remove(int rank, const Error& cause) {
   if (link() != nullptr) {
-    for (const int node : link()->topology().Peers()) {
-      SendPacket(*link(), node,
-                 {Packet::Type::kDeparted, rank, 0, static_cast<int64_t>(cause.code())},
-                 cause.message());
-    }
+    GreetContacts();
+    for (const int node : link()->contacts()) SendDeparture(node, rank, cause);
   }
   Forget(rank, cause);
 }
 
 void Router::ReportFailure(const Error& cause) const {
   if (link() == nullptr) return;
-  for (const int node : link()->topology().Peers()) {
+  for (const int node : link()->contacts()) {
     SendPacket(*link(), node, {Packet::Type::kFailed, 0, 0, static_cast<int64_t>(cause.code())},
                engine::Pack(cause.ranks()) + cause.message());
   }

@@ -5,6 +5,7 @@
 #include <functional>
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
 #include <tuple>
 #include <unordered_map>
@@ -21,7 +22,8 @@ namespace gradbus::queue {
 // matches them, gives each match to the route between its ranks, and keeps their deadlines.
 //
 // It knows nothing of the group's collectives, and goes on after a rank has left for as long as no
-// message needs that rank.
+// message needs that rank. It tells only its contacts of departures and failures, and makes a
+// contact of every node that one of its messages needs.
 class Router {
  public:
   // The router borrows what these refer to. The group has formed.
@@ -41,6 +43,8 @@ class Router {
   bool Advance(Time now);
   // Forgets a rank of this node. `cause` is the error of the messages that need it.
   void Remove(int rank, const Error& cause);
+  // Says that the group is closing, so a node that hangs up has no ranks left.
+  void ExpectDepartures() { closing_ = true; }
   // Tells the other nodes' routers that the group has failed here.
   void ReportFailure(const Error& cause) const;
   // Returns what another node's router has reported.
@@ -73,6 +77,10 @@ class Router {
   void Complete(const Route::Match& match, Time now);
 
   bool ReadPackets(Time now);
+  // Tells the contacts that are new since the last call which ranks have left this node.
+  void GreetContacts();
+  void CheckContacts(Time now);
+  void SendDeparture(int node, int rank, const Error& cause) const;
   void OnPacket(int node, std::string bytes, Time now);
   void OnAnnouncement(int node, const Packet& packet, std::string_view body, Time now);
   void OnProgress(int node, const Packet& packet, std::string bytes, Time now);
@@ -95,6 +103,9 @@ class Router {
   std::optional<Error> remote_failure_;
   Time next_deadline_ = kNever;
   uint64_t completed_ = 0;
+  size_t greeted_ = 0;  // The number of contacts that hear of departures.
+  std::set<int> lost_nodes_;
+  bool closing_ = false;
 };
 
 }  // namespace gradbus::queue

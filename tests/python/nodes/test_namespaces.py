@@ -11,37 +11,8 @@ import numpy as np
 import pytest
 
 import gradbus
-import namespaces
 from harness import ROOT, Daemon, eventually, is_running, run
-
-
-@pytest.fixture
-def network(no_daemon, monkeypatch):
-    if reason := namespaces.why_unavailable():
-        pytest.skip(f"cannot make network namespaces: {reason}")
-    monkeypatch.delenv("GRADBUS_INTERFACE")
-    with namespaces.Network(3) as made:
-        yield made
-
-
-@pytest.fixture
-def connect(network, folder):
-    """Starts a daemon on that node, and returns a client of it."""
-    started = []
-
-    def start(node, *flags):
-        path = str(folder / f"{node.name}.sock")
-        started.append(Daemon("--socket", path, *flags, prefix=node.prefix))
-        return gradbus.Client(path)
-
-    yield start
-    for daemon in started:
-        daemon.stop()
-
-
-def on_every(things, function):
-    with ThreadPoolExecutor(len(things)) as pool:
-        return list(pool.map(function, things))
+from node_groups import on_every
 
 
 @pytest.fixture
@@ -167,7 +138,9 @@ def torchrun(nodes, folder):
     return json.loads(report.read_text())
 
 
-def test_the_demos_model_trains_across_two_nodes_as_on_one(network, folder):
+def test_the_demos_model_trains_across_two_nodes_as_on_one(network, folder, monkeypatch):
+    monkeypatch.delenv("GRADBUS_JOB_KEY")
+    monkeypatch.setenv("HOME", str(folder))
     on_one, on_two = torchrun(network.nodes[:1], folder), torchrun(network.nodes[:2], folder)
     assert len(on_two) == 3
     for way, losses in on_two.items():

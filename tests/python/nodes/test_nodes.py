@@ -7,44 +7,13 @@ import signal
 import socket
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import numpy as np
 import pytest
 
 import gradbus
 from harness import ROOT, eventually, run, run_processes
-
-
-@pytest.fixture
-def start_node(start_daemon, folder):
-    def start(number, *flags):
-        path = str(folder / f"{number}.sock")
-        node = start_daemon("--socket", path, "--node-name", f"n{number}", *flags)
-        node.socket = path
-        return node
-
-    return start
-
-
-def join_on(nodes, **options):
-    """This process is every rank."""
-    clients = [gradbus.Client(node.socket) for node in nodes]
-    ticket = clients[0].ticket()
-    with ThreadPoolExecutor(len(nodes)) as pool:
-        joining = [
-            pool.submit(client.join, ticket, rank, len(nodes), **options)
-            for rank, client in enumerate(clients)
-        ]
-        return [group.result() for group in joining]
-
-
-def sum_of_ranks(groups, count=3):
-    data = [np.full(count, group.rank, "float32") for group in groups]
-    for fence in [group.all_reduce(own) for group, own in zip(groups, data, strict=True)]:
-        fence.wait()
-    return set(np.concatenate(data))
+from node_groups import join_on, sum_of_ranks
 
 
 def ports(node):
@@ -76,17 +45,6 @@ def test_ports_are_open_only_while_a_group_needs_them(start_node):
     for group in groups:
         group.leave()
     eventually(lambda: not any(map(ports, nodes)))
-
-
-def test_sixteen_daemons_form_a_group(start_node):
-    groups = join_on([start_node(number, "--threads", "1") for number in range(16)])
-    for count in (3, 1_000_003):
-        assert sum_of_ranks(groups, count) == {120}
-    whole = [np.zeros(2_000_003, "int32") for _ in groups]
-    chunks = [np.arange(2_000_003, dtype="int32")[group.chunk(2_000_003)] for group in groups]
-    for fence in [g.all_gather(c, w) for g, c, w in zip(groups, chunks, whole, strict=True)]:
-        fence.wait()
-    assert all(np.array_equal(each, np.arange(2_000_003)) for each in whole)
 
 
 def test_a_caller_that_is_no_daemon_harms_nobody(start_node):

@@ -330,7 +330,7 @@ class Soak:
         self.run_jobs(lambda jobs: [job.progress() for job in jobs * 3])
         self.run_jobs(lambda _: [node.delete_the_socket(0) for node in self.nodes])
         if len(self.nodes) > 1:
-            # gRPC's and UCX's pools fill only as streams come and go.
+            # gRPC's pools fill only as streams come and go.
             warm = collections.Counter()
             self.run_jobs(
                 lambda jobs: [j.faults(warm, lambda: warm.total() < 60) for j in jobs[:-1]]

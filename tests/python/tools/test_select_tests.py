@@ -63,7 +63,7 @@ def cases_of(run):
 def test_no_argument_is_every_suite(choose):
     selection = choose("")
     assert selection.bazel == [BazelRun(c, ["//..."], []) for c in ("cpp", "asan", "tsan")]
-    needs = ["driver", "gpu-programs", "mpi", "operations", "trainers"]
+    needs = ["driver", "gpu-programs", "mpi", "operations", "simulation", "trainers"]
     assert selection.pytest == PytestRun([CLIENT, NEW, TOOL, DDP], needs, [])
     assert selection.torch_versions == {
         suite: PytestRun([DDP], [suite], ["-m", "every_torch"])

@@ -8,7 +8,7 @@
 
 #include "daemon/engine/cuda/nccl/communicator_pool.h"
 #include "daemon/engine/cuda/nccl/launch_order.h"
-#include "daemon/engine/transport.h"
+#include "daemon/engine/tree_reduction.h"
 
 namespace gradbus::engine::cuda {
 
@@ -32,8 +32,8 @@ class Bootstrap {
   bool MayLaunch();
   void EndSlice() { entry_.reset(); }
 
-  // Returns the communicator for `gpus`, or null until its id has arrived. Keep calling it until
-  // the communicator has connected, since that is what sends the id.
+  // Returns the communicator for `gpus`, or null until its id has been shared. Keep calling it
+  // until then, since that is what passes the id on.
   std::shared_ptr<Communicator> CommunicatorFor(const std::vector<int>& gpus,
                                                 const Devices& regions);
 
@@ -45,24 +45,23 @@ class Bootstrap {
  private:
   struct GroupCommunicator {
     std::shared_ptr<Communicator> communicator;
-    bool id_shared = false;
+    std::optional<TreeReduction> id;  // Only the first node's value is not empty.
   };
   // The reports on the latest round among one set of GPUs.
   struct OverflowReports {
     uint64_t number = 0;
-    std::vector<int> awaited;  // Nodes.
-    bool may_overflow = false;
+    std::optional<TreeReduction> any;
   };
 
-  // Returns the other nodes that have any of `gpus`, which are in ascending order.
-  std::vector<int> PeersOf(const std::vector<int>& gpus) const;
+  // Returns the nodes that have any of `gpus`, which are in ascending order.
+  static std::vector<int> NodesOf(const std::vector<int>& gpus);
 
   Connections& connections_;
   CommunicatorPool& pool_;
   LaunchOrder& order_;
   uint64_t slices_ = 0;
   std::optional<LaunchOrder::Entry> entry_;
-  bool ordered_ = false;
+  std::optional<TreeReduction> latest_proposal_;  // Empty once the entry has it.
   std::map<std::vector<int>, GroupCommunicator> communicators_;
   std::map<std::vector<int>, OverflowReports> reports_;
 };

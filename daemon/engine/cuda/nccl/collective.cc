@@ -285,7 +285,8 @@ bool Collective::KernelsHaveFinished(OpStats& stats, bool read_inputs) {
     const std::optional<KernelStats> seen = participant.device->nccl_stream().TryFinish();
     if (!seen) return false;
     participant.running = false;
-    AddStats(*seen, read_inputs ? participant.input_ranks : std::span<const int>(), stats);
+    AddStats(*seen, *operation_.work,
+             read_inputs ? participant.input_ranks : std::span<const int>(), stats);
   }
   return true;
 }

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from torch import Tensor
 
-from gradbus._errors import MismatchError
+from gradbus._errors import MismatchError, UnsupportedError
 from gradbus._group import MAX_TENSORS, Group
 from gradbus.torch._tensors import count_of, views_of
 
@@ -18,10 +18,15 @@ def agree_on_routes(
 ) -> Iterator[tuple[_Side, _Side, list[_Route]]]:
     """Waits for every rank, and yields the inputs, outputs and routes of one or more scatters."""
     rank, ranks = group.rank, group.world_size
+    at_once = MAX_TENSORS // ranks - 1
+    if at_once < 1:
+        raise UnsupportedError(
+            f"an all-to-all with uneven sizes takes at most {MAX_TENSORS // 2} ranks, but group "
+            f"{group.name!r} has {ranks}; use smaller groups"
+        )
     sizes = _gather_sizes(
         group, timeout, [view.count for view in views_of(inputs + outputs, False)]
     )
-    at_once = MAX_TENSORS // ranks - 1
     for first in range(0, ranks, at_once):
         routes = [
             (source, target, count)

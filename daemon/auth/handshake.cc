@@ -1,34 +1,35 @@
-#include "daemon/cluster/handshake.h"
+#include "daemon/auth/handshake.h"
 
 #include <openssl/crypto.h>
 #include <openssl/hmac.h>
 #include <openssl/rand.h>
 #include <openssl/sha.h>
 
-#include "daemon/cluster/peer_codec.h"
+#include "base/error.h"
 
-namespace gradbus::cluster {
+namespace gradbus::auth {
 namespace {
 
-constexpr int kNonceBytes = 32;
+static_assert(Handshake::kProofBytes == SHA256_DIGEST_LENGTH);
 
 unsigned char* BytesOf(std::string& text) { return reinterpret_cast<unsigned char*>(text.data()); }
 
 }  // namespace
 
-std::string Handshake::CreateNonce() {
-  std::string nonce(kNonceBytes, '\0');
-  if (RAND_bytes(BytesOf(nonce), kNonceBytes) != 1)
+std::string RandomBytes(size_t count) {
+  std::string bytes(count, '\0');
+  if (RAND_bytes(BytesOf(bytes), static_cast<int>(count)) != 1)
     Throw(ErrorCode::kInternal, "OpenSSL has no random numbers; check its configuration");
-  return nonce;
+  return bytes;
 }
 
 std::string Handshake::Prove(Role role, std::string_view secret) const {
-  Expect(client_nonce.size() == kNonceBytes && server_nonce.size() == kNonceBytes);
+  if (client_nonce.size() != kNonceBytes || server_nonce.size() != kNonceBytes)
+    Throw(ErrorCode::kUnsupported, "sent what this gradbusd cannot read");
   // The role keeps one side's proof from being sent back as the other's.
-  std::string text =
-      (role == Role::kClient ? "gradbus client" : "gradbus server") + client_nonce + server_nonce;
-  std::string proof(SHA256_DIGEST_LENGTH, '\0');
+  std::string text = (role == Role::kClient ? "gradbus client" : "gradbus server") + client_nonce +
+                     server_nonce + purpose;
+  std::string proof(kProofBytes, '\0');
   if (HMAC(EVP_sha256(), secret.data(), static_cast<int>(secret.size()), BytesOf(text), text.size(),
            BytesOf(proof), nullptr) == nullptr) {
     Throw(ErrorCode::kInternal, "OpenSSL has no HMAC-SHA-256; check its configuration");
@@ -42,4 +43,4 @@ bool Handshake::Verify(Role role, std::string_view secret, std::string_view proo
          CRYPTO_memcmp(proof.data(), expected.data(), expected.size()) == 0;
 }
 
-}  // namespace gradbus::cluster
+}  // namespace gradbus::auth
