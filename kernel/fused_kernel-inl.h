@@ -170,13 +170,15 @@ size_t SumWhileFinite(const KernelArgs& args, size_t begin, OpStats& stats) {
                         };
 
   const bool bypass_cache =
-      args.bypass_cache && std::ranges::all_of(destinations, [&](const std::byte* destination) {
-        return reinterpret_cast<uintptr_t>(destination + (begin * sizeof(Out))) % 64 == 0;
+      args.bypass_cache &&
+      std::ranges::all_of(destinations.subspan(args.cached_destinations), [&](const std::byte* to) {
+        return reinterpret_cast<uintptr_t>(to + (begin * sizeof(Out))) % 64 == 0;
       });
+  const size_t cached = bypass_cache ? args.cached_destinations : destinations.size();
   const auto store = [&](size_t element, auto... vectors) HWY_ATTR {
-    for (std::byte* destination : destinations) {
-      std::byte* to = destination + (element * sizeof(Out));
-      if (bypass_cache) {
+    for (size_t index = 0; index < destinations.size(); ++index) {
+      std::byte* to = destinations[index] + (element * sizeof(Out));
+      if (index >= cached) {
         ((StreamVector(vectors, to), to += lanes * sizeof(float)), ...);
       } else {
         ((StoreVector(vectors, to), to += lanes * sizeof(float)), ...);

@@ -39,6 +39,7 @@ struct KernelArgs {
   bool saturates = false;
   // Allows non-temporal stores, for results that would leave the cache before anyone reads them.
   bool bypass_cache = false;
+  size_t cached_destinations = 0;  // So many of the first are about to be read even so.
   // Makes the sum of squares independent of the processor too, which is slower.
   bool portable_stats = false;
 };

@@ -97,6 +97,9 @@ void StepProgram::Run(int round, OpStats& stats) {
                        .makes_partials = call.makes_partials,
                        .terms = call.terms,
                        .saturates = call.saturates,
+                       .bypass_cache = call.bypass_cache,
+                       .cached_destinations = static_cast<size_t>(
+                           std::ranges::count(call.destinations, nullptr, &Address::memory)),
                        .portable_stats = call.portable_stats};
     if (call.reads_trailers)
       args.scaled_sources = Resolve(call.sources, scaled_sources_, /*trailer=*/true);

@@ -47,8 +47,9 @@ class StepProgram {
     Addresses destinations;
     bool reads_inputs = false;
     bool measured = false;
-    // These five are as in KernelArgs.
+    // These six are as in KernelArgs. Regions come first among the destinations, and stay cached.
     bool accumulates = false;
+    bool bypass_cache = false;
     bool makes_partials = false;
     uint32_t terms = 0;
     bool saturates = false;

@@ -291,6 +291,7 @@ class TransferScheduler {
     for (Region* region : regions) call.destinations.push_back(format.Reserve(*region, call.count));
     if (!widens) call.destinations.insert(call.destinations.end(), outputs.begin(), outputs.end());
     KernelCall widen = {copy, call.count, {}, outputs};
+    call.bypass_cache = widen.bypass_cache = whole_.bypass_cache;
     widen.spec.output_type = spec_.output_type;
     widen.sources = {depth_ == 0 ? call.destinations.front() : call.sources.front()};
     if (!call.destinations.empty()) program_.Add(round, std::move(call));
@@ -375,7 +376,16 @@ class StepBuilder {
             FindLocal(transfer.destinations, transfer.range),
             transfer.reads_inputs(),
             transfer.measured,
-            transfer.stage == plan::Stage::kAccumulate};
+            transfer.stage == plan::Stage::kAccumulate,
+            transfer.stage != plan::Stage::kAccumulate && BypassesCache(transfer.range.tensor)};
+  }
+
+  // An input that was just read is in the cache anyway, and a staging slot is about to be read.
+  bool BypassesCache(uint32_t tensor) const {
+    return work_.plan->OutgrowsCache() && std::ranges::all_of(work_.requests, [&](const Request* each) {
+      const auto& memory = each->memory[tensor];
+      return memory.output != nullptr && memory.output != memory.input;
+    });
   }
 
   // A transfer that reads accumulators starts in the last round that may add to them.

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections import Counter
+from collections import defaultdict
 
 import numpy as np
 import pytest
@@ -11,7 +11,7 @@ import gradbus
 from harness import ROOT, eventually, run
 from node_groups import join_on, on_every, sum_of_ranks
 
-NODES = 48
+NODES, OPERATIONS = 48, 10
 
 
 @pytest.fixture
@@ -20,19 +20,29 @@ def nodes(start_node):
     return [start_node(n, "--threads", "1", "--peer-timeout", "3600") for n in range(NODES)]
 
 
-def sent_by(nodes):
-    """Returns the kernel's counts of each daemon's segments and bytes, without repeated ones."""
-    segments, nbytes = Counter(), Counter()
+def read_counters():
+    """Returns the segments and bytes that each connection has sent, without repeated ones."""
+    counters = {}
     listing = run("ss", "--no-header", "--oneline", "--tcp", "--info", "--processes").stdout
     for line in listing.splitlines():
 
         def count(pattern, line=line):
             return int(found[1]) if (found := re.search(pattern, line)) else 0
 
-        pid = count(r"pid=(\d+)")
-        segments[pid] += count(r"data_segs_out:(\d+)") - count(r" retrans:\d+/(\d+)")
-        nbytes[pid] += count(r"bytes_sent:(\d+)") - count(r"bytes_retrans:(\d+)")
-    return np.array([[counts[n.process.pid] for n in nodes] for counts in (segments, nbytes)])
+        segments = count(r"data_segs_out:(\d+)") - count(r" retrans:\d+/(\d+)")
+        nbytes = count(r"bytes_sent:(\d+)") - count(r"bytes_retrans:(\d+)")
+        counters[count(r"pid=(\d+)"), *line.split()[3:5]] = np.array([segments, nbytes])
+    return counters
+
+
+def sent_since(earlier, nodes):
+    sent = defaultdict(int)
+    for connection, counts in read_counters().items():
+        segments, nbytes = more = counts - earlier.get(connection, 0)
+        # gRPC sends a few pings of its own after a join. A message for each operation would count.
+        if segments >= OPERATIONS or nbytes >= 500:
+            sent[connection[0]] += more
+    return np.array([sent[node.process.pid] for node in nodes]).T
 
 
 def simulated(count, elements, operations):
@@ -45,20 +55,21 @@ def test_real_daemons_send_what_the_simulation_counts(nodes):
     kept = []  # Leaving a group would send messages too.
     for count, most_messages in ((2, 1), (4, 3), (16, 6), (NODES, 8)):
         members, total = nodes[:count], count * (count - 1) / 2
-        kept.append(groups := join_on(members))
+        groups = join_on(members)
         assert sum_of_ranks(groups) == {total}
-        before = sent_by(members)
-        for _ in range(10):
+        before = read_counters()
+        for _ in range(OPERATIONS):
             assert sum_of_ranks(groups, 64) == {total}
-        small = sent_by(members) - before
-        assert small.tolist() == simulated(count, 64, 10).tolist()
-        assert small[0].max() == 10 * most_messages
+        small = sent_since(before, members)
+        assert small.tolist() == simulated(count, 64, OPERATIONS).tolist()
+        assert small[0].max() == OPERATIONS * most_messages
+        kept.append(groups)
 
-    before, expected = sent_by(nodes)[1], simulated(NODES, 500_000, 1)[1]
+    before, expected = read_counters(), simulated(NODES, 500_000, 1)[1]
     assert sum_of_ranks(groups, 500_000) == {total}
     # The last receipts may still be on their way.
-    eventually(lambda: np.all(sent_by(nodes)[1] - before >= expected))
-    assert (sent_by(nodes)[1] - before).tolist() == expected.tolist()
+    eventually(lambda: np.all(sent_since(before, nodes)[1] >= expected))
+    assert sent_since(before, nodes)[1].tolist() == expected.tolist()
 
 
 def test_a_job_with_relays_gathers_explains_a_stall_and_outlives_a_relay(nodes):
