@@ -15,6 +15,8 @@ inline constexpr int kMaxRanksPerNode = 256;
 inline constexpr int kMaxReportedRanks = 256;
 inline constexpr size_t kMaxNameBytes = 255;
 inline constexpr uint32_t kMaxTensorsPerOp = 8192;
+// A group on one node runs this many operations on GPU memory at once.
+inline constexpr uint32_t kMaxGpuOpsInFlight = 32;
 // Keeps every byte count and offset far from overflowing 64 bits.
 inline constexpr uint64_t kMaxElementsPerOp = uint64_t{1} << 48;
 // Of one rank in one group.

@@ -67,7 +67,9 @@ struct TensorShape {
   uint32_t first_rank = 0;  // The owner of the first chunk. Later ranks own the following ones.
   uint32_t shard_size = 0;  // 0 if the chunks do not repeat; never so in a gradient reduction.
   uint32_t source = 0;      // Of a scatter.
-  uint32_t reserved = 0;
+  // If a CUDA graph replays the operation, it says where in the program that was captured. Only the
+  // first tensor has it.
+  uint32_t capture = 0;
 
   Range ChunkOf(int rank) const {
     if (shard_size != 0) rank %= static_cast<int>(shard_size);

@@ -18,6 +18,7 @@ std::string GroupText(const v1::Group& group) {
                                  group.ranks_size() + group.unlisted_ranks(),
                                  Counted(group.world_size(), "rank"), Counts(group.counts()));
   if (group.state() == v1::Group::FAILED) text += fmt::format("    {}\n", group.error());
+  if (!group.gpu_path().empty()) text += fmt::format("    GPU path: {}\n", group.gpu_path());
   if (group.messages().operations() != 0 || group.open_messages() != 0) {
     text += fmt::format("    {}, {}; {} open\n", Counted(group.messages().operations(), "message"),
                         Bytes(group.messages().bytes()), group.open_messages());

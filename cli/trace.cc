@@ -55,9 +55,12 @@ class TraceWriter {
     }
     ++operations;
     const double complete = opened + operation.arriving_seconds();
+    AddGpuSpans(event, opened);
     if (operation.has_message()) return AddMessage(event, complete);
+    // Operations on GPUs overlap.
     WriteSpan(
-        TrackOf(event, kGroup), operation.kind(), complete,
+        operation.gpu_spans().empty() ? TrackOf(event, kGroup) : FreeTrackOf(event, "", complete),
+        operation.kind(), complete,
         complete + operation.staging_seconds() + operation.engine_seconds(),
         fmt::format(R"("operation": {}, "generation": {}, "bytes": {}, "nonfinite_ranks": [{}])",
                     operation.number(), event.generation(), operation.bytes(),
@@ -107,6 +110,7 @@ class TraceWriter {
   };
 
   static constexpr int kGroup = -1;
+  static constexpr int kMaxParallelTracks = 32;
   // A shorter wait may belong to an operation that began after the trace had ended.
   static constexpr double kMinWaitSeconds = 0.1;
 
@@ -151,6 +155,25 @@ class TraceWriter {
     }
   }
 
+  void AddGpuSpans(const v1::TraceEvent& event, double opened) {
+    for (const v1::Operation::GpuSpan& span : event.operation().gpu_spans()) {
+      const double begin = opened + span.begin_seconds();
+      WriteSpan(
+          FreeTrackOf(event, ", GPU " + Printable(span.kind()), begin), span.kind(), begin,
+          opened + span.end_seconds(),
+          fmt::format(R"("operation": {}, "bytes": {})", event.operation().number(), span.bytes()));
+    }
+  }
+
+  // Returns the first of some tracks of the group that is free at that time.
+  Track& FreeTrackOf(const v1::TraceEvent& event, const std::string& note, double time) {
+    for (int number = 1;; ++number) {
+      Track& track =
+          TrackOf(event, kGroup, number == 1 ? note : fmt::format("{} ({})", note, number));
+      if (track.busy_until <= Microseconds(time) || number == kMaxParallelTracks) return track;
+    }
+  }
+
   // Draws a message from when its two sides had come, on the track of its side on this node.
   void AddMessage(const v1::TraceEvent& event, double matched) {
     const v1::Operation& operation = event.operation();
@@ -163,7 +186,8 @@ class TraceWriter {
   }
 
   Track& TrackOf(const v1::TraceEvent& event, int rank, std::string_view note = "") {
-    const std::string suffix = rank == kGroup ? "" : fmt::format(", rank {}{}", rank, note);
+    const std::string suffix =
+        rank == kGroup ? std::string(note) : fmt::format(", rank {}{}", rank, note);
     const uint64_t job = event.job_id();
     if (jobs_.insert(job).second) {
       Write(R"("ph": "M", "name": "process_name", "pid": {}, "args": {{"name": {}}})", job,

@@ -17,6 +17,7 @@ unity(
         "discovery.cc",
         "exit_status.cc",
         "fmt_runtime.cc",
+        "gpu/graph_capture.cc",
         "job_key.cc",
         "join_message.cc",
         "launch_identity.cc",

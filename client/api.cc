@@ -401,7 +401,15 @@ gradbus_status gradbus_wait(gradbus_group* group, gradbus_fence fence, uint64_t 
 }
 
 gradbus_status gradbus_stream_wait(gradbus_group* group, gradbus_fence fence, void* stream) {
-  return ReturnStatus([&] { Checked(group).StreamWait(fence, stream); });
+  return ReturnStatus([&] { Checked(group).StreamWait(fence, stream, StreamAction::kWait); });
+}
+
+gradbus_status gradbus_stream_wait_lazily(gradbus_group* group, gradbus_fence fence, void* stream) {
+  return ReturnStatus([&] { Checked(group).StreamWait(fence, stream, StreamAction::kWaitLazily); });
+}
+
+gradbus_status gradbus_stream_flush(gradbus_group* group, gradbus_fence fence, void* stream) {
+  return ReturnStatus([&] { Checked(group).StreamWait(fence, stream, StreamAction::kFlush); });
 }
 
 void gradbus_enable_recovery() { StreamGate::EnableRecovery(); }

@@ -68,8 +68,10 @@ Group::~Group() {
   shm::Leave leave;
   leave.channel = number_;
   try {
-    if (const uint64_t last_awaited = fences_.gate().last_awaited())
+    if (const uint64_t last_awaited = fences_.gate().last_awaited()) {
+      NoteAwaited(last_awaited);
       fences_.Wait(last_awaited, kLeaveGrace);
+    }
     const Time deadline = Clock::now() + kLeaveGrace;
     for (const auto& message : messenger_owner_ ? messenger_owner_->ListUnfinished()
                                                 : std::vector<Messenger::Unfinished>()) {
@@ -99,6 +101,8 @@ Group::~Group() {
   TryToWithdrawBuffers();
   streams_.reset();
   fences_.AwaitQueuedCopies(daemon_timeout_);
+  // It waits for the GPU, so the streams must have been released.
+  graphs_owner_.reset();
 }
 
 void Group::SetTimeout(uint64_t timeout_ms) {
@@ -135,6 +139,7 @@ template <class Body>
 auto Group::WithMessage(uint64_t fence, Body body) {
   Messenger* messenger = messenger_;
   const uint64_t number = fence - kMessageFence;
+  if (fence >= kCapturedFence) ThrowCaptured();
   if (messenger == nullptr || number == 0 || number > messenger->last_posted())
     ThrowBadFence(fence);
   try {
@@ -285,19 +290,21 @@ void Group::ApplyAssignment() {
   stager_.SetRank(rank_);
 }
 
-uint64_t Group::Submit(const gradbus_op* op) {
+uint64_t Group::Submit(const gradbus_op* op, const OpenReplayGroup& open_replay_group) {
   const std::scoped_lock lock(submit_mutex_);
   if (op != nullptr && IsMessage(static_cast<OpKind>(op->kind))) return SubmitMessage(op);
   const uint64_t sequence = submitted_.load(std::memory_order_relaxed) + 1;
   // Throws if the group has failed, and finishes a small operation that nobody waited for.
   WithFailureDetails(sequence, [&] { fences_.Poll(sequence); });
-  AsThisRank([&] {
+  return AsThisRank([&] {
     op_.Read(op);
     CheckQueueSpace(sequence, shm::SlotsOf(op_.spec(), op_.tensors().size()));
     const int gpu = FindDevice();
+    if (gpu != kHost && IsCapturing(devices_.ContextOf(gpu), op_.stream()))
+      return Capture(devices_.ContextOf(gpu), open_replay_group);
     gpu == kHost ? SubmitOnHost(sequence) : SubmitOnGpu(sequence, gpu);
+    return sequence;
   });
-  return sequence;
 }
 
 uint64_t Group::SubmitMessage(const gradbus_op* op) {
@@ -330,8 +337,9 @@ bool Group::MayOfferExchange(const Steps& steps) const {
          place.world_size > 1 && Exchange::Suits(op_.spec(), op_.shapes(), steps, place.world_size);
 }
 
-void Group::DescribeOp(bool offers_exchange) {
+void Group::DescribeOp(bool offers_exchange, uint16_t overlaps) {
   shm::OpDescriptor head;
+  head.overlaps = overlaps;
   head.offers_exchange = offers_exchange ? 1 : 0;
   head.tensor_count = op_.tensors().size();
   head.spec = op_.spec();
@@ -383,8 +391,8 @@ void Group::SubmitOnGpu(uint64_t sequence, int ordinal) {
     streams_ = std::make_unique<StreamSync>(channel_, connection_, fences_, devices_, ordinal);
   }
   const auto held = devices_.exports().Hold();
-  DescribeOp(/*offers_exchange=*/false);
   streams_->Describe(op_, position_ + 1);
+  DescribeOp(/*offers_exchange=*/false, overlaps_.Add(op_, sequence, channel_->header().completed));
   try {
     streams_->SignalReady(op_, sequence, position_);
     Record(sequence, Memory::kOnGpu);
@@ -509,20 +517,38 @@ bool Group::IsMatched(uint64_t fence) {
 }
 
 int Group::SourceOf(uint64_t fence) const {
-  return fence < kMessageFence ? kAnySource : messenger_.load()->SourceOf(fence - kMessageFence);
+  return fence < kMessageFence || fence >= kCapturedFence
+             ? kAnySource
+             : messenger_.load()->SourceOf(fence - kMessageFence);
+}
+
+void Group::NoteAwaited(uint64_t sequence) const {
+  std::atomic<uint64_t>& awaits = channel_->header().thread_awaits;
+  for (uint64_t known = awaits.load(std::memory_order_relaxed);
+       known < sequence &&
+       !awaits.compare_exchange_weak(known, sequence, std::memory_order_relaxed);) {
+  }
 }
 
 bool Group::Wait(uint64_t fence, Milliseconds timeout) {
+  if (fence >= kCapturedFence) {
+    const bool joined = GraphsOf(fence).IsJoined(fence - kCapturedFence);
+    if (joined || timeout.count() == 0) return joined;
+  }
   if (fence >= kMessageFence) {
     return WithMessage(fence, [&](Messenger& messenger, uint64_t number) {
       return messenger.Wait(number, timeout, op_timeout_);
     });
   }
   CheckFence(fence);
+  if (timeout.count() != 0) NoteAwaited(fence);
   return WithFailureDetails(fence, [&] { return fences_.Wait(fence, timeout); });
 }
 
-void Group::StreamWait(uint64_t fence, void* stream) {
+void Group::StreamWait(uint64_t fence, void* stream, StreamAction action) {
+  // Neither a message nor a replay waits for a batch.
+  if (fence >= kMessageFence && action == StreamAction::kFlush) return;
+  if (fence >= kCapturedFence) return GraphsOf(fence).StreamWait(fence - kCapturedFence, stream);
   if (fence >= kMessageFence) {
     return WithMessage(fence, [&](Messenger& messenger, uint64_t number) {
       messenger.StreamWait(number, stream, op_timeout_);
@@ -542,8 +568,8 @@ void Group::StreamWait(uint64_t fence, void* stream) {
   });
   if (done || Recent(fence).memory != Memory::kOnGpu) return;
   // If the group has failed since the first poll, the second throws unless the operation succeeded.
-  if (!fences_.gate().NoteWait(fence) && poll()) return;
-  AsThisRank([&] { streams_->Wait(stream, fence); });
+  if (action != StreamAction::kFlush && !fences_.gate().NoteWait(fence) && poll()) return;
+  AsThisRank([&] { streams_->Wait(stream, fence, action); });
 }
 
 UniqueFd Group::OpenDescriptor(uint64_t fence) {
@@ -553,10 +579,12 @@ UniqueFd Group::OpenDescriptor(uint64_t fence) {
     });
   }
   CheckFence(fence);
+  NoteAwaited(fence);
   return fences_.OpenDescriptor(fence);
 }
 
 std::optional<shm::Result> Group::ResultOf(uint64_t fence) {
+  if (fence >= kCapturedFence) ThrowCaptured();
   if (!Wait(fence, Milliseconds(0))) return std::nullopt;
   if (fence >= kMessageFence) return shm::Result();
   // Holds back the submission that would reuse the slot.

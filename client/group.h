@@ -3,6 +3,7 @@
 #include <atomic>
 #include <cstdint>
 #include <deque>
+#include <functional>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -16,6 +17,8 @@
 #include "client/failure_record.h"
 #include "client/fence_tracker.h"
 #include "client/gpu/device_contexts.h"
+#include "client/gpu/graph_capture.h"
+#include "client/gpu/overlap_tracker.h"
 #include "client/gpu/stream_sync.h"
 #include "client/include/gradbus.h"
 #include "client/local_op.h"
@@ -27,6 +30,9 @@ namespace gradbus::client {
 
 // The bit that marks the fence of a message. The bits below it are the message's number.
 inline constexpr uint64_t kMessageFence = uint64_t{1} << 43;
+// The bits that mark a collective in a CUDA graph. Like a message, it is in no order with the
+// others.
+inline constexpr uint64_t kCapturedFence = kMessageFence | (uint64_t{1} << 42);
 
 // One rank's membership of one generation of a group: the client's end of a channel. Any thread may
 // call it.
@@ -63,9 +69,14 @@ class Group {
   // Returns the record once the group has failed and no stream has staged results left to copy.
   std::optional<FailureRecord> FinalRecord();
 
+  // Joins the group that replays this one's collectives from CUDA graphs; see GraphCapture.
+  using OpenReplayGroup = std::function<std::shared_ptr<Group>(const RankAssignment&)>;
   // Queues an operation and returns its fence. It waits for the daemon only to share new GPU
   // memory, and never allocates for host memory.
-  uint64_t Submit(const gradbus_op* op);
+  uint64_t Submit(const gradbus_op* op, const OpenReplayGroup& open_replay_group = {});
+  // Queues an operation in such a group, without calling CUDA.
+  void Replay(const CapturedOp& op);
+  const std::shared_ptr<const shm::Channel>& channel() const { return channel_; }
   void Abort(std::string_view reason, ErrorCode code = ErrorCode::kAborted);
   // 0 means the default.
   void SetTimeout(uint64_t timeout_ms);
@@ -76,7 +87,7 @@ class Group {
   // Waits for every message so far, as gradbus_finish does.
   bool WaitForMessages(Time deadline);
   bool IsMatched(uint64_t fence);
-  void StreamWait(uint64_t fence, void* stream);
+  void StreamWait(uint64_t fence, void* stream, StreamAction action);
   UniqueFd OpenDescriptor(uint64_t fence);
   // Returns the operation's statistics, or nothing while it is pending.
   std::optional<shm::Result> ResultOf(uint64_t fence);
@@ -131,12 +142,18 @@ class Group {
   int FindDevice() const;
   void CheckQueueSpace(uint64_t sequence, uint64_t slots);
   // Writes the operation's own descriptor.
-  void DescribeOp(bool offers_exchange);
+  void DescribeOp(bool offers_exchange, uint16_t overlaps = 0);
   bool MayOfferExchange(const Steps& steps) const;
   void SubmitOnHost(uint64_t sequence);
   // Writes the tensors' descriptors, and returns how much of their memory is staged.
   Staging DescribeHostTensors(uint64_t sequence);
   void SubmitOnGpu(uint64_t sequence, int ordinal);
+  uint64_t Capture(const gpu::Context& context, const OpenReplayGroup& open_replay_group);
+  // Checks the fence of a captured operation.
+  GraphCapture& GraphsOf(uint64_t fence) const;
+  [[noreturn]] void ThrowCaptured() const;
+  // Tells the daemon that a thread needs that operation's result.
+  void NoteAwaited(uint64_t sequence) const;
   void Record(uint64_t sequence, Memory memory);
   void Publish();
   [[noreturn]] void ThrowBadFence(uint64_t fence) const;
@@ -164,12 +181,15 @@ class Group {
   uint64_t position_ = 0;  // The next free ring slot.
   std::vector<RecentOp> recent_;
   std::unique_ptr<StreamSync> streams_;  // Created by the first operation on a GPU.
+  OverlapTracker overlaps_;
   std::atomic<uint64_t> submitted_ = shm::kJoinSequence;
   // The allocations that operations stage, which the program may free before they have finished.
   std::deque<std::pair<uint64_t, std::shared_ptr<const HostBuffer>>> staged_allocations_;
 
   std::unique_ptr<Messenger> messenger_owner_;  // Created by the first message.
   std::atomic<Messenger*> messenger_ = nullptr;
+  std::unique_ptr<GraphCapture> graphs_owner_;  // Created by the first capture.
+  std::atomic<GraphCapture*> graphs_ = nullptr;
 
   std::atomic<bool> failure_reported_ = false;
   std::atomic<bool> buffers_withdrawn_ = false;

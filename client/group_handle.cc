@@ -65,7 +65,27 @@ RankAssignment gradbus_group::assignment() const {
 
 gradbus_fence gradbus_group::Submit(const gradbus_op* op) {
   const Generation now = Current();
-  return (now.rejoins << kSequenceBits) | now.group->Submit(op);
+  return (now.rejoins << kSequenceBits) |
+         now.group->Submit(op,
+                           [this](const RankAssignment& place) { return OpenReplayGroup(place); });
+}
+
+// Each generation has a new one, since a graph holds the ranks and sizes that it was captured with.
+std::shared_ptr<Group> gradbus_group::OpenReplayGroup(const RankAssignment& assignment) {
+  const std::string name =
+      fmt::format("{} (graphs of generation {})", join_.group_name.str(), assignment.generation);
+  if (name.size() > kMaxNameBytes) {
+    Throw(ErrorCode::kInvalidArgument,
+          "its name leaves no room for that of its graphs' group; shorten it by {} bytes",
+          name.size() - kMaxNameBytes);
+  }
+  shm::Join join = join_;
+  join.group_name = decltype(join.group_name)::Of(name);
+  join.rank = assignment.rank;
+  join.world_size = assignment.world_size;
+  join.timeout_ms = timeout_ms_;
+  join.standbys = Current().group->channel()->header().standbys;
+  return client_.OpenGroup(join, nullptr);
 }
 
 std::shared_ptr<Group> gradbus_group::GroupOf(gradbus_fence fence) const {
@@ -139,8 +159,8 @@ void gradbus_group::WaitAtExit() {
   group->WaitForMessages(Clock::now() + kMaxTimeout);
 }
 
-void gradbus_group::StreamWait(gradbus_fence fence, void* stream) {
-  if (const auto group = GroupOf(fence)) group->StreamWait(SequenceOf(fence), stream);
+void gradbus_group::StreamWait(gradbus_fence fence, void* stream, StreamAction action) {
+  if (const auto group = GroupOf(fence)) group->StreamWait(SequenceOf(fence), stream, action);
 }
 
 UniqueFd gradbus_group::OpenDescriptor(gradbus_fence fence) {

@@ -41,7 +41,7 @@ struct gradbus_group {
   void SetTimeout(uint64_t timeout_ms);
   bool IsMatched(gradbus_fence fence);
   bool Wait(gradbus_fence fence, gradbus::Milliseconds timeout);
-  void StreamWait(gradbus_fence fence, void* stream);
+  void StreamWait(gradbus_fence fence, void* stream, gradbus::client::StreamAction action);
   gradbus::UniqueFd OpenDescriptor(gradbus_fence fence);
   std::optional<gradbus::shm::Result> ResultOf(gradbus_fence fence);
   int SourceOf(gradbus_fence fence) const;
@@ -73,6 +73,8 @@ struct gradbus_group {
   // Returns the fence's generation if that is the current one. For an earlier one it returns null
   // if the operation succeeded, and throws if it failed.
   std::shared_ptr<gradbus::client::Group> GroupOf(gradbus_fence fence) const;
+  std::shared_ptr<gradbus::client::Group> OpenReplayGroup(
+      const gradbus::RankAssignment& assignment);
   bool AdvanceRejoin(Attempt& attempt, gradbus::Time until);
   gradbus::shm::Join RejoinMessage(gradbus::client::Group& earlier, const Attempt& attempt) const;
 

@@ -128,13 +128,22 @@ constexpr auto kKeys = std::to_array<Key>({
      "How long jobs may keep running after SIGTERM", Timeout<&Settings::drain_timeout, 0>},
 
     {kGpus, "nccl", "LIBRARY", "libnccl.so.2", kAtRestart,
-     "The NCCL library to load, for ranks on different GPUs", Plain<&Settings::nccl>},
+     "The NCCL library to load, for GPUs on different nodes or without peer access",
+     Plain<&Settings::nccl>},
     {kGpus, "gpu-timeout", "DURATION", "2m", kAtRestart,
-     "How long a kernel, or a call into CUDA or NCCL, may take",
+     "How long a kernel, a copy, or a call into CUDA or NCCL, may take",
      Timeout<&Settings::gpu_timeout, 1>},
+    {kGpus, "gpu-buffer-size", "SIZE", "256MiB", kAtRestart,
+     "The memory on each GPU in which other GPUs' inputs wait to be reduced",
+     [](Text text, Settings& settings) {
+       return ReadSize(text, {uint64_t{2} << 20, uint64_t{64} << 30}, settings.gpu_buffer_bytes);
+     }},
     {kGpus, "always-nccl", "BOOL", "false", kAtRestart,
      "Use NCCL even for ranks that share one GPU, to test that path",
      Switch<&Settings::always_nccl>},
+    {kGpus, "always-copy", "BOOL", "false", kAtRestart,
+     "Copy between up to 8 ranks that share one GPU as if each had its own, to test that path",
+     Switch<&Settings::always_copy>},
     {kGpus, "require-gpu", "BOOL", "false", kAtRestart,
      "Refuse to start unless the daemon sees a GPU", Switch<&Settings::require_gpu>},
 

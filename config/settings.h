@@ -18,7 +18,9 @@ struct Settings {
   Milliseconds drain_timeout{};
 
   std::string nccl;
+  uint64_t gpu_buffer_bytes = 0;
   bool always_nccl = false;
+  bool always_copy = false;
   bool require_gpu = false;
   Milliseconds gpu_timeout{};
 

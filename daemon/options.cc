@@ -66,7 +66,10 @@ DaemonOptions DaemonOptions::Of(const config::Settings& settings, const std::str
   options.cuda = {
       .nccl_library = settings.nccl,
       .always_nccl = settings.always_nccl,
+      .always_copy = settings.always_copy,
       .timeout = settings.gpu_timeout,
+      .step_bytes = settings.chunk_bytes,
+      .copy_buffer_bytes = settings.gpu_buffer_bytes,
       .nccl_buffer_bytes = std::min(kMaxNcclBuffer, kStepsPerNcclBuffer * settings.chunk_bytes),
       .require_gpu = settings.require_gpu,
       .log = [](std::string_view text) { Log(LogLevel::kInfo, text); },

@@ -4,7 +4,11 @@
 
 namespace gradbus::gpu {
 
-Driver::Driver(void* library){GRADBUS_DRIVER_FUNCTIONS(GRADBUS_FIND_FUNCTION)}
+Driver::Driver(void* library) {
+  GRADBUS_FIND_FUNCTION(cuMemcpyBatchAsync)
+  missing = nullptr;
+  GRADBUS_DRIVER_FUNCTIONS(GRADBUS_FIND_FUNCTION)
+}
 
 Driver Driver::Load() {
   void* library = dlopen(kDriverLibrary, RTLD_NOW | RTLD_LOCAL);

@@ -13,6 +13,7 @@
 #include "base/symbols.h"
 
 #define GRADBUS_DRIVER_FUNCTIONS(X)         \
+  X(cuCtxEnablePeerAccess)                  \
   X(cuCtxPopCurrent)                        \
   X(cuCtxPushCurrent)                       \
   X(cuCtxSynchronize)                       \
@@ -30,10 +31,12 @@
   X(cuEventSynchronize)                     \
   X(cuGetErrorName)                         \
   X(cuGetProcAddress)                       \
+  X(cuGraphRetainUserObject)                \
   X(cuInit)                                 \
   X(cuIpcCloseMemHandle)                    \
   X(cuIpcGetMemHandle)                      \
   X(cuIpcOpenMemHandle)                     \
+  X(cuLaunchHostFunc)                       \
   X(cuLaunchKernel)                         \
   X(cuMemAddressFree)                       \
   X(cuMemAddressReserve)                    \
@@ -59,12 +62,14 @@
   X(cuMemcpyDtoHAsync)                      \
   X(cuMemcpyHtoD)                           \
   X(cuMemcpyHtoDAsync)                      \
+  X(cuMemcpyPeerAsync)                      \
   X(cuModuleGetFunction)                    \
   X(cuModuleLoadData)                       \
   X(cuPointerGetAttribute)                  \
   X(cuPointerGetAttributes)                 \
   X(cuStreamCreateWithPriority)             \
   X(cuStreamDestroy)                        \
+  X(cuStreamGetCaptureInfo)                 \
   X(cuStreamGetCtx)                         \
   X(cuStreamIsCapturing)                    \
   X(cuStreamQuery)                          \
@@ -72,7 +77,8 @@
   X(cuStreamWaitEvent)                      \
   X(cuStreamWaitValue64)                    \
   X(cuStreamWriteValue64)                   \
-  X(cuThreadExchangeStreamCaptureMode)
+  X(cuThreadExchangeStreamCaptureMode)      \
+  X(cuUserObjectCreate)
 
 namespace gradbus::gpu {
 
@@ -103,6 +109,7 @@ struct Driver : Symbols {
   CUstream NewUrgentStream() const;
 
   GRADBUS_DRIVER_FUNCTIONS(GRADBUS_DECLARE_FUNCTION)
+  GRADBUS_DECLARE_FUNCTION(cuMemcpyBatchAsync)  // It is null before CUDA 12.8.
 
  private:
   [[noreturn]] void Fail(CUresult result, std::string_view action) const;

@@ -10,7 +10,8 @@ Nccl::Nccl(const std::string& path) {
   if (library == nullptr) {
     const std::string_view cause = dlerror();  // NOLINT(concurrency-mt-unsafe): it is per thread.
     Throw(ErrorCode::kUnsupported,
-          "ranks on different GPUs need NCCL, which does not load ({:?}); {}", cause, kFix);
+          "ranks on GPUs without peer access need NCCL, which does not load ({:?}); {}", cause,
+          kFix);
   }
   GRADBUS_NCCL_FUNCTIONS(GRADBUS_FIND_FUNCTION)
   if (missing != nullptr) Throw(ErrorCode::kUnsupported, "{:?} lacks {}; {}", path, missing, kFix);

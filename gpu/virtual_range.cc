@@ -39,6 +39,13 @@ void VirtualRange::AppendNew(uint64_t bytes, std::string_view action) {
   Append(handle, bytes);
 }
 
+bool VirtualRange::OpenTo(const Context& peer) const {
+  const ContextScope scope(context_);
+  const CUmemAccessDesc access = {ExportableMemory(peer).location,
+                                  CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
+  return context_.driver->cuMemSetAccess(address_, ends_.back(), &access, 1) == CUDA_SUCCESS;
+}
+
 CUmemAllocationProp ExportableMemory(const Context& context) {
   CUmemAllocationProp properties{};
   properties.type = CU_MEM_ALLOCATION_TYPE_PINNED;

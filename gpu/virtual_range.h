@@ -25,6 +25,8 @@ class VirtualRange {
   void Append(CUmemGenericAllocationHandle handle, uint64_t bytes);
   // Allocates exportable memory, and maps that. An error says that it failed to do `action`.
   void AppendNew(uint64_t bytes, std::string_view action);
+  // Lets another GPU read and write all that is mapped, and returns whether it can.
+  bool OpenTo(const Context& peer) const;
 
  private:
   const Context context_;

@@ -26,6 +26,12 @@ std::optional<std::string> FindMismatch(int rank_a, const Request& a, int rank_b
     return fmt::format("ranks disagree on the {}: rank {} passed {} but rank {} passed {}", what,
                        rank_a, value_a, rank_b, value_b);
   };
+  if (!a.shapes.empty() && !b.shapes.empty() && a.shapes[0].capture != b.shapes[0].capture) {
+    return fmt::format(
+        "ranks {} and {} replay different CUDA graphs, captured at their "
+        "collectives {} and {}",
+        rank_a, rank_b, a.shapes[0].capture, b.shapes[0].capture);
+  }
   const OpSpec& x = a.spec;
   const OpSpec& y = b.spec;
   if (x.kind != y.kind) {

@@ -33,6 +33,7 @@ struct Request {
   uint64_t staged_bytes = 0;
   int gpu = kHost;  // The GPU on which all of `memory` lies.
   int cpu = -1;     // One near its inputs on the host, as the rank claims. It may be any number.
+  uint32_t overlaps = 0;  // It may run beside so many operations before it, as the rank claims.
   bool offers_exchange = false;  // The rank could run it with the others, and stages nothing yet.
 };
 

@@ -72,17 +72,6 @@ OpSpec SpecOf(const Plan& plan, Stage stage) {
   return spec;
 }
 
-std::vector<int> SplitTransfer::Locations() const {
-  std::vector<int> locations = destinations;
-  locations.insert(locations.end(), sources.begin(), sources.end());
-  return Distinct(std::move(locations));
-}
-
-SplitTransfer Split(const Transfer& transfer, std::span<const int> location_of) {
-  return {transfer, LocationsOf(transfer.sources.ranks, location_of),
-          LocationsOf(transfer.destinations.ranks, location_of)};
-}
-
 std::vector<int> LocationsOf(const Ranks& ranks, std::span<const int> location_of) {
   std::vector<int> locations;
   for (const int rank : ranks) {

@@ -64,22 +64,10 @@ std::vector<Transfer> TransfersOf(const Plan& plan, Range positions, std::span<c
 // scaled sum, because it divides by the number of ranks and not by the number of sources.
 OpSpec SpecOf(const Plan& plan, Stage stage);
 
-// A transfer whose ranks are in several locations, which are GPUs or nodes. Each source location
-// reduces its own ranks to a partial result, and the partial results are combined in the order of
-// `sources`, or between nodes up a NodeTree over those. Where that would change the result, the
-// locations exchange the sources themselves.
-struct SplitTransfer {
-  // Returns the destinations, followed by the sources that are not also destinations.
-  std::vector<int> Locations() const;
+// A transfer may be split among locations, which are nodes or cliques of GPUs. Each then reduces
+// its own ranks to a partial result, and those are combined. Where that would change the result,
+// the locations exchange the sources themselves.
 
-  Transfer transfer;
-  // These list each location once, in the order of its lowest rank.
-  std::vector<int> sources;
-  std::vector<int> destinations;
-};
-
-// `location_of` has the location of each rank of the group.
-SplitTransfer Split(const Transfer& transfer, std::span<const int> location_of);
 // Lists each location of `ranks` once, in the order of its lowest rank.
 std::vector<int> LocationsOf(const Ranks& ranks, std::span<const int> location_of);
 

@@ -151,13 +151,10 @@ TEST(TransfersTest, OnlyTheDeliveryScalesAndItDividesByAllRanks) {
   EXPECT_EQ(CombineSpec(deliver, DataType::kFloat32).scale, 0.25);
 }
 
-TEST(TransfersTest, ASplitListsEachLocationOnceInTheOrderOfItsLowestRank) {
-  const Transfer transfer = {
-      Stage::kDeliver, {}, {Side::kInput, {0, 6}}, {Side::kOutput, {1, 2, 3}}};
-  const SplitTransfer split = Split(transfer, std::vector{7, 3, 7, 5, 5, 3});
-  EXPECT_THAT(split.sources, ElementsAre(7, 3, 5));
-  EXPECT_THAT(split.destinations, ElementsAre(3, 5));
-  EXPECT_THAT(split.Locations(), ElementsAre(3, 5, 7));
+TEST(TransfersTest, LocationsAreListedOnceInTheOrderOfTheirLowestRanks) {
+  const std::vector location_of = {7, 3, 7, 5, 5, 3};
+  EXPECT_THAT(LocationsOf({0, 6}, location_of), ElementsAre(7, 3, 5));
+  EXPECT_THAT(LocationsOf({1, 2, 3}, location_of), ElementsAre(3, 5));
 }
 
 }  // namespace

@@ -99,12 +99,19 @@ struct ChannelHeader {
 
   // The gate is the word that GPU streams wait on. The daemon adds 1 after each completion. After a
   // failure the client sets kGateOpen, unless it ends its process instead (see
-  // client/gpu/stream_gate.h). The two commute, so the gate never closes again.
+  // client/gpu/stream_gate.h). The two commute, so the gate never closes again. In a group that
+  // replays CUDA graphs, the client also subtracts 1 for each operation; see graph_capture.h.
   alignas(kCacheLine) std::atomic<uint64_t> gate;
 
   // Written by a stream of the client's, for the client: the last operation that was staged on a
   // GPU and has been copied back.
   alignas(kCacheLine) std::atomic<uint64_t> copied_back;
+
+  // The latest operation that a thread of the client's has waited for, and that at whose wait a
+  // stream has arrived. The daemon then holds back no kernel up to that one. Several streams may
+  // write the second in any order, which at worst leaves a kernel to its batch.
+  std::atomic<uint64_t> thread_awaits;
+  std::atomic<uint64_t> stream_awaits;
 
   // The daemon sets `started` to an operation's number, reads `revoked`, and only then writes that
   // operation's buffers. Earlier ones may be unfinished. A client that gives up on the daemon sets
@@ -161,7 +168,9 @@ struct OpDescriptor {
   // On a GPU, the client's stream writes the operation's number here once the inputs are ready.
   // Operations may come from different streams, so one counter would not do.
   uint64_t ready = 0;
-  uint64_t offers_exchange = 0;  // If it is not 0, the client stages nothing before the verdict.
+  uint16_t offers_exchange = 0;  // If it is not 0, the client stages nothing before the verdict.
+  uint16_t overlaps = 0;         // As in Request.
+  uint32_t capture = 0;          // As in TensorShape.
 };
 static_assert(offsetof(OpDescriptor, timeout_ms) == 40 && offsetof(OpDescriptor, ready) == 48);
 

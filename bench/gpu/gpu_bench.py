@@ -79,33 +79,38 @@ class Benchmark:
     samples: int = 5
     torch_device: str = "cuda:0"
 
-    def rows(self, *, mps: bool) -> Iterator[Row]:
+    def rows(self) -> Iterator[Row]:
         with _daemon() as folder:
             yield from self._fused()
-            if importlib.util.find_spec("torch"):
-                yield from self._pytorch(folder)
-            else:
-                yield Row("against Gloo, and beside compute", "SKIPPED: this Python has no PyTorch")
-        with _daemon("--always-nccl"):
-            yield self._nccl(mps=mps)
+            yield from self._pytorch(folder, "on one GPU", "20x")
+        with _daemon("--always-copy") as folder:
+            yield from self._pytorch(folder, "on one GPU, by copies", "")
+            yield self._nccl()
 
     def steps(self) -> Iterator[Row]:
-        """Training steps beside NCCL, or on a CPU beside Gloo."""
+        """Training steps beside no communication and NCCL, or on a CPU beside Gloo."""
         script = Path(__file__).with_name("gpu_step_worker.py")
-        device = self.torch_device.partition(":")[0]
-        # With one rank NCCL moves nothing, so the difference is the daemon's own cost.
-        for ranks, daemons in ((2, 1), (1, 1), (2, 2)):
+        device, ranks = self.torch_device.partition(":")[0], max(2, self.gpus)
+        for daemons in (1, 2):
             with ExitStack() as stack:
-                flags = ["--always-nccl"] if ranks == 1 else []
-                folders = [stack.enter_context(_daemon(*flags)) for _ in range(daemons)]
+                # On one GPU, the ranks then take the path that they would take on several.
+                folders = [stack.enter_context(_daemon("--always-copy")) for _ in range(daemons)]
                 sockets = [folder / "gradbusd.sock" for folder in folders]
                 common = [sys.executable, script, device, self.samples, folders[0] / "store"]
                 commands = [[*common, rank, ranks, *sockets] for rank in range(ranks)]
                 report = _run_ranks(ranks, commands.__getitem__)
-            place = f"{ranks} rank(s), {min(ranks, self.gpus)} GPU(s), {daemons} daemon(s)"
-            for kind, (ours, theirs) in report["ms"].items():
-                figure = f"{theirs / ours:.2f}x {report['peer']} ({ours:.1f} and {theirs:.1f} ms)"
-                yield Row(f"{kind} step, {place}", figure)
+            for kind, (ours, theirs, alone) in report["ms"].items():
+                what = f"{kind} step, {ranks} ranks, {self.gpus} GPU(s), {daemons} daemon(s)"
+                figure = (
+                    f"{ours:.1f} ms, {ours / theirs - 1:+.1%} on {report['peer']} and "
+                    f"{ours / alone - 1:+.1%} on no communication"
+                )
+                if daemons > 1:
+                    yield Row(what, figure)
+                elif self.gpus > 1:
+                    yield Row(what, figure, f"no slower than {report['peer']}", ours <= theirs)
+                else:
+                    yield Row(what, figure, "2% on no communication", ours <= 1.02 * alone)
 
     def _alone(self, *arguments: object) -> float:
         return float(_run_ranks(1, lambda _: [self.worker, *arguments])["us"])
@@ -121,28 +126,32 @@ class Benchmark:
             time = self._gradbus(self.large, ranks, 1)["us"]
             share = copy * ranks / time
             figure = f"{share:.0%} of a copy's bandwidth ({time:.0f} µs)"
-            yield Row(f"fused reduce, 256 MiB, {ranks} ranks", figure, "85%", share >= 0.85)
+            yield Row(f"fused reduce, 256 MiB, {ranks} ranks", figure, "90%", share >= 0.9)
         submit = self._gradbus(self.bucket, 2, 1)["submit_us"]
         yield Row("host time to submit, from C", f"{submit:.1f} µs", "10 µs", submit < 10)
 
-    def _pytorch(self, folder: Path) -> Iterator[Row]:
+    def _pytorch(self, folder: Path, place: str, target: str) -> Iterator[Row]:
+        if not importlib.util.find_spec("torch"):
+            yield Row(f"against Gloo and beside compute, {place}", "SKIPPED: there is no PyTorch")
+            return
         script = Path(__file__).with_name("gpu_torch_worker.py")
         common = [sys.executable, script, self.torch_device, self.bucket, self.samples]
         report = _run_ranks(2, lambda rank: [*common, folder / "store", rank, 2])
         ratio = report["gloo_us"] / report["gradbus_us"]
         figure = f"{ratio:.1f}x Gloo ({report['gradbus_us']:.0f} µs)"
-        yield Row("all-reduce, 25 MiB, 2 ranks on one GPU", figure, "20x", ratio >= 20)
-        alone, beside = report["compute_alone_us"], report["compute_beside_us"]
-        figure = f"{beside / alone - 1:+.0%} ({alone:.0f} to {beside:.0f} µs)"
-        yield Row("a matrix product beside a 25 MiB all-reduce", figure)
+        what = f"all-reduce, 25 MiB, 2 ranks {place}"
+        yield Row(what, figure, target, ratio >= 20 if target else None)
+        for kind, limit in (("all-reduce", 3), ("all-gather", 1)):
+            slowdown = report[f"{kind}_us"] / report["alone_us"] - 1
+            what = f"matrix products beside a 25 MiB {kind} every 3 ms, {place}"
+            yield Row(what, f"{slowdown:+.1%}", f"{limit}%", slowdown < limit / 100)
 
-    def _nccl(self, *, mps: bool) -> Row:
+    def _nccl(self) -> Row:
         library = os.environ.get("GRADBUS_NCCL", "libnccl.so.2")
         direct = self._alone("nccl", self.bucket, self.samples, self.gpus, library)
         time = self._gradbus(self.bucket, self.gpus, self.gpus)["us"]
         what = f"against NCCL in process, 25 MiB, {self.gpus} GPU(s)"
-        figure = f"{time / direct - 1:+.0%} ({direct:.0f} to {time:.0f} µs)"
-        return Row(what, figure, "+5%", time <= 1.05 * direct) if mps else Row(what, figure)
+        return Row(what, f"{time / direct - 1:+.0%} ({direct:.0f} to {time:.0f} µs)")
 
 
 def _print(title: str, rows: Iterator[Row]) -> None:
@@ -166,13 +175,13 @@ def main() -> None:
     if arguments.what == "steps":
         _print(f"{machine['name']}, without MPS", benchmark.steps())
     elif arguments.what == "operations":
-        _print(f"{machine['name']}, without MPS", benchmark.rows(mps=False))
+        _print(f"{machine['name']}, without MPS", benchmark.rows())
     elif not shutil.which(_MPS):
         print(f"SKIPPED with MPS: {_MPS} is not on PATH")
         sys.exit(_SKIPPED)
     else:
         with _mps():
-            _print(f"{machine['name']}, with MPS", benchmark.rows(mps=True))
+            _print(f"{machine['name']}, with MPS", benchmark.rows())
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """One rank of the benchmark of training steps: DEVICE_TYPE SAMPLES STORE RANK WORLD_SIZE SOCKET...
 
-gradbus and its peer train the same transformer in the same processes, and take turns step by step.
+gradbus, its peer and a backend that moves nothing train the same transformer in the same processes,
+and take turns step by step. On a GPU it has 151 million parameters.
 """
 
 import json
@@ -15,6 +16,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.testing._internal.distributed import fake_pg  # noqa: F401 - registers "fake"
 
 import gradbus.torch  # noqa: F401 - registers the backend
 
@@ -29,7 +31,7 @@ class _Trainer:
             nn.TransformerEncoderLayer(
                 width, 8, 4 * width, 0, batch_first=True, norm_first=True, device=batch.device
             )
-            for _ in range(8 if on_gpu else 1)
+            for _ in range(12 if on_gpu else 1)
         ]
         self._model: nn.Module = nn.Sequential(*layers)
         if kind == "DDP":
@@ -63,7 +65,7 @@ class _Trainer:
 def main() -> None:
     device, store, sockets = torch.device(sys.argv[1]), sys.argv[3], sys.argv[6:]
     samples, rank, world_size = map(int, sys.argv[2:3] + sys.argv[4:6])
-    os.environ["GRADBUS_SOCKET"] = sockets[rank % len(sockets)]
+    os.environ["GRADBUS_SOCKET"] = sockets[rank * len(sockets) // world_size]
     on_gpu = device.type == "cuda"
     if on_gpu:
         device = torch.device("cuda", rank % torch.cuda.device_count())
@@ -74,20 +76,17 @@ def main() -> None:
         os.environ["NCCL_SOCKET_IFNAME"] = "lo"
     dist.init_process_group("gradbus", f"file://{store}", rank=rank, world_size=world_size)
     peer = "NCCL" if on_gpu else "Gloo"
-    groups = [dist.new_group(backend=name) for name in ("gradbus", peer.lower())]
+    groups = [dist.new_group(backend=name) for name in ("gradbus", peer.lower(), "fake")]
     torch.manual_seed(rank)
     batch = torch.randn((8, 1024, 1024) if on_gpu else (1, 4, 16), device=device)
 
     medians = {}
-    for kind in ("DDP", "FSDP2")[:world_size]:
-        ours, theirs = (_Trainer(kind, group, batch) for group in groups)
-        for _ in range(_WARM_UP_STEPS + samples):
-            ours.step()
-            theirs.step()
-        torch.testing.assert_close(ours.losses, theirs.losses, rtol=0.01, atol=0)
-        medians[kind] = [
-            statistics.median(each.milliseconds[_WARM_UP_STEPS:]) for each in (ours, theirs)
-        ]
+    for kind in ("DDP", "FSDP2"):
+        trainers = [_Trainer(kind, group, batch) for group in groups]
+        for trainer in trainers * (_WARM_UP_STEPS + samples):
+            trainer.step()
+        torch.testing.assert_close(trainers[0].losses, trainers[1].losses, rtol=0.01, atol=0)
+        medians[kind] = [statistics.median(each.milliseconds[_WARM_UP_STEPS:]) for each in trainers]
     print(json.dumps({"peer": peer, "ms": medians}))
     dist.destroy_process_group()
 

@@ -109,6 +109,16 @@ Exports::Location Exports::Locate(const gpu::Context& context, const GpuPointer&
   return {{found->buffer, addresses.begin - found->addresses().begin}, /*mappable=*/true};
 }
 
+std::optional<shm::BufferRef> Exports::Lookup(Range addresses) {
+  const std::scoped_lock lock(mutex_);
+  const auto after = exports_.upper_bound(addresses.begin);
+  if (after == exports_.begin()) return std::nullopt;
+  const Export& found = std::prev(after)->second;
+  if (found.addresses().end < addresses.end || found.buffer == shm::kStagedBuffer)
+    return std::nullopt;
+  return shm::BufferRef{found.buffer, addresses.begin - found.addresses().begin};
+}
+
 // Fills extents_ with the extents under `addresses`, or leaves it empty if they must be staged.
 void Exports::FindExtents(const gpu::Driver& cu, const GpuPointer& pointer, Range addresses) {
   extents_.clear();

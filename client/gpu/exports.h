@@ -5,6 +5,7 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <set>
 #include <shared_mutex>
 #include <span>
@@ -40,6 +41,9 @@ class Exports {
   // and warns once of each cause of staging. Here and below, `context` must be current.
   Location Locate(const gpu::Context& context, const GpuPointer& pointer, Range addresses,
                   size_t element_bytes);
+  // Returns the buffer of memory that has been located before, or nothing if that has been freed
+  // since. It calls neither CUDA nor the daemon.
+  std::optional<shm::BufferRef> Lookup(Range addresses);
   // Shares a staging area, and returns its buffer number for the caller to release.
   uint64_t ShareStaging(const gpu::Context& context, Range addresses);
 

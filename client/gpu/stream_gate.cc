@@ -15,16 +15,18 @@ std::atomic<bool> recovery_enabled = false;
 
 }  // namespace
 
-void StreamGate::EndProcess(const Error& cause) {
+void StreamGate::EndProcess(const Error& cause, bool in_graph) {
   // Several groups often fail together. The first prints its cause, and the others block here.
   static std::mutex first;
   first.lock();
   PrintLine(cause.message());
   PrintLine(fmt::format(
-      "process {} ends with code {}, because a CUDA stream waits for that operation and would go "
-      "on without its result; to handle such failures instead, call gradbus.enable_recovery(), or "
-      "gradbus_enable_recovery() in C",
-      getpid(), GRADBUS_EXIT_STREAM_FAILED));
+      "process {} ends with code {}, because a CUDA {} waits for that operation and would go on "
+      "without its result; {}",
+      getpid(), GRADBUS_EXIT_STREAM_FAILED, in_graph ? "graph" : "stream",
+      in_graph ? "replay a graph only while the group that it was captured with is whole"
+               : "to handle such failures instead, call gradbus.enable_recovery(), or "
+                 "gradbus_enable_recovery() in C"));
   _exit(GRADBUS_EXIT_STREAM_FAILED);
 }
 
@@ -38,9 +40,16 @@ bool StreamGate::NoteWait(uint64_t sequence) {
   return !opened_;
 }
 
+bool StreamGate::NoteReplay(uint64_t sequence) {
+  const std::scoped_lock lock(mutex_);
+  replays_ = true;
+  last_awaited_ = sequence;
+  return !opened_;
+}
+
 void StreamGate::Open(uint64_t last_success, const Error& cause) {
   const std::scoped_lock lock(mutex_);
-  if (last_awaited_ > last_success) EndProcess(cause);
+  if (last_awaited_ > last_success) EndProcess(cause, replays_);
   opened_ = true;
   gate_.fetch_or(shm::kGateOpen);
 }

@@ -23,11 +23,14 @@ class StreamGate {
   static bool recovers();
   // Prints the cause and exits, without the exit handlers: those of CUDA would wait for the
   // streams.
-  [[noreturn]] static void EndProcess(const Error& cause);
+  [[noreturn]] static void EndProcess(const Error& cause, bool in_graph = false);
 
   // Records that a stream of the trainer's is about to wait for `sequence`. Returns false if the
   // gate is open already, and so would not hold it.
   bool NoteWait(uint64_t sequence);
+  // Does the same for a wait in a CUDA graph, which not even recovery may release: the program
+  // cannot tell which of its replays have failed.
+  bool NoteReplay(uint64_t sequence);
   // Returns the last operation whose failure would end the process, or 0.
   uint64_t last_awaited() const { return last_awaited_; }
 
@@ -38,9 +41,10 @@ class StreamGate {
 
  private:
   std::atomic<uint64_t>& gate_;
-  std::mutex mutex_;  // Held to change either of these.
+  std::mutex mutex_;  // Held to change any of these.
   std::atomic<uint64_t> last_awaited_ = 0;
   std::atomic<bool> opened_ = false;
+  bool replays_ = false;
 };
 
 }  // namespace gradbus::client

@@ -49,6 +49,12 @@ void StreamSignals::WriteCopiedBack(CUstream stream, uint64_t sequence) {
   NoteUse(stream);
 }
 
+void StreamSignals::WriteAwaited(CUstream stream, uint64_t sequence) {
+  const std::scoped_lock lock(mutex_);
+  Write(stream, &header().stream_awaits, sequence);
+  NoteUse(stream);
+}
+
 void StreamSignals::WaitForGate(CUstream stream, uint64_t sequence) {
   if (header().completed.load(std::memory_order_acquire) >= sequence) return;
   const std::scoped_lock lock(mutex_);

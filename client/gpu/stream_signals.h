@@ -31,6 +31,8 @@ class StreamSignals {
   // Tells the daemon that the inputs are there, for the operation described at ring `position`.
   void WriteReady(CUstream stream, uint64_t position, uint64_t sequence);
   void WriteCopiedBack(CUstream stream, uint64_t sequence);
+  // Has the stream tell the daemon, when it gets here, that it needs the result of `sequence`.
+  void WriteAwaited(CUstream stream, uint64_t sequence);
   // Holds the stream's later work until the daemon has completed `sequence`, or the gate opens.
   void WaitForGate(CUstream stream, uint64_t sequence);
 

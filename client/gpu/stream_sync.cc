@@ -5,7 +5,7 @@
 
 namespace gradbus::client {
 
-void CheckStreamOf(const gpu::Context& context, void* stream) {
+bool IsCapturing(const gpu::Context& context, void* stream) {
   const gpu::ContextScope scope(context);
   const gpu::Driver& cu = *context.driver;
   CUcontext owner = nullptr;
@@ -18,11 +18,14 @@ void CheckStreamOf(const gpu::Context& context, void* stream) {
   }
   CUstreamCaptureStatus capture = CU_STREAM_CAPTURE_STATUS_NONE;
   cu.Check(cu.cuStreamIsCapturing(static_cast<CUstream>(stream), &capture), "use the stream");
-  if (capture != CU_STREAM_CAPTURE_STATUS_NONE) {
-    Throw(ErrorCode::kUnsupported,
-          "the stream is capturing a CUDA graph, whose replays the daemon would not see; call "
-          "gradbus outside the capture");
-  }
+  return capture != CU_STREAM_CAPTURE_STATUS_NONE;
+}
+
+void CheckStreamOf(const gpu::Context& context, void* stream) {
+  if (!IsCapturing(context, stream)) return;
+  Throw(ErrorCode::kUnsupported,
+        "the stream is capturing a CUDA graph, which takes only collectives and the waits for "
+        "those; send, receive and wait for earlier operations outside the capture");
 }
 
 GpuPointer PointerOn(const gpu::Context& context, uintptr_t address) {
@@ -61,7 +64,6 @@ void StreamSync::Describe(LocalOp& op, uint64_t first) {
     accumulators_.emplace_back().memory =
         Locate(accumulator.data, accumulator.bytes, op.spec().reduce_type, Access::kUpdate);
   }
-  CheckStream(op.stream());
   // A tensor that overruns its allocation goes to the daemon, which refuses it to every rank.
   if (info_.fits) op.CheckOverlap();
 
@@ -127,9 +129,11 @@ void StreamSync::SignalReady(const LocalOp& op, uint64_t sequence, uint64_t posi
   if (info_.writes_mapped) last_mapped_writer_ = sequence;
 }
 
-void StreamSync::Wait(void* stream, uint64_t sequence) {
+void StreamSync::Wait(void* stream, uint64_t sequence, StreamAction action) {
   const gpu::ContextScope scope(context_);
   auto* waiter = static_cast<CUstream>(stream);
+  if (action != StreamAction::kWaitLazily) signals_.WriteAwaited(waiter, sequence);
+  if (action == StreamAction::kFlush) return;
   if (stager_) stager_->WaitForCopiesBack(waiter, sequence);
   signals_.WaitForGate(waiter, sequence);
 }

@@ -15,7 +15,16 @@
 
 namespace gradbus::client {
 
-// Throws if the stream belongs to another context, or is capturing a CUDA graph.
+// What a stream does about an operation.
+enum class StreamAction : uint8_t {
+  kWait,        // It has the daemon launch the kernels, and waits for the result.
+  kWaitLazily,  // It only waits.
+  kFlush,       // It only has them launched.
+};
+
+// Both throw if the stream belongs to another context, and the second also if it is capturing a
+// CUDA graph.
+bool IsCapturing(const gpu::Context& context, void* stream);
 void CheckStreamOf(const gpu::Context& context, void* stream);
 // Looks up an address that must lie on the context's GPU, and throws if it does not.
 GpuPointer PointerOn(const gpu::Context& context, uintptr_t address);
@@ -41,8 +50,8 @@ class StreamSync {
   // Has a stream mark the operation just described as ready. Its own descriptor is at `position`.
   void SignalReady(const LocalOp& op, uint64_t sequence, uint64_t position);
 
-  // Holds the stream's later work until that operation is done, or the gate opens.
-  void Wait(void* stream, uint64_t sequence);
+  // A wait holds the stream's later work until that operation is done, or the gate opens.
+  void Wait(void* stream, uint64_t sequence, StreamAction action);
 
  private:
   enum class Access : uint8_t { kRead, kWrite, kUpdate };

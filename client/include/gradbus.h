@@ -383,7 +383,10 @@ typedef struct gradbus_op {
  * one may read what an earlier one writes, and on host memory they allocate nothing. `op` and its
  * array are copied. The buffers belong to gradbus until the fence is done or has failed. A group's
  * first message takes a round trip to the daemon, as does GPU memory that no operation has named
- * before. */
+ * before.
+ *
+ * If the stream is capturing a CUDA graph, a collective runs at each replay instead. A stream of
+ * the capture must then wait for its fence, which counts as done from then on. */
 gradbus_status gradbus_submit(gradbus_group* group, const gradbus_op* op, gradbus_fence* fence);
 
 /* Shorthands for gradbus_submit, with one tensor of `count` elements in all. */
@@ -432,6 +435,14 @@ gradbus_status gradbus_wait(gradbus_group* group, gradbus_fence fence, uint64_t 
  * cause and exits before the stream goes on, unless it has called gradbus_enable_recovery. */
 gradbus_status gradbus_stream_wait(gradbus_group* group, gradbus_fence fence, void* stream);
 
+/* The daemon batches kernels, for up to 10 ms, until a thread waits for their operation or a stream
+ * arrives at gradbus_stream_wait. These are the two halves of that call. A side stream whose work
+ * is not urgent can wait lazily, which leaves the batching on. The stream that needs the result
+ * then flushes, which ends the batching up to that fence when the stream gets there, and holds
+ * nothing. */
+gradbus_status gradbus_stream_wait_lazily(gradbus_group* group, gradbus_fence fence, void* stream);
+gradbus_status gradbus_stream_flush(gradbus_group* group, gradbus_fence fence, void* stream);
+
 /* Says that this process outlives failures on GPUs. From now on a failure releases the waiting
  * streams, whose later work sees undefined outputs. So confirm each fence with gradbus_wait before
  * you queue anything that lasts, such as an optimizer's step, or read a result. Those streams may
@@ -443,7 +454,8 @@ void gradbus_enable_recovery(void);
 gradbus_status gradbus_fence_fd(gradbus_group* group, gradbus_fence fence, int* fd);
 
 /* Statistics of a collective's whole result, as stored. Every rank gets the same. Those of a
- * message are zero. */
+ * message are zero. On GPUs, no kernel sees an all-gather, a broadcast or a scatter that does not
+ * cast, so its sum of squares is NaN and its counts are zero. */
 typedef struct gradbus_result {
   size_t size;
   double sum_of_squares;

@@ -47,6 +47,7 @@ void FillGroupReport(const queue::GroupStatus& group, Time now, v1::Group& repor
   Fill(group.messages, *report.mutable_messages());
   report.set_open_messages(group.open_messages);
   report.set_unlisted_ranks(group.unlisted_ranks);
+  report.set_gpu_path(GpuActivity::DescribePaths(group.gpu_paths));
   for (const queue::RankStatus& rank : group.ranks) {
     if (rank.departure) continue;
     v1::Rank& entry = *report.add_ranks();
@@ -85,6 +86,13 @@ void FillOperationReport(const queue::OpRecord& record, int world_size, Time now
     report.mutable_message()->set_sender(message->sender);
     report.mutable_message()->set_receiver(message->receiver);
     report.mutable_message()->set_tag(message->tag);
+  }
+  for (const GpuActivity::Span& span : record.gpu.spans) {
+    v1::Operation::GpuSpan& entry = *report.add_gpu_spans();
+    entry.set_kind(format_as(span.kind));
+    entry.set_begin_seconds(Seconds(span.begin - record.opened));
+    entry.set_end_seconds(Seconds(span.end - record.opened));
+    entry.set_bytes(span.bytes);
   }
   if (record.finished == kNever) return;
   const Time complete = record.last_arrival();

@@ -76,7 +76,8 @@ class Tracer {
       kept.error = event.failure->message();
     }
     batch.bytes += sizeof(kept) + kept.job_name.size() + kept.group.size() + kept.error.size() +
-                   (kept.operation.arrivals.size() * sizeof(Arrival));
+                   (kept.operation.arrivals.size() * sizeof(Arrival)) +
+                   (kept.operation.gpu.spans.size() * sizeof(GpuActivity::Span));
   }
 
   std::list<Trace> traces_;

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "base/clock.h"
+#include "daemon/engine/gpu_activity.h"
 #include "plan/fair_share.h"
 #include "plan/plan.h"
 
@@ -24,6 +25,15 @@ struct Work {
     return found != ranks.end() && *found == rank ? static_cast<int>(found - ranks.begin()) : -1;
   }
 
+  bool IsAwaited() const { return awaited == nullptr || *awaited; }
+  void NoteGpuPath(uint8_t path) const {
+    if (activity != nullptr) activity->paths |= path;
+  }
+  void NoteGpuSpan(const GpuActivity::Span& span) const {
+    if (activity != nullptr && activity->spans.size() < GpuActivity::kMaxSpans)
+      activity->spans.push_back(span);
+  }
+
   const plan::Plan* plan = nullptr;
   plan::Tenant tenant;
   // This node's ranks in ascending order, and their requests. On one node, an index is a rank.
@@ -31,8 +41,12 @@ struct Work {
   std::span<const Request* const> requests;
   // It begins with those of `ranks`. Agree() adds what it learns of other nodes' ranks.
   std::vector<Arrival>* arrivals = nullptr;
-  // The GPU of every rank of the group, if that spans nodes.
+  // If the group spans nodes, what InterNodeEngine::LocateGpus() has said of each of its ranks.
   std::span<const int> gpus{};  // NOLINT(readability-redundant-member-init)
+  GpuActivity* activity = nullptr;
+  // Becomes true once a stream or a thread needs the result. Until then, kernels may be held for a
+  // batch. Null counts as true.
+  const bool* awaited = nullptr;
 };
 
 // Runs one group's operations, one at a time. The host engine, the CUDA engine and the inter-node
@@ -45,8 +59,8 @@ struct Work {
 //
 // When an operation is done, every output on this node holds its result, and the executor touches
 // no rank's memory any more. On the host, that means that the threads have stored the last step. On
-// GPUs, the last kernel has completed, and is not merely queued. Across nodes, this node also has
-// every other node's statistics, but the others may not be done yet.
+// GPUs, the last kernel or copy has completed, and is not merely queued. Across nodes, this node
+// also has every other node's statistics, but the others may not be done yet.
 class GroupExecutor {
  public:
   struct Progress {

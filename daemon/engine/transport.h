@@ -117,6 +117,10 @@ class InterNodeEngine {
 
   // The executor borrows `connections`.
   virtual std::unique_ptr<GroupExecutor> CreateExecutor(Connections& connections) = 0;
+  // Returns a number below 2^15 for each of this node's ranks, which says which GPU it uses and
+  // with which that has peer access. A GPU's own number will do for a rank that is alone on its
+  // node.
+  virtual std::vector<int> LocateGpus(const Work& work) const = 0;
 };
 
 }  // namespace gradbus::engine

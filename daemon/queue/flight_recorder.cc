@@ -32,6 +32,7 @@ void FlightRecorder::Close(uint64_t number, const OpSpec& spec, Time now) {
 std::vector<OpRecord> FlightRecorder::History() const {
   std::vector<OpRecord> history(records_.begin(), records_.end());
   std::ranges::sort(history, {}, &OpRecord::number);
+  for (OpRecord& record : history) record.gpu.spans = {};
   const auto unfinished = std::ranges::find(history, kNever, &OpRecord::finished);
   if (unfinished != history.end()) history.erase(unfinished + 1, history.end());
   return history;

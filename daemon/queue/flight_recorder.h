@@ -25,7 +25,7 @@ class FlightRecorder {
   void Close(uint64_t number, const OpSpec& spec, Time now);
 
   const std::optional<NonFinite>& first_nonfinite() const { return first_nonfinite_; }
-  // Returns the finished records, and then the first unfinished one.
+  // Returns the finished records, and then the first unfinished one, without their spans.
   std::vector<OpRecord> History() const;
 
  private:

@@ -71,12 +71,14 @@ void Group::Start(std::shared_ptr<RemoteLink> link) {
   engine::InterNodeGroup* transport = link_ ? link_->transport() : nullptr;
   const auto on_success = [this](const OpRecord& record) {
     counts_ += {1, record.bytes};
+    gpu_paths_ |= record.gpu.paths;
     deps_.on_success(record);
   };
   operations_.emplace(
       Operation::Dependencies{members_, recorder_, deps_.staging, deps_.tenant,
                               transport != nullptr ? link_.get() : nullptr, on_success},
-      CreateExecutors(transport));
+      transport != nullptr ? engine::InterNodeGroup::kExecutors : kMaxGpuOpsInFlight,
+      std::bind_front(&Group::CreateExecutors, this, transport));
   engine::MessageLink* message_link = transport != nullptr ? transport->message_link() : nullptr;
   if (message_link != nullptr || std::cmp_equal(members_.local().size(), members_.world_size())) {
     router_.emplace(
@@ -84,6 +86,7 @@ void Group::Start(std::shared_ptr<RemoteLink> link) {
                              {deps_.staging, deps_.tenant, deps_.engines.gpu, message_link},
                              [this](const OpRecord& record) {
                                message_counts_ += {1, record.bytes};
+                               gpu_paths_ |= record.gpu.paths;
                                deps_.on_success(record);
                              }});
   }
@@ -94,16 +97,10 @@ void Group::Start(std::shared_ptr<RemoteLink> link) {
   }
 }
 
-std::vector<Operation::Executors> Group::CreateExecutors(engine::InterNodeGroup* transport) {
-  std::vector<Operation::Executors> executors;
-  if (transport != nullptr) {
-    for (size_t index = 0; index < engine::InterNodeGroup::kExecutors; ++index)
-      executors.push_back({transport->executor(index), transport->executor(index)});
-    return executors;
-  }
+Operation::Executors Group::CreateExecutors(engine::InterNodeGroup* transport, size_t index) {
+  if (transport != nullptr) return {transport->executor(index), transport->executor(index)};
   engine::GroupExecutor& host = *executors_.emplace_back(deps_.engines.host.CreateExecutor());
-  executors.push_back({host, *executors_.emplace_back(deps_.engines.gpu.CreateExecutor())});
-  return executors;
+  return {host, *executors_.emplace_back(deps_.engines.gpu.CreateExecutor())};
 }
 
 void Group::Remove(int rank, const Departure& departure, Time now) {
@@ -286,6 +283,7 @@ GroupStatus Group::Status(Detail detail) const {
   status.generation = members_.generation();
   status.world_size = members_.world_size();
   status.counts = counts_;
+  status.gpu_paths = gpu_paths_;
   status.messages = message_counts_;
   if (router_) {
     status.open_messages = router_->open_messages();

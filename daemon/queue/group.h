@@ -116,7 +116,7 @@ class Group final : private RemoteLink::Listener {
   Error JoinFailure() const;
   void Form();
   void Start(std::shared_ptr<RemoteLink> link);
-  std::vector<Operation::Executors> CreateExecutors(engine::InterNodeGroup* transport);
+  Operation::Executors CreateExecutors(engine::InterNodeGroup* transport, size_t index);
   // Ends the group if it has failed on another node, and returns whether it did.
   bool ApplyRemoteFailure(Time now);
   bool AdvanceMessages(Time now);
@@ -139,6 +139,7 @@ class Group final : private RemoteLink::Listener {
   MemberTable members_;
   Counts counts_;
   Counts message_counts_;
+  uint8_t gpu_paths_ = 0;
   FlightRecorder recorder_;
 
   // These are set while it is forming.

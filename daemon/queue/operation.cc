@@ -37,6 +37,8 @@ bool Operation::Advance(Time now, Position position) {
     return advanced || (position.ahead == 0 && CheckDeadline(now));
   } catch (const Error& error) {
     if (position.ahead == 0) throw;
+    // An earlier operation may need what the executor holds.
+    executor_->Cancel();
     failure_ = error;
     return true;
   }
@@ -48,8 +50,9 @@ void Operation::MoveTo(Position position, Time now) {
     unblocked_ = now;
     if (state_ != State::kIdle) record().opened = now;
   }
-  if (before.ahead != 0 && position.ahead == 0 && state_ != State::kIdle)
-    deadline_ = now + timeout_;
+  if (before.ahead == 0 || position.ahead != 0 || state_ == State::kIdle) return;
+  deadline_ = now + timeout_;
+  if (state_ == State::kMatched) AnswerOffers(now);
 }
 
 bool Operation::Step(Time now) {
@@ -107,6 +110,9 @@ void Operation::AddRequest(size_t index, const Request& request, Time now) {
   executor_ = on_gpu_ ? &executors_.gpu : &executors_.host;
   finished_steps_ = 0;
   stats_ = {};
+  // Across nodes, a kernel that was held would keep the other nodes waiting.
+  awaited_ = !on_gpu_ || deps_.link != nullptr;
+  overlaps_ = awaited_ ? 0 : std::ranges::min(requests_, {}, &Request::overlaps)->overlaps;
   if (position_.ahead == 0) AnswerOffers(now);
 }
 
@@ -155,19 +161,28 @@ uint64_t Operation::ReadySteps(size_t index) const {
 }
 
 bool Operation::Execute(Time now) {
+  if (!on_gpu_ && deps_.link == nullptr && position_.ahead != 0) return false;
   uint64_t ready_steps = plan_.steps().count();
   bool arrived = true;
   for (size_t index = 0; index < ranks_.size(); ++index) {
     Time& arrival = record().arrivals[index].time;
     if (arrival == kNever && Endpoint(index).StreamArrived(position_.ahead)) arrival = now;
     arrived &= arrival != kNever;
+    awaited_ = awaited_ || Endpoint(index).Awaits(position_.ahead);
     ready_steps = std::min(ready_steps, ReadySteps(index));
   }
 
   const State before = state_;
   const bool ready = !position_.blocked && (ready_steps != 0 || plan_.steps().count() == 0);
   if (state_ == State::kMatched && (ready || (arrived && position_.ahead != 0))) {
-    executor_->Start({&plan_, deps_.tenant, ranks_, requests_, &record().arrivals});
+    executor_->Start({&plan_,
+                      deps_.tenant,
+                      ranks_,
+                      requests_,
+                      &record().arrivals,
+                      {},
+                      &record().gpu,
+                      &awaited_});
     state_ = State::kAgreeing;
   }
   if (state_ == State::kAgreeing && executor_->Agree(ready) && ready) BeginRunning(now);

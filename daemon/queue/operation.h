@@ -47,7 +47,7 @@ class Operation {
   // Where it stands among the group's unfinished operations.
   struct Position {
     size_t ahead = 0;      // How many come before it.
-    bool blocked = false;  // One of those has yet to write its results.
+    bool blocked = false;  // It must wait for one of those to write its results.
   };
 
   // Borrows all that the arguments refer to.
@@ -66,8 +66,13 @@ class Operation {
   // Returns how many operations it has been.
   uint64_t completions() const { return completions_; }
   OpKind kind() const { return record().kind; }
-  // Whether its executor has it, so that the next operation may begin.
-  bool started() const { return state_ >= State::kAgreeing && !failure_; }
+  // Whether the next operation may be read and begun.
+  bool admits_next() const {
+    return !failure_ && (deps_.link != nullptr ? state_ >= State::kAgreeing
+                                               : state_ >= State::kRunning && on_gpu_);
+  }
+  // Returns beside how many of the operations before it it may run.
+  size_t overlaps() const { return state_ >= State::kMatched ? overlaps_ : 0; }
   bool written() const {
     return state_ >= State::kRunning && !failure_ && finished_steps_ == plan_.steps().count();
   }
@@ -120,6 +125,8 @@ class Operation {
   size_t collected_ = 0;
   size_t first_ = 0;  // The first to submit, with whom the others are compared.
   bool on_gpu_ = false;
+  size_t overlaps_ = 0;
+  bool awaited_ = false;  // As in engine::Work.
   plan::Plan plan_;
   uint64_t finished_steps_ = 0;
   uint64_t exchange_progress_ = 0;

@@ -1,7 +1,8 @@
 #pragma once
 
 #include <algorithm>
-#include <deque>
+#include <functional>
+#include <memory>
 #include <utility>
 #include <vector>
 
@@ -9,48 +10,65 @@
 
 namespace gradbus::queue {
 
-// The operations that a group has in flight. They finish in order, but a later one agrees with the
-// other nodes while an earlier one moves its data, and moves its own while that one collects its
-// statistics. A stream of operations therefore waits for neither.
+// The operations that a group has in flight. They begin and finish in order.
+//
+// Across nodes, a later one agrees with the other nodes while an earlier one moves its data, and
+// moves its own while that one collects its statistics. On one node, operations on GPU memory run
+// side by side unless their memory overlaps, so that their kernels can share a batch.
 class OperationWindow {
  public:
-  // It holds one operation for each of `executors`, which it borrows.
-  OperationWindow(Operation::Dependencies dependencies,
-                  const std::vector<Operation::Executors>& executors)
-      : dependencies_(std::move(dependencies)) {
-    for (const Operation::Executors& each : executors)
-      operations_.emplace_back(dependencies_, each);
+  // `create_executors` is called for each of the up to `depth` operations, once that is needed.
+  OperationWindow(Operation::Dependencies dependencies, size_t depth,
+                  std::function<Operation::Executors(size_t index)> create_executors)
+      : dependencies_(std::move(dependencies)),
+        depth_(depth),
+        create_executors_(std::move(create_executors)) {
+    Grow();
   }
 
   // As Operation::Advance().
   bool Advance(Time now) {
-    const uint64_t completions = current().completions();
-    bool advanced = At(0).Advance(now, {});
-    if (current().completions() != completions) {
-      first_ = (first_ + 1) % operations_.size();
-      // The next is now the current one, and has to know that before anybody asks it.
-      if (operations_.size() > 1) Advance(now);
-      return true;
+    bool advanced = false;
+    for (;;) {
+      const uint64_t completions = current().completions();
+      advanced |= operations_[0]->Advance(now, {});
+      if (current().completions() == completions) break;
+      std::ranges::rotate(operations_, operations_.begin() + 1);
+      // One that has begun must learn that it is now the current one before anybody asks it.
+      if (current().state() == Operation::State::kIdle) return true;
     }
-    bool blocked = false;
-    for (size_t ahead = 1; ahead < operations_.size() && At(ahead - 1).started(); ++ahead) {
-      blocked |= !At(ahead - 1).written();
-      advanced |= At(ahead).Advance(now, {ahead, blocked});
+    size_t written = 0;  // How many of the first have written their results.
+    for (size_t ahead = 1; ahead < depth_ && operations_[ahead - 1]->admits_next(); ++ahead) {
+      if (written == ahead - 1 && operations_[written]->written()) ++written;
+      if (ahead == operations_.size()) Grow();
+      Operation& operation = *operations_[ahead];
+      advanced |= operation.Advance(now, {ahead, ahead - written > operation.overlaps()});
     }
     return advanced;
   }
 
   // Returns the oldest, which may be idle.
-  const Operation& current() const { return operations_[first_]; }
-  bool busy() const { return std::ranges::any_of(operations_, &Operation::busy); }
-  bool waits_for_gpu() const { return std::ranges::any_of(operations_, &Operation::waits_for_gpu); }
+  const Operation& current() const { return *operations_[0]; }
+  bool busy() const { return AnyIs(&Operation::busy); }
+  bool waits_for_gpu() const { return AnyIs(&Operation::waits_for_gpu); }
 
  private:
-  Operation& At(size_t ahead) { return operations_[(first_ + ahead) % operations_.size()]; }
+  void Grow() {
+    operations_.push_back(
+        std::make_unique<Operation>(dependencies_, create_executors_(operations_.size())));
+  }
+  bool AnyIs(bool (Operation::*property)() const) const {
+    for (const std::unique_ptr<Operation>& operation : operations_) {
+      if (operation->state() == Operation::State::kIdle) break;
+      if (((*operation).*property)()) return true;
+    }
+    return false;
+  }
 
   const Operation::Dependencies dependencies_;
-  std::deque<Operation> operations_;
-  size_t first_ = 0;
+  const size_t depth_;
+  const std::function<Operation::Executors(size_t)> create_executors_;
+  std::vector<std::unique_ptr<Operation>> operations_;  // The idle ones come last.
 };
 
 }  // namespace gradbus::queue

@@ -27,6 +27,8 @@ class RankEndpoint : public GroupMember {
   virtual void ExpectLast() = 0;
   // Whether the rank's stream has reached an operation that is on a GPU.
   virtual bool StreamArrived(size_t ahead) const = 0;
+  // Whether a thread or a stream of the rank waits for an operation, or for a later one.
+  virtual bool Awaits(size_t /*ahead*/) const { return true; }
   // Must be called, in their order, before operations write anything. If it returns false, the rank
   // has given up on the daemon and takes its buffers to be untouched.
   virtual bool Begin(size_t ahead) = 0;

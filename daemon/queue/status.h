@@ -14,6 +14,7 @@
 #include "base/operation.h"
 #include "base/ranks.h"
 #include "base/types.h"
+#include "daemon/engine/gpu_activity.h"
 #include "daemon/queue/group_member.h"
 #include "daemon/queue/statistics.h"
 #include "plan/request.h"
@@ -89,6 +90,7 @@ struct OpRecord {
   Time finished = kNever;
   std::vector<int> nonfinite_ranks;  // All of this node's, and the group's lowest.
   bool nonfinite_gradient = false;   // Whether those ranks' non-finite values were to be added up.
+  GpuActivity gpu;
   // Set for a message. Those are numbered apart, and their arrivals are those of their two sides.
   std::optional<Message> message;
 };
@@ -136,6 +138,7 @@ struct GroupStatus {
   Counts counts;
   Counts messages;  // They are not among `counts`.
   uint64_t open_messages = 0;
+  uint8_t gpu_paths = 0;                         // Those of all its operations, as in GpuActivity.
   std::vector<AwaitedMessage> awaited_messages;  // Those that have waited longest.
   // Those that are present, or were, in order. A large group lists few of other nodes.
   std::vector<RankStatus> ranks;

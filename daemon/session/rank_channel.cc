@@ -93,6 +93,7 @@ const Request* RankChannel::Next() {
     request.shapes.push_back({tensor.count, tensor.chunk, tensor.first_rank, tensor.shard_size,
                               op.spec.kind == OpKind::kScatter ? tensor.source : 0});
   }
+  if (!request.shapes.empty()) request.shapes[0].capture = op.capture;
   CheckShapes(op.spec.kind, request.shapes, assignment_.world_size);
 
   request.staged_bytes = 0;
@@ -116,6 +117,7 @@ const Request* RankChannel::Next() {
         Resolve({slot.memory, held, op.spec.reduce_type, "accumulator", i}, submission);
   }
   request.offers_exchange = op.offers_exchange != 0 && request.staging != nullptr;
+  request.overlaps = op.overlaps;
   ++unfinished_;
   return &request;
 }
@@ -178,6 +180,12 @@ void RankChannel::CheckDevice(const Side& side, int gpu, Submission& submission)
 bool RankChannel::StreamArrived(size_t ahead) const {
   const std::atomic_ref ready(channel_.ready(submissions_[ahead]->position));
   return ready.load(std::memory_order_acquire) == completed_ + 1 + ahead;
+}
+
+bool RankChannel::Awaits(size_t ahead) const {
+  const shm::ChannelHeader& header = channel_.header();
+  return std::max(header.thread_awaits.load(std::memory_order_relaxed),
+                  header.stream_awaits.load(std::memory_order_relaxed)) > completed_ + ahead;
 }
 
 void RankChannel::ExpectLast() {

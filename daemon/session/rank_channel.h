@@ -30,6 +30,7 @@ class RankChannel final : public RankEndpoint {
   const Request* Next() override;
   void ExpectLast() override;
   bool StreamArrived(size_t ahead) const override;
+  bool Awaits(size_t ahead) const override;
   bool Begin(size_t ahead) override;
   uint64_t StagedSteps() const override;
   void FinishSteps(uint64_t steps) override;

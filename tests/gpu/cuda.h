@@ -11,6 +11,10 @@
 #include "gpu/driver.h"
 
 #define GRADBUS_TRAINER_FUNCTIONS(X) \
+  X(cuGraphDestroy)                  \
+  X(cuGraphExecDestroy)              \
+  X(cuGraphInstantiateWithFlags)     \
+  X(cuGraphLaunch)                   \
   X(cuMemAllocAsync)                 \
   X(cuMemAllocManaged)               \
   X(cuMemGetInfo)                    \

@@ -126,6 +126,7 @@ class DriverCallTest : public GpuTest {
   void SetUp() override {
     GpuTest::SetUp();
     REQUIRE_SIMULATION();
+    Inject("no-peer-access");
   }
 
   // Runs a job on two GPUs whose collective gets stuck, and kills it. Its memory is then being

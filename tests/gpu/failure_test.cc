@@ -14,12 +14,15 @@ using testing::Each;
 using testing::HasSubstr;
 using namespace std::chrono_literals;  // NOLINT(google-build-using-namespace)
 
+// So many elements are copied between GPUs, and not reduced over peer pointers.
+constexpr size_t kCopiedCount = 5000;
+
 // Has the stream wait for an all-reduce, as a trainer does that never waits on the host.
 template <class Matcher>
 void ExpectStreamReleasedWith(Trainer& me, const Milestone& waiting, const Matcher& failure,
                               Allocation kind = Allocation::kPlain) {
   gradbus_enable_recovery();
-  const auto data = me.cuda.Allocate(1000, 1, kind);
+  const auto data = me.cuda.Allocate(kCopiedCount, 1, kind);
   const auto step = [&] { me.group.AllReduce(data, GRADBUS_SUM, me.stream).WaitOn(me.stream); };
   EXPECT_THAT(
       [&] {
@@ -33,7 +36,7 @@ void ExpectStreamReleasedWith(Trainer& me, const Milestone& waiting, const Match
 }
 
 void ExpectASum(Trainer& me) {
-  const auto data = me.cuda.Allocate(1000, 1);
+  const auto data = me.cuda.Allocate(kCopiedCount, 1);
   me.group.AllReduce(data).Wait();
   EXPECT_THAT(me.cuda.Read(data), Each(me.group.world_size()));
 }
@@ -56,10 +59,11 @@ class GpuFailureTest : public GpuTest {
 };
 
 TEST_F(GpuFailureTest, AKilledTrainer) {
-  auto trainers = StartStalled(FailsWith(GRADBUS_RANK_LOST, {2}, "died"));
+  const Job job = {3, std::min(GpuCount(), 3)};
+  auto trainers = StartStalled(FailsWith(GRADBUS_RANK_LOST, {2}, "died"), job);
   trainers.back().Kill();
   Finish(trainers);
-  RunTrainers({}, ExpectASum);
+  RunTrainers(job, ExpectASum);
 }
 
 TEST_F(GpuFailureTest, AFrozenTrainer) {
@@ -80,7 +84,7 @@ TEST_F(GpuFailureTest, ATrainerThatExitsWithWorkInFlightWhileItsForkLivesOn) {
     }
     waiting.Await();
     me.cuda.Pause(me.stream);
-    me.group.AllReduce(me.cuda.Allocate(1000, 1), GRADBUS_SUM, me.stream);
+    me.group.AllReduce(me.cuda.Allocate(kCopiedCount, 1), GRADBUS_SUM, me.stream);
     if (fork() == 0) told.Await();
     _exit(0);
   });
@@ -111,7 +115,7 @@ TEST_F(GpuFailureTest, TrainersThatTakeDifferentBranches) {
 TEST_F(GpuFailureTest, ATrainerThatHandsInNaN) {
   for (const int gpus : {1, std::min(GpuCount(), 3)}) {
     RunTrainers({3, gpus}, [](Trainer& me) {
-      const auto data = me.cuda.Allocate(100, me.rank() == 2 ? NAN : 1.0F);
+      const auto data = me.cuda.Allocate(kCopiedCount, me.rank() == 2 ? NAN : 1.0F);
       const gradbus_result result = me.group.AllReduce(data).Result();
       EXPECT_THAT(std::span(result.nonfinite_ranks, result.nonfinite_rank_count),
                   testing::ElementsAre(2));
@@ -139,13 +143,18 @@ TEST_F(GpuFailureTest, AFrozenDaemon) {
 
 // On a real GPU its memory goes while the daemon's kernels are at work on it.
 TEST_F(GpuFailureTest, ATrainerKilledInTheMiddleOfItsOperations) {
-  auto trainers = StartTrainers({}, [&](Trainer& me) {
-    const auto data = me.cuda.Allocate(Simulated() ? 10'000 : 100'000'000, 0.0F);
+  RestartDaemon({.flags = {"--always-copy"}});
+  const Job job = {2, std::min(GpuCount(), 2)};
+  auto trainers = StartTrainers(job, [&](Trainer& me) {
+    const auto whole = me.cuda.Allocate(Simulated() ? 40'000 : 100'000'000, 0.0F);
+    const auto data = whole.first(whole.size() / 4);
     EXPECT_THAT(
         [&] {
           for (;; waiting.Reach()) {
             const Fence first = me.group.AllReduce(data, GRADBUS_SUM, me.stream);
-            for (int i = 0; i < 20; ++i) me.group.AllReduce(data, GRADBUS_SUM, me.stream);
+            for (int i = 0; i < 20; ++i)
+              me.group.AllReduce(whole.subspan(i % 4 * data.size(), data.size()), GRADBUS_SUM,
+                                 me.stream);
             first.Wait();
           }
         },
@@ -154,17 +163,17 @@ TEST_F(GpuFailureTest, ATrainerKilledInTheMiddleOfItsOperations) {
   waiting.Await(4);
   trainers.back().Kill();
   Finish(trainers);
-  RunTrainers({}, ExpectASum);
+  RunTrainers(job, ExpectASum);
 }
 
 TEST_F(GpuFailureTest, AStreamThatNeverArrives) {
   RunTrainers({.timeout = 2s}, [&](Trainer& me) {
     const auto failure = FailsWith(GRADBUS_DEADLINE_EXCEEDED, {1}, "a stream that is stuck");
     if (me.rank() == 0) {
-      me.group.AllReduce(me.cuda.Allocate(1000, 1)).Wait();
+      me.group.AllReduce(me.cuda.Allocate(kCopiedCount, 1)).Wait();
       return ExpectStreamReleasedWith(me, waiting, failure);
     }
-    const auto data = me.cuda.Allocate(1000, 1);
+    const auto data = me.cuda.Allocate(kCopiedCount, 1);
     me.group.AllReduce(data).Wait();
     me.cuda.Pause(me.stream);
     EXPECT_THAT(WaitingFor(me.group.AllReduce(data, GRADBUS_SUM, me.stream)), failure);
@@ -315,8 +324,58 @@ TEST_F(GpuFailureTest, AKernelThatNeverEnds) {
   EXPECT_EQ(daemon().Join(), 1);
 }
 
+TEST_F(GpuFailureTest, ACopyThatNeverEnds) {
+  REQUIRE_SIMULATION();
+  RestartDaemon({.flags = {"--gpu-timeout", "2"}});
+  RunTrainers({2, 2}, [&](Trainer& me) {
+    Inject("hold-copies");
+    ExpectStreamReleasedWith(me, waiting,
+                             FailsWith(GRADBUS_GPU_FAILED, {1}, "did not finish in time"));
+  });
+  EXPECT_EQ(daemon().Join(), 1);
+}
+
+TEST_F(GpuFailureTest, NoCopyOutlastsTheErrorOfItsOperation) {
+  REQUIRE_SIMULATION();
+  auto trainers = StartTrainers({3, 3}, [&](Trainer& me) {
+    const auto chunk = me.cuda.Allocate(kCopiedCount, 1);
+    const auto whole = me.cuda.Allocate(3 * kCopiedCount, 0);
+    Inject("hold-copies");
+    EXPECT_THAT(
+        [&] {
+          me.group.AllGather(chunk, whole).Wait();
+          for (;;) me.group.Barrier().Wait();
+        },
+        FailsWith(GRADBUS_RANK_LOST, {2}, "died"));
+    EXPECT_THAT(me.cuda.Read(whole), Each(1));
+  });
+  AwaitReached("hold-copies");
+  trainers.back().Kill();
+  Withdraw("hold-copies");
+  Finish(trainers);
+}
+
+TEST_F(GpuFailureTest, NoRoomForTheCopyBuffer) {
+  REQUIRE_SIMULATION();
+  RunTrainers({2, 2}, [&](Trainer& me) {
+    const auto data = me.cuda.Allocate(kCopiedCount, 1);
+    me.group.Barrier().Wait();
+    Inject("gpus-are-full");
+    EXPECT_THAT(WaitingFor(me.group.AllReduce(data)),
+                FailsWith(GRADBUS_RESOURCE_EXHAUSTED, {0, 1}, "for gpu-buffer-size"));
+    EXPECT_THAT(me.cuda.Read(data), Each(1));
+  });
+  Withdraw("gpus-are-full");
+  RunTrainers({2, 2}, ExpectASum);
+}
+
 class NcclFailureTest : public GpuFailureTest {
  protected:
+  void SetUp() override {
+    GpuFailureTest::SetUp();
+    Inject("no-peer-access");
+  }
+
   // Runs a job whose second operation meets `fault`, and then one that must succeed.
   void ExpectRecoveryFrom(const std::string& fault, const std::string& text) {
     const Milestone injected;

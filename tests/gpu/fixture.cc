@@ -25,7 +25,7 @@ bool GpuTest::Simulated() {
 }
 
 int GpuTest::GpuCount() {
-  static const int count = Simulated() ? 4 : Process([] {
+  static const int count = Simulated() ? 8 : Process([] {
                                                int found = 0;
                                                try {
                                                  gpu::Driver::Load().cuDeviceGetCount(&found);

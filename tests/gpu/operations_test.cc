@@ -1,6 +1,4 @@
 // What operations on GPU memory compute.
-#include <fmt/format.h>
-
 #include "tests/gpu/fixture.h"
 #include "tests/support/random_ops.h"
 
@@ -51,10 +49,16 @@ class Arenas {
 };
 
 struct Layout {
+  bool UsesNccl() const {
+    return nodes > 1 || condition == "--always-nccl" || condition == "no-peer-access" ||
+           condition == "peers-in-pairs";
+  }
+
+  std::string name;
   int ranks;
   int gpus;
-  bool nccl;
-  int share;  // Of four.
+  int share;                // Of four.
+  std::string condition{};  // A flag of the daemon's, or a fault of the simulation's.
   int nodes = 1;
 };
 
@@ -62,16 +66,27 @@ class LayoutTest : public GpuTest, public testing::WithParamInterface<Layout> {
  protected:
   void SetUp() override {
     GpuTest::SetUp();
-    REQUIRE_GPUS(GetParam().gpus);
-    for (int node = 1; node < GetParam().nodes; ++node) StartDaemon({.node = node});
-    if (GetParam().nccl && GetParam().gpus * GetParam().nodes == 1)
-      RestartDaemon({.flags = {"--always-nccl"}});
+    const Layout& layout = GetParam();
+    REQUIRE_GPUS(layout.gpus);
+    for (int node = 1; node < layout.nodes; ++node) StartDaemon({.node = node});
+    // The smallest buffer makes many rounds of a large tensor.
+    std::vector<std::string> flags = {"--gpu-buffer-size", Simulated() ? "2MiB" : "256MiB"};
+    if (layout.condition.starts_with("--")) {
+      flags.push_back(layout.condition);
+    } else if (!layout.condition.empty()) {
+      REQUIRE_SIMULATION();
+      Inject(layout.condition);
+    }
+    RestartDaemon({.flags = flags});
   }
 
   void Run(const Body& body) {
     RunTrainers({.ranks = GetParam().ranks, .gpus = GetParam().gpus, .nodes = GetParam().nodes},
                 body);
-    EXPECT_EQ(CommunicatorsMade() != 0, GetParam().nccl);
+    // Real GPUs may lack peer access.
+    if (Simulated() || GetParam().gpus == 1) {
+      EXPECT_EQ(CommunicatorsMade() != 0, GetParam().UsesNccl());
+    }
   }
 };
 
@@ -87,7 +102,7 @@ TEST_P(LayoutTest, RandomOperationsEqualTheReferenceToTheBit) {
       return (1 + Draw(random, 9)) * (Draw(random, 2) == 0 ? 1 : element_bytes);
     };
     setting.stream = [&] { return streams.at(Draw(random, 2)); };
-    setting.exact_sums = GetParam().nccl;
+    setting.exact_sums = GetParam().UsesNccl() || (!Simulated() && GetParam().gpus > 1);
     setting.on_gpu = true;
     RunRandomOps(me.group, setting, GetParam().share, 4);
   });
@@ -152,19 +167,22 @@ TEST_P(LayoutTest, TakesTheLongestListThatItPromises) {
 }
 
 INSTANTIATE_TEST_SUITE_P(Gpus, LayoutTest,
-                         testing::Values(Layout{1, 1, false, 0}, Layout{2, 1, false, 1},
-                                         Layout{4, 1, false, 2}, Layout{6, 1, false, 3},
-                                         Layout{2, 1, true, 0}, Layout{2, 2, true, 1},
-                                         Layout{6, 2, true, 2}, Layout{4, 4, true, 3},
-                                         Layout{2, 1, true, 2, 2}, Layout{6, 4, true, 3, 2}),
-                         [](const auto& test) {
-                           return fmt::format("{}RanksOn{}{}{}", test.param.ranks, test.param.gpus,
-                                              test.param.nccl ? "ByNccl" : "Fused",
-                                              test.param.nodes > 1 ? "AcrossNodes" : "");
-                         });
+                         testing::Values(Layout{"1RankOn1", 1, 1, 0}, Layout{"2RanksOn1", 2, 1, 1},
+                                         Layout{"6RanksOn1", 6, 1, 3},
+                                         Layout{"4RanksOn1ByCopies", 4, 1, 2, "--always-copy"},
+                                         Layout{"6RanksOn3", 6, 3, 0}, Layout{"8RanksOn8", 8, 8, 1},
+                                         Layout{"3RanksOn3WithoutPointers", 3, 3, 2,
+                                                "handles-stay-local"},
+                                         Layout{"2RanksOn1ByNccl", 2, 1, 0, "--always-nccl"},
+                                         Layout{"6RanksOn5ByNccl", 6, 5, 2, "no-peer-access"},
+                                         Layout{"4RanksOn4InPairs", 4, 4, 3, "peers-in-pairs"},
+                                         Layout{"2RanksOn1AcrossNodes", 2, 1, 2, "", 2},
+                                         Layout{"6RanksOn4AcrossNodes", 6, 4, 3, "", 2}),
+                         [](const auto& test) { return test.param.name; });
 
 TEST_F(GpuTest, ReplicasAgreeToTheBitWhateverOrderNcclAddsIn) {
   REQUIRE_GPUS(3);
+  RestartDaemon({.flags = {"--always-nccl"}});
   RunTrainers({3, 3}, [](Trainer& me) {
     Random random(me.rank());
     std::vector<float> values(5000);
@@ -180,8 +198,9 @@ TEST_F(GpuTest, ReplicasAgreeToTheBitWhateverOrderNcclAddsIn) {
   });
 }
 
-TEST_F(GpuTest, GroupsOnOverlappingGpusShareThemWithoutDeadlock) {
+TEST_F(GpuTest, GroupsOnOverlappingGpusShareNcclWithoutDeadlock) {
   REQUIRE_GPUS(3);
+  RestartDaemon({.flags = {"--always-nccl"}});
   const auto body = [](Trainer& me) {
     const auto data = me.cuda.Allocate(100, me.rank());
     for (int i = 0; i < 20; ++i) me.group.AllReduce(data, GRADBUS_MAX, me.stream);
@@ -195,7 +214,24 @@ TEST_F(GpuTest, GroupsOnOverlappingGpusShareThemWithoutDeadlock) {
   EXPECT_EQ(CommunicatorsMade(), 3);
 }
 
-TEST_F(GpuTest, MoreGroupsThanTheDaemonHasStreamsAllGetTheirTurn) {
+TEST_F(GpuTest, GroupsOnOverlappingGpusShareTheirCopyBuffersWithoutDeadlock) {
+  REQUIRE_GPUS(3);
+  RestartDaemon({.flags = {"--gpu-buffer-size", "2MiB"}});
+  const auto body = [](Trainer& me) {
+    constexpr size_t kCount = 200'000;
+    const auto data = me.cuda.Allocate(6 * kCount, 1);
+    for (size_t i = 0; i < 12; ++i)
+      me.group.AllReduce(data.subspan(i % 6 * kCount, kCount), GRADBUS_SUM, me.stream);
+    me.group.Barrier().Wait();
+    const std::vector<int> expected(data.size(), me.group.world_size() * me.group.world_size());
+    EXPECT_TRUE(me.cuda.Read(data) == expected);
+  };
+  std::array jobs = {StartTrainers({2, 2, 0, "low"}, body), StartTrainers({2, 2, 1, "high"}, body),
+                     StartTrainers({3, 3, 0, "all"}, body)};
+  for (auto& job : jobs) Finish(job);
+}
+
+TEST_F(GpuTest, ManyGroupsOnOneGpuAllGetTheirTurn) {
   RunTrainers({.ranks = 1}, [&](Trainer& me) {
     std::vector<Group> groups;
     std::vector<Fence> fences;

@@ -25,6 +25,7 @@ class GpuOverflowTest : public GpuTest, public testing::WithParamInterface<Job> 
   void SetUp() override {
     GpuTest::SetUp();
     REQUIRE_GPUS(GetParam().gpus);
+    if (GetParam().name == "apart") Inject("no-peer-access");
     for (int node = 1; node < GetParam().nodes; ++node) StartDaemon({.node = node});
   }
 };
@@ -58,12 +59,14 @@ TEST_P(GpuOverflowTest, OneGpusLargeSumInALaterRoundIsHeardByAll) {
 }
 
 INSTANTIATE_TEST_SUITE_P(Gpus, GpuOverflowTest,
-                         testing::Values(Job{4, 1}, Job{4, 2}, Job{4, 4}, Job{7, 1}, Job{7, 3},
+                         testing::Values(Job{4, 1}, Job{4, 4}, Job{7, 1}, Job{7, 3},
+                                         Job{4, 2, 0, "apart"}, Job{7, 3, 0, "apart"},
                                          Job{.ranks = 4, .gpus = 1, .nodes = 2},
                                          Job{.ranks = 4, .gpus = 3, .nodes = 2}),
                          [](const auto& test) {
-                           return fmt::format("{}RanksOn{}GpusOf{}Nodes", test.param.ranks,
-                                              test.param.gpus, test.param.nodes);
+                           return fmt::format("{}RanksOn{}GpusOf{}Nodes{}", test.param.ranks,
+                                              test.param.gpus, test.param.nodes,
+                                              test.param.name == "apart" ? "Apart" : "");
                          });
 
 }  // namespace

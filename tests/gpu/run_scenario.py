@@ -31,6 +31,8 @@ class Scenario(NamedTuple):
 
 
 EXPANDABLE = (("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True"),)
+# Ranks on one GPU take the path between GPUs, even for these small models.
+COPIES = (("GRADBUS_ALWAYS_COPY", "true"), ("GRADBUS_CHUNK_SIZE", "16KiB"))
 # The memory is staged, and all streams share one hardware queue.
 HARDEST = (
     ("PYTORCH_CUDA_ALLOC_CONF", "backend:cudaMallocAsync"),
@@ -44,6 +46,8 @@ SCENARIOS = {
     "two-nodes": Scenario("two_nodes", daemons=2),
     "fsdp2": Scenario("fsdp2"),
     "hsdp": Scenario("hsdp"),
+    "ddp-by-copies": Scenario("ddp_in_place", COPIES, needs_gpu=True),
+    "hsdp-by-copies": Scenario("hsdp", COPIES, needs_gpu=True),
     "fine-tuning": Scenario("fine_tuning"),
     "messages-staged": Scenario("messages", HARDEST, needs_gpu=True),
     "recovery": Scenario("recovery", exit_codes=(0, -signal.SIGKILL)),
@@ -61,6 +65,7 @@ SCENARIOS = {
     "zero": Scenario("zero"),
     "sync-batch-norm": Scenario("sync_batch_norm", needs_gpu=True),
     "cuda-graph": Scenario("cuda_graph", needs_gpu=True),
+    "compiled-graph": Scenario("compiled_graph", needs_gpu=True),
     "out-of-memory-alone": Scenario("out_of_memory", needs_gpu=True),
     "out-of-memory-expandable-alone": Scenario("out_of_memory", EXPANDABLE, needs_gpu=True),
 }

@@ -134,7 +134,8 @@ TEST_F(GpuTest, TidyingUpAfterAGroupSpoilsNoCapture) {
     // The staging area goes last.
     EXPECT_TRUE(Eventually([&] { return me.cuda.FreeBytes() >= before + data.size_bytes(); }));
     CUgraph graph = nullptr;
-    EXPECT_EQ(me.cuda.cuStreamEndCapture(capturing, &graph), CUDA_SUCCESS);
+    ASSERT_EQ(me.cuda.cuStreamEndCapture(capturing, &graph), CUDA_SUCCESS);
+    me.cuda.Check(me.cuda.cuGraphDestroy(graph));
   });
 }
 
@@ -142,10 +143,11 @@ TEST_F(GpuTest, RefusesAStreamThatItCannotFollow) {
   RunTrainers({.ranks = 1}, [](Trainer& me) {
     const auto data = me.cuda.Allocate(10, 1);
     me.cuda.Check(me.cuda.cuStreamBeginCapture(me.stream, CU_STREAM_CAPTURE_MODE_RELAXED));
-    EXPECT_THAT([&] { me.group.AllReduce(data, GRADBUS_SUM, me.stream); },
+    EXPECT_THAT([&] { me.group.Send(data, 0, 0, me.stream); },
                 FailsWith(GRADBUS_UNSUPPORTED, {0}, "capturing a CUDA graph"));
     CUgraph graph = nullptr;
     me.cuda.Check(me.cuda.cuStreamEndCapture(me.stream, &graph));
+    me.cuda.Check(me.cuda.cuGraphDestroy(graph));
 
     std::vector<int> host(10);
     EXPECT_THAT([&] { me.group.AllReduce(host, GRADBUS_SUM, me.stream); },

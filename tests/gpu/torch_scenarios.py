@@ -15,6 +15,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+import torch.distributed._functional_collectives as functional
 from torch import nn
 from torch.distributed import fsdp
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
@@ -273,19 +274,28 @@ def two_nodes(rank, device, folder):
 
 
 def cuda_graph(_rank, device, _folder):
-    """A capture is refused, since its replays would reduce nothing, and the group goes on."""
-    data = torch.ones(8, device=device)
+    data, graph = torch.ones(8, device=device), torch.cuda.CUDAGraph()
     dist.all_reduce(data)
-    refused = False
-    with torch.cuda.graph(torch.cuda.CUDAGraph()):
-        data.mul_(1)
-        try:
-            dist.all_reduce(data)
-        except gradbus.UnsupportedError:
-            refused = True
-    dist.all_reduce(data)
-    assert refused
-    assert data.eq(4).all()
+    with torch.cuda.graph(graph):
+        data.add_(1)
+        dist.all_reduce(data)
+    for _ in range(3):
+        graph.replay()
+        dist.all_reduce(data, dist.ReduceOp.MAX)
+    assert data.eq(30).all()
+
+
+def compiled_graph(rank, device, _folder):
+    """Inductor runs it twice, and then replays a CUDA graph."""
+
+    @torch.compile(mode="reduce-overhead", fullgraph=True)
+    def step(values):
+        return functional.all_reduce(values.sin(), "sum", dist.group.WORLD) + 1
+
+    for index in range(6):
+        inputs = [torch.full((1000,), float(index + each), device=device) for each in range(2)]
+        torch.testing.assert_close(step(inputs[rank]), inputs[0].sin() + inputs[1].sin() + 1)
+    assert any("graphs" in group["name"] for job in status()["jobs"] for group in job["groups"])
 
 
 def out_of_memory(rank, device, _folder):

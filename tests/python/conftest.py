@@ -14,7 +14,7 @@ import namespaces
 from gradbus import _exit
 from harness import ROOT, Daemon, eventually, is_running, private_daemons, run
 from launched_job import LaunchedJob
-from simulated_gpu import DRIVER
+from simulated_gpu import variables_for
 
 
 @pytest.fixture
@@ -124,9 +124,8 @@ def launch_job(folder, request):
 @pytest.fixture
 def simulation(folder, monkeypatch):
     """Daemons that start from now on find the simulated driver."""
-    monkeypatch.setenv("GRADBUS_SIM_DIR", str(folder))
-    monkeypatch.setenv("LD_LIBRARY_PATH", f"{DRIVER.parent}:{os.environ['LD_LIBRARY_PATH']}")
-    monkeypatch.setenv("GRADBUS_NCCL", str(DRIVER))
+    for name, value in variables_for(folder).items():
+        monkeypatch.setenv(name, value)
     yield
     assert not (folder / "undefined-behaviour").exists()
 

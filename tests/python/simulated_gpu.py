@@ -1,6 +1,7 @@
 """The simulated CUDA driver, for a rank's process. tests/sim describes it."""
 
 import ctypes
+import os
 from ctypes import byref, c_size_t, c_uint64, c_void_p
 
 import numpy as np
@@ -9,6 +10,15 @@ import gradbus
 from harness import ROOT
 
 DRIVER = ROOT / "build/test/libcuda.so.1"
+
+
+def variables_for(folder):
+    """Returns those with which daemons and ranks share a simulated machine in `folder`."""
+    return {
+        "GRADBUS_SIM_DIR": str(folder),
+        "LD_LIBRARY_PATH": f"{DRIVER.parent}:{os.environ['LD_LIBRARY_PATH']}",
+        "GRADBUS_NCCL": str(DRIVER),
+    }
 
 
 def capsule_pointer(capsule, name):
@@ -63,6 +73,15 @@ class Gpu:
         self.call("cuEventCreate", byref(event), 2)
         self.call("cuEventRecord", event, c_void_p(earlier))
         self.call("cuStreamWaitEvent", c_void_p(later), event, 0)
+
+    def capture(self, stream, body):
+        """Captures what `body` queues on the stream, and returns a function that replays it."""
+        graph, executable = c_void_p(), c_void_p()
+        self.call("cuStreamBeginCapture_v2", c_void_p(stream), 0)
+        body()
+        self.call("cuStreamEndCapture", c_void_p(stream), byref(graph))
+        self.call("cuGraphInstantiateWithFlags", byref(executable), graph, c_uint64(0))
+        return lambda: self.call("cuGraphLaunch", executable, c_void_p(stream))
 
     def array(self, values, kind="shared"):
         """`kind` is "shared" with the daemon, "plain" without that, or "pooled"."""

@@ -21,6 +21,7 @@ struct NoGpus final : engine::Engine, engine::InterNodeEngine {
   std::unique_ptr<engine::GroupExecutor> CreateExecutor(engine::Connections&) override {
     throw std::logic_error("the simulation has no GPUs");
   }
+  std::vector<int> LocateGpus(const engine::Work& /*work*/) const override { return {}; }
 
   engine::Engine* host = nullptr;
 };

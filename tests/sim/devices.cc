@@ -17,7 +17,7 @@
 namespace gradbus::sim {
 namespace {
 
-constexpr int kGpus = 4;
+constexpr int kGpus = 8;
 
 std::atomic<pid_t> initialized_in = 0;
 
@@ -25,7 +25,7 @@ std::atomic<pid_t> initialized_in = 0;
 std::vector<CUctx_st>& Contexts() {
   static auto* const contexts = [] {
     const char* visible = secure_getenv("CUDA_VISIBLE_DEVICES");
-    std::istringstream list(visible != nullptr ? visible : "0,1,2,3");
+    std::istringstream list(visible != nullptr ? visible : "0,1,2,3,4,5,6,7");
     // "MIG-2" is an instance of GPU 2, which a process sees only if it names it.
     const bool mig = list.view().starts_with("MIG-");
     if (mig) list.ignore(4);
@@ -60,6 +60,13 @@ std::string PathOf(const std::string& name) {
 
 void Report(const std::string& name, const std::string& line) {
   std::ofstream(PathOf(name), std::ios::app) << line + "\n";
+}
+
+void Record(const char* what, int from, int to, uint64_t amount) {
+  if (access(PathOf("record").c_str(), F_OK) != 0) return;
+  Report("activity", (std::ostringstream()
+                      << getpid() << ' ' << what << ' ' << from << ' ' << to << ' ' << amount)
+                         .str());
 }
 
 bool Injected(const std::string& name) { return unlink(PathOf(name).c_str()) == 0; }
@@ -158,9 +165,20 @@ CUresult cuDeviceGetUuid_v2(CUuuid* uuid, CUdevice device) {
 
 CUresult cuDeviceCanAccessPeer(int* can, CUdevice device, CUdevice peer) {
   SIM_TRY(CheckDevice(peer));
-  // With this fault, only GPUs 0 and 1, and 2 and 3, reach each other.
-  *can = device != peer && (device / 2 == peer / 2 || !Held("no-peer-access")) ? 1 : 0;
+  // With the first fault, only GPUs 0 and 1, 2 and 3, and so on reach each other.
+  const bool apart = (device / 2 != peer / 2 && Held("peers-in-pairs")) || Held("no-peer-access");
+  *can = device != peer && !apart ? 1 : 0;
   return CheckDevice(device);
+}
+
+CUresult cuCtxEnablePeerAccess(CUcontext peer, unsigned /*flags*/) {
+  SIM_TRY(CheckContext());
+  int can = 0;
+  SIM_TRY(cuDeviceCanAccessPeer(&can, CurrentContext()->ordinal, peer->ordinal));
+  if (can == 0) return CUDA_ERROR_PEER_ACCESS_UNSUPPORTED;
+  const uint32_t bit = 1U << peer->ordinal;
+  return (CurrentContext()->peers.fetch_or(bit) & bit) != 0 ? CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED
+                                                            : CUDA_SUCCESS;
 }
 
 CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice device) {

@@ -1,7 +1,9 @@
 // Modules and launches. Every thread of every block runs the real kernels' body, on the CPU.
 #include <bit>
+#include <chrono>
 #include <cstring>
 #include <string_view>
+#include <utility>
 
 #include "daemon/engine/cuda/kernels/kernel_list.h"
 #include "tests/sim/sim.h"
@@ -33,6 +35,8 @@ constinit std::array functions = {GRADBUS_KERNELS(SIM_FUNCTION)};
 // Replaces each device address by the host's. Returns false if the kernel would stray.
 bool Translate(CUcontext context, Launch& launch, uint32_t blocks) {
   const auto translate = [context](uint64_t& address, uint64_t bytes) {
+    if (CUcontext owner = OwnerOf(address); owner != nullptr && owner != context)
+      Record("pointer", owner->gpu, context->gpu, bytes);
     address = std::bit_cast<uint64_t>(Reach(context, address, bytes));
   };
   translate(launch.block_stats, blocks * sizeof(KernelStats));
@@ -80,6 +84,16 @@ bool HasMachineCode(CUmodule module, uint32_t capability) {
   return false;
 }
 
+void RecordLaunch(CUcontext context) {
+  const auto now =
+      std::chrono::steady_clock::now().time_since_epoch() / std::chrono::microseconds(1);
+  const std::scoped_lock lock(context->mutex);
+  const uint64_t polls = event_polls;
+  if (std::exchange(context->polls_at_launch, polls) != polls)
+    Record("batch", context->gpu, context->gpu, now);
+  Record("kernel", context->gpu, context->gpu, now);
+}
+
 bool IsFirstLaunch(CUcontext context, CUfunction function) {
   const std::scoped_lock lock(context->mutex);
   return context->launched.insert(function).second;
@@ -122,6 +136,7 @@ CUresult cuLaunchKernel(CUfunction function, unsigned blocks, unsigned grid_y, u
   SIM_TRY(CheckContext());
   BlockWhileHeld("hold-launch-call");
   if (IsFirstLaunch(CurrentContext(), function)) SIM_TRY(Drain(CurrentContext()));
+  RecordLaunch(CurrentContext());
   return Enqueue(stream,
                  [=, launch = *static_cast<cuda::Launch*>(parameters[0])](CUcontext context) {
                    if (Held("hold-kernels")) return false;

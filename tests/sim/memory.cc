@@ -29,6 +29,7 @@ struct Mapping {
   uint64_t id = 0;
   std::pair<pid_t, CUdeviceptr> origin;  // Of one that was opened by handle.
   int opened = 1;
+  uint32_t opened_to = 0;  // Of virtual memory: a bit for each other ordinal that may use it.
 };
 
 struct Handle {
@@ -126,6 +127,7 @@ CUdeviceptr Pinned(const void* host) { return std::bit_cast<uint64_t>(host) | kP
 CUresult Allocate(CUdeviceptr* address, size_t bytes, Kind kind) {
   SIM_TRY(CheckContext());
   if (bytes == 0) return CUDA_ERROR_INVALID_VALUE;
+  if (Held("gpus-are-full")) return CUDA_ERROR_OUT_OF_MEMORY;
   const std::shared_ptr<Block> block = Block::Create(CurrentContext()->gpu, bytes);
   Space space;
   *address = block ? space.Reserve(bytes) : 0;
@@ -136,10 +138,7 @@ CUresult Allocate(CUdeviceptr* address, size_t bytes, Kind kind) {
 
 // Waits for the device that the memory at `address` belongs to, if there is any.
 void DrainOwner(CUdeviceptr address) {
-  CUcontext owner = nullptr;
-  if (Space space; const auto* found = space.Find(address))
-    owner = ContextOf(found->second.ordinal);
-  if (owner != nullptr) Drain(owner);
+  if (CUcontext owner = OwnerOf(address)) Drain(owner);
 }
 
 CUresult Describe(const std::pair<const CUdeviceptr, Mapping>& found, CUpointer_attribute attribute,
@@ -171,16 +170,27 @@ CUresult Describe(const std::pair<const CUdeviceptr, Mapping>& found, CUpointer_
   }
 }
 
+bool MayUse(CUcontext context, const Mapping& mapping) {
+  if (mapping.ordinal == context->ordinal) return mapping.accessible;
+  if (mapping.kind == Kind::kVirtual) return (mapping.opened_to >> context->ordinal & 1) != 0;
+  const bool shared = mapping.kind == Kind::kPlain ||
+                      (mapping.kind == Kind::kOpened && !Held("handles-stay-local"));
+  return shared && (context->peers >> mapping.ordinal & 1) != 0;
+}
+
 }  // namespace
+
+CUcontext OwnerOf(CUdeviceptr address) {
+  Space space;
+  const auto* found = space.Find(address);
+  return found != nullptr ? ContextOf(found->second.ordinal) : nullptr;
+}
 
 bool IsReachable(CUcontext context, CUdeviceptr address, uint64_t bytes) {
   Space space;
   for (const CUdeviceptr end = address + bytes; address < end;) {
     const auto* found = space.Find(address);
-    if (found == nullptr || !found->second.accessible ||
-        found->second.ordinal != context->ordinal) {
-      return false;
-    }
+    if (found == nullptr || !MayUse(context, found->second)) return false;
     address = found->first + found->second.bytes;
   }
   return true;
@@ -242,6 +252,11 @@ CUresult cuMemGetAddressRange(CUdeviceptr* base, size_t* bytes, CUdeviceptr addr
 
 CUresult cuPointerGetAttribute(void* value, CUpointer_attribute attribute, CUdeviceptr address) {
   if (!Initialized()) return CUDA_ERROR_NOT_INITIALIZED;
+  if (attribute == CU_POINTER_ATTRIBUTE_DEVICE_POINTER) {
+    SIM_TRY(CheckContext());
+    *static_cast<CUdeviceptr*>(value) = address;
+    return IsReachable(CurrentContext(), address, 1) ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
+  }
   Space space;
   const auto* found = space.Find(address);
   return found == nullptr ? CUDA_ERROR_INVALID_VALUE : Describe(*found, attribute, value);
@@ -409,7 +424,12 @@ CUresult cuMemSetAccess(CUdeviceptr address, size_t bytes, const CUmemAccessDesc
   for (const CUdeviceptr end = address + bytes; address != end;) {
     Mapping* mapping = space.At(address, Kind::kVirtual);
     if (mapping == nullptr || mapping->bytes > end - address) return CUDA_ERROR_INVALID_VALUE;
-    mapping->accessible = access->location.id == mapping->ordinal;
+    int can = 1;
+    if (access->location.id != mapping->ordinal)
+      SIM_TRY(cuDeviceCanAccessPeer(&can, access->location.id, mapping->ordinal));
+    if (can == 0) return CUDA_ERROR_INVALID_DEVICE;
+    mapping->accessible |= access->location.id == mapping->ordinal;
+    mapping->opened_to |= 1U << access->location.id;
     address += mapping->bytes;
   }
   return CUDA_SUCCESS;

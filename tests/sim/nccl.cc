@@ -129,6 +129,7 @@ bool Collect(Meeting& meeting, size_t element_bytes) {
     for (const Call& call : meeting.calls) {
       const size_t bytes =
           call.count * element_bytes * (call.kind == CallKind::kReduceScatter ? any.ranks : 1);
+      Record("nccl", call.comm->context->gpu, call.comm->context->gpu, bytes);
       const auto* input =
           reinterpret_cast<const char*>(Reach(call.comm->context, call.send, bytes));
       std::string& mail = meeting.inputs[call.comm->rank] = ArgumentsOf(call);

@@ -1,14 +1,13 @@
-// Streams and their hardware queues, events, and the copies and memory operations that they run.
+// Streams and their hardware queues, events, captures, and the memory operations that streams run.
 #include <algorithm>
 #include <chrono>
 #include <cstdlib>
-#include <cstring>
 #include <list>
 #include <random>
 #include <thread>
 #include <utility>
 
-#include "tests/sim/sim.h"
+#include "tests/sim/graph.h"
 
 // NOLINTBEGIN(readability-identifier-naming): cuda.h names these.
 struct CUstream_st {
@@ -17,16 +16,24 @@ struct CUstream_st {
   CUcontext context = nullptr;
   gradbus::sim::HardwareQueue* queue = nullptr;
   Capture capture = Capture::kNone;
+  CUgraph graph = nullptr;  // That which it captures.
+  std::set<size_t> after;   // The nodes of that which its next work follows.
   uint64_t queued = 0;
   uint64_t finished = 0;
 };
 
 // A place in a stream. It is reached once so much of the stream's work has finished.
-struct CUevent_st {
+struct Place {
   bool reached() const { return stream == nullptr || stream->finished >= count; }
 
   CUstream stream = nullptr;
   uint64_t count = 0;
+};
+
+// One that was recorded in a capture has these two instead of a place.
+struct CUevent_st : Place {
+  CUgraph graph = nullptr;
+  std::set<size_t> after{};  // NOLINT(readability-redundant-member-init)
 };
 // NOLINTEND(readability-identifier-naming)
 
@@ -35,8 +42,8 @@ namespace gradbus::sim {
 // A thread that runs the work of some streams, one piece at a time.
 struct HardwareQueue {
   struct Work {
-    CUevent_st place;  // That before it, in its own stream.
-    CUevent_st after;  // An order that CUDA was told of.
+    Place place;  // That before it, in its own stream.
+    Place after;  // An order that CUDA was told of.
     std::function<bool(CUcontext)> run;
   };
 
@@ -97,7 +104,25 @@ CUstream Resolve(CUstream stream) {
 // The place after the work that the stream now has.
 CUevent_st EndOf(CUstream stream) {
   const std::scoped_lock lock(stream->context->mutex);
-  return {stream, stream->queued};
+  if (stream->graph != nullptr) return {{}, stream->graph, stream->after};
+  return {{stream, stream->queued}};
+}
+
+// A stream that waits for a captured event joins that capture.
+CUresult AddNode(CUstream stream, const CUevent_st& after, std::function<bool(CUcontext)> run) {
+  if (after.stream != nullptr) return CUDA_ERROR_STREAM_CAPTURE_ISOLATION;
+  if (stream->graph == nullptr) {
+    const auto origin =
+        std::ranges::find(stream->context->streams, after.graph, &CUstream_st::graph);
+    if (origin == stream->context->streams.end()) return CUDA_ERROR_INVALID_VALUE;
+    stream->graph = after.graph;
+    stream->capture = (*origin)->capture;
+  }
+  stream->after.insert(after.after.begin(), after.after.end());
+  if (!run) return CUDA_SUCCESS;
+  stream->after.insert(stream->graph->nodes.size());
+  stream->graph->nodes.push_back(std::move(run));
+  return CUDA_SUCCESS;
 }
 
 CUresult Push(CUstream stream, const CUevent_st& after, std::function<bool(CUcontext)> run) {
@@ -105,6 +130,8 @@ CUresult Push(CUstream stream, const CUevent_st& after, std::function<bool(CUcon
   stream = Resolve(stream);
   if (stream->context != CurrentContext()) return CUDA_ERROR_INVALID_HANDLE;
   const std::scoped_lock lock(stream->context->mutex);
+  if (stream->graph != nullptr || after.graph != nullptr)
+    return AddNode(stream, after, std::move(run));
   stream->queue->works.push_back({{stream, stream->queued++}, after, std::move(run)});
   stream->queue->posted.notify_one();
   return CUDA_SUCCESS;
@@ -125,7 +152,7 @@ CUresult CheckCaptures(CUcontext context, bool whole_context) {
   return result;
 }
 
-CUresult Query(const CUevent_st& place) {
+CUresult Query(const Place& place) {
   if (place.stream == nullptr) return CUDA_SUCCESS;
   CUcontext context = place.stream->context;
   SIM_TRY(CheckCaptures(context, /*whole_context=*/false));
@@ -134,7 +161,7 @@ CUresult Query(const CUevent_st& place) {
   return place.reached() ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY;
 }
 
-CUresult Await(const CUevent_st& place) {
+CUresult Await(const Place& place) {
   if (const CUresult known = Query(place); known != CUDA_ERROR_NOT_READY) return known;
   CUcontext context = place.stream->context;
   std::unique_lock lock(context->mutex);
@@ -164,7 +191,8 @@ CUstream NewStream(CUcontext context) {
     std::thread(&HardwareQueue::Run, context->queues.emplace_back(new HardwareQueue), context)
         .detach();
   }
-  return context->streams.emplace_back(new CUstream_st{context, context->queues[number]});
+  return context->streams.emplace_back(
+      new CUstream_st{context, context->queues[number], Capture::kNone, nullptr, {}});
 }
 
 CUresult Enqueue(CUstream stream, std::function<bool(CUcontext)> work) {
@@ -173,10 +201,10 @@ CUresult Enqueue(CUstream stream, std::function<bool(CUcontext)> work) {
 
 CUresult Drain(CUcontext context) {
   std::unique_lock lock(context->mutex);
-  std::vector<CUevent_st> ends;
+  std::vector<Place> ends;
   ends.reserve(context->streams.size());
   for (CUstream stream : context->streams) ends.push_back({stream, stream->queued});
-  context->progressed.wait(lock, [&] { return std::ranges::all_of(ends, &CUevent_st::reached); });
+  context->progressed.wait(lock, [&] { return std::ranges::all_of(ends, &Place::reached); });
   return context->fault;
 }
 
@@ -207,15 +235,34 @@ CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode* mode) {
 CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode mode) {
   const std::scoped_lock lock(stream->context->mutex);
   stream->capture = mode == CU_STREAM_CAPTURE_MODE_GLOBAL ? Capture::kGlobal : Capture::kRelaxed;
+  static std::atomic<uint64_t> captures = 0;
+  stream->graph = new CUgraph_st{++captures, {}, {}};
   return CheckContext();
 }
 
-CUresult cuStreamEndCapture(CUstream stream, CUgraph* /*graph*/) {
+CUresult cuStreamEndCapture(CUstream stream, CUgraph* graph) {
   const std::scoped_lock lock(stream->context->mutex);
-  if (std::exchange(stream->capture, Capture::kNone) == Capture::kInvalidated) {
-    return CUDA_ERROR_STREAM_CAPTURE_INVALIDATED;
+  std::unique_ptr<CUgraph_st> captured(stream->graph);
+  CUresult result = CheckContext();
+  if (stream->after.size() != captured->nodes.size()) result = CUDA_ERROR_STREAM_CAPTURE_UNJOINED;
+  for (CUstream each : stream->context->streams) {
+    if (each->graph != captured.get()) continue;
+    if (std::exchange(each->capture, Capture::kNone) == Capture::kInvalidated)
+      result = CUDA_ERROR_STREAM_CAPTURE_INVALIDATED;
+    each->graph = nullptr;
+    each->after.clear();
   }
-  return CheckContext();
+  *graph = result == CUDA_SUCCESS ? captured.release() : nullptr;
+  return result;
+}
+
+CUresult cuStreamGetCaptureInfo(CUstream stream, CUstreamCaptureStatus* status, cuuint64_t* id,
+                                CUgraph* graph, const CUgraphNode** /*dependencies*/,
+                                size_t* /*count*/) {
+  SIM_TRY(cuStreamIsCapturing(stream, status));
+  *graph = EndOf(Resolve(stream)).graph;
+  *id = *graph != nullptr ? (*graph)->id : 0;
+  return CUDA_SUCCESS;
 }
 
 CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus* status) {
@@ -261,17 +308,22 @@ CUresult cuEventRecord(CUevent event, CUstream stream) {
   return CUDA_SUCCESS;
 }
 
-CUresult cuEventQuery(CUevent event) { return Query(*event); }
+CUresult cuEventQuery(CUevent event) {
+  ++event_polls;
+  return Query(*event);
+}
 
 CUresult cuEventSynchronize(CUevent event) { return Await(*event); }
 
 CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned /*flags*/) {
+  Record("wait", 0, 0, 0);
   return Push(stream, *event, nullptr);
 }
 
 CUresult cuStreamWaitValue64(CUstream stream, CUdeviceptr address, cuuint64_t value,
                              unsigned flags) {
   if (flags != CU_STREAM_WAIT_VALUE_GEQ) return CUDA_ERROR_INVALID_VALUE;
+  Record("wait", 0, 0, 0);
   return EnqueueOnWord(stream, address, [value](std::atomic_ref<uint64_t> word) {
     return static_cast<int64_t>(word.load() - value) >= 0;
   });
@@ -284,50 +336,4 @@ CUresult cuStreamWriteValue64(CUstream stream, CUdeviceptr address, cuuint64_t v
     word.store(value);
     return true;
   });
-}
-
-CUresult cuMemcpyDtoDAsync(CUdeviceptr to, CUdeviceptr from, size_t bytes, CUstream stream) {
-  SIM_TRY(CheckContext());
-  if (!IsReachable(CurrentContext(), to, bytes) || !IsReachable(CurrentContext(), from, bytes)) {
-    return CUDA_ERROR_INVALID_VALUE;
-  }
-  return Enqueue(stream, [=](CUcontext context) {
-    if (Held("hold-copies")) return false;
-    std::byte* target = Reach(context, to, bytes);
-    const std::byte* source = Reach(context, from, bytes);
-    if (target != nullptr && source != nullptr) std::memcpy(target, source, bytes);
-    return true;
-  });
-}
-
-CUresult cuMemcpyHtoDAsync(CUdeviceptr to, const void* from, size_t bytes, CUstream stream) {
-  SIM_TRY(CheckContext());
-  if (!IsReachable(CurrentContext(), to, bytes)) return CUDA_ERROR_INVALID_VALUE;
-  return Enqueue(stream, [=](CUcontext context) {
-    if (std::byte* target = Reach(context, to, bytes)) std::memcpy(target, from, bytes);
-    return true;
-  });
-}
-
-CUresult cuMemcpyDtoHAsync(void* to, CUdeviceptr from, size_t bytes, CUstream stream) {
-  SIM_TRY(CheckContext());
-  if (!IsReachable(CurrentContext(), from, bytes)) return CUDA_ERROR_INVALID_VALUE;
-  return Enqueue(stream, [=](CUcontext context) {
-    if (const std::byte* source = Reach(context, from, bytes)) std::memcpy(to, source, bytes);
-    return true;
-  });
-}
-
-CUresult cuMemcpyHtoD(CUdeviceptr to, const void* from, size_t bytes) {
-  SIM_TRY(cuStreamSynchronize(nullptr));
-  if (!IsReachable(CurrentContext(), to, bytes)) return CUDA_ERROR_INVALID_VALUE;
-  std::memcpy(Reach(CurrentContext(), to, bytes), from, bytes);
-  return CUDA_SUCCESS;
-}
-
-CUresult cuMemcpyDtoH(void* to, CUdeviceptr from, size_t bytes) {
-  SIM_TRY(cuStreamSynchronize(nullptr));
-  if (!IsReachable(CurrentContext(), from, bytes)) return CUDA_ERROR_INVALID_VALUE;
-  std::memcpy(to, Reach(CurrentContext(), from, bytes), bytes);
-  return CUDA_SUCCESS;
 }

@@ -79,6 +79,8 @@ class RandomOp {
     op.tensors = tensors.data();
     op.tensor_count = tensors.size();
     op.stream = options.stream();
+    unmeasured_ = options.on_gpu && count_ != 0 && !IsReducing(spec.kind) &&
+                  spec.input_type == spec.output_type;
     fence_ = group.Submit(op);
   }
 
@@ -86,6 +88,11 @@ class RandomOp {
     SCOPED_TRACE(label_);
     const gradbus_result result = fence_.Result();
     for (const Array& array : arrays_) EXPECT_TRUE(array.IsAsExpected());
+    if (unmeasured_) {
+      EXPECT_TRUE(std::isnan(result.sum_of_squares));
+      EXPECT_EQ(result.nonfinite_count + result.nonfinite_rank_count, 0);
+      return;
+    }
     EXPECT_PRED3(SameSumOfSquares, result.sum_of_squares, stats_.sum_of_squares, count_);
     EXPECT_EQ(result.nonfinite_count, stats_.nonfinite_count);
     LocalRankSet ranks;
@@ -130,6 +137,7 @@ class RandomOp {
 
   std::string label_;
   std::list<Array> arrays_;
+  bool unmeasured_ = false;
   OpStats stats_;
   size_t count_ = 0;
   Fence fence_{nullptr, 0};

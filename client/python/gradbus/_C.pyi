@@ -14,6 +14,7 @@ ALL_REDUCE: int
 REDUCE_SCATTER: int
 ALL_GATHER: int
 BROADCAST: int
+SEND: int
 RECV: int
 ANY_SOURCE: int
 FOREVER: int
@@ -244,7 +245,8 @@ class Handle:
     ) -> int:
         """Submits with these arrays instead. It calls `write_back` once that has succeeded."""
 
-    def _stream_wait(self, fence: int, stream: int, /) -> None: ...
+    def _stream_wait(self, fence: int, stream: int, lazily: bool, /) -> None: ...
+    def stream_flush(self, fence: int, stream: int, /) -> None: ...
     def _is_matched(self, fence: int, /) -> bool: ...
     def _give_up(self, fence: int, /) -> None: ...
     def _collectives(self, after: int, /) -> list[tuple[Any, ...]]:

@@ -11,7 +11,10 @@ from gradbus._threads import unreported
 
 
 class Result(NamedTuple):
-    """Statistics of an operation's whole result, as stored. Every rank gets the same."""
+    """Statistics of an operation's whole result, as stored. Every rank gets the same.
+
+    A plain copy on GPUs is not measured, and its `sum_of_squares` is NaN.
+    """
 
     sum_of_squares: float
     nonfinite_count: int
@@ -44,6 +47,14 @@ class Fence:
         goes on, unless `gradbus.enable_recovery()` was called.
         """
         self._handle.stream_wait(self._number, to_stream(stream), self.wait)
+
+    def _wait_lazily_on(self, stream: object) -> None:
+        """Does the same, but lets the daemon go on batching the kernels."""
+        self._handle.stream_wait(self._number, to_stream(stream), self.wait, lazily=True)
+
+    def _flush_on(self, stream: object) -> None:
+        """Ends that batching when the stream gets here."""
+        self._handle.stream_flush(self._number, to_stream(stream))
 
     def _is_finished(self) -> bool:
         """Returns whether the operation has succeeded or failed, and never raises."""

@@ -117,13 +117,15 @@ class GroupHandle(_C.Handle):
             forget_stream_waits(self)
             self._close()
 
-    def stream_wait(self, fence: int, stream: int, wait: Callable[[], object]) -> None:
+    def stream_wait(
+        self, fence: int, stream: int, wait: Callable[[], object], *, lazily: bool = False
+    ) -> None:
         """Holds the stream until the operation is done. `wait` does the same for a thread.
 
         Outputs on a GPU that are not contiguous are copied back only now, on the streams that
         their operations came from. Holding those any sooner could keep a peer waiting for good.
         """
-        self._stream_wait(fence, stream)
+        self._stream_wait(fence, stream, lazily)
         message = _C.is_message(fence)
         note_stream_wait(self, fence, wait, message)
         if not message and not self._has_write_backs():
@@ -131,7 +133,7 @@ class GroupHandle(_C.Handle):
         due = self._messages(fence) if message else self._collectives(0)
         for op in map(Unfinished._make, due):
             if op.fence <= fence and op.on_gpu and op.write_back and op.write_back.pairs:
-                self._stream_wait(op.fence, op.write_back.stream)
+                self._stream_wait(op.fence, op.write_back.stream, False)
                 op.write_back()
 
     def wait(self, fence: int, timeout: float | None = None) -> bool:
@@ -241,11 +243,18 @@ class GroupHandle(_C.Handle):
             raise self.invalid_argument(f"{overlap}; use separate memory")
         if not message and self._collective_count():
             self._wait_for_conflicts(tensors, stream)
+        # Collectives in a CUDA graph are listed with the messages. Copies wait for all of those.
+        for op in map(Unfinished._make, self._messages(0) if stream and not message else ()):
+            if op.kind < _C.SEND and not self.wait_briefly(op.fence, 0):
+                self._stream_wait(op.fence, stream, False)
         write_back = WriteBack(stream)
         inputs, outputs = pack(tensors, write_back)
-        return self._submit_copies(
+        fence = self._submit_copies(
             operation, inputs, outputs, write_back if write_back.pairs else None
         )
+        if _C.is_message(fence) and not message:
+            self.stream_wait(fence, stream, functools.partial(self.wait, fence))
+        return fence
 
     def _wait_for_conflicts(self, tensors: Sequence[TensorViews], stream: int) -> None:
         """Waits for the collectives that a copy must not overtake."""

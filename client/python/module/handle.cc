@@ -196,7 +196,8 @@ uint64_t Handle::Enqueue(Operation operation, Ref write_back) {
   entry.kind = operation.op.kind;
   entry.views = std::move(operation.views);
   entry.write_back = std::move(write_back);
-  if (IsMessageKind(operation.op)) {
+  // A collective in a CUDA graph has such a fence too.
+  if (IsMessage(fence)) {
     messages_.emplace(fence, std::move(entry));
     return fence;
   }
@@ -222,9 +223,13 @@ bool Handle::Wait(uint64_t fence, uint64_t timeout_ms) {
   return true;
 }
 
-void Handle::StreamWait(uint64_t fence, void* stream) {
-  CallLibrary(gradbus_stream_wait, fence, stream);
+void Handle::StreamWait(uint64_t fence, void* stream, bool lazily) {
+  CallLibrary(lazily ? gradbus_stream_wait_lazily : gradbus_stream_wait, fence, stream);
   if (Unfinished* const entry = Find(fence)) entry->awaited = true;
+}
+
+void Handle::StreamFlush(uint64_t fence, void* stream) {
+  CallLibrary(gradbus_stream_flush, fence, stream);
 }
 
 void Handle::GiveUp(uint64_t fence) {

@@ -63,7 +63,8 @@ class Handle {
                         PyObject* write_back);
 
   bool Wait(uint64_t fence, uint64_t timeout_ms);
-  void StreamWait(uint64_t fence, void* stream);
+  void StreamWait(uint64_t fence, void* stream, bool lazily);
+  void StreamFlush(uint64_t fence, void* stream);
   void GiveUp(uint64_t fence);
   void ReleaseArrays(uint64_t fence);
   void ReleaseFinished();

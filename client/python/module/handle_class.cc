@@ -176,6 +176,7 @@ void AddHandle(PyObject* module) {
       Bind<&Handle::Rejoin>("_rejoin"),
       Bind<&Handle::SubmitCopies>("_submit_copies"),
       Bind<&Handle::StreamWait>("_stream_wait"),
+      Bind<&Handle::StreamFlush>("stream_flush"),
       Bind<&Handle::GiveUp>("_give_up"),
       Bind<&Handle::Collectives>("_collectives"),
       Bind<&Handle::Messages>("_messages"),

@@ -25,6 +25,7 @@ void AddConstants(PyObject* module) {
   add("REDUCE_SCATTER", int{GRADBUS_REDUCE_SCATTER});
   add("ALL_GATHER", int{GRADBUS_ALL_GATHER});
   add("BROADCAST", int{GRADBUS_BROADCAST});
+  add("SEND", int{GRADBUS_SEND});
   add("RECV", int{GRADBUS_RECV});
   add("ANY_SOURCE", GRADBUS_ANY_SOURCE);
   add("FOREVER", GRADBUS_FOREVER);

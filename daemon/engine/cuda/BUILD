@@ -3,9 +3,18 @@ load("//tools/bazel:unity.bzl", "unit_test", "unity")
 
 cc_library(
     name = "multi_gpu_plan",
-    srcs = ["multi_gpu_plan.cc"],
-    hdrs = ["multi_gpu_plan.h"],
-    deps = ["//plan"],
+    srcs = [
+        "multi_gpu_plan.cc",
+        "peer/peer_plan.cc",
+    ],
+    hdrs = [
+        "multi_gpu_plan.h",
+        "peer/peer_plan.h",
+    ],
+    deps = [
+        "//daemon/engine/cuda/kernels:kernel_body",
+        "//plan",
+    ],
 )
 
 unit_test(
@@ -19,7 +28,10 @@ unity(
         "cuda_engine.h",
         "options.h",
     ],
-    exclude = ["multi_gpu_plan.*"],
+    exclude = [
+        "multi_gpu_plan.*",
+        "peer/peer_plan.*",
+    ],
     visibility = ["//daemon:__subpackages__"],
     deps = [
         ":multi_gpu_plan",

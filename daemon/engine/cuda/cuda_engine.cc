@@ -10,6 +10,7 @@
 #include "daemon/engine/cuda/driver_tasks.h"
 #include "daemon/engine/cuda/import.h"
 #include "daemon/engine/cuda/nccl/communicator_pool.h"
+#include "daemon/engine/cuda/peer/peer_access.h"
 
 namespace gradbus::engine::cuda {
 namespace {
@@ -27,6 +28,13 @@ class CudaEngineImpl final : public CudaEngine {
     return MakeExecutor(std::make_unique<Bootstrap>(connections, communicators_, launch_order_));
   }
 
+  std::vector<int> LocateGpus(const Work& work) const override {
+    std::vector<int> places = LocalCliques(work, devices_, options_);
+    for (size_t index = 0; index < places.size(); ++index)
+      places[index] = (places[index] * kMaxGpusPerNode) + work.requests[index]->gpu;
+    return places;
+  }
+
   void Import(GpuShare share, std::function<void(Outcome)> done) override {
     const std::string sequence = fmt::format("opening memory on {}", share.gpu);
     tasks_.Post(
@@ -36,6 +44,7 @@ class CudaEngineImpl final : public CudaEngine {
           try {
             device = &Open(share.gpu);
             auto memory = std::make_unique<cuda::Import>(device->context(), share);
+            peer_access_.Add(*memory, *device);
             return [this, done, device, memory = std::move(memory)]() mutable {
               done(TrackMapping(*device, std::move(memory)));
             };
@@ -83,7 +92,8 @@ class CudaEngineImpl final : public CudaEngine {
  private:
   std::unique_ptr<GroupExecutor> MakeExecutor(std::unique_ptr<Bootstrap> bootstrap) {
     return std::make_unique<CudaExecutor>(
-        CudaExecutor::Dependencies{options_, devices_, watchdog_, communicators_, scheduler_},
+        CudaExecutor::Dependencies{options_, devices_, watchdog_, communicators_, nccl_scheduler_,
+                                   peer_scheduler_},
         std::move(bootstrap));
   }
 
@@ -102,7 +112,9 @@ class CudaEngineImpl final : public CudaEngine {
     for (size_t ordinal = 0; ordinal < uuids_.size(); ++ordinal) {
       if (uuids_[ordinal] != uuid) continue;
       std::unique_ptr<Device>& device = opened_[ordinal];
-      if (!device) device = std::make_unique<Device>(cu, static_cast<int>(ordinal), options_);
+      if (device) return *device;
+      device = std::make_unique<Device>(cu, static_cast<int>(ordinal), options_, tasks_);
+      peer_access_.Add(*device);
       return *device;
     }
     Throw(ErrorCode::kUnsupported,
@@ -117,6 +129,7 @@ class CudaEngineImpl final : public CudaEngine {
     try {
       const gpu::Driver cu = gpu::Driver::Load();
       uuids_ = cu.Uuids();
+      uuids_.resize(std::min<size_t>(uuids_.size(), kMaxGpusPerNode));
       opened_.resize(uuids_.size());
       return driver_.emplace(cu);
     } catch (const Error& error) {
@@ -141,7 +154,8 @@ class CudaEngineImpl final : public CudaEngine {
     const auto unmap = [this, &device](const cuda::Import* dropped) {
       --device.mapped_buffers;
       device.mapped_bytes -= dropped->size;
-      tasks_.Post(UnmappingSequence(device.context().uuid), [dropped] {
+      tasks_.Post(UnmappingSequence(device.context().uuid), [this, dropped] {
+        peer_access_.Remove(*dropped);
         delete dropped;
         return nullptr;
       });
@@ -169,12 +183,14 @@ class CudaEngineImpl final : public CudaEngine {
   std::optional<gpu::Driver> driver_;
   std::vector<GpuUuid> uuids_;
   std::vector<std::unique_ptr<Device>> opened_;
+  PeerAccess peer_access_;
 
   Devices devices_;
   std::optional<Error> fault_while_opening_;
   DriverTasks tasks_;
   CommunicatorPool communicators_{options_, tasks_};
-  LaunchScheduler scheduler_{communicators_};
+  LaunchScheduler nccl_scheduler_{communicators_};
+  PeerScheduler peer_scheduler_;
   LaunchOrder launch_order_;
 };
 

@@ -34,10 +34,10 @@ struct CudaStatus {
 void PrepareForCuda();
 
 // Runs operations on GPU memory. It loads CUDA when the first client shares some, opens each GPU on
-// first use, and loads NCCL when ranks on different GPUs first meet.
+// first use, and loads NCCL when ranks without peer access first meet.
 //
-// Only the event loop calls it. The loop launches the kernels and polls for them; what is slow
-// happens on threads of the engine's. Executors and mappings must not outlive it.
+// Only the event loop calls it. The loop starts the copies and kernels and polls for them; what is
+// slow happens on threads of the engine's. Executors and mappings must not outlive it.
 class CudaEngine : public Engine, public InterNodeEngine, public GpuImporter {
  public:
   // Borrows `loop`.

@@ -9,14 +9,17 @@
 #include "daemon/engine/cuda/nccl/bootstrap.h"
 #include "daemon/engine/cuda/nccl/collective.h"
 #include "daemon/engine/cuda/options.h"
-#include "daemon/engine/cuda/single_gpu_work.h"
+#include "daemon/engine/cuda/peer/peer_work.h"
 #include "daemon/engine/sliced_executor.h"
 
 namespace gradbus::engine::cuda {
 
-// Runs one group's operations on GPU memory. If all ranks share a GPU, one kernel does both stages
-// of a slice. Otherwise the stages run one after the other, each as the transfer sets of
-// multi_gpu_plan.h.
+// Returns the clique of each of this node's ranks in `work`.
+std::vector<int> LocalCliques(const Work& work, const Devices& devices, const Options& options);
+
+// Runs operations on GPU memory. If one GPU can reach all of a piece's accumulators, one kernel
+// does both its stages. Otherwise the stages of a slice run one after the other, each as a
+// StagePlan.
 class CudaExecutor final : public SlicedExecutor {
  public:
   // The executor borrows these.
@@ -25,19 +28,19 @@ class CudaExecutor final : public SlicedExecutor {
     const Devices& devices;
     CallWatchdog& watchdog;
     CommunicatorPool& communicators;
-    LaunchScheduler& scheduler;
+    LaunchScheduler& nccl_scheduler;
+    PeerScheduler& peer_scheduler;
   };
 
   // `bootstrap` is null unless the group spans nodes.
   CudaExecutor(const Dependencies& dependencies, std::unique_ptr<Bootstrap> bootstrap)
-      : dependencies_(dependencies), bootstrap_(std::move(bootstrap)) {}
+      : deps_(dependencies), bootstrap_(std::move(bootstrap)) {}
 
  private:
-  struct RunningSet {
-    std::vector<int> input_ranks;
-    OpStats stats;                  // Kept apart, so that the total does not depend on timing.
+  struct Running {
     std::unique_ptr<GpuWork> work;  // Null once it is done.
-    Devices devices;                // Its GPUs on this node.
+    Devices nccl_devices;           // The GPUs of this node on which it calls NCCL.
+    OpStats stats;                  // Kept apart, so that the total does not depend on timing.
   };
 
   // A slice is by default 256 MiB of each rank. That is long enough to hide the gap between two
@@ -48,29 +51,33 @@ class CudaExecutor final : public SlicedExecutor {
   bool TryFinishSlice(OpStats& stats) override;
   void CancelSlice() override;
 
-  // These return null for a GPU on another node.
-  Device* Find(int gpu) const {
-    return operation_.ranks.IsLocal(gpu) ? dependencies_.devices[gpu % kGpusPerNode] : nullptr;
-  }
-  Device* DeviceOf(size_t rank) const { return Find(operation_.ranks.gpu_of[rank]); }
+  void LocateRanks();
+  Device* DeviceOf(size_t rank) const { return operation_.Find(operation_.ranks.gpu_of[rank]); }
   Devices LocalDevices() const;
   RankSet RanksOn(const Device& device) const;
   Error Blame(const RankSet& ranks, const Error& error) const;
   void CheckDevices() const;
-  void AddPieces(Range positions, KernelStream& stream) const;
-  void StartSet(const TransferSet& set);
-  bool AdvanceStages(OpStats& stats);
   [[noreturn]] void ThrowWithRanks(const Error& error) const;
 
-  const Dependencies dependencies_;
+  // Returns the fewest elements that are worth a GPU or a lane of their own.
+  uint64_t MinPartElements() const;
+  // Returns whether a kernel can do both stages, and if so starts them.
+  bool TryStartFused();
+  void StartStage(plan::Stage stage);
+  // Returns the owners and the method for a clique's pieces.
+  PeerWork::Description Describe(const OpSpec& spec, std::vector<GpuPiece> pieces) const;
+  void StartInClique(PeerWork::Description description);
+  bool AdvanceRunning(OpStats& stats);
+
+  const Dependencies deps_;
   const std::unique_ptr<Bootstrap> bootstrap_;
 
   // The current slice.
   GpuOperation operation_;
-  std::optional<SingleGpuWork> fused_;
-  std::vector<std::vector<TransferSet>> stages_;
-  size_t stage_ = 0;
-  std::deque<RunningSet> running_;  // The sets of that stage.
+  Range positions_;
+  std::deque<plan::Stage> later_stages_;
+  StagePlan stage_;
+  std::deque<Running> running_;
 };
 
 }  // namespace gradbus::engine::cuda

@@ -4,49 +4,28 @@
 #include <array>
 
 namespace gradbus::engine::cuda {
-namespace {
 
-// This many groups can have kernels on a GPU at once. With NCCL's stream, their streams stay
-// within the eight hardware queues that PrepareForCuda() asks for.
-constexpr int kSharedStreams = 4;
-
-}  // namespace
-
-Device::Device(const gpu::Driver& driver, int ordinal, const Options& options)
-    : context_(gpu::Context::Open(driver, ordinal)), module_(context_) {
+Device::Device(const gpu::Driver& driver, int ordinal, const Options& options, DriverTasks& tasks)
+    : context_(gpu::Context::Open(driver, ordinal)),
+      kernels_(context_, options.timeout),
+      copy_streams_{Stream(context_, options.timeout), Stream(context_, options.timeout),
+                    Stream(context_, options.timeout)},
+      nccl_stream_(context_, options.timeout),
+      copy_buffer_(context_, tasks, options.copy_buffer_bytes, "for gpu-buffer-size"),
+      nccl_buffer_(context_, tasks, options.nccl_buffer_bytes, "for NCCL") {
   std::array<char, 256> name{};
   driver.Check(driver.cuDeviceGetName(name.data(), name.size() - 1, context_.device),
                "read a GPU's name");
   name_ = name.data();
-  streams_.emplace_back(context_, module_, options.timeout).WarmUp();
-  for (int i = 0; i < kSharedStreams; ++i) {
-    spare_.push_back(&streams_.emplace_back(context_, module_, options.timeout));
-  }
-}
-
-KernelStream* Device::Borrow(const plan::Tenant& tenant) {
-  const auto ahead = [&](const plan::Tenant* other) { return shares_.Precedes(*other, tenant); };
-  if (spare_.empty() || std::ranges::any_of(contenders_, ahead)) return nullptr;
-  KernelStream* stream = spare_.back();
-  spare_.pop_back();
-  return stream;
-}
-
-void Device::AllocateNcclBuffer(uint64_t bytes) {
-  const std::scoped_lock lock(allocating_);
-  if (nccl_buffer_ != 0) return;
-  const gpu::ContextScope scope(context_);
-  context_.driver->Check(context_.driver->cuMemAlloc(&nccl_buffer_, bytes),
-                         fmt::format("allocate {} bytes on {} for NCCL", bytes, context_.uuid));
 }
 
 void Device::Diagnose() {
   if (fault_) return;
-  std::string cause = "a kernel did not finish in time";
-  if (std::ranges::none_of(streams_, &KernelStream::stalled)) {
+  std::string cause = "a kernel or a copy did not finish in time";
+  if (!kernels_.stream().stalled() && std::ranges::none_of(copy_streams_, &Stream::stalled)) {
     // After a fault, every call in the context returns it.
     const gpu::ContextScope scope(context_);
-    const CUresult result = context_.driver->cuStreamQuery(nccl_stream().stream());
+    const CUresult result = context_.driver->cuStreamQuery(nccl_stream());
     if (result == CUDA_SUCCESS || result == CUDA_ERROR_NOT_READY) return;
     cause = context_.driver->Describe(result);
   }

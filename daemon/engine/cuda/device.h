@@ -1,16 +1,16 @@
 #pragma once
 
+#include <array>
+#include <atomic>
 #include <cstdint>
-#include <deque>
-#include <mutex>
 #include <optional>
 #include <string>
 #include <vector>
 
-#include "daemon/engine/cuda/kernel_stream.h"
+#include "daemon/engine/cuda/kernel_queue.h"
+#include "daemon/engine/cuda/memory_pool.h"
+#include "daemon/engine/cuda/multi_gpu_plan.h"
 #include "daemon/engine/cuda/options.h"
-#include "gpu/driver.h"
-#include "plan/fair_share.h"
 
 namespace gradbus::engine::cuda {
 
@@ -18,26 +18,21 @@ namespace gradbus::engine::cuda {
 // event loop calls it, except where noted.
 class Device {
  public:
-  Device(const gpu::Driver& driver, int ordinal, const Options& options);
+  // Each kind of copy has a stream, so that none queues behind another kind.
+  enum class Copies : uint8_t { kInputs, kResults, kPlain };
+
+  // Borrows `tasks`.
+  Device(const gpu::Driver& driver, int ordinal, const Options& options, DriverTasks& tasks);
 
   // Any thread may call these.
   const gpu::Context& context() const { return context_; }
   const std::string& name() const { return name_; }
 
-  // These mark the time during which a tenant has work for this GPU. Enter() borrows `tenant`.
-  void Enter(const plan::Tenant& tenant) { contenders_.push_back(&tenant); }
-  void Leave(const plan::Tenant& tenant) { std::erase(contenders_, &tenant); }
-  void Charge(const plan::Tenant& tenant, double bytes) { shares_.Charge(tenant, bytes); }
-  // Lends a stream. Returns null while all are lent, or while another job with work here has had
-  // less than its share.
-  KernelStream* Borrow(const plan::Tenant& tenant);
-  void Return(KernelStream* stream) { spare_.push_back(stream); }
-
-  // The collective that has reserved this GPU uses these.
-  KernelStream& nccl_stream() { return streams_.front(); }
-  CUdeviceptr nccl_buffer() const { return nccl_buffer_; }
-  // Worker threads call this before they make a communicator.
-  void AllocateNcclBuffer(uint64_t bytes);
+  KernelQueue& kernels() { return kernels_; }
+  Stream& copy_stream(Copies kind) { return copy_streams_.at(static_cast<size_t>(kind)); }
+  MemoryPool& copy_buffer() { return copy_buffer_; }
+  CUstream nccl_stream() const { return nccl_stream_.handle(); }
+  MemoryPool& nccl_buffer() { return nccl_buffer_; }
 
   // Why this process can use the GPU no more, as far as is known.
   const std::optional<Error>& fault() const { return fault_; }
@@ -47,16 +42,20 @@ class Device {
   uint64_t mapped_buffers = 0;
   uint64_t mapped_bytes = 0;
 
+  // PeerAccess sets these on worker threads. The first says, by ordinal, with which GPUs this one
+  // has peer access both ways.
+  std::array<std::atomic<bool>, kMaxGpusPerNode> peers{};
+  std::atomic<bool> peers_reach_imports = true;  // They can address all its clients' memory too.
+
  private:
   const gpu::Context context_;
   std::string name_;
-  const Module module_;
-  std::deque<KernelStream> streams_;
-  std::vector<KernelStream*> spare_;
-  std::vector<const plan::Tenant*> contenders_;
-  plan::FairShare shares_;
-  std::mutex allocating_;
-  CUdeviceptr nccl_buffer_ = 0;
+  // These five streams stay within the eight hardware queues that PrepareForCuda() asks for.
+  KernelQueue kernels_;
+  std::array<Stream, 3> copy_streams_;
+  Stream nccl_stream_;
+  MemoryPool copy_buffer_;
+  MemoryPool nccl_buffer_;
   std::optional<Error> fault_;
 };
 

@@ -22,6 +22,16 @@ Import::~Import() {
   context_.driver->cuIpcCloseMemHandle(address_);
 }
 
+// CUDA does not promise that peer access covers memory that was opened by handle, so it is asked.
+bool Import::OpenTo(const gpu::Context& peer) const {
+  if (range_) return range_->OpenTo(peer);
+  const gpu::ContextScope scope(peer);
+  CUdeviceptr there = 0;
+  return peer.driver->cuPointerGetAttribute(&there, CU_POINTER_ATTRIBUTE_DEVICE_POINTER,
+                                            address_) == CUDA_SUCCESS &&
+         there == address_;
+}
+
 void Import::OpenHandle(const IpcHandle& handle) {
   const gpu::Driver& cu = *context_.driver;
   CheckOpened(cu.cuIpcOpenMemHandle(&address_, std::bit_cast<CUipcMemHandle>(handle),

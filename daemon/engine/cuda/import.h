@@ -18,6 +18,9 @@ class Import : public Mapping {
   Import& operator=(const Import&) = delete;
   ~Import();
 
+  // Lets a GPU that has peer access to this one use the memory, and returns whether it can.
+  bool OpenTo(const gpu::Context& peer) const;
+
  private:
   void OpenHandle(const IpcHandle& handle);
   void MapParts(const GpuShare& share);

@@ -58,8 +58,9 @@ void InterNodeExecutor::Start(const Work& work) {
   if (path_ != DataPath::kGpus) return;
   if (!shared_.gpu_executor) shared_.gpu_executor = shared_.CreateGpuExecutor(shared_.connections);
   shared_.local_gpus.resize(work.ranks.size(), kHost);
+  own_gpus_ = shared_.dependencies.gpus.LocateGpus(work);
   for (size_t index = 0; index < work.ranks.size(); ++index) {
-    const int gpu = work.requests[index]->gpu;
+    const int gpu = own_gpus_[index];
     if (std::exchange(shared_.local_gpus[index], gpu) != gpu)
       moved_gpus_ += Pack(static_cast<uint16_t>(work.ranks[index]), static_cast<uint16_t>(gpu));
   }
@@ -148,7 +149,7 @@ void InterNodeExecutor::StartOnGpus() {
   }
   // No other node says which of this node's GPUs are used.
   for (size_t index = 0; index < work_.ranks.size(); ++index)
-    shared_.gpus[work_.ranks[index]] = work_.requests[index]->gpu;
+    shared_.gpus[work_.ranks[index]] = own_gpus_[index];
   work_.gpus = shared_.gpus;
   shared_.gpu_executor->Start(work_);
 }

@@ -80,6 +80,7 @@ class InterNodeExecutor final : public GroupExecutor {
   Work work_;
   DataPath path_ = DataPath::kNone;
   std::optional<OpHandshake> handshake_;
+  std::vector<int> own_gpus_;
   std::string moved_gpus_;
   std::optional<TreeReduction> gpu_exchange_;
   bool moving_ = false;

@@ -382,10 +382,11 @@ class StepBuilder {
 
   // An input that was just read is in the cache anyway, and a staging slot is about to be read.
   bool BypassesCache(uint32_t tensor) const {
-    return work_.plan->OutgrowsCache() && std::ranges::all_of(work_.requests, [&](const Request* each) {
-      const auto& memory = each->memory[tensor];
-      return memory.output != nullptr && memory.output != memory.input;
-    });
+    return work_.plan->OutgrowsCache() &&
+           std::ranges::all_of(work_.requests, [&](const Request* each) {
+             const auto& memory = each->memory[tensor];
+             return memory.output != nullptr && memory.output != memory.input;
+           });
   }
 
   // A transfer that reads accumulators starts in the last round that may add to them.

@@ -38,10 +38,10 @@ bool Route::Advance(Time now) {
 }
 
 std::optional<Route::Match> Route::TakeFinished() {
-  const Match match = matches_.front();
-  const uint64_t bytes = match.send->envelope.bytes();
-  if (match.send->moved != bytes || (remote_node_ >= 0 && match.send->reported != bytes))
-    return std::nullopt;
+  const queue::Message& send = *matches_.front().send;
+  const uint64_t bytes = send.envelope.bytes();
+  if (send.moved != bytes || (remote_node_ >= 0 && send.reported != bytes)) return std::nullopt;
+  Match match = std::move(matches_.front());
   matches_.pop_front();
   requested_ = 0;
   drains_.clear();
@@ -158,7 +158,7 @@ void Route::StartOnGpus(const Match& match) {
   gpus_ = {requests_[0].gpu, requests_[1].gpu};
   plan_.Reset(requests_[0].spec, requests_[0].shapes, 2, deps_.staging);
   running_ = true;
-  executor_->Start({&plan_, deps_.tenant, kEnds, pointers_, nullptr, gpus_});
+  executor_->Start({&plan_, deps_.tenant, kEnds, pointers_, nullptr, gpus_, &matches_.front().gpu});
 }
 
 void Route::Send(int /*node*/, Topic topic, uint64_t number, std::string_view bytes) {

@@ -32,6 +32,7 @@ class Route final : private engine::Connections {
     queue::Message* receive = nullptr;  // Null if the receiver is on another node.
     int receiver_gpu = kHost;
     Time when;
+    GpuActivity gpu{};
   };
 
   // A node sends no more than this many slots' worth ahead of what the receiver has taken.

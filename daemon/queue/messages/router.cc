@@ -187,6 +187,7 @@ void Router::Complete(const Route::Match& match, Time now) {
   record.opened = std::min(send.posted, received);
   record.engine = now - record.last_arrival();
   record.finished = now;
+  record.gpu = match.gpu;
   record.message = {send.rank, send.receiver(), send.envelope.tag};
   if (match.receive != nullptr) open_.erase(KeyOf(match.receive->rank, match.receive->number));
   open_.erase(KeyOf(send.rank, send.number));

@@ -2,7 +2,10 @@
 
 import ctypes
 import importlib
+import json
 import os
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -37,7 +40,7 @@ def test_dlpack_arrays_are_reduced_in_stream_order(gpu_daemon):
         gpu.resume()
         gpu.synchronize(consumer)
         summed = data.read()
-        assert group.broadcast(data).result().sum_of_squares == 29
+        assert group.all_reduce(data, op="max").result().sum_of_squares == 29
         assert data.asked_streams == [producer, 1]
         return summed
 
@@ -81,8 +84,91 @@ def test_why_names_a_rank_whose_stream_is_stuck(gpu_daemon):
     run_group(2, body)
 
 
-def test_jobs_share_a_gpus_communicator_by_weight(simulation, start_daemon):
-    daemon = start_daemon("--always-nccl", "--chunk-size", "4KiB")
+@pytest.mark.parametrize(
+    ("gpus", "fault", "path"),
+    [
+        ((0, 0), "", "one GPU"),
+        ((0, 1), "", "peer copies"),
+        ((0, 1), "no-peer-access", "NCCL"),
+        ((0, 1, 2, 3), "peers-in-pairs", "peer copies and NCCL"),
+    ],
+)
+def test_status_names_the_path_and_the_trace_shows_its_phases(
+    gpus, fault, path, gpu_daemon, folder
+):
+    (folder / fault).touch()
+    trace = folder / "trace.json"
+    command = ["gradbus", "trace", "--duration=5m", "-o", trace]
+
+    def body(group):
+        data = Gpu(gpus[group.rank]).array(np.ones(200_000))
+        group.all_reduce(data).wait()
+        text = run("gradbus", "status").stdout
+        group.barrier().wait()
+        return f"    GPU path: {path}\n" in text
+
+    with subprocess.Popen(command, stderr=subprocess.PIPE) as tracer:
+        tracer.stderr.readline()
+        assert all(run_group(len(gpus), body))
+        eventually(lambda: "barrier" in trace.read_text())
+        tracer.terminate()
+    spans = {event["name"] for event in json.loads(trace.read_text())["traceEvents"]}
+    assert {"all-reduce", "waits for a batch", "kernels"} <= spans
+    assert ("copies" in spans, "NCCL" in spans) == ("copies" in path, "NCCL" in path)
+
+
+def test_a_copy_on_gpus_is_not_measured(gpu_daemon):
+    def body(group):
+        return group.broadcast(Gpu(group.rank).array([1, 2])).result().sum_of_squares
+
+    assert np.isnan(run_group(2, body)).all()
+
+
+def test_a_graph_replays_collectives_and_leaves_other_fences_alone(gpu_daemon):
+    def body(group):
+        gpu = Gpu(group.rank)
+        data, other, stream, held = (
+            gpu.array([1, 2]),
+            gpu.array([1]),
+            gpu.new_stream(),
+            gpu.new_stream(),
+        )
+        group.all_reduce(other).wait()
+
+        def step():
+            fence = group.all_reduce(data, stream=stream)
+            with pytest.raises(gradbus.InvalidArgumentError, match="only a stream can wait"):
+                fence.wait()
+            fence.wait_on(stream)
+            fence.wait()
+
+        replay = gpu.capture(stream, step)
+        for _ in range(3):
+            replay()
+        gpu.synchronize(stream)
+        gpu.pause(held)
+        eager = group.all_reduce(other, stream=held)
+        eager._wait_lazily_on(stream)
+        assert not eager.done()
+        gpu.resume()
+        eager._flush_on(held)
+        gpu.synchronize(stream)
+        return data.read() + other.read()
+
+    assert run_group(2, body) == [[8, 16, 4]] * 2
+
+
+@pytest.mark.timeout(600)
+def test_random_faults_on_gpus(folder):
+    soak = ROOT / "tests/python/soak/soak.py"
+    outcome = run(sys.executable, soak, "--gpus", "--seconds=10", "--faults=100")
+    print(outcome.stdout)
+    assert outcome.returncode == 0, outcome.stderr[-6000:]
+
+
+@pytest.mark.parametrize("nccl", ["true", "false"])
+def test_jobs_share_a_gpu_by_weight(nccl, simulation, start_daemon):
+    daemon = start_daemon("--always-nccl", nccl, "--chunk-size", "4KiB")
 
     def body(_):
         gpu, client = Gpu(), gradbus.connect()
@@ -130,6 +216,8 @@ def test_a_daemon_without_cuda_says_so(daemon, simulation):
 
 
 def test_a_private_daemon_sees_every_gpu_and_uses_its_trainers_nccl(no_daemon, simulation):
+    (no_daemon / "no-peer-access").touch()
+
     def body(rank):
         os.environ["CUDA_VISIBLE_DEVICES"] = str(rank)
         del os.environ["GRADBUS_NCCL"]
@@ -218,5 +306,7 @@ def test_every_contender_of_the_benchmark_runs_and_checks_its_result(simulation,
     monkeypatch.syspath_prepend(ROOT / "bench/gpu")
     benchmark = importlib.import_module("gpu_bench").Benchmark
     small = benchmark(DRIVER.with_name("gpu_worker"), 2, 4096, 4096, 1, "cpu")
-    assert [row.target for row in small.rows(mps=True)] == ["85%", "85%", "10 µs", "20x", "", "+5%"]
-    assert [row.what.split()[0] for row in small.steps()] == ["DDP", "FSDP2", "DDP", "DDP", "FSDP2"]
+    copies = ["", "3%", "1%"]
+    targets = ["90%", "90%", "10 µs", "20x", "3%", "1%", *copies, ""]
+    assert [row.target for row in small.rows()] == targets
+    assert [row.what.split()[0] for row in small.steps()] == ["DDP", "FSDP2"] * 2

@@ -1,6 +1,6 @@
 """Several jobs under random faults. Each job's faults follow from the seed; their timing does not.
 
-./dev run python tests/python/soak/soak.py --seconds 1200 [--nodes 3]
+./dev run python tests/python/soak/soak.py --seconds 1200 [--nodes 3] [--gpus]
 """
 
 import argparse
@@ -22,6 +22,7 @@ sys.path.append(str(Path(__file__).parents[1]))  # For harness.py.
 
 import gradbus
 from harness import eventually, run
+from simulated_gpu import variables_for
 from soak_rank import DEADLINE, RankState, run_other_program, run_rank
 
 WORLD_SIZES = (2, 3, 4, 2)  # The last job is a bystander, which only a lost daemon may fail.
@@ -252,8 +253,8 @@ class Node:
 
 
 class Soak:
-    def __init__(self, folder, seed, nodes):
-        self.seed, self.counts = seed, collections.Counter()
+    def __init__(self, folder, seed, nodes, gpus):
+        self.seed, self.gpus, self.counts = seed, gpus, collections.Counter()
         self.nodes = [Node(folder, number) for number in range(nodes)]
 
     def held(self):
@@ -279,7 +280,9 @@ class Soak:
             failures = [state.failures for state in bystander.states]
             yield from pause(random_source.uniform(0, 0.5))
             node, seconds = random_source.choice(self.nodes), random_source.uniform(0, 0.1)
-            kinds = ["block_the_log", "delete_the_socket", "limit_memory", "limit_descriptors"]
+            kinds = ["block_the_log", "delete_the_socket"]
+            # The simulated driver takes its memory and files from the daemon's process.
+            kinds += [] if self.gpus else ["limit_memory", "limit_descriptors"]
             kinds += ["suspend", "SIGSTOP", *(["SIGKILL", "SIGINT"] if may_restart() else [])]
             kind = random_source.choice(kinds)
             if kind == "suspend":
@@ -329,8 +332,8 @@ class Soak:
         # What a daemon loads and grows for its first jobs is no leak.
         self.run_jobs(lambda jobs: [job.progress() for job in jobs * 3])
         self.run_jobs(lambda _: [node.delete_the_socket(0) for node in self.nodes])
-        if len(self.nodes) > 1:
-            # gRPC's pools fill only as streams come and go.
+        if len(self.nodes) > 1 or self.gpus:
+            # gRPC's pools fill only as streams come and go, and a GPU's with a large reduction.
             warm = collections.Counter()
             self.run_jobs(
                 lambda jobs: [j.faults(warm, lambda: warm.total() < 60) for j in jobs[:-1]]
@@ -370,12 +373,16 @@ def main():
     parser.add_argument("--faults", type=int, default=1000, help="at least")
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--nodes", type=int, default=1, help="daemons, on loopback")
+    parser.add_argument("--gpus", action="store_true", help="give each rank a simulated GPU")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory(dir="/tmp") as folder:
-        soak = Soak(Path(folder), options.seed, options.nodes)
+        os.environ.pop("GRADBUS_SIM_DIR", None)
+        os.environ.update(variables_for(folder) if options.gpus else {})
+        soak = Soak(Path(folder), options.seed, options.nodes, options.gpus)
         os.environ["GRADBUS_SOCKET"] = soak.nodes[0].socket
         try:
             soak.run(options.seconds, options.faults)
+            assert not Path(folder, "undefined-behaviour").exists()
         finally:
             for node in soak.nodes:
                 node.daemon.kill()

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 import gradbus
+import soak_gpu
 
 UNWRITTEN = -1
 DEADLINE = 0.2
@@ -52,7 +53,18 @@ class Operation:
     fence: gradbus.Fence
 
 
-def submit(client, group, random_source, state, *, deviate):
+def filled_on_host(client, values, shared, stride):
+    size = stride * len(values)
+    array = (client.empty(size) if shared else np.empty(size, "float32"))[::stride]
+    array[:] = values
+    return array
+
+
+def is_unwritten(array):
+    return np.all(np.asarray(array) == UNWRITTEN)
+
+
+def submit(allocate, group, random_source, state, *, deviate):
     """All ranks draw the same numbers. The data differs with the rank and the generation."""
     count, offset = int(10 ** random_source.uniform(0, 4.7)), random_source.randrange(1000)
     kind = random_source.choice(["all_reduce", "reduce_scatter", "all_gather"])
@@ -64,10 +76,7 @@ def submit(client, group, random_source, state, *, deviate):
     chunk, ranks = group.chunk(count), group.world_size
 
     def filled(values):
-        size = stride * len(values)
-        array = (client.empty(size) if shared else np.empty(size, "float32"))[::stride]
-        array[:] = values
-        return array
+        return allocate(values, shared, stride)
 
     if kind == "all_gather":
         source, expected = filled(base[chunk]), base
@@ -100,7 +109,8 @@ def overwrite_in_a_child(operations):
     if (child := os.fork()) == 0:
         try:
             for operation in operations:
-                operation.output[:] = -7
+                if isinstance(operation.output, np.ndarray):
+                    operation.output[:] = -7
         finally:
             os._exit(0)
     os.waitpid(child, 0)
@@ -109,12 +119,12 @@ def overwrite_in_a_child(operations):
 def check(operation, state):
     wait_through_interrupts(operation.fence, state)
     assert operation.expected is not None, f"{operation.title} was a success"
-    np.testing.assert_array_equal(operation.output, operation.expected, operation.title)
+    np.testing.assert_array_equal(np.asarray(operation.output), operation.expected, operation.title)
     state.results += 1
 
 
 def check_touched(operation, error):
-    assert gradbus.Touched.OUTPUTS in error.touched or (operation.output == UNWRITTEN).all(), error
+    assert gradbus.Touched.OUTPUTS in error.touched or is_unwritten(operation.output), error
 
 
 def persist(attempt, state):
@@ -137,7 +147,7 @@ def rejoin(group):
     return True
 
 
-def run_generation(client, group, name, state, earlier):
+def run_generation(allocate, group, name, state, earlier):
     """Returns the operations of the round that failed."""
     random_source, operations = random.Random(f"{name} {group.generation}"), []
     with contextlib.suppress(*EXPECTED):
@@ -146,13 +156,13 @@ def run_generation(client, group, name, state, earlier):
             for _ in range(random_source.randint(1, 3)):
                 if deviate := state.deviate:
                     state.deviate = False
-                operations.append(submit(client, group, random_source, state, deviate=deviate))
+                operations.append(submit(allocate, group, random_source, state, deviate=deviate))
             if state.fork:
                 overwrite_in_a_child(operations)
                 state.fork = False
             for operation in operations:
                 check(operation, state)
-            assert all((each.output == UNWRITTEN).all() for each in earlier), "a late write"
+            assert all(is_unwritten(each.output) for each in earlier), "a late write"
             state.rounds += 1
     return operations
 
@@ -185,10 +195,13 @@ def run_rank(name, socket, ticket, rank, world_size, state):
     client = persist(lambda: gradbus.Client(socket), state)
     join = functools.partial(client.join, ticket, rank, world_size, job_name=name)
     group = persist(join, state)
+    allocate = functools.partial(filled_on_host, client)
+    if "GRADBUS_SIM_DIR" in os.environ:
+        allocate = soak_gpu.allocator(client, rank)
     failed = []
     while True:
         state.joining = False
-        failed = run_generation(client, group, name, state, failed)
+        failed = run_generation(allocate, group, name, state, failed)
         state.failures += 1
         state.joining = True
         if not persist(functools.partial(rejoin, group), state):

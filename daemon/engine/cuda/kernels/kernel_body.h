@@ -81,7 +81,7 @@ class FloatTile {
       }
     }
     if (operands_.destinations == 0) return true;
-    if (Adds(reduction()) && !math_.verbatim && !AllFinite(total)) return false;
+    if (Adds(reduction()) && !AllFinite(total)) return false;
     const auto factor = static_cast<Sum>(math_.factor);
     GRADBUS_UNROLL
     for (Sum& value : total) value *= factor;
@@ -227,7 +227,6 @@ class FloatTile {
         nonfinite += IsFinite(stored) ? 0 : 1;
       }
       if (measurable && (piece_[kFlags] & kMeasured) != 0) stats_ += {squares, nonfinite};
-      if (math_.verbatim && nonfinite != 0) results = access_.template Load<T>(piece_[kAddresses]);
       const uint64_t* destinations =
           piece_ + kAddresses + operands_.sources + operands_.accumulators;
       GRADBUS_KEEP_LOOP

@@ -11,8 +11,9 @@ namespace gradbus::engine::cuda {
 inline constexpr uint32_t kBlockThreads = 256;
 // Kernels are compiled so that this many blocks fit on a multiprocessor at once.
 inline constexpr uint32_t kBlocksPerMultiprocessor = 2;
-// One piece's addresses must fit in a launch.
-inline constexpr uint32_t kMaxRanksPerGpu = 128;
+// One piece's addresses must fit in a launch, with either of these limits.
+inline constexpr uint32_t kMaxRanksPerClique = 128;
+inline constexpr uint32_t kMaxKernelSources = 256;
 
 // What happens to each element. docs/reference.md has the rules.
 struct Arithmetic {
@@ -21,8 +22,7 @@ struct Arithmetic {
   DataType accumulator_type = DataType::kFloat32;
   DataType output_type = DataType::kFloat32;
   Reduction reduction = Reduction::kSum;
-  double factor = 1;      // Multiplies a floating-point result.
-  bool verbatim = false;  // Delivers the first source's bits, so that NaN payloads survive.
+  double factor = 1;  // Multiplies a floating-point result.
   // The results are partial sums, whose sum of squares tells whether adding them could overflow. It
   // therefore leaves out those that have a term that is not finite.
   bool makes_partials = false;
@@ -37,7 +37,7 @@ struct KernelStats {
 
   constexpr void Blame(uint32_t source) {
     nonfinite_low |= source < 64 ? uint64_t{1} << source : 0;
-    nonfinite_high |= source < 64 ? 0 : uint64_t{1} << (source - 64);
+    nonfinite_high |= source < 64 ? 0 : uint64_t{1} << (source % 64);
   }
   constexpr bool Blames(uint32_t source) const {
     return (((source < 64 ? nonfinite_low : nonfinite_high) >> (source % 64)) & 1) != 0;
@@ -88,6 +88,7 @@ struct Launch {
   constexpr uint32_t stride() const { return kAddresses + operands.addresses(); }
 };
 static_assert(sizeof(Launch) <= 4096, "every driver takes parameters of this size");
-static_assert(kAddresses + (3 * kMaxRanksPerGpu) <= Launch{}.words.size());
+static_assert(kAddresses + (3 * kMaxRanksPerClique) <= Launch{}.words.size());
+static_assert(kAddresses + kMaxKernelSources + kMaxRanksPerClique <= Launch{}.words.size());
 
 }  // namespace gradbus::engine::cuda

@@ -18,15 +18,15 @@ Bootstrap::~Bootstrap() {
   }
 }
 
-void Bootstrap::BeginSlice(Devices devices) {
+void Bootstrap::BeginStage(Devices devices) {
   using Timestamp = LaunchOrder::Timestamp;
   const Timestamp proposal = entry_.emplace(order_, std::move(devices)).timestamp();
-  latest_proposal_.emplace(connections_, std::vector<int>(), Topic::kLaunchOrder, ++slices_,
+  latest_proposal_.emplace(connections_, std::vector<int>(), Topic::kLaunchOrder, ++stages_,
                            Pack(proposal), TreeReduction::OfValues<Timestamp>(std::ranges::max));
 }
 
 bool Bootstrap::MayLaunch() {
-  if (!entry_) return false;
+  if (!entry_) return true;
   if (latest_proposal_) {
     const std::string* latest = latest_proposal_->Poll();
     if (latest == nullptr) return false;
@@ -41,7 +41,7 @@ std::shared_ptr<Communicator> Bootstrap::CommunicatorFor(const std::vector<int>&
   GroupCommunicator& entry = communicators_[gpus];
   if (!entry.id) {
     std::string own;
-    if (gpus.front() / kGpusPerNode == topology().here) {
+    if (gpus.front() / kMaxGpusPerNode == topology().here) {
       if (!entry.communicator) entry.communicator = pool_.Create(regions, std::nullopt);
       if (entry.communicator->failure()) return entry.communicator;
       if (entry.communicator->id() == nullptr) return nullptr;
@@ -56,26 +56,21 @@ std::shared_ptr<Communicator> Bootstrap::CommunicatorFor(const std::vector<int>&
   return entry.communicator;
 }
 
-void Bootstrap::ReportOverflow(const std::vector<int>& gpus, bool may_overflow) {
-  const auto [entry, added] = reports_.try_emplace(gpus);
-  OverflowReports& reports = entry->second;
+TreeReduction Bootstrap::ReportOverflow(const std::vector<int>& gpus, bool may_overflow) {
   // Each set of GPUs counts from a number of its own, since sets run side by side.
-  reports.number = added ? DigestOf(std::as_bytes(std::span(gpus))) : reports.number + 1;
-  reports.any.emplace(connections_, NodesOf(gpus), Topic::kOverflow, reports.number,
-                      Pack(static_cast<uint8_t>(may_overflow)),
-                      TreeReduction::OfValues<uint8_t>(std::bit_or()));
-}
-
-std::optional<bool> Bootstrap::TakeOverflow(const std::vector<int>& gpus) {
-  // NOLINTNEXTLINE(bugprone-unchecked-optional-access): ReportOverflow() has set it.
-  const std::string* any = reports_.at(gpus).any->Poll();
-  return any != nullptr ? std::optional(UnpackAs<uint8_t>(*any) != 0) : std::nullopt;
+  return {connections_,
+          NodesOf(gpus),
+          Topic::kOverflow,
+          DigestOf(std::as_bytes(std::span(gpus))) + reports_[gpus]++,
+          Pack(static_cast<uint8_t>(may_overflow)),
+          TreeReduction::OfValues<uint8_t>(std::bit_or())};
 }
 
 std::vector<int> Bootstrap::NodesOf(const std::vector<int>& gpus) {
   std::vector<int> nodes;
   for (const int gpu : gpus) {
-    if (nodes.empty() || nodes.back() != gpu / kGpusPerNode) nodes.push_back(gpu / kGpusPerNode);
+    if (nodes.empty() || nodes.back() != gpu / kMaxGpusPerNode)
+      nodes.push_back(gpu / kMaxGpusPerNode);
   }
   return nodes;
 }

@@ -1,13 +1,22 @@
 #include "daemon/engine/cuda/nccl/collective.h"
 
 #include <algorithm>
-#include <array>
 #include <cmath>
-#include <map>
 #include <utility>
+
+#include "daemon/engine/wire_format.h"
 
 namespace gradbus::engine::cuda {
 namespace {
+
+using Method = BufferLayout::Method;
+using PackedRange = BufferLayout::PackedRange;
+
+constexpr size_t kRoundsInFlight = 3;
+// One more block leaves room for another collective to prepare its first round.
+constexpr uint64_t kBlocksPerBuffer = kRoundsInFlight + 1;
+// Gathered partial results are folded this many at a time, since a kernel cannot take thousands.
+constexpr size_t kFoldRadix = 4;
 
 // Whether partial sums of `type` with that sum of squares could overflow when they are added. In
 // float64 the squares overflow long before the sums do.
@@ -19,139 +28,49 @@ bool AreLarge(DataType type, double sum_of_squares) {
 
 }  // namespace
 
-Collective::Collective(const Dependencies& dependencies, const GpuOperation& operation,
-                       const TransferSet& set, Devices devices)
-    : dependencies_(dependencies),
-      operation_(operation),
+Collective::Collective(const Dependencies& dependencies, const OpSpec& spec, const TransferSet& set)
+    : deps_(dependencies),
+      spec_(spec),
       set_(set),
-      devices_(std::move(devices)),
-      backlog_(set.gpus.size()) {
-  for (const int gpu : set.gpus) {
-    participants_.push_back(
-        {devices_[RegionOf(gpu)], gpu, RegionOf(gpu), set.InputRanks(operation.ranks, gpu)});
-  }
-  // In this order, the lowest rank's partial result wins among equal ones, as it does on the host.
-  std::ranges::stable_sort(participants_, {}, [&](const Participant& participant) {
-    return std::ranges::find(set.transfers[0].sources, participant.gpu);
-  });
-
-  const OpSpec& spec = set.spec;
-  if (!IsReducing(spec.kind)) {
-    Use(Method::kCopy);
-  } else if (plan::NeedsEverySource(spec) || spec.reduction == Reduction::kAverage) {
-    Use(Method::kGatherSources);
-  } else {
-    const bool adds = Adds(spec.reduction) && NcclCanAdd(plan::PartialType(spec));
-    Use(adds ? Method::kAdd : Method::kGatherPartials);
-  }
-  for (const plan::SplitTransfer& split : set.transfers) {
-    int region = 0;
-    if (method_ == Method::kCopy) region = RegionOf(split.sources[0]);
-    if (kind_ == OpKind::kReduceScatter) region = RegionOf(split.destinations[0]);
-    backlog_[region].push_back({&split, split.transfer.range, region});
+      layout_(spec, set, operation().ranks,
+              deps_.peers.options.nccl_buffer_bytes / kBlocksPerBuffer) {
+  for (int region = 0; region < std::ssize(set.gpus); ++region) {
+    if (devices_.emplace_back(operation().Find(set.gpus[region])) != nullptr)
+      participants_.push_back({region, operation().MembersOf(set.cliques[region])});
   }
 }
-
-Collective::~Collective() {
-  for (const Participant& participant : participants_) {
-    if (participant.running) participant.device->nccl_stream().Drain();
-  }
-}
-
-int Collective::RegionOf(int gpu) const {
-  return std::ranges::find(set_.gpus, gpu) - set_.gpus.begin();
-}
-
-bool Collective::SpansNodes() const { return std::ranges::count(devices_, nullptr) != 0; }
 
 bool Collective::ChecksOverflow() const {
-  return method_ == Method::kAdd && plan::PartialsMayOverflow(set_.spec);
-}
-
-void Collective::Use(Method method) {
-  method_ = method;
-  kind_ = OpKind::kAllGather;
-  if (method == Method::kAdd) kind_ = set_.scatters ? OpKind::kReduceScatter : OpKind::kAllReduce;
-  wire_type_ = method == Method::kCopy ? set_.spec.output_type : plan::PartialType(set_.spec);
-  if (method != Method::kGatherSources) return;
-  for (const plan::SplitTransfer& split : set_.transfers) {
-    std::map<int, uint32_t> sources;  // By GPU.
-    for (const int rank : split.transfer.sources.ranks)
-      slots_ = std::max(slots_, ++sources[operation_.ranks.gpu_of[rank]]);
-  }
+  return layout_.method() == Method::kAdd && plan::PartialsMayOverflow(spec_);
 }
 
 bool Collective::Advance(OpStats& stats) {
-  switch (state_) {
-    case State::kWaiting:
-      if (!ReserveGpus()) return false;
-      PlanRound();
-      for (Participant& participant : participants_) Pack(participant);
-      packing_ = true;
-      communicator_->Start(call_);
-      state_ = State::kInNccl;
-      return false;
-    case State::kInNccl: {
-      if (const auto& failure = communicator_->failure()) throw Error(*failure);
-      // Reporting to the other nodes while NCCL runs costs no time.
-      if (SpansNodes() && ChecksOverflow() && !PackHasFinished(stats)) return false;
-      if (!communicator_->idle() || !PackHasFinished(stats)) return false;
-      const std::optional<bool> may_overflow = MayOverflow();
-      if (!may_overflow) return false;
-      if (*may_overflow) {
-        GatherSourcesInstead();
-        EndRound();
-        return false;
-      }
-      for (Participant& participant : participants_) Unpack(participant);
-      state_ = State::kUnpacking;
-      return false;
-    }
-    case State::kUnpacking:
-      if (!KernelsHaveFinished(stats, /*read_inputs=*/false)) return false;
-      EndRound();
-      return std::ranges::all_of(backlog_, &std::deque<PackedRange>::empty);
+  if (rounds_.empty() && !Connect()) return false;
+  while (rounds_.size() < kRoundsInFlight && !layout_.empty()) {
+    BufferLayout::Round next = layout_.TakeRound();
+    rounds_.emplace_back().layout = std::move(next);
   }
+  for (const Round* earlier = nullptr; Round& round : rounds_) {
+    AdvanceRound(round, earlier);
+    earlier = &round;
+  }
+  // A reservation without a packed round could hold up the collective that has the memory for one.
+  const auto needs_gpus = [](const Round& round) {
+    return round.state == Round::State::kPacked || round.state == Round::State::kInNccl;
+  };
+  if (std::ranges::none_of(rounds_, needs_gpus)) reservation_.reset();
+  for (; !rounds_.empty() && rounds_.front().state == Round::State::kDone; rounds_.pop_front())
+    stats += rounds_.front().stats;
+  if (!rounds_.empty() || !layout_.empty()) return false;
+  if (discarded_.empty()) return true;
+  layout_.GatherSourcesOf(std::exchange(discarded_, {}));
   return false;
 }
 
-void Collective::EndRound() {
-  // Other collectives may use the GPUs between two rounds.
-  // NOLINTNEXTLINE(bugprone-unchecked-optional-access)
-  reservation_->Release(static_cast<double>(call_.region_bytes) * devices_.size());
-  state_ = State::kWaiting;
-}
-
-bool Collective::PackHasFinished(OpStats& stats) {
-  if (!packing_) return true;
-  if (!KernelsHaveFinished(pack_stats_, /*read_inputs=*/true)) return false;
-  packing_ = false;
-  const OpStats seen = std::exchange(pack_stats_, {});
-  stats.nonfinite_ranks |= seen.nonfinite_ranks;
-  large_partials_ = AreLarge(wire_type_, seen.sum_of_squares);
-  if (SpansNodes() && ChecksOverflow())
-    dependencies_.bootstrap->ReportOverflow(set_.gpus, large_partials_);
-  return true;
-}
-
-std::optional<bool> Collective::MayOverflow() {
-  if (!ChecksOverflow()) return false;
-  return SpansNodes() ? dependencies_.bootstrap->TakeOverflow(set_.gpus) : large_partials_;
-}
-
-void Collective::GatherSourcesInstead() {
-  Use(Method::kGatherSources);
-  std::deque<PackedRange> all(round_.begin(), round_.end());
-  for (std::deque<PackedRange>& backlog : backlog_) {
-    all.insert(all.end(), backlog.begin(), backlog.end());
-    backlog.clear();
-  }
-  backlog_[0] = std::move(all);
-}
-
-bool Collective::ReserveGpus() {
+bool Collective::Connect() {
   const bool spans_nodes = SpansNodes();
-  if (spans_nodes) communicator_ = dependencies_.bootstrap->CommunicatorFor(set_.gpus, devices_);
+  if (spans_nodes && !communicator_)
+    communicator_ = deps_.bootstrap->CommunicatorFor(set_.gpus, devices_);
   if (spans_nodes && !communicator_) return false;
   if (communicator_) {
     if (const auto& failure = communicator_->failure()) {
@@ -161,134 +80,204 @@ bool Collective::ReserveGpus() {
       communicator_.reset();
     }
   }
-  if (!communicator_) communicator_ = dependencies_.communicators.Get(devices_);
-  if (!communicator_->ever_connected()) return false;
-  if (!reservation_)
-    reservation_.emplace(dependencies_.scheduler, *communicator_, operation_.work->priority());
-  return reservation_->TryAcquire();
+  if (!communicator_) communicator_ = deps_.communicators.Get(devices_);
+  return communicator_->ever_connected();
 }
 
-void Collective::PlanRound() {
-  const uint64_t regions = kind_ == OpKind::kAllReduce ? 1 : devices_.size();
-  // A range that is cut at a multiple of this goes on at aligned addresses, whatever the types.
-  constexpr uint64_t kGranule = 256;
-  const uint64_t capacity = dependencies_.buffer_bytes / regions / slots_ / kGranule * kGranule;
-  if (capacity == 0) {
-    Throw(ErrorCode::kResourceExhausted,
-          "NCCL's buffer of {} bytes is too small for so many ranks; raise gradbusd's --chunk-size",
-          dependencies_.buffer_bytes);
+void Collective::AdvanceRound(Round& round, const Round* earlier) {
+  using enum Round::State;
+  const auto follows = [earlier](Round::State state) {
+    return earlier == nullptr || earlier->state >= state;
+  };
+  if (round.state == kPlanned && follows(kPacking) && TryAllocate(round)) Pack(round);
+  if (round.state == kPacking) {
+    const std::optional<OpStats> seen = PollWorks(round);
+    if (seen && follows(kPacked)) FinishPacking(round, *seen);
   }
-  const uint64_t size = SizeOf(wire_type_);
-  round_.clear();
-  call_ = {.kind = kind_, .type = wire_type_};
-  for (std::deque<PackedRange>& backlog : backlog_) {
-    uint64_t used = 0;
-    while (!backlog.empty() && used < capacity) {
-      Range& left = backlog.front().range.elements;
-      PackedRange& packed = round_.emplace_back(backlog.front());
-      packed.offset = used * slots_;
-      packed.range.elements.end = left.begin += std::min(left.size(), (capacity - used) / size);
-      packed.stride = ((packed.range.elements.size() * size) + kGranule - 1) / kGranule * kGranule;
-      used += packed.stride;
-      if (left.empty()) backlog.pop_front();
-    }
-    // NCCL takes regions of one size. What pads the shorter ones is never unpacked.
-    call_.region_bytes = std::max(call_.region_bytes, used * slots_);
-  }
-  if (method_ == Method::kCopy && round_.front().region == round_.back().region) {
-    call_.kind = OpKind::kBroadcast;
-    call_.root = round_.front().region;
-  }
-}
-
-CUdeviceptr Collective::Address(const Participant& participant, int region,
-                                const PackedRange& packed) const {
-  return participant.device->nccl_buffer() + (region * call_.region_bytes) + packed.offset;
-}
-
-void Collective::Pack(Participant& participant) {
-  if (participant.device == nullptr) return;
-  KernelStream& stream = participant.device->nccl_stream();
-  participant.running = true;
-  Arithmetic arithmetic = operation_.ArithmeticOf(plan::PartialSpec(set_.spec, wire_type_));
-  arithmetic.makes_partials = true;
-  stream.Begin(arithmetic);
-  const bool gathers = method_ == Method::kGatherPartials || method_ == Method::kGatherSources;
-  std::vector<CUdeviceptr> addresses;
-  for (const PackedRange& packed : round_) {
-    const plan::Transfer& transfer = packed.split->transfer;
-    addresses.clear();
-    const uint32_t sources =
-        operation_.AppendAddresses(transfer.sources, packed.range, participant.gpu, addresses);
-    if (sources == 0) continue;
-    const CUdeviceptr to =
-        Address(participant, gathers ? participant.region : packed.region, packed);
-    const uint64_t count = packed.range.elements.size();
-    const uint32_t first =
-        operation_.FirstSourceIndex(transfer, participant.gpu, participant.input_ranks);
-    if (method_ == Method::kGatherSources) {
-      for (uint32_t slot = 0; slot < sources; ++slot) {
-        const std::array pair = {addresses[slot], to + (slot * packed.stride)};
-        stream.Add({count, {1, 0, 1}, pair, first + slot});
-      }
+  // Other nodes may be waiting for this one to pass reports on.
+  const std::optional<bool> may_overflow = MayOverflow(round);
+  if (round.state == kPacked && follows(kCalled) && TryCall(round)) round.state = kInNccl;
+  if (round.state == kInNccl && TryFinishCall(round)) round.state = kCalled;
+  if (round.state == kCalled && may_overflow && follows(kFolding)) {
+    if (*may_overflow) {
+      discarded_.insert(discarded_.end(), round.layout.ranges.begin(), round.layout.ranges.end());
+      round.state = kDone;
     } else {
-      addresses.push_back(to);
-      stream.Add({count, {sources, 0, 1}, addresses, first, /*measured=*/ChecksOverflow()});
+      FoldOrUnpack(round);
     }
   }
-  stream.End();
+  if (round.state != kFolding && round.state != kUnpacking) return;
+  const std::optional<OpStats> seen = PollWorks(round);
+  if (!seen) return;
+  if (round.state == kFolding) return FoldOrUnpack(round);
+  round.stats += *seen;
+  round.state = kDone;
 }
 
-// Appends the addresses of what NCCL has left of the range, in the order in which they are reduced.
-void Collective::AppendResults(const Participant& participant, const PackedRange& packed,
-                               std::vector<CUdeviceptr>& addresses) const {
-  if (method_ == Method::kGatherSources) {
-    std::vector<uint32_t> taken(devices_.size());  // By region.
-    for (const int rank : packed.split->transfer.sources.ranks) {
-      const int region = RegionOf(operation_.ranks.gpu_of[rank]);
-      addresses.push_back(Address(participant, region, packed) + (taken[region]++ * packed.stride));
-    }
-  } else if (method_ == Method::kGatherPartials) {
-    for (const Participant& from : participants_)
-      addresses.push_back(Address(participant, from.region, packed));
-  } else {
-    addresses.push_back(Address(participant, packed.region, packed));
-  }
-}
-
-void Collective::Unpack(Participant& participant) {
-  if (participant.device == nullptr) return;
-  KernelStream& stream = participant.device->nccl_stream();
-  participant.running = true;
-  stream.Begin(operation_.ArithmeticOf(plan::CombineSpec(set_.spec, wire_type_)));
-  std::vector<CUdeviceptr> addresses;
-  for (const PackedRange& packed : round_) {
-    const plan::Transfer& transfer = packed.split->transfer;
-    addresses.clear();
-    AppendResults(participant, packed, addresses);
-    const uint32_t sources = addresses.size();
-    const uint32_t destinations =
-        operation_.AppendAddresses(transfer.destinations, packed.range, participant.gpu, addresses);
-    if (destinations == 0) continue;
-    // Of the GPUs that get a result, only the first measures it.
-    stream.Add({packed.range.elements.size(), CountsOf(transfer.stage, sources, destinations),
-                addresses, 0,
-                transfer.measured && packed.split->destinations[0] == participant.gpu});
-  }
-  stream.End();
-}
-
-// Takes the participants in order, so that the sum of squares does not depend on timing.
-bool Collective::KernelsHaveFinished(OpStats& stats, bool read_inputs) {
-  for (Participant& participant : participants_) {
-    if (!participant.running) continue;
-    const std::optional<KernelStats> seen = participant.device->nccl_stream().TryFinish();
-    if (!seen) return false;
-    participant.running = false;
-    AddStats(*seen, *operation_.work,
-             read_inputs ? participant.input_ranks : std::span<const int>(), stats);
-  }
+bool Collective::TryAllocate(Round& round) const {
+  std::vector<MemoryPool::Block> blocks;
+  blocks.reserve(participants_.size());
+  for (const Participant& participant : participants_)
+    blocks.push_back(devices_[participant.region]->nccl_buffer().TryAllocate(
+        round.layout.block_bytes, created_));
+  if (std::ranges::count(blocks, nullptr) != 0) return false;
+  round.layout.call.blocks = std::move(blocks);
   return true;
+}
+
+Operand Collective::OperandAt(const Round& round, size_t participant, uint64_t offset) const {
+  return {set_.gpus[participants_[participant].region],
+          *round.layout.call.blocks[participant] + offset};
+}
+
+// `packer` is null unless the work packs for that participant.
+void Collective::StartWork(Round& round, const OpSpec& spec, std::vector<GpuPiece> pieces,
+                           const Participant* packer) const {
+  PeerWork::Description description;
+  description.method = OnlyCopies(spec) ? PeerMethod::kCopy : PeerMethod::kKernel;
+  description.arithmetic = operation().ArithmeticOf(spec);
+  description.arithmetic.makes_partials = packer != nullptr && IsReducing(spec.kind);
+  description.pieces = std::move(pieces);
+  if (packer != nullptr && set_.transfers[0].reads_inputs()) description.blamed = packer->members;
+  round.works.emplace_back(deps_.peers, std::move(description));
+}
+
+std::optional<OpStats> Collective::PollWorks(Round& round) {
+  round.work_stats.resize(round.works.size());
+  bool done = true;
+  for (auto stats = round.work_stats.begin(); PeerWork& work : round.works)
+    done &= work.Advance(*stats++);
+  if (!done) return std::nullopt;
+  // They are added in order, so that the sum of squares does not depend on timing.
+  OpStats total;
+  for (const OpStats& each : round.work_stats) total += each;
+  return total;
+}
+
+void Collective::Pack(Round& round) const {
+  const bool copies = layout_.method() == Method::kCopy;
+  for (size_t index = 0; index < participants_.size(); ++index) {
+    const Participant& participant = participants_[index];
+    std::vector<GpuPiece> pieces;
+    for (const PackedRange& packed : round.layout.ranges) {
+      GpuPiece all;
+      const uint32_t sources =
+          operation().Append(packed.transfer->sources, packed.range, participant.members, all);
+      const uint32_t each = layout_.method() == Method::kGatherSources ? 1 : sources;
+      const uint64_t offset = layout_.PackingOffset(round.layout, packed, participant.region);
+      for (uint32_t first = 0; first < sources; first += each) {
+        const std::span operands = std::span(all.operands).subspan(first, each);
+        GpuPiece& piece =
+            pieces.emplace_back(GpuPiece{packed.range.elements.size(),
+                                         {each, 0, 1},
+                                         {operands.begin(), operands.end()},
+                                         all.first_source + first,
+                                         // A cast is measured here, since what follows only copies.
+                                         copies ? packed.transfer->measured : ChecksOverflow()});
+        piece.operands.push_back(OperandAt(round, index, offset + (first * packed.stride)));
+        piece.owner = (copies ? piece.operands.front() : piece.operands.back()).gpu;
+      }
+    }
+    StartWork(round, plan::PartialSpec(spec_, layout_.wire_type()), std::move(pieces),
+              &participant);
+  }
+  round.state = Round::State::kPacking;
+}
+
+void Collective::FinishPacking(Round& round, const OpStats& seen) const {
+  round.state = Round::State::kPacked;
+  round.works.clear();
+  round.stats.nonfinite_ranks = seen.nonfinite_ranks;
+  if (layout_.method() == Method::kCopy) round.stats = seen;
+  if (!ChecksOverflow()) return;
+  round.large_partials = AreLarge(layout_.wire_type(), seen.sum_of_squares);
+  // The reports travel while NCCL runs, and so cost no time.
+  if (SpansNodes())
+    round.overflow_report.emplace(deps_.bootstrap->ReportOverflow(set_.gpus, round.large_partials));
+}
+
+std::optional<bool> Collective::MayOverflow(Round& round) {
+  if (!round.overflow_report) return round.large_partials;
+  const std::string* any = round.overflow_report->Poll();
+  return any != nullptr ? std::optional(UnpackAs<uint8_t>(*any) != 0) : std::nullopt;
+}
+
+bool Collective::TryCall(Round& round) {
+  if (!Connect()) return false;
+  if (!reservation_)
+    reservation_.emplace(deps_.scheduler, *communicator_, operation().work->priority());
+  if (!reservation_->TryAcquire()) return false;
+  round.called = Clock::now();
+  communicator_->Start(round.layout.call);
+  return true;
+}
+
+bool Collective::TryFinishCall(const Round& round) {
+  if (const auto& failure = communicator_->failure()) throw Error(*failure);
+  if (!communicator_->idle()) return false;
+  // Other collectives may use the GPUs between two rounds.
+  // NOLINTNEXTLINE(bugprone-unchecked-optional-access)
+  reservation_->Release(static_cast<double>(round.layout.call.region_bytes) * devices_.size());
+  operation().work->NoteGpuSpan(
+      {GpuActivity::Span::Kind::kNccl, round.called, Clock::now(), round.layout.block_bytes});
+  return true;
+}
+
+void Collective::FoldOrUnpack(Round& round) const {
+  round.works.clear();
+  round.work_stats.clear();
+  const bool folds =
+      layout_.method() == Method::kGatherPartials && devices_.size() > round.spacing * kFoldRadix;
+  const OpSpec spec = plan::CombineSpec(spec_, layout_.wire_type());
+  for (size_t index = 0; index < participants_.size(); ++index) {
+    StartWork(round, folds ? plan::PartialSpec(spec, layout_.wire_type()) : spec,
+              folds ? Folds(round, index) : Unpacking(round, index), nullptr);
+  }
+  if (folds) round.spacing *= kFoldRadix;
+  round.state = folds ? Round::State::kFolding : Round::State::kUnpacking;
+}
+
+// Each few partial results are folded into the first of them.
+std::vector<GpuPiece> Collective::Folds(const Round& round, size_t participant) const {
+  std::vector<GpuPiece> pieces;
+  for (const PackedRange& packed : round.layout.ranges) {
+    const std::vector<uint64_t> offsets = layout_.ResultOffsets(round.layout, packed);
+    for (size_t first = 0; first < offsets.size(); first += round.spacing * kFoldRadix) {
+      GpuPiece& piece = pieces.emplace_back();
+      for (size_t at = first; at < offsets.size() && piece.operands.size() < kFoldRadix;
+           at += round.spacing)
+        piece.operands.push_back(OperandAt(round, participant, offsets[at]));
+      piece.count = packed.range.elements.size();
+      piece.counts = {static_cast<uint32_t>(piece.operands.size()), 0, 1};
+      piece.owner = piece.operands.emplace_back(OperandAt(round, participant, offsets[first])).gpu;
+    }
+  }
+  return pieces;
+}
+
+std::vector<GpuPiece> Collective::Unpacking(const Round& round, size_t participant) const {
+  const auto& [region, members] = participants_[participant];
+  std::vector<GpuPiece> pieces;
+  for (const PackedRange& packed : round.layout.ranges) {
+    const plan::Transfer& transfer = *packed.transfer;
+    const std::vector<uint64_t> offsets = layout_.ResultOffsets(round.layout, packed);
+    GpuPiece piece;
+    for (size_t at = 0; at < offsets.size(); at += round.spacing)
+      piece.operands.push_back(OperandAt(round, participant, offsets[at]));
+    const uint32_t sources = piece.operands.size();
+    const uint32_t destinations =
+        operation().Append(transfer.destinations, packed.range, members, piece);
+    if (destinations == 0) continue;
+    piece.count = packed.range.elements.size();
+    piece.counts = CountsOf(transfer.stage, sources, destinations);
+    // Of the cliques that get a result, only the first measures it.
+    piece.measured =
+        transfer.measured &&
+        operation().ranks.clique_of[transfer.destinations.ranks.first] == set_.cliques[region];
+    piece.owner = piece.counts.accumulators != 0 ? piece.operands.back().gpu : set_.gpus[region];
+    pieces.push_back(std::move(piece));
+  }
+  return pieces;
 }
 
 }  // namespace gradbus::engine::cuda

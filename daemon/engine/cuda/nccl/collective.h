@@ -2,111 +2,106 @@
 
 #include <cstdint>
 #include <deque>
+#include <list>
 #include <memory>
 #include <optional>
 #include <vector>
 
-#include "daemon/engine/cuda/gpu_work.h"
 #include "daemon/engine/cuda/nccl/bootstrap.h"
-#include "daemon/engine/cuda/nccl/communicator_pool.h"
+#include "daemon/engine/cuda/nccl/buffer_layout.h"
 #include "daemon/engine/cuda/nccl/launch_scheduler.h"
+#include "daemon/engine/cuda/peer/peer_work.h"
 
 namespace gradbus::engine::cuda {
 
-// Carries a transfer set between its GPUs through NCCL. It works in rounds, each of which takes as
-// much as the NCCL buffer holds:
+// Carries a transfer set between its cliques through NCCL. It works in rounds, of which one packs
+// and one unpacks while a third is in NCCL:
 //
-//   pack     on each GPU, a kernel reduces that GPU's ranks into the buffer
-//   call     one NCCL call works in place on the buffers
-//   unpack   a kernel scales, rounds and measures the result, and writes it to that GPU's ranks
+//   pack     in each clique, the ranks are reduced into a block on the lane's GPU
+//   call     one NCCL call works in place on the blocks
+//   unpack   the result is scaled, rounded and measured, and written to the clique's ranks
 //
-// NCCL adds what it can. For other reductions and for 16-bit integers it gathers the GPUs' partial
-// results instead, and the unpacking kernel reduces them. For floating-point products and averages
-// of integers it gathers every source, so the result is that of one GPU. A sum does so too, from
-// the first round whose partial sums are large enough to overflow in NCCL.
-//
-// Nothing is unpacked until NCCL has reported success. Only the event loop calls it.
+// Packing and unpacking are PeerWork. Nothing is unpacked until NCCL has reported success. A round
+// whose partial sums are large enough to overflow in NCCL is discarded, and repeated at the end by
+// gathering its sources. Only the event loop calls it.
 class Collective final : public GpuWork {
  public:
   struct Dependencies {
+    PeerWork::Dependencies peers;
     CommunicatorPool& communicators;
     LaunchScheduler& scheduler;
     Bootstrap* bootstrap;  // Null unless the group spans nodes.
-    uint64_t buffer_bytes;
   };
 
-  // Borrows `operation` and `set`. `devices` has the set's GPUs, with nulls for other nodes'.
-  Collective(const Dependencies& dependencies, const GpuOperation& operation,
-             const TransferSet& set, Devices devices);
-  Collective(const Collective&) = delete;
-  Collective& operator=(const Collective&) = delete;
-  // Waits for its kernels, but leaves a NCCL call to finish by itself.
-  ~Collective() override;
+  // Borrows `set`, whose arithmetic is `spec`. If it is destroyed early, it leaves a NCCL call to
+  // finish by itself.
+  Collective(const Dependencies& dependencies, const OpSpec& spec, const TransferSet& set);
 
   bool Advance(OpStats& stats) override;
 
  private:
-  enum class State : uint8_t { kWaiting, kInNccl, kUnpacking };
-  enum class Method : uint8_t { kCopy, kAdd, kGatherPartials, kGatherSources };
-
-  // One GPU of the set.
+  // One of the set's cliques on this node.
   struct Participant {
-    Device* device = nullptr;  // Null on another node.
-    int gpu = 0;
     int region = 0;
-    std::vector<int> input_ranks;
-    bool running = false;  // Its NCCL stream has kernels of this collective.
+    std::vector<int> members;
+  };
+  struct Round {
+    enum class State : uint8_t {
+      kPlanned,
+      kPacking,
+      kPacked,
+      kInNccl,
+      kCalled,
+      kFolding,
+      kUnpacking,
+      kDone
+    };
+
+    BufferLayout::Round layout;
+    State state = State::kPlanned;
+    std::list<PeerWork> works;  // One for each participant, while it has any.
+    std::deque<OpStats> work_stats;
+    OpStats stats;
+    bool large_partials = false;
+    std::optional<TreeReduction> overflow_report;
+    size_t spacing = 1;  // Only every so-manyth of the gathered partial results is left to fold.
+    Time called;
   };
 
-  // A range of one transfer, and its place in the buffer.
-  struct PackedRange {
-    const plan::SplitTransfer* split = nullptr;
-    plan::TensorRange range;
-    int region = 0;
-    uint64_t offset = 0;  // In the region.
-    uint64_t stride = 0;  // From one source to the next, where a GPU packs each by itself.
-  };
-
-  int RegionOf(int gpu) const;
-  bool SpansNodes() const;
+  const GpuOperation& operation() const { return deps_.peers.operation; }
+  bool SpansNodes() const { return participants_.size() != devices_.size(); }
   bool ChecksOverflow() const;
-  // Sets the method, and the kind of NCCL call and the type that go with it.
-  void Use(Method method);
-  bool ReserveGpus();
-  void EndRound();
-  bool PackHasFinished(OpStats& stats);
-  // Returns whether NCCL's sums of this round could overflow, or nothing until all nodes have said.
-  std::optional<bool> MayOverflow();
-  // Takes back the round, and gathers its sources and those of all later rounds.
-  void GatherSourcesInstead();
-  void PlanRound();
-  void Pack(Participant& participant);
-  void Unpack(Participant& participant);
-  void AppendResults(const Participant& participant, const PackedRange& packed,
-                     std::vector<CUdeviceptr>& addresses) const;
-  CUdeviceptr Address(const Participant& participant, int region, const PackedRange& packed) const;
-  bool KernelsHaveFinished(OpStats& stats, bool read_inputs);
+  // Returns whether the communicator is connected.
+  bool Connect();
+  // Takes a round as far as it can go without overtaking `earlier`, which may be null.
+  void AdvanceRound(Round& round, const Round* earlier);
+  bool TryAllocate(Round& round) const;
+  void Pack(Round& round) const;
+  void FinishPacking(Round& round, const OpStats& seen) const;
+  bool TryCall(Round& round);
+  bool TryFinishCall(const Round& round);
+  // Returns whether NCCL's sums could overflow, or nothing until all nodes have said.
+  static std::optional<bool> MayOverflow(Round& round);
+  void FoldOrUnpack(Round& round) const;
+  std::vector<GpuPiece> Folds(const Round& round, size_t participant) const;
+  std::vector<GpuPiece> Unpacking(const Round& round, size_t participant) const;
+  Operand OperandAt(const Round& round, size_t participant, uint64_t offset) const;
+  void StartWork(Round& round, const OpSpec& spec, std::vector<GpuPiece> pieces,
+                 const Participant* packer) const;
+  // Returns what the round's works have seen, once all are done.
+  static std::optional<OpStats> PollWorks(Round& round);
 
-  const Dependencies dependencies_;
-  const GpuOperation& operation_;
+  const Dependencies deps_;
+  const OpSpec spec_;
   const TransferSet& set_;
-
-  const Devices devices_;                  // By region.
-  std::vector<Participant> participants_;  // In the order of the first transfer's sources.
-  Method method_ = Method::kAdd;
-  DataType wire_type_ = DataType::kFloat32;
-  uint32_t slots_ = 1;  // The most copies of a range that one GPU packs.
-  OpKind kind_ = OpKind::kAllReduce;
-  std::vector<std::deque<PackedRange>> backlog_;  // By region.
-
-  State state_ = State::kWaiting;
+  const Time created_ = Clock::now();
+  Devices devices_;  // By region, with nulls for other nodes'.
+  std::vector<Participant> participants_;
+  BufferLayout layout_;
   std::shared_ptr<Communicator> communicator_;
   std::optional<LaunchScheduler::Reservation> reservation_;
-  std::vector<PackedRange> round_;
-  NcclCall call_;
-  bool packing_ = false;
-  OpStats pack_stats_;  // Of this node's partial sums in the round.
-  bool large_partials_ = false;
+  std::deque<Round> rounds_;
+  std::vector<BufferLayout::PackedRange> discarded_;
 };
 
 }  // namespace gradbus::engine::cuda

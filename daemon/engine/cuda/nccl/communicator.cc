@@ -55,6 +55,7 @@ int Communicator::RegionOf(int index) const {
 
 void Communicator::Enter(State state) {
   state_ = state;
+  if (!busy()) blocks_.clear();
   deadline_ = idle() || gone() ? kNever : Clock::now() + options_.timeout;
 }
 
@@ -91,7 +92,6 @@ void Communicator::InOneGroup(const char* action, Call call) const {
 void Communicator::Create() {
   nccl_.emplace(options_.nccl_library);
   if (spans_nodes()) nccl_->CheckFitForNodes();
-  for (Device* device : devices_) device->AllocateNcclBuffer(options_.nccl_buffer_bytes);
   if (!id_) nccl_->Check(nccl_->ncclGetUniqueId(&id_.emplace()), "make a communicator");
   ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
   config.blocking = spans_nodes() ? 0 : 1;
@@ -105,6 +105,7 @@ void Communicator::Create() {
 void Communicator::Start(const NcclCall& call) {
   try {
     Enter(State::kLaunching);
+    blocks_ = call.blocks;
     InOneGroup("start a collective", [&](int index) { return Enqueue(call, index); });
   } catch (const Error& error) {
     Abort(error);
@@ -112,14 +113,14 @@ void Communicator::Start(const NcclCall& call) {
 }
 
 ncclResult_t Communicator::Enqueue(const NcclCall& call, int index) const {
-  Device& device = *devices_[index];
+  const Device& device = *devices_[index];
   const uint64_t bytes = call.region_bytes;
   const auto region = [&](int number) {
-    return std::bit_cast<void*>(device.nccl_buffer() + (number * bytes));
+    return std::bit_cast<void*>(*call.blocks[index] + (number * bytes));
   };
   const uint64_t count = bytes / SizeOf(call.type);
   ncclComm_t handle = handles_[index];
-  CUstream stream = device.nccl_stream().stream();
+  CUstream stream = device.nccl_stream();
   switch (call.kind) {
     case OpKind::kAllReduce:
       return nccl_->ncclAllReduce(region(0), region(0), count, *ToNccl(call.type), ncclSum, handle,
@@ -152,7 +153,7 @@ bool Communicator::StreamsAreIdle() const {
   return std::ranges::all_of(devices_, [](Device* device) {
     const gpu::ContextScope scope(device->context());
     const gpu::Driver& cu = *device->context().driver;
-    const CUresult result = cu.cuStreamQuery(device->nccl_stream().stream());
+    const CUresult result = cu.cuStreamQuery(device->nccl_stream());
     if (result != CUDA_ERROR_NOT_READY) cu.Check(result, "run a collective");
     return result == CUDA_SUCCESS;
   });

@@ -16,13 +16,14 @@
 
 namespace gradbus::engine::cuda {
 
-// One call of NCCL, in place in each GPU's NCCL buffer. That memory is a row of regions of
-// `region_bytes`, one for each GPU; an all-reduce has only the first.
+// One call of NCCL, in place in a block of each GPU's NCCL buffer. That block is a row of regions
+// of `region_bytes`, one for each GPU; an all-reduce has only the first.
 struct NcclCall {
   OpKind kind = OpKind::kAllReduce;
   DataType type = DataType::kFloat32;  // Of a reducing one, which sums.
   uint64_t region_bytes = 0;
-  int root = 0;  // The region of a broadcast.
+  int root = 0;                           // The region of a broadcast.
+  std::vector<MemoryPool::Block> blocks;  // One for each of the communicator's GPUs on this node.
 };
 
 bool NcclCanAdd(DataType type);
@@ -54,13 +55,14 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   }
   bool idle() const { return state_ == State::kIdle; }
   bool gone() const { return state_ == State::kGone; }
-  // Whether NCCL may be using the GPUs' NCCL buffer.
+  // Whether NCCL may have kernels on its GPUs.
   bool busy() const { return state_ > State::kIdle && state_ < State::kGone; }
   bool ever_connected() const { return ever_connected_; }
   // Once it is set, the communicator is being aborted and is never used again.
   const std::optional<Error>& failure() const { return failure_; }
 
-  // Queues the call behind what the NCCL streams hold. It must be idle, and will be again.
+  // Starts a call, and keeps its blocks for as long as that runs. It must be idle, and will be
+  // again.
   void Start(const NcclCall& call);
   // Returns whether anything changed.
   bool Advance();
@@ -98,6 +100,7 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   std::optional<ncclUniqueId> id_;
   std::vector<ncclComm_t> handles_;  // By device.
 
+  std::vector<MemoryPool::Block> blocks_;
   State state_ = State::kCreating;
   Time deadline_ = kNever;
   bool ever_connected_ = false;

@@ -27,7 +27,7 @@ class LaunchOrder {
     auto operator<=>(const Timestamp&) const = default;
   };
 
-  // One slice's position in the order, for as long as it lives.
+  // One stage's position in the order, for as long as it lives.
   class Entry {
    public:
     Entry(LaunchOrder& order, Devices devices)

@@ -38,7 +38,7 @@ class CudaWork(Work):
             self._copying = torch.cuda.current_stream(streams.device)
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        self._hold(current_stream(self._streams.device))
+        self.fence.wait_on(current_stream(self._streams.device))
         if self._copying is not None:
             torch.cuda.current_stream(self._streams.device).wait_stream(self._copying)
         # The allocator hands memory out again in stream order, so it may have it back already.
@@ -49,7 +49,7 @@ class CudaWork(Work):
         """Returns a completed future, whose value comes with a CUDA event that its users await."""
         if self._future is None:
             waiting = self._streams.waiting
-            self._hold(waiting)
+            self._hold_for_future(waiting)
             if self._copying is not None:
                 waiting.wait_stream(self._copying)
             future: Future = torch.futures.Future(devices=[self._streams.device])
@@ -62,5 +62,12 @@ class CudaWork(Work):
         """Ends the event now. As NCCL's does, it stands for the thread's part of the operation."""
         event.end()
 
-    def _hold(self, stream: object) -> None:
-        self.fence.wait_on(stream)
+    def _hold_for_future(self, stream: object) -> None:
+        """Lets the daemon batch DDP's buckets, which are needed only when backward ends."""
+        fence, device = self.fence, self._streams.device
+        if torch._C._current_graph_task_id() == -1:
+            fence.wait_on(stream)
+            return
+        fence._wait_lazily_on(stream)
+        engine = torch.autograd.Variable._execution_engine
+        engine.queue_callback(lambda: fence._flush_on(current_stream(device)))

@@ -19,6 +19,20 @@ def rows_of(tensors: Sequence[Tensor]) -> Sequence[View | None]:
     return views_of(tensors, True)
 
 
+def cast_on_gpu(chunks: list[Tensor], wholes: Sequence[Tensor]) -> list[Tensor]:
+    """Returns the chunks to gather. Those on a GPU have their wholes' type.
+
+    The daemon could cast them, but its kernel would have to interrupt the trainer's, and a copy
+    need not.
+    """
+    pairs = list(zip(chunks, wholes, strict=True))
+    if not chunks[0].is_cuda or all(chunk.dtype == whole.dtype for chunk, whole in pairs):
+        return chunks
+    cast = [chunk.new_empty(chunk.shape, dtype=whole.dtype) for chunk, whole in pairs]
+    torch._foreach_copy_(cast, [chunk.detach() for chunk in chunks])
+    return cast
+
+
 def await_fence(fence: Fence, device: torch.device) -> None:
     """Waits for a fence: with the current stream on a GPU, and otherwise with this thread."""
     if device.type == "cuda":

@@ -11,7 +11,13 @@ from gradbus._fence import Fence
 from gradbus._hsdp.job import Job
 from gradbus._hsdp.layout import parameter_dtype
 from gradbus._hsdp.options import Options
-from gradbus.torch._hsdp.memory import FreeableTensors, await_fence, rows_of, shared_zeros
+from gradbus.torch._hsdp.memory import (
+    FreeableTensors,
+    await_fence,
+    cast_on_gpu,
+    rows_of,
+    shared_zeros,
+)
 from gradbus.torch._hsdp.meshes import Meshes
 from gradbus.torch._hsdp.shards import Shard
 from gradbus.torch._tensors import local_part, stream_of
@@ -102,7 +108,7 @@ class Weights:
         self._prefetched_versions = versions
         self._gathers = self.job.gather(
             [shard.layout for shard in self._sharded],
-            rows_of([shard.chunk for shard in self._sharded]),
+            rows_of(cast_on_gpu([shard.chunk for shard in self._sharded], self._gathered)),
             rows_of(self._gathered),
             stream_of(self.device),
         )
