@@ -14,6 +14,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.testing._internal.distributed import fake_pg  # noqa: F401 - registers "fake"
@@ -38,6 +39,8 @@ class _Trainer:
             self._model = nn.parallel.DistributedDataParallel(
                 self._model, process_group=group, gradient_as_bucket_view=True
             )
+            if dist.get_backend(group) == "fake":  # DDP cannot use that backend's futures.
+                self._model.register_comm_hook(None, noop_hook)
         else:
             mesh = DeviceMesh.from_group(group, batch.device.type)
             policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32)

@@ -32,6 +32,13 @@ def status():
     return json.loads(subprocess.check_output(["gradbus", "status", "--json"]))
 
 
+def start_trace(path, *words):
+    command = ["gradbus", "trace", "-o", path, *words]
+    tracing = subprocess.Popen(command, stderr=subprocess.PIPE, text=True)
+    assert "Tracing" in tracing.stderr.readline()
+    return tracing
+
+
 def private_folder(folder):
     return folder / f"gradbus-{os.geteuid()}"
 

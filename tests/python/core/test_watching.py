@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 import gradbus
-from harness import ROOT, eventually, join_here, run, status, sum_here
+from harness import ROOT, eventually, join_here, run, start_trace, status, sum_here
 
 MONITORING = ROOT / "deploy/monitoring"
 NAME = 'a\n"b"\\ \x1b[2J{}模型'
@@ -99,13 +99,6 @@ def test_a_taken_metrics_port_is_named(scrape, folder):
     taken = status()["daemon"]["metrics_address"]
     outcome = run("gradbusd", "--socket", folder / "other", "--metrics-address", taken)
     assert (outcome.returncode, "set metrics-address to a free port" in outcome.stderr) == (1, True)
-
-
-def start_trace(path, *words):
-    command = ["gradbus", "trace", "-o", path, *words]
-    tracing = subprocess.Popen(command, stderr=subprocess.PIPE, text=True)
-    assert "Tracing" in tracing.stderr.readline()
-    return tracing
 
 
 def test_a_trace_has_each_operation_each_wait_and_each_failure(daemon, folder):

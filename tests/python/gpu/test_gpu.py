@@ -4,7 +4,6 @@ import ctypes
 import importlib
 import json
 import os
-import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -14,7 +13,16 @@ import pytest
 import torch
 
 import gradbus
-from harness import ROOT, eventually, operations_beside, run, run_group, run_processes, status
+from harness import (
+    ROOT,
+    eventually,
+    operations_beside,
+    run,
+    run_group,
+    run_processes,
+    start_trace,
+    status,
+)
 from simulated_gpu import DRIVER, Gpu, capsule_pointer
 
 
@@ -61,7 +69,7 @@ def test_status_shows_gpus_exports_and_staging(gpu_daemon):
             ]
             assert [int(rank["staged_bytes"]) for rank in ranks_in_status()] == [0, 3 * 2 * 1024]
             assert "a0a0 (Simulated GPU): 1 buffer mapped, 1.0 KiB\n" in text
-            assert "1 NCCL communicator\n" in text
+            assert "NCCL communicator" not in text
             gradbus.connect().unshare(data)
             assert int(status()["daemon"]["gpus"][0]["mapped_buffers"]) == 0
         group.barrier().wait()
@@ -98,20 +106,18 @@ def test_status_names_the_path_and_the_trace_shows_its_phases(
 ):
     (folder / fault).touch()
     trace = folder / "trace.json"
-    command = ["gradbus", "trace", "--duration=5m", "-o", trace]
 
     def body(group):
         data = Gpu(gpus[group.rank]).array(np.ones(200_000))
         group.all_reduce(data).wait()
         text = run("gradbus", "status").stdout
         group.barrier().wait()
-        return f"    GPU path: {path}\n" in text
+        return f"    GPU path: {path}\n" in text, "NCCL communicator" in text
 
-    with subprocess.Popen(command, stderr=subprocess.PIPE) as tracer:
-        tracer.stderr.readline()
-        assert all(run_group(len(gpus), body))
-        eventually(lambda: "barrier" in trace.read_text())
-        tracer.terminate()
+    with start_trace(trace, "--duration=1m") as tracing:
+        seen = run_group(len(gpus), body)
+        tracing.terminate()
+    assert set(seen) == {(True, "NCCL" in path)}
     spans = {event["name"] for event in json.loads(trace.read_text())["traceEvents"]}
     assert {"all-reduce", "waits for a batch", "kernels"} <= spans
     assert ("copies" in spans, "NCCL" in spans) == ("copies" in path, "NCCL" in path)

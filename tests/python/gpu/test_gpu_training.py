@@ -100,4 +100,5 @@ def test_learns_as_one_process_does(simulation, start_daemon, folder, kind, shar
     for socket, daemon in zip(sockets, daemons, strict=True):
         report = json.loads(run("gradbus", "status", "--json", "--socket", socket).stdout)
         assert len(report["daemon"]["gpus"]) == 2
-        assert "made a communicator for 4 GPUs" in daemon.stop()
+        # Each GPU shares one with its counterpart on the other node.
+        assert daemon.stop().count("made a communicator for 2 GPUs") == 2

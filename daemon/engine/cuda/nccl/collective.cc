@@ -46,6 +46,10 @@ bool Collective::ChecksOverflow() const {
 
 bool Collective::Advance(OpStats& stats) {
   if (rounds_.empty() && !Connect()) return false;
+  if (deps_.bootstrap == nullptr && !admission_) {
+    admission_.emplace(deps_.scheduler.admission(), operation().work->tenant);
+    for (const Device* device : devices_) admission_->gpus.set(device->context().ordinal);
+  }
   while (rounds_.size() < kRoundsInFlight && !layout_.empty()) {
     BufferLayout::Round next = layout_.TakeRound();
     rounds_.emplace_back().layout = std::move(next);
@@ -114,7 +118,8 @@ void Collective::AdvanceRound(Round& round, const Round* earlier) {
   round.state = kDone;
 }
 
-bool Collective::TryAllocate(Round& round) const {
+bool Collective::TryAllocate(Round& round) {
+  if (admission_ && !admission_->MayBegin()) return false;
   std::vector<MemoryPool::Block> blocks;
   blocks.reserve(participants_.size());
   for (const Participant& participant : participants_)
@@ -122,6 +127,7 @@ bool Collective::TryAllocate(Round& round) const {
         round.layout.block_bytes, created_));
   if (std::ranges::count(blocks, nullptr) != 0) return false;
   round.layout.call.blocks = std::move(blocks);
+  if (admission_) admission_->Charge(static_cast<double>(round.layout.block_bytes));
   return true;
 }
 

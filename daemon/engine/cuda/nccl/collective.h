@@ -75,7 +75,7 @@ class Collective final : public GpuWork {
   bool Connect();
   // Takes a round as far as it can go without overtaking `earlier`, which may be null.
   void AdvanceRound(Round& round, const Round* earlier);
-  bool TryAllocate(Round& round) const;
+  bool TryAllocate(Round& round);
   void Pack(Round& round) const;
   void FinishPacking(Round& round, const OpStats& seen) const;
   bool TryCall(Round& round);
@@ -99,6 +99,7 @@ class Collective final : public GpuWork {
   std::vector<Participant> participants_;
   BufferLayout layout_;
   std::shared_ptr<Communicator> communicator_;
+  std::optional<PeerScheduler::Entry> admission_;  // None if other nodes could wait for it.
   std::optional<LaunchScheduler::Reservation> reservation_;
   std::deque<Round> rounds_;
   std::vector<BufferLayout::PackedRange> discarded_;

@@ -4,6 +4,7 @@
 #include <list>
 
 #include "daemon/engine/cuda/nccl/communicator_pool.h"
+#include "daemon/engine/cuda/peer/peer_scheduler.h"
 #include "plan/fair_share.h"
 
 namespace gradbus::engine::cuda {
@@ -74,10 +75,15 @@ class LaunchScheduler {
 
   explicit LaunchScheduler(const CommunicatorPool& pool) : pool_(pool) {}
 
+  // Decides whose rounds may begin, among the groups of one node. A job has no reservation while it
+  // packs, so the queue alone would hand its share to the others.
+  PeerScheduler& admission() { return admission_; }
+
  private:
   const CommunicatorPool& pool_;
   std::list<const Reservation*> queue_;
   plan::FairShare shares_;
+  PeerScheduler admission_;
 };
 
 }  // namespace gradbus::engine::cuda
