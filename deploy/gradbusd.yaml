@@ -15,5 +15,5 @@ peer-timeout: 10s
 # interface: eth0
 # peer-port: 7474
 
-# For ranks on different GPUs, unless the loader finds NCCL by itself.
+# For GPUs on several nodes or without peer access, unless the loader finds NCCL by itself.
 # nccl: /opt/nccl/lib/libnccl.so.2

@@ -32,7 +32,8 @@ Finding OfDriver(const DaemonStatus& status, size_t gpus) {
           "start it without CUDA_VISIBLE_DEVICES, or trainers on the others are refused"};
 }
 
-Finding OfNccl(const DaemonOptions& options, size_t gpus) {
+// `needed` says that even a job on one node may use NCCL.
+Finding OfNccl(const DaemonOptions& options, bool needed) {
   std::optional<gpu::Nccl> nccl;
   try {
     nccl.emplace(options.cuda.nccl_library);
@@ -40,7 +41,7 @@ Finding OfNccl(const DaemonOptions& options, size_t gpus) {
     return {"nccl", kOk, nccl->VersionText()};
   } catch (const Error& error) {
     const bool is_private = options.idle_exit.has_value();
-    return {"nccl", gpus > 1 && !is_private && !nccl ? kFailed : kWarning, error.message(),
+    return {"nccl", needed && !is_private && !nccl ? kFailed : kWarning, error.message(),
             is_private
                 ? "none, if a trainer starts the private daemon: it then takes that one's NCCL"
                 : "set nccl in the config file; PyTorch's is in site-packages/nvidia/nccl/lib"};
@@ -48,7 +49,7 @@ Finding OfNccl(const DaemonOptions& options, size_t gpus) {
 }
 
 // NCCL learns the topology from it.
-Finding OfNvml(size_t gpus) {
+Finding OfNvml(bool needed) {
   void* library = dlopen("libnvidia-ml.so.1", RTLD_NOW | RTLD_LOCAL);
   const auto call = [library](const char* name) {
     auto* function = reinterpret_cast<int (*)()>(dlsym(library, name));
@@ -59,7 +60,7 @@ Finding OfNvml(size_t gpus) {
     call("nvmlShutdown");
     return {"nvml", kOk, "it starts"};
   }
-  return {"nvml", gpus > 1 ? kFailed : kWarning,
+  return {"nvml", needed ? kFailed : kWarning,
           library == nullptr ? "NCCL needs libnvidia-ml.so.1, which does not load"
                              : fmt::format("NCCL needs NVML, which fails with error {}", result),
           "make nvidia-smi work where the daemon runs; in a container, set "
@@ -82,8 +83,7 @@ Finding OfSharedMemory(size_t gpus) {
           "give the daemon a larger /dev/shm: docker run --shm-size, or an emptyDir in memory"};
 }
 
-Finding OfPeerAccess(const gpu::Driver& cu, int gpus) {
-  if (gpus == 1) return {"peer-access", kSkipped, "one GPU"};
+std::vector<std::string> PairsWithoutPeerAccess(const gpu::Driver& cu, int gpus) {
   std::vector<std::string> apart;
   for (int from = 0; from < gpus; ++from) {
     for (int to = from + 1; to < gpus; ++to) {
@@ -92,9 +92,15 @@ Finding OfPeerAccess(const gpu::Driver& cu, int gpus) {
       if (can == 0) apart.push_back(fmt::format("{} and {}", from, to));
     }
   }
+  return apart;
+}
+
+Finding OfPeerAccess(const std::vector<std::string>& apart, size_t gpus) {
+  if (gpus == 1) return {"peer-access", kSkipped, "one GPU"};
   if (apart.empty()) return {"peer-access", kOk, "every GPU reaches every other"};
   return {"peer-access", kWarning,
-          fmt::format("data goes through host memory between GPUs {}", fmt::join(apart, ", ")),
+          fmt::format("NCCL carries the data, through host memory, between GPUs {}",
+                      fmt::join(apart, ", ")),
           "see nvidia-smi topo -p2p r, and keep a job on GPUs that reach each other"};
 }
 
@@ -120,12 +126,9 @@ Finding OfMps() {
 std::vector<Finding> CheckGpus(const DaemonOptions& options, const DaemonStatus& status) try {
   const gpu::Driver cu = gpu::Driver::Load();
   const size_t gpus = cu.Uuids().size();
-  return {OfDriver(status, gpus),
-          OfNccl(options, gpus),
-          OfNvml(gpus),
-          OfSharedMemory(gpus),
-          OfPeerAccess(cu, static_cast<int>(gpus)),
-          OfMps()};
+  const std::vector<std::string> apart = PairsWithoutPeerAccess(cu, static_cast<int>(gpus));
+  return {OfDriver(status, gpus), OfNccl(options, !apart.empty()), OfNvml(!apart.empty()),
+          OfSharedMemory(gpus),   OfPeerAccess(apart, gpus),       OfMps()};
 } catch (const Error& error) {
   std::vector<Finding> findings = {{"driver", kSkipped, "no GPU; host memory only"}};
   if (Exists("/proc/driver/nvidia")) {

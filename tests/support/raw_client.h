@@ -46,7 +46,7 @@ class RawClient {
     shm::Join join;
     join.rank = 1;
     join.world_size = 2;
-    join.secret = decltype(join.secret)::Of(ticket.substr(ticket.rfind('-') + 1));
+    join.secret = decltype(join.secret)::Of(ticket.substr(ticket.rfind('-') + 1, 32));
     join.group_name = decltype(join.group_name)::Of("world");
     EXPECT_EQ(ErrorFrom(join, file.get()), "");
     return {file.get(), geometry_};

@@ -172,6 +172,7 @@ def test_doctor_says_how_to_fix_what_it_finds(start_daemon, folder):
     code, checks = doctor()
     assert (code, checks["socket"]["verdict"]) == (5, "FAILED")
     assert "start" in checks["socket"]["fix"]
+    (folder / "no-peer-access").touch()
     gpus = {"LD_LIBRARY_PATH": str(DRIVER.parent), "GRADBUS_SIM_DIR": str(folder)}
     start_daemon(
         "--nccl=/no/such.so",
@@ -190,30 +191,32 @@ def test_doctor_says_how_to_fix_what_it_finds(start_daemon, folder):
 
 def test_doctor_reduces_on_each_gpu_and_across_them(gpu_daemon):
     code, checks = doctor()
-    names = ("driver", "nccl", "nvml", "peer-access", "mps", "gpu0", "gpu1", "gpu2", "gpu3", "gpus")
+    names = ("driver", "nccl", "nvml", "peer-access", "mps", "gpu0", "gpu7", "gpus")
     assert (code, {checks[name]["verdict"] for name in names}) == (0, {"OK"})
     assert "a3a3 to the right result" in checks["gpu3"]["finding"]
-    assert status()["counts"]["operations"] == 6
-    assert status()["daemon"]["communicators"] == 1
-    assert [int(gpu["mapped_buffers"]) for gpu in status()["daemon"]["gpus"]] == [0] * 4
+    assert status()["counts"]["operations"] == 10
+    assert status()["daemon"]["communicators"] == 0
+    assert [int(gpu["mapped_buffers"]) for gpu in status()["daemon"]["gpus"]] == [0] * 8
 
 
 @pytest.mark.parametrize(
     ("fault", "name", "verdict", "text"),
     [
         ("kernel-fault", "gpu0", "FAILED", "CUDA_ERROR_ILLEGAL_ADDRESS"),
-        ("nccl-error", "gpus", "FAILED", "unhandled system error"),
+        ("nccl-error no-peer-access", "gpus", "FAILED", "unhandled system error"),
         ("refuse-handles", "gpu2", "WARNING", "only through copies"),
         ("old-nccl", "nccl", "WARNING", "2.27.2 is too old for GPUs on several nodes"),
-        ("no-nvml", "nvml", "FAILED", "NVML, which fails with error 9"),
-        ("no-peer-access", "peer-access", "WARNING", "0 and 2, 0 and 3, 1 and 2, 1 and 3"),
+        ("no-nvml", "nvml", "WARNING", "NVML, which fails with error 9"),
+        ("no-nvml no-peer-access", "nvml", "FAILED", "NVML, which fails with error 9"),
+        ("peers-in-pairs", "peer-access", "WARNING", "between GPUs 0 and 2, 0 and 3, 0 and 4"),
         ("control", "mps", "OK", "a killed trainer can hang or corrupt"),
     ],
 )
 def test_doctor_finds_what_is_wrong_with_gpus(
     simulation, start_daemon, folder, fault, name, verdict, text
 ):
-    (folder / fault).touch()
+    for each in fault.split():
+        (folder / each).touch()
     daemon = start_daemon(env=os.environ | {"CUDA_MPS_PIPE_DIRECTORY": str(folder)})
     check = doctor()[1][name]
     assert check["verdict"] == verdict

@@ -15,9 +15,10 @@ import torch
 import torch.distributed as dist
 
 import gradbus.torch
+from gradbus._fence import Fence
 from gradbus._hsdp.job import Job
 from gradbus.torch import _patches
-from gradbus.torch._hsdp.memory import await_fence
+from gradbus.torch._hsdp.memory import await_fence, cast_on_gpu
 from gradbus.torch._tensors import TensorView
 from harness import die, eventually, run_processes, status
 from simulated_gpu import DRIVER, Gpu
@@ -140,6 +141,38 @@ def test_a_future_holds_a_stream_of_its_own(run_cuda_ranks, folder):
         return future.value()[0].array.read()
 
     assert run_cuda_ranks(body) == [[2], [2]]
+
+
+def test_a_future_from_a_backward_pass_is_flushed_when_that_ends(run_cuda_ranks):
+    def body(_rank, gpu, stream):
+        sides, flushes, plain, flush = [], [], torch.futures.Future, Fence._flush_on
+        torch.futures.Future = lambda devices: plain()
+        torch.cuda.stream = lambda side: contextlib.nullcontext(sides.append(side.cuda_stream))
+        Fence._flush_on = lambda fence, on: (flush(fence, on), flushes.append(on))
+        data, weight = CudaTensor.of(gpu.array([1])), torch.ones(1, requires_grad=True)
+
+        def hook(_gradient):
+            dist.group.WORLD.allreduce([data]).get_future()
+            assert flushes == []
+
+        weight.register_hook(hook)
+        weight.backward()
+        assert flushes == [stream]
+        gpu.synchronize(sides[0])
+        return data.array.read()
+
+    assert run_cuda_ranks(body) == [[2], [2]]
+
+
+def test_chunks_on_a_gpu_are_cast_before_they_are_gathered():
+    class OnGpu(torch.Tensor):
+        is_cuda = True
+
+    chunks = [torch.tensor([1 / 3, 3.0], requires_grad=True), torch.ones(0)]
+    wholes = [torch.empty(4, dtype=torch.bfloat16)] * 2
+    assert cast_on_gpu(chunks, wholes) is chunks
+    cast = cast_on_gpu([chunk.as_subclass(OnGpu) for chunk in chunks], wholes)
+    assert [each.tolist() for each in cast] == [[0.333984375, 3], []]
 
 
 def test_the_allocators_memory_is_shared_whether_older_or_newer_than_the_import(run_cuda_ranks):
