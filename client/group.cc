@@ -394,9 +394,12 @@ void Group::SubmitOnGpu(uint64_t sequence, int ordinal) {
   streams_->Describe(op_, position_ + 1);
   DescribeOp(/*offers_exchange=*/false, overlaps_.Add(op_, sequence, channel_->header().completed));
   try {
-    streams_->SignalReady(op_, sequence, position_);
+    auto* stream = static_cast<CUstream>(op_.stream());
+    if (graphs_owner_) stream = graphs_owner_->FollowReplays(stream);
+    streams_->SignalReady(stream, sequence, position_);
     Record(sequence, Memory::kOnGpu);
     Publish();
+    if (graphs_owner_) PrecedeReplays();
   } catch (const Error& error) {
     // The stream holds a part of the operation, which cannot be taken back.
     Abort(error.what());

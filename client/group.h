@@ -30,8 +30,8 @@ namespace gradbus::client {
 
 // The bit that marks the fence of a message. The bits below it are the message's number.
 inline constexpr uint64_t kMessageFence = uint64_t{1} << 43;
-// The bits that mark a collective in a CUDA graph. Like a message, it is in no order with the
-// others.
+// The bits that mark a collective in a CUDA graph. Like a message's, its fence says
+// nothing of the others.
 inline constexpr uint64_t kCapturedFence = kMessageFence | (uint64_t{1} << 42);
 
 // One rank's membership of one generation of a group: the client's end of a channel. Any thread may
@@ -74,8 +74,9 @@ class Group {
   // Queues an operation and returns its fence. It waits for the daemon only to share new GPU
   // memory, and never allocates for host memory.
   uint64_t Submit(const gradbus_op* op, const OpenReplayGroup& open_replay_group = {});
-  // Queues an operation in such a group, without calling CUDA.
-  void Replay(const CapturedOp& op);
+  // Queues an operation in such a group, without calling CUDA. It first waits for the eager
+  // operations of `original` that came before the graph's launch.
+  void Replay(const CapturedOp& op, const Group& original);
   const std::shared_ptr<const shm::Channel>& channel() const { return channel_; }
   void Abort(std::string_view reason, ErrorCode code = ErrorCode::kAborted);
   // 0 means the default.
@@ -149,6 +150,10 @@ class Group {
   Staging DescribeHostTensors(uint64_t sequence);
   void SubmitOnGpu(uint64_t sequence, int ordinal);
   uint64_t Capture(const gpu::Context& context, const OpenReplayGroup& open_replay_group);
+  // Has the graphs that are launched from now on follow the operations submitted so far.
+  void PrecedeReplays();
+  // Waits until the daemon has completed that operation, and throws if it never will.
+  void AwaitCompletion(uint64_t sequence) const;
   // Checks the fence of a captured operation.
   GraphCapture& GraphsOf(uint64_t fence) const;
   [[noreturn]] void ThrowCaptured() const;

@@ -8,10 +8,31 @@ uint64_t Group::Capture(const gpu::Context& context, const OpenReplayGroup& open
   if (!graphs_owner_) {
     fences_.Wait(shm::kJoinSequence, kMaxTimeout);
     graphs_owner_ =
-        std::make_unique<GraphCapture>(open_replay_group(assignment()), devices_, context);
+        std::make_unique<GraphCapture>(*this, open_replay_group(assignment()), devices_, context);
     graphs_ = graphs_owner_.get();
+    const gpu::RelaxedCaptureScope relaxed(*context.driver);
+    PrecedeReplays();
   }
   return kCapturedFence | graphs_owner_->Capture(op_, submitted_ - shm::kJoinSequence);
+}
+
+void Group::PrecedeReplays() {
+  // Staged copies are queued now, since they could not pass a replay that waits for them.
+  if (streams_) streams_->WaitForCopiesBack(graphs_owner_->eager_stream(), submitted_);
+  graphs_owner_->PrecedeReplays(submitted_);
+}
+
+void Group::AwaitCompletion(uint64_t sequence) const {
+  NoteAwaited(sequence);
+  shm::ChannelHeader& header = channel_->header();
+  for (;;) {
+    const uint32_t seen = header.fence_signal.Read();
+    // The failure is read first, since nothing completes after it.
+    const bool failed = fences_.failed();
+    if (header.completed.load() >= sequence) return;
+    if (failed) throw fences_.Cause();
+    header.fence_signal.Sleep(seen, kNever);
+  }
 }
 
 GraphCapture& Group::GraphsOf(uint64_t fence) const {
@@ -29,7 +50,10 @@ void Group::ThrowCaptured() const {
         name_);
 }
 
-void Group::Replay(const CapturedOp& op) {
+void Group::Replay(const CapturedOp& op, const Group& original) {
+  original.AwaitCompletion(channel_->header().replays_follow.load());
+  op_timeout_ = original.op_timeout_.load();
+  daemon_timeout_ = original.daemon_timeout_.load();
   const std::scoped_lock lock(submit_mutex_);
   const uint64_t sequence = submitted_.load(std::memory_order_relaxed) + 1;
   if (!fences_.gate().NoteReplay(sequence) || fences_.failed()) throw fences_.Cause();
@@ -40,7 +64,9 @@ void Group::Replay(const CapturedOp& op) {
     const auto begin = reinterpret_cast<uintptr_t>(side.data);
     if (side.bytes == 0) return shm::BufferRef();
     if (const auto ref = devices_.exports().Lookup({begin, begin + side.bytes})) return *ref;
-    Throw(ErrorCode::kOutOfRange, "a CUDA graph replays a collective of group {:?} on freed memory",
+    Throw(ErrorCode::kOutOfRange,
+          "a CUDA graph replays a collective of group {:?} on memory that was freed or unshared; "
+          "capture it again",
           name_);
   };
   for (size_t i = 0; i < op.tensors.size(); ++i) {

@@ -28,6 +28,7 @@
   X(cuEventDestroy)                         \
   X(cuEventQuery)                           \
   X(cuEventRecord)                          \
+  X(cuEventRecordWithFlags)                 \
   X(cuEventSynchronize)                     \
   X(cuGetErrorName)                         \
   X(cuGetProcAddress)                       \

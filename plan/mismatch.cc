@@ -12,6 +12,10 @@
 namespace gradbus::plan {
 namespace {
 
+uint32_t CaptureOf(const Request& request) {
+  return request.shapes.empty() ? 0 : request.shapes[0].capture;
+}
+
 std::optional<std::string> FindMismatch(int rank_a, const Request& a, int rank_b,
                                         const Request& b) {
   const auto memory = [](const Request& r) {
@@ -26,12 +30,8 @@ std::optional<std::string> FindMismatch(int rank_a, const Request& a, int rank_b
     return fmt::format("ranks disagree on the {}: rank {} passed {} but rank {} passed {}", what,
                        rank_a, value_a, rank_b, value_b);
   };
-  if (!a.shapes.empty() && !b.shapes.empty() && a.shapes[0].capture != b.shapes[0].capture) {
-    return fmt::format(
-        "ranks {} and {} replay different CUDA graphs, captured at their "
-        "collectives {} and {}",
-        rank_a, rank_b, a.shapes[0].capture, b.shapes[0].capture);
-  }
+  if (CaptureOf(a) != CaptureOf(b))
+    return fmt::format("ranks {} and {} replay different CUDA graphs", rank_a, rank_b);
   const OpSpec& x = a.spec;
   const OpSpec& y = b.spec;
   if (x.kind != y.kind) {

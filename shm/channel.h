@@ -112,6 +112,9 @@ struct ChannelHeader {
   // write the second in any order, which at worst leaves a kernel to its batch.
   std::atomic<uint64_t> thread_awaits;
   std::atomic<uint64_t> stream_awaits;
+  // Written by a stream of the client's, for the client, in a group that replays CUDA graphs: the
+  // operation of the original group that the next replay must follow.
+  std::atomic<uint64_t> replays_follow;
 
   // The daemon sets `started` to an operation's number, reads `revoked`, and only then writes that
   // operation's buffers. Earlier ones may be unfinished. A client that gives up on the daemon sets

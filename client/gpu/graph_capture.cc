@@ -10,17 +10,21 @@ namespace gradbus::client {
 namespace {
 
 constexpr const char* kCapturing = "capture the operation";
+constexpr const char* kOrdering = "order the operation among the CUDA graphs";
 
 }  // namespace
 
-GraphCapture::GraphCapture(std::shared_ptr<Group> replays, DeviceContexts& devices,
-                           const gpu::Context& context)
+GraphCapture::GraphCapture(const Group& original, std::shared_ptr<Group> replays,
+                           DeviceContexts& devices, const gpu::Context& context)
     : devices_(devices), context_(context), cu_(*context.driver) {
   const gpu::ContextScope scope(context_);
   const gpu::RelaxedCaptureScope relaxed(cu_);
   side_stream_ = cu_.NewUrgentStream();
-  gate_ = RegisterWithCuda(context_, replays->channel()->stream_area()) +
-          offsetof(shm::ChannelHeader, gate);
+  eager_stream_ = cu_.NewUrgentStream();
+  for (CUevent* event : {&eager_inputs_, &order_})
+    cu_.Check(cu_.cuEventCreate(event, CU_EVENT_DISABLE_TIMING), kCapturing);
+  header_ = RegisterWithCuda(context_, replays->channel()->stream_area());
+  shared_->original = &original;
   shared_->group = std::move(replays);
 }
 
@@ -32,7 +36,9 @@ GraphCapture::~GraphCapture() {
   const std::shared_ptr<Group> replays = std::move(shared_->group);
   lock.unlock();
   for (const auto& [number, captured] : captured_) cu_.cuEventDestroy(captured.event);
+  cu_.cuEventDestroy(eager_inputs_);
   cu_.cuStreamDestroy(side_stream_);
+  cu_.cuStreamDestroy(eager_stream_);
   cu_.cuMemHostUnregister(replays->channel()->stream_area().data());
 }
 
@@ -45,7 +51,7 @@ void GraphCapture::Replay(void* node) noexcept try {
           "a CUDA graph replays a collective of a group that this process has left or re-formed; "
           "capture it again");
   }
-  shared->group->Replay(op);
+  shared->group->Replay(op, *shared->original);
 } catch (const Error& error) {
   StreamGate::EndProcess(error, /*in_graph=*/true);
 }
@@ -62,9 +68,10 @@ void GraphCapture::ShareMemory(LocalOp& op) {
     if (ref.buffer == shm::kOverrunBuffer)
       Throw(ErrorCode::kOutOfRange, "a tensor overruns its allocation; pass a count that fits");
     if (ref.buffer == shm::kStagedBuffer) {
-      Throw(ErrorCode::kUnsupported,
-            "a CUDA graph cannot capture an operation on memory that would be staged; use "
-            "PyTorch's default allocator, or pass the memory to gradbus_share");
+      Throw(
+          ErrorCode::kUnsupported,
+          "a CUDA graph cannot capture an operation on memory that would be staged; use "
+          "PyTorch's default allocator, or pass the memory to client.share, or gradbus_share in C");
     }
   };
   for (const LocalTensor& tensor : op.tensors()) {
@@ -75,12 +82,13 @@ void GraphCapture::ShareMemory(LocalOp& op) {
   op.CheckOverlap();
 }
 
-void GraphCapture::AttachToGraph(CUstream stream, std::unique_ptr<Node> node) {
+bool GraphCapture::AttachToGraph(CUstream stream, std::unique_ptr<Node> node) {
   CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
   cuuint64_t id = 0;
   CUgraph graph = nullptr;
   cu_.Check(cu_.cuStreamGetCaptureInfo(stream, &status, &id, &graph, nullptr, nullptr), kCapturing);
-  if (std::exchange(capture_id_, id) != id) {
+  const bool first = std::exchange(capture_id_, id) != id;
+  if (first) {
     for (const auto& [number, captured] : std::exchange(captured_, {}))
       cu_.cuEventDestroy(captured.event);
   }
@@ -91,6 +99,7 @@ void GraphCapture::AttachToGraph(CUstream stream, std::unique_ptr<Node> node) {
       kCapturing);
   std::ignore = node.release();
   cu_.Check(cu_.cuGraphRetainUserObject(graph, object, 1, CU_GRAPH_USER_OBJECT_MOVE), kCapturing);
+  return first;
 }
 
 uint64_t GraphCapture::Capture(LocalOp& op, uint64_t position) {
@@ -103,17 +112,38 @@ uint64_t GraphCapture::Capture(LocalOp& op, uint64_t position) {
   Node* node = owned.get();
   node->op.shapes[0].capture = position + last_number_ + 1;
   auto* stream = static_cast<CUstream>(op.stream());
-  AttachToGraph(stream, std::move(owned));
+  const bool first = AttachToGraph(stream, std::move(owned));
 
   CUevent event = nullptr;
   cu_.Check(cu_.cuEventCreate(&event, CU_EVENT_DISABLE_TIMING), kCapturing);
   captured_[++last_number_] = {event};
   cu_.Check(cu_.cuEventRecord(event, stream), kCapturing);
   cu_.Check(cu_.cuStreamWaitEvent(side_stream_, event, 0), kCapturing);
+  if (first)
+    cu_.Check(cu_.cuStreamWaitEvent(side_stream_, order_, CU_EVENT_WAIT_EXTERNAL), kCapturing);
   cu_.Check(cu_.cuLaunchHostFunc(side_stream_, Replay, node), kCapturing);
-  cu_.Check(cu_.cuStreamWaitValue64(side_stream_, gate_, 1, CU_STREAM_WAIT_VALUE_GEQ), kCapturing);
+  cu_.Check(cu_.cuStreamWaitValue64(side_stream_, header_ + offsetof(shm::ChannelHeader, gate), 1,
+                                    CU_STREAM_WAIT_VALUE_GEQ),
+            kCapturing);
+  cu_.Check(cu_.cuEventRecordWithFlags(order_, side_stream_, CU_EVENT_RECORD_EXTERNAL), kCapturing);
   cu_.Check(cu_.cuEventRecord(event, side_stream_), kCapturing);
   return last_number_;
+}
+
+CUstream GraphCapture::FollowReplays(CUstream stream) {
+  const gpu::ContextScope scope(context_);
+  cu_.Check(cu_.cuEventRecord(eager_inputs_, stream), kOrdering);
+  for (CUevent event : {eager_inputs_, order_})
+    cu_.Check(cu_.cuStreamWaitEvent(eager_stream_, event, 0), kOrdering);
+  return eager_stream_;
+}
+
+void GraphCapture::PrecedeReplays(uint64_t sequence) {
+  const gpu::ContextScope scope(context_);
+  const CUdeviceptr word = header_ + offsetof(shm::ChannelHeader, replays_follow);
+  cu_.Check(cu_.cuStreamWriteValue64(eager_stream_, word, sequence, CU_STREAM_WRITE_VALUE_DEFAULT),
+            kOrdering);
+  cu_.Check(cu_.cuEventRecord(order_, eager_stream_), kOrdering);
 }
 
 void GraphCapture::StreamWait(uint64_t number, void* stream) {

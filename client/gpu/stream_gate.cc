@@ -24,7 +24,7 @@ void StreamGate::EndProcess(const Error& cause, bool in_graph) {
       "process {} ends with code {}, because a CUDA {} waits for that operation and would go on "
       "without its result; {}",
       getpid(), GRADBUS_EXIT_STREAM_FAILED, in_graph ? "graph" : "stream",
-      in_graph ? "replay a graph only while the group that it was captured with is whole"
+      in_graph ? "a graph cannot recover from a failure"
                : "to handle such failures instead, call gradbus.enable_recovery(), or "
                  "gradbus_enable_recovery() in C"));
   _exit(GRADBUS_EXIT_STREAM_FAILED);

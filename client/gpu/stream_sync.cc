@@ -117,9 +117,8 @@ void StreamSync::FindStagingRegion(const LocalOp& op) {
   for (shm::AccumulatorDescriptor& descriptor : accumulators_) place(descriptor.memory);
 }
 
-void StreamSync::SignalReady(const LocalOp& op, uint64_t sequence, uint64_t position) {
+void StreamSync::SignalReady(CUstream stream, uint64_t sequence, uint64_t position) {
   const gpu::ContextScope scope(context_);
-  auto* stream = static_cast<CUstream>(op.stream());
   if (stager_ && info_.staging.bytes != 0) {
     stager_->Push(stream, std::move(info_.staging), info_.region.offset, info_.after, position,
                   sequence);
@@ -134,8 +133,14 @@ void StreamSync::Wait(void* stream, uint64_t sequence, StreamAction action) {
   auto* waiter = static_cast<CUstream>(stream);
   if (action != StreamAction::kWaitLazily) signals_.WriteAwaited(waiter, sequence);
   if (action == StreamAction::kFlush) return;
-  if (stager_) stager_->WaitForCopiesBack(waiter, sequence);
+  WaitForCopiesBack(waiter, sequence);
   signals_.WaitForGate(waiter, sequence);
+}
+
+void StreamSync::WaitForCopiesBack(CUstream stream, uint64_t sequence) {
+  if (!stager_) return;
+  const gpu::ContextScope scope(context_);
+  stager_->WaitForCopiesBack(stream, sequence);
 }
 
 }  // namespace gradbus::client

@@ -48,10 +48,12 @@ class StreamSync {
   // was queued. Hold the exports until the operation is published.
   void Describe(LocalOp& op, uint64_t first);
   // Has a stream mark the operation just described as ready. Its own descriptor is at `position`.
-  void SignalReady(const LocalOp& op, uint64_t sequence, uint64_t position);
+  void SignalReady(CUstream stream, uint64_t sequence, uint64_t position);
 
   // A wait holds the stream's later work until that operation is done, or the gate opens.
   void Wait(void* stream, uint64_t sequence, StreamAction action);
+  // Holds it only until the staged operations up to that one are copied back.
+  void WaitForCopiesBack(CUstream stream, uint64_t sequence);
 
  private:
   enum class Access : uint8_t { kRead, kWrite, kUpdate };

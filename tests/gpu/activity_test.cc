@@ -197,7 +197,7 @@ TEST_F(GpuActivityTest, NoKernelIsLaunchedBeforeItsInputsHaveArrived) {
     EXPECT_THAT(me.cuda.Read(data), Each(kGpuCount));
   });
   ASSERT_TRUE(
-      Eventually([&] { return std::ssize(Recorded("copy")) == kGpuCount * (kGpuCount - 1); }));
+      Eventually([&] { return Recorded("copy").size() == size_t{kGpuCount} * (kGpuCount - 1); }));
   // The daemon has gone round its loop many times by the end of another job.
   RunTrainers({.ranks = 1, .name = "other"}, [](Trainer&) {});
   EXPECT_EQ(Recorded("kernel").size(), 1);

@@ -22,7 +22,8 @@ class Graph {
   Graph& operator=(const Graph&) = delete;
   ~Graph() { cuda_.cuGraphExecDestroy(executable_); }
 
-  void Replay() const { cuda_.Check(cuda_.cuGraphLaunch(executable_, stream_)); }
+  void Replay() const { ReplayOn(stream_); }
+  void ReplayOn(CUstream stream) const { cuda_.Check(cuda_.cuGraphLaunch(executable_, stream)); }
 
  private:
   const Cuda& cuda_;
@@ -87,6 +88,53 @@ TEST_F(GpuGraphTest, ReplaysAcrossNodes) {
   ReplayAmongOtherOperations({.nodes = 2});
 }
 
+TEST_F(GpuGraphTest, EagerOperationsAndReplaysRunInTheProgramsOrderOnAnyStreams) {
+  for (const int variant : {0, 1, 2, 3}) {
+    const Allocation allocation = variant % 2 == 0 ? Allocation::kPlain : Allocation::kPool;
+    RunTrainers({.one_hardware_queue = variant >= 2}, [allocation](Trainer& me) {
+      const auto source = me.cuda.Allocate(3000, 1, allocation);
+      const auto middle = me.cuda.Allocate(6000, 0);
+      const auto result = me.cuda.Allocate(3000, 0);
+      const std::array streams = {me.stream, me.cuda.NewStream(), me.cuda.NewStream()};
+      // Nothing waits for the eager operations, one of which precedes the capture.
+      me.group.AllGather(source, middle, me.stream);
+      const Graph first = GraphOfSum(me, middle);
+      const Graph second(me, [&] {
+        me.group.ReduceScatter(middle, result, GRADBUS_SUM, me.stream).WaitOn(me.stream);
+      });
+      Fence last(nullptr, 0);
+      for (size_t step = 0; step < 6; ++step) {
+        // The ranks differ in their streams, and each call needs the result of the one before.
+        const auto stream = [&](size_t call) {
+          return streams.at((step + (call * me.rank())) % 3);
+        };
+        first.ReplayOn(stream(0));
+        second.ReplayOn(stream(1));
+        me.group.AllReduce(result, source, GRADBUS_SUM, stream(2));
+        last = me.group.AllGather(source, middle, stream(4));
+      }
+      last.Wait();
+      EXPECT_THAT(me.cuda.Read(middle), Each(1 << 18));
+    });
+  }
+}
+
+TEST_F(GpuGraphTest, AReplayHasTheGroupsLatestTimeout) {
+  auto trainers = StartTrainers({}, [&](Trainer& me) {
+    RedirectErrors("errors");
+    const Graph graph = GraphOfSum(me, me.cuda.Allocate(10, 1));
+    graph.Replay();
+    me.cuda.Synchronize(me.stream);
+    if (me.rank() == 1) Linger();
+    me.group.SetTimeout(std::chrono::milliseconds(250));
+    graph.Replay();
+    me.cuda.Synchronize(me.stream);
+  });
+  EXPECT_EQ(trainers.front().Join(), GRADBUS_EXIT_STREAM_FAILED);
+  trainers.back().Kill();
+  EXPECT_THAT(Contents("errors"), HasSubstr("within 0.25 s"));
+}
+
 TEST_F(GpuGraphTest, LeavingWaitsForTheReplaysThatAreQueued) {
   RunTrainers({}, [](Trainer& me) {
     const auto data = me.cuda.Allocate(10, 1);
@@ -127,7 +175,7 @@ TEST_F(GpuGraphTest, AReplayAfterLeavingEndsTheProcess) {
 }
 
 TEST_F(GpuGraphTest, AReplayOnFreedMemoryEndsTheProcess) {
-  ExpectEnded({.ranks = 1}, "on freed memory", [](Trainer& me) {
+  ExpectEnded({.ranks = 1}, "freed or unshared", [](Trainer& me) {
     const auto data = me.cuda.Allocate(10, 1);
     const Graph graph = GraphOfSum(me, data);
     me.client.Unshare(data.data());

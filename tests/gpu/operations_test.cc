@@ -57,8 +57,9 @@ struct Layout {
   std::string name;
   int ranks;
   int gpus;
-  int share;                // Of four.
-  std::string condition{};  // A flag of the daemon's, or a fault of the simulation's.
+  int share;  // Of four.
+  // A flag of the daemon's, or a fault of the simulation's.
+  std::string condition{};  // NOLINT(readability-redundant-member-init)
   int nodes = 1;
 };
 

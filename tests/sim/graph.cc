@@ -37,20 +37,18 @@ CUresult cuGraphRetainUserObject(CUgraph graph, CUuserObject object, unsigned co
   return CUDA_SUCCESS;
 }
 
-// NOLINTNEXTLINE(google-runtime-int): cuda.h has this type.
+// NOLINTBEGIN(google-runtime-int): cuda.h has this type.
 CUresult cuGraphInstantiateWithFlags(CUgraphExec* executable, CUgraph graph,
                                      unsigned long long /*flags*/) {
   *executable = new CUgraphExec_st{std::make_shared<CUgraph_st>(*graph)};
   return CheckContext();
 }
+// NOLINTEND(google-runtime-int)
 
 CUresult cuGraphLaunch(CUgraphExec executable, CUstream stream) {
-  for (size_t node = 0; node < executable->graph->nodes.size(); ++node) {
-    SIM_TRY(Enqueue(stream, [graph = executable->graph, node](CUcontext context) {
-      return graph->nodes[node](context);
-    }));
-  }
-  return CUDA_SUCCESS;
+  for (const auto& node : executable->graph->nodes) SIM_TRY(node(stream));
+  // The user objects live until the launch has finished.
+  return Enqueue(stream, [graph = executable->graph](CUcontext /*context*/) { return true; });
 }
 
 CUresult cuGraphDestroy(CUgraph graph) {

@@ -23,7 +23,7 @@ struct CUstream_st {
 };
 
 // A place in a stream. It is reached once so much of the stream's work has finished.
-struct Place {
+struct Place {  // NOLINT(misc-use-internal-linkage): an event is one.
   bool reached() const { return stream == nullptr || stream->finished >= count; }
 
   CUstream stream = nullptr;
@@ -108,8 +108,22 @@ CUevent_st EndOf(CUstream stream) {
   return {{stream, stream->queued}};
 }
 
+// The stream must be capturing, and its context locked.
+void AddNode(CUstream stream, std::function<CUresult(CUstream)> launch) {
+  stream->after.insert(stream->graph->nodes.size());
+  stream->graph->nodes.push_back(std::move(launch));
+}
+
+// An external node uses its event at each launch, as a call outside any graph would.
+CUresult AddExternalNode(CUstream stream, std::function<CUresult(CUstream)> launch) {
+  const std::scoped_lock lock(stream->context->mutex);
+  if (stream->graph == nullptr) return CUDA_ERROR_ILLEGAL_STATE;
+  AddNode(stream, std::move(launch));
+  return CUDA_SUCCESS;
+}
+
 // A stream that waits for a captured event joins that capture.
-CUresult AddNode(CUstream stream, const CUevent_st& after, std::function<bool(CUcontext)> run) {
+CUresult CaptureWork(CUstream stream, const CUevent_st& after, std::function<bool(CUcontext)> run) {
   if (after.stream != nullptr) return CUDA_ERROR_STREAM_CAPTURE_ISOLATION;
   if (stream->graph == nullptr) {
     const auto origin =
@@ -119,9 +133,7 @@ CUresult AddNode(CUstream stream, const CUevent_st& after, std::function<bool(CU
     stream->capture = (*origin)->capture;
   }
   stream->after.insert(after.after.begin(), after.after.end());
-  if (!run) return CUDA_SUCCESS;
-  stream->after.insert(stream->graph->nodes.size());
-  stream->graph->nodes.push_back(std::move(run));
+  if (run) AddNode(stream, [run = std::move(run)](CUstream on) { return Enqueue(on, run); });
   return CUDA_SUCCESS;
 }
 
@@ -131,7 +143,7 @@ CUresult Push(CUstream stream, const CUevent_st& after, std::function<bool(CUcon
   if (stream->context != CurrentContext()) return CUDA_ERROR_INVALID_HANDLE;
   const std::scoped_lock lock(stream->context->mutex);
   if (stream->graph != nullptr || after.graph != nullptr)
-    return AddNode(stream, after, std::move(run));
+    return CaptureWork(stream, after, std::move(run));
   stream->queue->works.push_back({{stream, stream->queued++}, after, std::move(run)});
   stream->queue->posted.notify_one();
   return CUDA_SUCCESS;
@@ -308,6 +320,11 @@ CUresult cuEventRecord(CUevent event, CUstream stream) {
   return CUDA_SUCCESS;
 }
 
+CUresult cuEventRecordWithFlags(CUevent event, CUstream stream, unsigned flags) {
+  if (flags != CU_EVENT_RECORD_EXTERNAL) return cuEventRecord(event, stream);
+  return AddExternalNode(stream, [event](CUstream on) { return cuEventRecord(event, on); });
+}
+
 CUresult cuEventQuery(CUevent event) {
   ++event_polls;
   return Query(*event);
@@ -315,7 +332,9 @@ CUresult cuEventQuery(CUevent event) {
 
 CUresult cuEventSynchronize(CUevent event) { return Await(*event); }
 
-CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned /*flags*/) {
+CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned flags) {
+  if (flags == CU_EVENT_WAIT_EXTERNAL)
+    return AddExternalNode(stream, [event](CUstream on) { return Push(on, *event, nullptr); });
   Record("wait", 0, 0, 0);
   return Push(stream, *event, nullptr);
 }

@@ -256,5 +256,8 @@ class Handle:
         """Does the same for the message with this fence, or with 0 for all."""
 
     def _collective_count(self) -> int: ...
+    def _has_graphs(self) -> bool:
+        """Whether a CUDA graph has captured one of its collectives."""
+
     def _has_write_backs(self) -> bool:
         """Whether an unfinished collective has a write-back."""

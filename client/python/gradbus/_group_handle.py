@@ -252,7 +252,10 @@ class GroupHandle(_C.Handle):
         fence = self._submit_copies(
             operation, inputs, outputs, write_back if write_back.pairs else None
         )
-        if _C.is_message(fence) and not message:
+        if message or not stream:
+            return fence
+        # A graph knows nothing of these copies, so they are queued before one can be launched.
+        if _C.is_message(fence) or (write_back.pairs and self._has_graphs()):
             self.stream_wait(fence, stream, functools.partial(self.wait, fence))
         return fence
 

@@ -198,6 +198,7 @@ uint64_t Handle::Enqueue(Operation operation, Ref write_back) {
   entry.write_back = std::move(write_back);
   // A collective in a CUDA graph has such a fence too.
   if (IsMessage(fence)) {
+    has_graphs_ |= !IsMessageKind(operation.op);
     messages_.emplace(fence, std::move(entry));
     return fence;
   }

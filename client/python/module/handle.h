@@ -74,6 +74,7 @@ class Handle {
   size_t collective_count() const { return collectives_.size(); }
   uint64_t submitted() const { return submitted_; }
   bool has_write_backs() const { return write_backs_due_ > 0; }
+  bool has_graphs() const { return has_graphs_; }
 
  private:
   // An operation that nobody has seen succeed.
@@ -125,6 +126,7 @@ class Handle {
   std::deque<Unfinished> collectives_;  // By fence, which is the order in which they finish.
   gradbus_range succeeded_ = {};        // Fences of collectives. Those before may have failed.
   size_t write_backs_due_ = 0;          // Of the collectives.
+  bool has_graphs_ = false;
   std::map<uint64_t, Unfinished> messages_;
   std::set<uint64_t> abandoned_;  // Messages that were removed although they had not succeeded.
   uint64_t last_tested_ = 0;      // Where ReleaseMessages() goes on.

@@ -183,6 +183,7 @@ void AddHandle(PyObject* module) {
       Bind<&Handle::collective_count>("_collective_count"),
       Bind<&Handle::submitted>("submitted"),
       Bind<&Handle::has_write_backs>("_has_write_backs"),
+      Bind<&Handle::has_graphs>("_has_graphs"),
       PyMethodDef{},
   };
   std::array slots = {Slot(Py_tp_new, NewHandle), Slot(Py_tp_dealloc, DeleteHandle),

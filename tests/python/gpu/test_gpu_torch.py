@@ -121,6 +121,22 @@ def test_a_tensor_that_is_not_contiguous_is_copied_back_on_the_stream(run_cuda_r
     assert run_cuda_ranks(body) == [[16], [16]]
 
 
+def test_a_graph_follows_the_copy_back_of_a_tensor_that_is_not_contiguous(run_cuda_ranks):
+    def body(_rank, gpu, stream):
+        scatter_in_memory(gpu, stream)
+        data, group = gpu.array([1]), dist.group.WORLD.group
+        scattered = CudaTensor.of(data)
+        scattered.scattered = True
+        replay = gpu.capture(stream, lambda: group.all_reduce(data, stream=stream).wait_on(stream))
+        fence = group.all_reduce(TensorView(scattered), stream=stream)
+        replay()
+        fence.wait()
+        gpu.synchronize(stream)
+        return data.read()
+
+    assert run_cuda_ranks(body) == [[4], [4]]
+
+
 def test_a_future_holds_a_stream_of_its_own(run_cuda_ranks, folder):
     def body(rank, gpu, stream):
         recorded_on, plain = [], torch.futures.Future
