@@ -21,7 +21,7 @@ inline std::string_view PublicPartOf(std::string_view secret) {
 
 // How to mend a job whose nodes differ in their keys.
 inline constexpr const char* kJobKeyFix =
-    "copy ~/.config/gradbus/job-key from the job's first node to the others, or set "
+    "copy ~/.config/gradbus/job-key from one of the job's nodes to the others, or set "
     "GRADBUS_JOB_KEY to the same text on all of them";
 
 }  // namespace gradbus

@@ -62,19 +62,20 @@ Group JoinLaunchers(const Client& client, const RunOptions& options) try {
     return client.Join({.name = "launchers", .job_name = "gradbus run"});
   });
   if (joined.wait_for(kQuietWait) == std::future_status::timeout) {
-    fmt::println(
-        stderr,
-        "gradbus: waiting until {} nodes have run with --master-addr {:?} and --master-port {}",
-        options.nodes, options.master_address, options.master_port);
+    fmt::println(stderr,
+                 "gradbus: waiting until {} nodes have run with --master-addr {:?} and "
+                 "--master-port {}, and the same job key",
+                 options.nodes, options.master_address, options.master_port);
   }
   return joined.get();
 } catch (const Exception& error) {
   const bool bad = error.status() == GRADBUS_INVALID_ARGUMENT || error.status() == GRADBUS_MISMATCH;
   throw Failure(
       bad ? kBadInput : kNoAnswer,
-      fmt::format("the nodes did not meet; give each its own --node-rank, and all the same "
-                  "--nnodes, --master-addr and --master-port. With each node as one rank: {}",
-                  error.what()));
+      fmt::format(
+          "the nodes did not meet: {}. Here a rank is a node. Each needs its own --node-rank, "
+          "and all the same --nnodes, --master-addr, --master-port and job key",
+          error.what()));
 }
 
 JobSetup SetUpSeveralNodes(const RunOptions& options) {

@@ -3,7 +3,6 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include <cctype>
 #include <cerrno>
 
 #include "base/error.h"
@@ -24,13 +23,11 @@ std::string KeyPath() try { return ExpandHome("~/.config/gradbus/job-key"); } ca
 }
 
 std::string CheckedKey(std::string key, std::string_view source) {
-  // Editors and shells add line ends.
-  std::erase_if(key, [](unsigned char c) { return std::isspace(c) != 0; });
-  if (key.size() >= kMinKeyBytes && key.size() <= kMaxKeyBytes &&
-      key.find('\0') == std::string::npos)
-    return key;
+  // Editors and shells add line ends and other invisible bytes.
+  std::erase_if(key, [](char c) { return c <= ' ' || c > '~'; });
+  if (key.size() >= kMinKeyBytes && key.size() <= kMaxKeyBytes) return key;
   Throw(ErrorCode::kInvalidArgument,
-        "the job key in {} has {} characters, but needs {} to {} random ones; make them with "
+        "the job key in {} has {} ASCII characters, but needs {} to {} random ones; make them with "
         "`openssl rand -hex 16`",
         source, key.size(), kMinKeyBytes, kMaxKeyBytes);
 }

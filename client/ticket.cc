@@ -35,9 +35,10 @@ std::string CreateSecret() {
 std::string CreateTicket(Connection& connection) {
   const std::string secret = CreateSecret();
   const NetAddress first_node = FirstNodeAddress();
-  const bool may_travel = FindNodeSpan(1) == RendezvousAddress::NodeSpan::kSeveralNodes ||
-                          (!first_node.empty() && !first_node.loopback());
-  const std::string key = may_travel ? FindJobKey() : "";
+  using enum RendezvousAddress::NodeSpan;
+  const auto span = FindNodeSpan(1);
+  const bool stays = span == kOneNode || (span == kUnknown && first_node.loopback());
+  const std::string key = stays ? "" : FindJobKey();
   std::string ticket = fmt::format("{}{}{}", key.empty() ? kPlain : kKeyed,
                                    DaemonPart(connection.daemon().address), secret);
   shm::RegisterTicket request;
@@ -98,6 +99,12 @@ Ticket ReadTicket(std::string_view text, uint64_t daemon_address,
           "reach; there, set MASTER_ADDR to that node's address, or GRADBUS_INTERFACE to a real "
           "interface",
           address->host);
+  }
+  // Any node may have made the ticket, so a key that only some have must never go unnoticed.
+  const bool travelled = !same_node || node_span == RendezvousAddress::NodeSpan::kSeveralNodes;
+  if (!keyed && travelled && !FindJobKey().empty()) {
+    Throw(ErrorCode::kInvalidArgument,
+          "this process has a job key, but the ticket's maker has none; {}", kJobKeyFix);
   }
   ticket.rendezvous.kind =
       ours ? RendezvousAddress::Kind::kHere : RendezvousAddress::Kind::kElsewhere;

@@ -134,7 +134,8 @@ constexpr auto kKeys = std::to_array<Key>({
      "How long a kernel, a copy, or a call into CUDA or NCCL, may take",
      Timeout<&Settings::gpu_timeout, 1>},
     {kGpus, "gpu-buffer-size", "SIZE", "256MiB", kAtRestart,
-     "The memory on each GPU in which other GPUs' inputs wait to be reduced",
+     "The memory on each GPU for other GPUs' inputs to a reduction, from 2MiB to 64GiB. With less, "
+     "fewer are in flight",
      [](Text text, Settings& settings) {
        return ReadSize(text, {uint64_t{2} << 20, uint64_t{64} << 30}, settings.gpu_buffer_bytes);
      }},
@@ -142,7 +143,7 @@ constexpr auto kKeys = std::to_array<Key>({
      "Use NCCL even for ranks that share one GPU, to test that path",
      Switch<&Settings::always_nccl>},
     {kGpus, "always-copy", "BOOL", "false", kAtRestart,
-     "Copy between up to 8 ranks that share one GPU as if each had its own, to test that path",
+     "In groups of up to 8 ranks on one GPU, copy as if each had its own, to test that path",
      Switch<&Settings::always_copy>},
     {kGpus, "require-gpu", "BOOL", "false", kAtRestart,
      "Refuse to start unless the daemon sees a GPU", Switch<&Settings::require_gpu>},
@@ -173,8 +174,7 @@ constexpr auto kKeys = std::to_array<Key>({
      Plain<&Settings::interface>},
     {kNodes, "peer-port", "PORT", "", kAtRestart,
      "The port on which to always listen for other daemons and their data; 0 picks a free one. By "
-     "default the "
-     "daemon listens only while a job needs it",
+     "default the daemon listens only while a job needs it",
      ReadPeerPort},
     {kNodes, "peer-timeout", "DURATION", "10s", kAtRestart,
      "How long a node may stay silent before it counts as lost. If two daemons differ, the shorter "
@@ -197,7 +197,8 @@ constexpr auto kKeys = std::to_array<Key>({
      "The authority that signs every daemon's certificate",
      Pem<&Settings::peer_tls, &TlsFiles::authority>},
     {kNodes, "trusted-network", "BOOL", "false", kAtRestart,
-     "Let NCCL and RDMA carry tensors unencrypted although TLS is set",
+     "Let NCCL and RDMA carry tensors unencrypted although TLS is set. Every node of a job needs "
+     "it",
      Switch<&Settings::trusted_network>},
     {kNodes, "single-node", "BOOL", "false", kAtRestart,
      "Never connect to other daemons or listen for them", Switch<&Settings::single_node>},

@@ -55,7 +55,7 @@ class _Worker:
         return self._measure(batch, expected)
 
     def _measure(self, batch: Callable[[], list[Any]], expected: float) -> float:
-        """Returns the microseconds for each bucket. `batch` returns the works that are not timed."""
+        """Returns the microseconds for each bucket. `batch` returns the untimed works."""
         times = []
         for _ in range(self._samples + 1):
             for bucket in self._buckets:

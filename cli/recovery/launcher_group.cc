@@ -50,9 +50,8 @@ void LauncherGroup::Exchange(std::vector<RankReport>& reports, RecoveryPolicy& p
         std::this_thread::sleep_for(Milliseconds(10));
         continue;
       }
-      Say(fmt::format(
-          "the other nodes' launchers cannot be reached. With each node as one rank: {}",
-          error.what()));
+      Say(fmt::format("the other nodes' launchers cannot be reached: {}. Here a rank is a node",
+                      error.what()));
       group_.reset();
     }
   }

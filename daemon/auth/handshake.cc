@@ -6,6 +6,7 @@
 #include <openssl/sha.h>
 
 #include "base/error.h"
+#include "base/job_secret.h"
 
 namespace gradbus::auth {
 namespace {
@@ -35,6 +36,12 @@ std::string Handshake::Prove(Role role, std::string_view secret) const {
     Throw(ErrorCode::kInternal, "OpenSSL has no HMAC-SHA-256; check its configuration");
   }
   return proof;
+}
+
+std::string Handshake::JobTag(std::string_view secret) const {
+  const std::string_view part = PublicPartOf(secret);
+  if (part.empty()) return "";
+  return Handshake{client_nonce, client_nonce, "job tag"}.Prove(Role::kClient, part);
 }
 
 bool Handshake::Verify(Role role, std::string_view secret, std::string_view proof) const {

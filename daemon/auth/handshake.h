@@ -25,6 +25,10 @@ struct Handshake {
   // Takes the same time wherever a wrong proof differs.
   bool Verify(Role role, std::string_view secret, std::string_view proof) const;
 
+  // Returns a proof of the secret without its job key, or nothing if it has none. It needs only the
+  // client's nonce, and lets the server tell a wrong key from an unknown job.
+  std::string JobTag(std::string_view secret) const;
+
   std::string client_nonce;
   std::string server_nonce;
   // What the connection is for, so that a proof opens no other kind.

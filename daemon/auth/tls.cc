@@ -3,6 +3,7 @@
 #include <openssl/err.h>
 #include <openssl/pem.h>
 #include <openssl/ssl.h>
+#include <openssl/x509v3.h>
 
 #include <vector>
 
@@ -49,6 +50,12 @@ TlsContext::TlsContext(const TlsFiles& files) : context_(SSL_CTX_new(TLS_method(
              SSL_CTX_use_certificate(context, chain[0].get()) == 1 &&
              SSL_CTX_use_PrivateKey(context, key.get()) == 1 &&
              SSL_CTX_check_private_key(context) == 1);
+  // Only some connections check the name, so a job would fail by where its nodes are.
+  if (X509_check_host(chain[0].get(), kCertificateName, 0, 0, nullptr) != 1) {
+    Throw(ErrorCode::kInvalidArgument,
+          "tls-cert is not issued for the name {0}; make one with subjectAltName=DNS:{0}",
+          kCertificateName);
+  }
   for (size_t i = 1; i < chain.size(); ++i)
     CheckFiles(SSL_CTX_add1_chain_cert(context, chain[i].get()) == 1);
   for (const Certificate& authority : authorities)

@@ -324,7 +324,7 @@ void Cluster::OnProof(PendingStream& pending, const peer::Hello& hello,
     if (children == nullptr) continue;
     if (handshake.Verify(kClient, secret, message.proof().hmac()))
       return Welcome(pending, hello, handshake.Prove(kServer, secret), *children);
-    if (!hello.job().empty() && hello.job() == PublicPartOf(secret)) with_other_key = &job;
+    if (!hello.job().empty() && hello.job() == handshake.JobTag(secret)) with_other_key = &job;
   }
   if (with_other_key == nullptr)
     Throw(ErrorCode::kInvalidArgument, "it knows no job with this ticket");

@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <utility>
 
-#include "base/job_secret.h"
-
 namespace gradbus::cluster {
 namespace {
 
@@ -75,7 +73,6 @@ void ServerFinder::Begin(Candidate& candidate, const std::optional<Resumption>& 
   hello.set_peer_port(format_as(deps_.standbys.reserve(host)));
   *hello.mutable_version() = OwnVersion();
   hello.set_route(RandomNumber());
-  hello.set_job(PublicPartOf(secret_));
   if (resumption) {
     hello.set_session(resumption->session);
     hello.set_received(resumption->received);
@@ -94,6 +91,7 @@ void ServerFinder::SendHello(Candidate& candidate, const NetAddress& to) {
   peer::PeerMessage message;
   *message.mutable_hello() = candidate.hello;
   message.mutable_hello()->set_nonce(candidate.handshake.client_nonce);
+  message.mutable_hello()->set_job(candidate.handshake.JobTag(secret_));
   candidate.stream->Send(message);
 }
 

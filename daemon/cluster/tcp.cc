@@ -11,7 +11,7 @@ namespace {
 
 // A connection that stays silent gives way to a newer one after this long, or among this many.
 constexpr std::chrono::seconds kMaxSilence{30};
-constexpr size_t kMaxSilent = 2 * kMaxNodesPerGroup;
+constexpr size_t kMaxSilent = size_t{2} * kMaxNodesPerGroup;
 
 [[noreturn]] void ThrowCannotListen(const NetAddress& address, int error) {
   Throw(ErrorCode::kDaemonUnavailable,

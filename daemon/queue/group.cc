@@ -181,13 +181,13 @@ bool Group::AdvanceJoin(Time now) {
 Error Group::JoinFailure() const {
   const RankSet late = members_.awaited();
   if (late.any() && (members_.OutnumbersUnreachable() || !members_.at_standby())) {
-    return {
-        ErrorCode::kDeadlineExceeded,
-        fmt::format("{} did not join within {} s; {}, or raise the timeout", DescribeRanks(late),
-                    Seconds(join_timeout_),
-                    members_.reforming() ? "have every survivor rejoin, and replace the others"
-                                         : "start every rank, with the same ticket and group name"),
-        RankList::Of(late)};
+    return {ErrorCode::kDeadlineExceeded,
+            fmt::format("{} did not join within {} s; {}, or raise the timeout",
+                        DescribeRanks(late), Seconds(join_timeout_),
+                        members_.reforming()
+                            ? "have every survivor rejoin, and replace the others"
+                            : "start every rank, with the same ticket, job key and group name"),
+            RankList::Of(late)};
   }
   const RankSet absent = AllRanks(members_.world_size()) & ~members_.present();
   return {members_.at_standby() ? ErrorCode::kDaemonUnavailable : ErrorCode::kDeadlineExceeded,

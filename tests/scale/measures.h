@@ -31,7 +31,7 @@ inline double TripsToName(SimulatedJob& job, int node) {
   const Time last = job.AwaitFailures();
   const std::string name = fmt::format("on node \"n{}\"", node);
   for (const SimulatedJob::Process& process : job.processes()) {
-    const std::string text = process.gone ? name : process.rank->failure.value().message();
+    const std::string text = process.gone ? name : process.rank->failure_text();
     if (text.find(name) == std::string::npos) throw std::logic_error(text);
   }
   return Seconds(last - noticed) / Seconds(network.costs().trip);

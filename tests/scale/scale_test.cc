@@ -27,7 +27,7 @@ TEST(ScaleTest, TheLargestGroupJoinsReducesAndNamesALostNodeInTime) {
   EXPECT_LT(job.RunAll({}), 1500us);
   EXPECT_EQ(job.CountDiagnoses(1000), kMaxNodesPerGroup);
   EXPECT_LT(TripsToName(job, 2000), 20);
-  EXPECT_THAT(job.processes()[0].rank->failure.value().message(),
+  EXPECT_THAT(job.processes()[0].rank->failure_text(),
               HasSubstr("lost ranks 16000-16007 on node \"n2000\""));
 }
 
@@ -69,7 +69,7 @@ TEST(ScaleTest, OneQueryNamesTheLateRanksToAllThatWait) {
   }
   job.AwaitFailures();
   for (const Process& process : job.processes()) {
-    ASSERT_THAT(process.rank->failure.value().message(),
+    ASSERT_THAT(process.rank->failure_text(),
                 testing::ContainsRegex("ranks 398, 399 on node .* and ranks 412-799 elsewhere did "
                                        "not arrive"));
   }

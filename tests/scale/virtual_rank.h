@@ -52,6 +52,8 @@ class VirtualRank final : public RankEndpoint {
   void SetAsleep(bool /*asleep*/) override {}
   int cpu() const override { return 0; }
 
+  std::string failure_text() const { return failure ? failure->message() : "it has not failed"; }
+
   RankAssignment assignment;
   Lineage lineage;
   std::vector<NetAddress> standbys;

@@ -19,7 +19,7 @@ constexpr uint64_t kBytesPerGroup = uint64_t{48} << 20;
 // This includes a margin for what UCX loads and starts for its first group.
 constexpr uint64_t kUcxDescriptorsPerGroup = 24;
 // A group's every node may connect at once. Beyond that, the oldest connection gives way.
-constexpr size_t kMaxUnproved = 2 * kMaxNodesPerGroup;
+constexpr size_t kMaxUnproved = size_t{2} * kMaxNodesPerGroup;
 
 }  // namespace
 

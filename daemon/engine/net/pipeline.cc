@@ -86,9 +86,8 @@ uint32_t Pipeline::CountOwners(uint64_t sequence) const {
     for (uint64_t part = 0; part < kStepsPerLevel; ++part) {
       const plan::Piece piece = plan.FirstPiece(
           {positions.begin + (part * positions.size() / kStepsPerLevel), positions.end});
-      const plan::Ranks& ranks = !IsReducing(plan.spec().kind)   ? piece.sources
-                                 : piece.destinations.count != 0 ? piece.destinations
-                                                                 : piece.accumulators;
+      plan::Ranks ranks = piece.destinations.count != 0 ? piece.destinations : piece.accumulators;
+      if (!IsReducing(plan.spec().kind)) ranks = piece.sources;
       owners.insert(lists_.topology().node_of[ranks.first]);
     }
   }

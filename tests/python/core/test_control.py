@@ -225,7 +225,7 @@ def test_doctor_finds_what_is_wrong_with_gpus(
         assert daemon.process.wait(60) == 1
 
 
-@pytest.mark.parametrize(("mib", "verdict"), [(64, "WARNING"), (1024, "OK")])
+@pytest.mark.parametrize(("mib", "verdict"), [(64, "WARNING"), (2048, "OK")])
 def test_doctor_measures_the_daemons_dev_shm(simulation, start_daemon, mib, verdict):
     sized = f"bwrap --dev-bind / / --size {mib << 20} --tmpfs /dev/shm".split()
     if run(*sized, "true").returncode != 0:

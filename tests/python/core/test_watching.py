@@ -6,7 +6,6 @@ import math
 import re
 import shutil
 import signal
-import subprocess
 import urllib.request
 from datetime import datetime
 

@@ -31,7 +31,8 @@ def read_counters():
 
         segments = count(r"data_segs_out:(\d+)") - count(r" retrans:\d+/(\d+)")
         nbytes = count(r"bytes_sent:(\d+)") - count(r"bytes_retrans:(\d+)")
-        counters[count(r"pid=(\d+)"), *line.split()[3:5]] = np.array([segments, nbytes])
+        connection = (count(r"pid=(\d+)"), *line.split()[3:5])
+        counters[connection] = np.array([segments, nbytes])
     return counters
 
 

@@ -24,7 +24,7 @@ DATA_CONNECTION = b"\xd7"
 
 @contextmanager
 def recording(node):
-    """Yields a list, which in the end has the target and the bytes of each of the node's streams."""
+    """Yields a list, which in the end has the target and bytes of each of the node's streams."""
     script, streams = Path(__file__).with_name("record_traffic.py"), []
     command = [*node.prefix, sys.executable, script, namespaces.INTERFACE]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as recorder:
@@ -75,6 +75,7 @@ def test_the_link_carries_no_secret_and_with_tls_no_tensor(encrypted, network, c
         on_every(groups, move_the_pattern)
     assert sum(len(data) for _, data in streams) > 4 * len(PATTERN) * 2**16
     assert not holds_secret(streams, ticket.partition("@")[0].rpartition("-")[2])
+    assert not holds_secret(streams, os.environ["GRADBUS_JOB_KEY"])
     for readable in (PATTERN, b"node1"):
         assert holds(streams, readable) != encrypted
 
@@ -157,6 +158,10 @@ def test_nodes_that_share_a_home_folder_make_one_private_key(launch, folder):
     assert key.stat().st_mode & 0o777 == 0o600
     # The variable takes the file's text however it was copied.
     assert launch({"HOME": str(folder)}, {"GRADBUS_JOB_KEY": f" {key.read_text()}\r\n"}) == [2, 2]
+    text = key.read_text()
+    for encoding in ("utf-8-sig", "utf-16"):
+        key.write_text(text, encoding, newline="\r\n")
+        assert launch({"HOME": str(folder)}, {"GRADBUS_JOB_KEY": text}) == [2, 2]
 
 
 def test_somebody_who_knows_the_launchers_variables_but_not_the_key_stays_out(launch):
@@ -172,13 +177,10 @@ def test_a_key_that_others_could_guess_or_read_is_refused(launch, folder):
     key.chmod(0o644)
     readable, short = launch({"HOME": str(folder)}, {"GRADBUS_JOB_KEY": "secret"})
     assert "chmod 600" in readable
-    assert "has 6 characters" in short
+    assert "has 6 ASCII characters" in short
 
 
 def test_a_ticket_that_was_made_with_a_key_is_useless_without_it(start_node, folder, monkeypatch):
-    monkeypatch.setenv("WORLD_SIZE", "2")
-    monkeypatch.setenv("RANK", "0")
-    monkeypatch.setenv("LOCAL_WORLD_SIZE", "1")
     maker, reader = (gradbus.Client(start_node(n, "--peer-port", "0").socket) for n in range(2))
     ticket = maker.ticket()
     monkeypatch.setenv("GRADBUS_JOB_KEY", secrets.token_hex(16))
@@ -190,6 +192,27 @@ def test_a_ticket_that_was_made_with_a_key_is_useless_without_it(start_node, fol
         reader.join(ticket, 0, 1)
     with pytest.raises(gradbus.GradbusError):
         reader.join(ticket.replace("gb2-", "gb1-"), 0, 1, timeout=1)
+
+
+def test_a_node_with_a_key_refuses_a_ticket_without_one(network, connect, folder, monkeypatch):
+    maker, reader = map(connect, network.nodes[:2])
+    with monkeypatch.context() as keyless:
+        keyless.delenv("GRADBUS_JOB_KEY")
+        keyless.setenv("HOME", str(folder))
+        ticket = maker.ticket()
+    with pytest.raises(gradbus.InvalidArgumentError, match="the ticket's maker has none"):
+        reader.join(ticket, 0, 1)
+
+
+@pytest.mark.parametrize("flags", [[], ["--dry-run"]])
+def test_a_certificate_for_another_name_is_refused_at_the_start(flags, folder):
+    key, own = folder / "key", folder / "certificate"
+    request = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=node1"
+    assert run("openssl", *request.split(), "-keyout", key, "-out", own).returncode == 0
+    files = ["--tls-cert", own, "--tls-key", key, "--tls-ca", own]
+    refused = run("gradbusd", "--socket", folder / "refused.sock", *files, *flags, timeout=60)
+    assert refused.returncode != 0
+    assert "not issued for the name gradbusd" in refused.stderr
 
 
 @pytest.mark.parametrize("trusted", [False, True])
