@@ -16,6 +16,8 @@ using HostTransport = net::Options::HostTransport;
 // Each group that spans nodes holds some connections, and some megabytes.
 constexpr size_t kMaxGroups = 256;
 constexpr uint64_t kBytesPerGroup = uint64_t{48} << 20;
+// A group leaves this many free, so that those that have formed can still open their connections.
+constexpr uint64_t kSpareDescriptors = 16;
 // This includes a margin for what UCX loads and starts for its first group.
 constexpr uint64_t kUcxDescriptorsPerGroup = 24;
 // A group's every node may connect at once. Beyond that, the oldest connection gives way.
@@ -138,7 +140,8 @@ std::unique_ptr<InterNodeGroup> NetworkTransport::Open(Options options) {
   const int here = options.topology->here;
   const size_t neighbours = plan::NodeTree(options.topology->nodes(), here).Neighbours().size();
   // UCX aborts the process on some failures, and opens its connections only later.
-  RequireDescriptors(neighbours + (wants_ucx_ ? kUcxDescriptorsPerGroup + (2 * neighbours) : 0));
+  RequireDescriptors(kSpareDescriptors + neighbours +
+                     (wants_ucx_ ? kUcxDescriptorsPerGroup + (2 * neighbours) : 0));
   RequireMemory(0, kBytesPerGroup, "connect a group");
   std::unique_ptr<net::UcxEndpoints> ucx = OpenUcx(here);
   auto tcp = std::make_unique<net::TcpEndpoints>(

@@ -281,9 +281,9 @@ def test_the_job_goes_on_without_a_node(launch_job):
 
 
 def test_the_job_ends_when_too_few_ranks_are_left(launch_job):
-    job = launch_job(
-        TRAINER + "train(lambda step: rank == step < 2 and die())", "-n", "3", "--min-ranks=2"
-    )
+    # The last rank stays, since it could finish these tiny steps before the launcher's signal came.
+    script = "train(lambda step: signal.pause() if step == 2 else rank == step and die())"
+    job = launch_job(TRAINER + script, "-n", "3", "--min-ranks=2")
     assert job.finish(128 + signal.SIGKILL) == []
     assert "fewer ranks than --min-ranks 2; ending the job" in job.errors
 

@@ -290,7 +290,7 @@ def test_nodes_that_disagree_start_no_rank(on_nodes, folder, second):
     launchers = on_nodes(["-n 1 --nnodes 2", f"-n 1 {second}"], "touch", folder / "started")
     refused = eventually(lambda: [each for each in launchers if each.poll() is not None])[0]
     assert refused.returncode == 2
-    assert "give each its own --node-rank, and all the same --nnodes" in refused.stderr.read()
+    assert "Each needs its own --node-rank, and all the same --nnodes" in refused.stderr.read()
     assert not (folder / "started").exists()
 
 
