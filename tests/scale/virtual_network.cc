@@ -7,6 +7,11 @@ namespace gradbus::scale {
 VirtualNetwork::VirtualNetwork(int nodes, CostModel costs, std::function<void(int)> settle)
     : costs_(costs), settle_(std::move(settle)), nodes_(nodes) {}
 
+// What a pipe holds may own that pipe.
+VirtualNetwork::~VirtualNetwork() {
+  for (const std::shared_ptr<Pipe>& pipe : holding_) pipe->held.clear();
+}
+
 void VirtualNetwork::Spend(int node, Clock::duration time) {
   nodes_[node].busy_until = ClockOf(node) + (time * nodes_[node].slowness);
 }

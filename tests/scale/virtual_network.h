@@ -39,6 +39,7 @@ class VirtualNetwork {
 
   // `settle` is called after each action on a node.
   VirtualNetwork(int nodes, CostModel costs, std::function<void(int node)> settle);
+  ~VirtualNetwork();
 
   const CostModel& costs() const { return costs_; }
   Time now() const { return now_; }
