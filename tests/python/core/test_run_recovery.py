@@ -274,8 +274,9 @@ train(fault, 1000)
 
 
 def test_the_job_goes_on_without_a_node(launch_job):
-    script = TRAINER + "train(lambda step: (rank, step) == (2, 1) and os.kill(os.getppid(), 9))"
-    job = launch_job(script, "-n", "1", "--min-ranks=2", nodes=3)
+    # The rank waits to die with its launcher, or it could finish these tiny steps first.
+    fault = "(rank, step) == (2, 1) and (os.kill(os.getppid(), 9), signal.pause())"
+    job = launch_job(f"{TRAINER}train(lambda step: {fault})", "-n", "1", "--min-ranks=2", nodes=3)
     assert job.launchers.pop().wait() == -signal.SIGKILL
     assert job.finish() == ["0 0 3", "1 0 3"]
 
