@@ -13,7 +13,7 @@ import numpy as np
 import gradbus
 import namespaces
 from contenders import MPI_ALGORITHMS, Placement
-from jobs import FORK
+from jobs import fork_ranks
 
 
 class Cluster(namespaces.Network, Placement):
@@ -99,15 +99,7 @@ class Ranks:
                     function, arguments = pipe.recv()
                     pipe.send(function(client, group, *arguments))
 
-        self.pipes = []
-        for rank in range(cluster.ranks):
-            ours, theirs = FORK.Pipe()
-            process = FORK.Process(target=main, args=(rank, theirs))
-            process.start()
-            theirs.close()
-            cluster.callback(process.join)
-            cluster.callback(process.kill)
-            self.pipes.append(cluster.enter_context(ours))
+        _, self.pipes = fork_ranks(cluster, cluster.ranks, main)
         self.collect()
         start = time.monotonic()
         for pipe in self.pipes:

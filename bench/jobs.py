@@ -9,6 +9,7 @@ import tempfile
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from multiprocessing.connection import Connection
+from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,7 +18,7 @@ import torch.distributed as dist
 
 import gradbus.torch
 
-FORK = multiprocessing.get_context("fork")
+_FORK = multiprocessing.get_context("fork")
 
 
 class Backend(NamedTuple):
@@ -49,6 +50,24 @@ def daemon_status() -> Any:
     return json.loads(subprocess.check_output(["gradbus", "status", "--json"]))["daemon"]
 
 
+def fork_ranks(
+    stack: ExitStack, ranks: int, main: Callable[[int, Connection], None]
+) -> tuple[list[BaseProcess], list[Connection]]:
+    """Forks ranks that each call `main(rank, pipe)`. Leaving `stack` kills them."""
+    processes: list[BaseProcess] = []
+    pipes = []
+    for rank in range(ranks):
+        ours, theirs = _FORK.Pipe()
+        process = _FORK.Process(target=main, args=(rank, theirs))
+        process.start()
+        theirs.close()
+        stack.callback(process.join)
+        stack.callback(process.kill)
+        processes.append(process)
+        pipes.append(stack.enter_context(ours))
+    return processes, pipes
+
+
 def _stop(pid: int) -> None:
     with suppress(ProcessLookupError):
         os.kill(pid, signal.SIGSTOP)
@@ -78,16 +97,7 @@ class Job(ExitStack):
             body(rank, store, pipe)
             pipe.recv()  # A rank that exits would take a core from those that are still timed.
 
-        self.processes, self.pipes = [], []
-        for rank in range(ranks):
-            ours, theirs = FORK.Pipe()
-            process = FORK.Process(target=main, args=(rank, theirs))
-            process.start()
-            theirs.close()
-            self.callback(process.join)
-            self.callback(process.kill)
-            self.processes.append(process)
-            self.pipes.append(self.enter_context(ours))
+        self.processes, self.pipes = fork_ranks(self, ranks, main)
         # First, or those that are killed later would report the deaths.
         for process in self.processes:
             assert process.pid
