@@ -7,10 +7,9 @@ import shutil
 import signal
 import subprocess
 import sys
-from collections import Counter
 from pathlib import Path
 
-from count_tests import count_bazel, count_junit
+from outcomes import Outcomes, read_bazel, read_junit
 from select_tests import USAGE, BazelRun, PytestRun, SelectionError, select
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -32,7 +31,7 @@ def _query(expression: str) -> list[str]:
     return found.stdout.split()
 
 
-def _run_bazel(run: BazelRun, report: Path) -> Counter[str]:
+def _run_bazel(run: BazelRun, report: Path) -> Outcomes:
     flags = ["--build_tests_only", "--keep_going", "--noshow_progress", "--show_result=0"]
     flags += [f"--build_event_json_file={report}"]
     if run.config != "cpp":
@@ -41,22 +40,27 @@ def _run_bazel(run: BazelRun, report: Path) -> Counter[str]:
         # One GoogleTest program would keep only one core busy.
         flags += ["--test_sharding_strategy=forced=2"]
     status = subprocess.call([ROOT / "dev", "bazel", "test", *flags, *run.options, *run.targets])
-    counts = count_bazel(report) if report.exists() else Counter()
+    outcomes = read_bazel(report) if report.exists() else Outcomes()
     # A build error or a sanitizer's report at exit fails the run, but no test case.
-    return counts | Counter(failed=int(status != 0))
+    if status != 0 and not outcomes.failed:
+        outcomes.failed.append(f"Bazel, which exited with {status}")
+    return outcomes
 
 
-def _run_pytest(run: PytestRun, report: Path) -> Counter[str]:
+def _run_pytest(run: PytestRun, report: Path) -> Outcomes:
     flags = [f"--junitxml={report}"]
     # Workers would not say that a node id names no test.
     if len(run.paths) > 1 and not any("::" in path for path in run.paths):
-        flags += ["--numprocesses=2", "--dist=loadgroup"]
+        # The third worker takes the core of a test that waits for a timeout.
+        flags += ["--numprocesses=3", "--dist=loadgroup"]
     script = ROOT / "tools/dev/pytest.sh"
     status = subprocess.call([script, ",".join(run.needs), *run.paths, *flags, *run.options])
-    counts = count_junit(report) if report.exists() else Counter()
+    outcomes = read_junit(report) if report.exists() else Outcomes()
     # A name may match C++ tests alone. main() fails if it matches none at all.
     harmless = (0, _PYTEST_COLLECTED_NOTHING) if "-k" in run.options else (0,)
-    return counts | Counter(failed=int(status not in harmless))
+    if status not in harmless and not outcomes.failed:
+        outcomes.failed.append(f"pytest, which exited with {status}")
+    return outcomes
 
 
 def main(arguments: list[str]) -> int:
@@ -71,21 +75,19 @@ def main(arguments: list[str]) -> int:
 
     shutil.rmtree(REPORTS, ignore_errors=True)
     REPORTS.mkdir(parents=True)
-    counts: Counter[str] = Counter()
+    total = Outcomes()
     for number, run in enumerate(selection.bazel):
         print(f"== {run.config}", flush=True)
-        counts += _run_bazel(run, REPORTS / f"{run.config}-{number}.json")
-    if selection.pytest:
-        print("== python", flush=True)
-        counts += _run_pytest(selection.pytest, REPORTS / "python.xml")
-    for suite, tests in selection.torch_versions.items():
+        total.add(run.config, _run_bazel(run, REPORTS / f"{run.config}-{number}.json"))
+    python = {"python": selection.pytest} if selection.pytest else {}
+    for suite, tests in (python | selection.torch_versions).items():
         print(f"== {suite}", flush=True)
-        counts += _run_pytest(tests, REPORTS / f"{suite}.xml")
+        total.add(suite, _run_pytest(tests, REPORTS / f"{suite}.xml"))
 
-    if not counts["passed"] and not counts["failed"]:
+    if not total.passed and not total.failed:
         print("dev: no test ran, which is an error; check the name and the path", file=sys.stderr)
-    print(f"{counts['passed']} passed, {counts['failed']} failed, {counts['skipped']} skipped")
-    return 0 if counts["passed"] and not counts["failed"] else 1
+    print(total.summary())
+    return 0 if total.passed and not total.failed else 1
 
 
 if __name__ == "__main__":
