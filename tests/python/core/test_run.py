@@ -18,6 +18,7 @@ import os, signal
 for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}:
     if signal.getsignal(number) != signal.SIG_IGN or number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, lambda *_: None)
+signal.pthread_sigmask(signal.SIG_SETMASK, [])  # Whatever started pytest may have blocked some.
 reader, writer = os.pipe2(os.O_NONBLOCK)
 signal.set_wakeup_fd(writer)
 os.write(1, b"%d\\n" % os.getpid())
