@@ -97,10 +97,18 @@ lint() {
 }
 
 (($#)) || set -- clang-format buildifier shellcheck ruff mypy clang-tidy
-failed=()
-for tool in "$@"; do
-  echo "== $tool"
-  lint "$tool" || failed+=("$tool")
+# The tools run side by side, since most use one core, and report in order.
+reports=$(mktemp -d)
+trap 'rm -rf "$reports"' EXIT
+tools=("$@") pids=() failed=()
+for i in "${!tools[@]}"; do
+  lint "${tools[i]}" >"$reports/$i" 2>&1 &
+  pids+=($!)
+done
+for i in "${!tools[@]}"; do
+  echo "== ${tools[i]}"
+  wait "${pids[i]}" || failed+=("${tools[i]}")
+  cat "$reports/$i"
 done
 if ((${#failed[@]})); then
   echo "lint failed: ${failed[*]}" >&2

@@ -40,7 +40,7 @@ unity(
         "//tests/sim:libcuda.so.1",
     ],
     rule = cc_test,
-    shard_count = 2,
+    shard_count = 6,
     deps = [
         ":cuda",
         "//tests/support:node",

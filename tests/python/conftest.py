@@ -1,3 +1,4 @@
+import gc
 import os
 import secrets
 import signal
@@ -183,6 +184,12 @@ def run_ranks(daemon, start_daemon, folder):
         return torch_ranks.run(world_size, body, sockets, folder, **options)
 
     return start
+
+
+def pytest_collection_finish():
+    """Hides the imported modules from the garbage collector, which would scan them in each fork."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -156,14 +156,19 @@ TEST(ScaleTest, AGroupPastALimitIsRefusedAtOnce) {
               testing::ThrowsMessage<std::exception>(HasSubstr("256 ranks on one node")));
 }
 
-TEST(ScaleTest, NoFaultScheduleHangsOrSplitsAGroup) {
+// Runs the schedules of these seeds, and returns in how many the group formed anew and went on.
+int CountReformed(uint64_t first_seed, uint64_t last_seed) {
   int reformed = 0;
-  for (uint64_t seed = 1; seed <= 32; ++seed) {
+  for (uint64_t seed = first_seed; seed <= last_seed; ++seed) {
     SCOPED_TRACE(seed);
     reformed += RunFaultSchedule(seed, NodesOfSchedule(seed)).generations > 1 ? 1 : 0;
   }
-  EXPECT_GT(reformed, 10);
+  return reformed;
 }
+
+TEST(ScaleTest, NoFaultScheduleHangsOrSplitsASmallGroup) { EXPECT_GT(CountReformed(1, 8), 2); }
+
+TEST(ScaleTest, NoFaultScheduleHangsOrSplitsALargeGroup) { EXPECT_GT(CountReformed(9, 32), 7); }
 
 }  // namespace
 }  // namespace gradbus::scale

@@ -10,7 +10,10 @@ cc_library(
     name = "reference",
     srcs = ["reference.cc"],
     hdrs = ["reference.h"],
-    deps = ["//base"],
+    deps = [
+        "//base",
+        "@conda//:abseil",
+    ],
 )
 
 unity(

@@ -67,8 +67,6 @@ void NodeTest::StartDaemon(const DaemonOptions& options) {
     // NOLINTBEGIN(concurrency-mt-unsafe): a fresh fork has one thread.
     setenv("TSAN_OPTIONS", "halt_on_error=1:atexit_sleep_ms=0:suppressions=tests/support/tsan.supp",
            1);
-    // Only Protobuf's headers mark their containers, and its prebuilt library does not keep up.
-    setenv("ASAN_OPTIONS", "detect_container_overflow=0", 1);
     setenv("GRADBUS_INTERFACE", "lo", 1);
     // With RDMA, UCX would patch mmap(), as the sanitizers have.
     setenv("UCX_MEM_EVENTS", "n", 1);

@@ -1,5 +1,7 @@
 #include "tests/support/reference.h"
 
+#include <absl/container/inlined_vector.h>
+
 #include <algorithm>
 #include <bit>
 #include <cmath>
@@ -147,12 +149,16 @@ struct FloatSum {
   double divided = -0.0;
 };
 
+// A list that is made for every element, and so must not allocate in the usual cases.
+template <class T>
+using List = absl::InlinedVector<T, 8>;
+
 // Returns element `i` of each source, rounded to the reduce type. They are grouped by node, in the
 // order of the nodes' first sources.
-std::vector<std::vector<double>> ValuesByNode(const OpSpec& spec, std::span<const Bytes> sources,
-                                              size_t i, std::span<const int> nodes) {
-  std::vector<int> order;
-  std::vector<std::vector<double>> values;
+List<List<double>> ValuesByNode(const OpSpec& spec, std::span<const Bytes> sources, size_t i,
+                                std::span<const int> nodes) {
+  List<int> order;
+  List<List<double>> values;
   for (size_t s = 0; s < sources.size(); ++s) {
     const int node = nodes.empty() ? 0 : nodes[s];
     const size_t place = std::ranges::find(order, node) - order.begin();
@@ -181,7 +187,7 @@ void AddPartial(FloatSum& total, const FloatSum& own, DataType wire, bool marks_
 }
 
 // Adds up to `capacity` nodes, in as few groups of at most a quarter of that as can hold them.
-FloatSum SumOfNodes(const OpSpec& spec, std::span<const std::vector<double>> nodes, size_t capacity,
+FloatSum SumOfNodes(const OpSpec& spec, std::span<const List<double>> nodes, size_t capacity,
                     bool alone) {
   FloatSum total(spec);
   if (capacity == 1) {
@@ -199,7 +205,7 @@ FloatSum SumOfNodes(const OpSpec& spec, std::span<const std::vector<double>> nod
   return total;
 }
 
-FloatSum SumOf(const OpSpec& spec, const std::vector<std::vector<double>>& by_node) {
+FloatSum SumOf(const OpSpec& spec, const List<List<double>>& by_node) {
   size_t capacity = 1;
   while (capacity < by_node.size()) capacity *= 4;
   const bool alone = std::ranges::all_of(by_node, [](const auto& own) { return own.size() == 1; });
@@ -219,10 +225,10 @@ double FloatResult(const OpSpec& spec, std::span<const Bytes> sources, size_t i,
   }
   if (spec.reduction == Reduction::kProduct) nodes = {};
   const DataType type = FloatSum(spec).type;
-  std::vector<double> values;
-  for (const std::vector<double>& own : ValuesByNode(spec, sources, i, nodes))
+  List<double> values;
+  for (const List<double>& own : ValuesByNode(spec, sources, i, nodes))
     values.insert(values.end(), own.begin(), own.end());
-  double total = values[0];
+  double total = values.at(0);
   for (const double value : std::span(values).subspan(1)) {
     if (std::isnan(value)) {
       total = value;
@@ -347,7 +353,7 @@ Bytes Accumulated(const OpSpec& spec, const Bytes& held, std::span<const Bytes> 
   const DataType type = spec.reduce_type;
   Bytes after;
   for (size_t i = 0; i < held.size() / SizeOf(type); ++i) {
-    const std::vector<std::vector<double>> by_node = ValuesByNode(spec, sources, i, nodes);
+    const List<List<double>> by_node = ValuesByNode(spec, sources, i, nodes);
     FloatSum sum = SumOf(spec, by_node);
     // The nodes' total travels to the accumulator as a partial sum does.
     if (by_node.size() > 1) AddPartial(sum, std::exchange(sum, FloatSum(spec)), sum.type, false);

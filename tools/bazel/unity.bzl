@@ -49,8 +49,9 @@ def unit_test(name, deps, srcs = None, **attributes):
       srcs: as for cc_test. The default is NAME.cc.
       **attributes: as for cc_test.
     """
-    cc_test(
+    unity(
         name = name,
+        rule = cc_test,
         srcs = srcs or [name + ".cc"],
         tags = ["one-thread"],
         deps = deps + ["@conda//:fmt", "@conda//:gtest"],

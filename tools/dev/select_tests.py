@@ -43,7 +43,7 @@ _SUITES = (*_CONFIGS, "python", *_TORCH_VERSIONS)
 _PYTHON_TESTS = Path("tests/python")
 _QUICK_TARGETS = (
     "tests(//...) except (//tests/fuzz/... + //tests/gpu/... + //tests/scale/..."
-    " + //tests/e2e:operations_test + //tests/e2e:overflow_test + //tests/e2e:nodes_test)"
+    " + //tests/e2e:long_test)"
 )
 _QUICK_FOLDERS = ("core", "tools")
 _BAZEL_OPTIONS = ("--test_", "--runs_per_test", "--nocache_test_results")

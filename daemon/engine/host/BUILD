@@ -25,15 +25,10 @@ unity(
 )
 
 unit_test(
-    name = "cpu_budget_test",
-    deps = [":cpu_budget"],
-)
-
-unit_test(
     name = "host_engine_test",
-    srcs = [
-        "host_engine_test.cc",
-        "numa_test.cc",
+    srcs = glob(["*_test.cc"]),
+    deps = [
+        ":cpu_budget",
+        ":host",
     ],
-    deps = [":host"],
 )
