@@ -45,39 +45,42 @@ tidy() {
     sed '/warnings\? generated\.$/d'
 }
 
-# The same for C++. The arguments are libraries' headers, which would take half of its time if they
-# were not precompiled.
+# The same for C++, with the folder $1 for its files. The other arguments are libraries' headers,
+# which would take half of its time if they were not precompiled.
 tidy_cxx() {
-  printf '#include <%s>\n' bits/stdc++.h fmt/format.h "$@" >build/tidy.h &&
+  local work=$1
+  shift
+  printf '#include <%s>\n' bits/stdc++.h fmt/format.h "$@" >"$work/headers.h" &&
     clang++-22 "${cxx_flags[@]}" "${flags[@]}" -fpch-instantiate-templates \
-      -xc++-header build/tidy.h -o build/tidy.pch &&
-    tidy "${cxx_flags[@]}" -include-pch build/tidy.pch
+      -xc++-header "$work/headers.h" -o "$work/headers.pch" &&
+    unite "$work" | tidy "${cxx_flags[@]}" -include-pch "$work/headers.pch"
 }
 
 # Prints the sources that standard input lists, but one file for all those of a folder that
-# tools/bazel/unity.bzl compiles together, and for the same reason.
+# tools/bazel/unity.bzl compiles together, and for the same reason. It writes that file under $1.
 unite() {
-  local file folder
-  rm -rf build/tidy
+  local work=$1 file folder
   while read -r file; do
     folder=$(dirname "$file")
     while [[ $folder == daemon/* && ! -e $folder/BUILD ]]; do folder=$(dirname "$folder"); done
     if grep -qs '^unity(' "$folder/BUILD"; then
-      mkdir -p "build/tidy/$folder"
-      [[ -e $folder/.clang-tidy ]] && cp "$folder/.clang-tidy" "build/tidy/$folder"
-      echo "#include \"$file\"  // NOLINT(bugprone-suspicious-include)" >>"build/tidy/$folder/all.cc"
+      mkdir -p "$work/$folder"
+      [[ -e $folder/.clang-tidy ]] && cp "$folder/.clang-tidy" "$work/$folder"
+      echo "#include \"$file\"  // NOLINT(bugprone-suspicious-include)" >>"$work/$folder/all.cc"
     else
       echo "$file"
     fi
   done
-  find build/tidy -name all.cc
+  find "$work" -name all.cc
 }
 
 tidy_all() {
   local status=0 tests='_test\.cc$|^tests/(gpu|support)/'
+  rm -rf build/tidy && mkdir -p build/tidy/{product,tests}
+  files '*.cc' | grep -E "$tests" | tidy_cxx build/tidy/tests gmock/gmock.h &
+  files '*.cc' | grep -Ev "$tests" | tidy_cxx build/tidy/product || status=1
   files '*.c' | tidy -std=c11 || status=1
-  files '*.cc' | grep -Ev "$tests" | unite | tidy_cxx || status=1
-  files '*.cc' | grep -E "$tests" | unite | tidy_cxx gmock/gmock.h || status=1
+  wait $! || status=1
   return "$status"
 }
 

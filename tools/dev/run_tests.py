@@ -47,12 +47,11 @@ def _run_bazel(run: BazelRun, report: Path) -> Outcomes:
     return outcomes
 
 
-def _run_pytest(run: PytestRun, report: Path) -> Outcomes:
+def _run_pytest(run: PytestRun, report: Path, workers: int) -> Outcomes:
     flags = [f"--junitxml={report}"]
     # Workers would not say that a node id names no test.
     if len(run.paths) > 1 and not any("::" in path for path in run.paths):
-        # The third worker takes the core of a test that waits for a timeout.
-        flags += ["--numprocesses=3", "--dist=loadgroup"]
+        flags += [f"--numprocesses={workers}", "--dist=loadgroup"]
     script = ROOT / "tools/dev/pytest.sh"
     status = subprocess.call([script, ",".join(run.needs), *run.paths, *flags, *run.options])
     outcomes = read_junit(report) if report.exists() else Outcomes()
@@ -82,7 +81,9 @@ def main(arguments: list[str]) -> int:
     python = {"python": selection.pytest} if selection.pytest else {}
     for suite, tests in (python | selection.torch_versions).items():
         print(f"== {suite}", flush=True)
-        total.add(suite, _run_pytest(tests, REPORTS / f"{suite}.xml"))
+        # A third worker takes the core of a test that waits. In a short suite, it only imports.
+        workers = 3 if suite == "python" else 2
+        total.add(suite, _run_pytest(tests, REPORTS / f"{suite}.xml", workers))
 
     if not total.passed and not total.failed:
         print("dev: no test ran, which is an error; check the name and the path", file=sys.stderr)

@@ -18,6 +18,10 @@ needs_compilers = pytest.mark.skipif(
     not (shutil.which("cc") and shutil.which("c++")), reason="needs the system's compilers"
 )
 
+# MindSpore's eager operators then run on the caller's thread. Its other threads would spin, which
+# slows a long test and its neighbours. Each program also runs with those threads.
+SYNCHRONOUS = ("env", "MS_DEV_HOST_BLOCKING_RUN=1")
+
 
 def launch(ranks, *command):
     done = run("gradbus", "run", "-n", str(ranks), *command, cwd=os.environ["TMPDIR"])
@@ -41,7 +45,8 @@ def compiled(source, folder, examples=ROOT / "examples"):
 @pytest.mark.timeout(600)
 def test_pytorch_and_mindspore_train_to_the_losses_of_one_process():
     def losses(ranks, framework):
-        output = launch(ranks, sys.executable, RANKS / "small_model.py", framework)
+        prefix = SYNCHRONOUS if framework in ("graph", "jit") else ()
+        output = launch(ranks, *prefix, sys.executable, RANKS / "small_model.py", framework)
         return json.loads(re.search(r"^losses (.*)", output, re.MULTILINE)[1])
 
     expected = losses(1, "alone")
@@ -56,9 +61,11 @@ def test_mindspore():
 
 
 @pytest.mark.parametrize(
-    ("ranks", "chosen"), [(2, "test"), (4, "test_every or (test_clipping and pynative)")]
+    ("ranks", "chosen", "prefix"),
+    [(2, "test", SYNCHRONOUS), (4, "test_every or (test_clipping and pynative)", ())],
+    ids=["all", "asynchronous"],
 )
-def test_mindspores_tools_answer_as_in_one_process(ranks, chosen):
+def test_mindspores_tools_answer_as_in_one_process(ranks, chosen, prefix):
     options = (
         "-qx",
         "--noconftest",
@@ -69,7 +76,7 @@ def test_mindspores_tools_answer_as_in_one_process(ranks, chosen):
         "-k",
         chosen,
     )
-    launch(ranks, sys.executable, "-m", "pytest", RANKS / "mindspore_tools.py", *options)
+    launch(ranks, *prefix, sys.executable, "-m", "pytest", RANKS / "mindspore_tools.py", *options)
 
 
 @pytest.mark.parametrize(("name", "ranks"), [("checks", 3), ("transformations", 3), ("devices", 2)])

@@ -278,7 +278,7 @@ def test_distilgpt2_fine_tunes_from_the_meta_device_along_the_curve_of_one_proce
         text = " ".join((ROOT / "LICENSE").read_text().split()[:400])
         tokens = hf.AutoTokenizer.from_pretrained(name)(text).input_ids
         batches = torch.tensor(tokens[: 3 * 2 * 48]).view(3, 2, 48)[:, own]
-        optimizer, losses = torch.optim.AdamW(model.eval().parameters(), 1e-4), []
+        optimizer, losses = torch.optim.AdamW(model.eval().parameters(), 1e-4, fused=True), []
         for batch in (*batches, *batches):
             loss = model(batch, labels=batch).loss
             loss.backward()
